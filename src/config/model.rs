@@ -1,0 +1,131 @@
+//! The config as the rest of the daemon sees it: checked, with defaults and overrides applied.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use secrecy::SecretString;
+use url::Url;
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    /// Holds one folder a pipeline.
+    pub dir: PathBuf,
+    /// `None` when the listener is switched off.
+    pub listen: Option<SocketAddr>,
+    pub pipelines: Vec<Pipeline>,
+    /// What was accepted but deserves a word, such as a key that has no effect.
+    pub notices: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Pipeline {
+    /// Safe as a folder name and as a metric label.
+    pub name: String,
+    pub dir: PathBuf,
+    /// This pipeline's part of `spool.max_size`.
+    pub share_bytes: u64,
+    pub sync_interval: Duration,
+    pub retain: Duration,
+    pub on_full: OnFull,
+    pub nats: Nats,
+    pub clickhouse: ClickHouse,
+    pub drop: Vec<DropRule>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OnFull {
+    Block,
+    DropOldest,
+}
+
+#[derive(Debug, Clone)]
+pub struct Nats {
+    /// Never hold credentials: those in a URL are moved to `login`.
+    pub urls: Vec<Url>,
+    pub stream: String,
+    /// Empty for the whole stream.
+    pub subjects: Vec<String>,
+    pub consumer: String,
+    pub start: Start,
+    pub domain: Option<String>,
+    pub login: NatsLogin,
+    pub tls: Option<Tls>,
+}
+
+/// Where a new spool begins when there is no consumer to take over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    All,
+    New,
+    Sequence(u64),
+    Time(jiff::Timestamp),
+}
+
+#[derive(Debug, Clone)]
+pub enum NatsLogin {
+    None,
+    Password { user: String, password: Secret },
+    Token(Secret),
+    NkeyFile(PathBuf),
+    CredsFile(PathBuf),
+}
+
+#[derive(Debug, Clone)]
+pub enum Secret {
+    Value(SecretString),
+    /// Read at each connection, so that it can be rotated without a restart.
+    File(PathBuf),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Tls {
+    pub ca_file: Option<PathBuf>,
+    /// The client's certificate and key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct ClickHouse {
+    pub enabled: bool,
+    /// Replicas, in order of preference. Never hold credentials.
+    pub urls: Vec<Url>,
+    pub database: String,
+    pub table: String,
+    pub user: Option<String>,
+    pub password: Option<Secret>,
+    pub tls: Option<Tls>,
+    /// A URL, which may hold a password.
+    pub proxy: Option<SecretString>,
+    pub settings: BTreeMap<String, String>,
+    pub max_bytes_per_second: Option<u64>,
+    pub batch_rows: usize,
+    pub batch_interval: Duration,
+    pub columns: Columns,
+}
+
+/// How a payload becomes a row.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Columns {
+    /// Byte for byte into one String column.
+    Raw,
+    /// Each column from the top-level field of its name.
+    ByName,
+    Mapped(Vec<(String, ColumnSource)>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ColumnSource {
+    Path(Vec<String>),
+    /// An expression over `payload` and `subject`.
+    Sql(String),
+}
+
+/// Names rows that are counted and not inserted.
+#[derive(Debug, Clone, PartialEq)]
+pub enum DropRule {
+    Field { path: Vec<String>, equals: serde_json::Value },
+    /// A NATS subject, with wildcards.
+    Subject(String),
+}
