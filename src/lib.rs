@@ -1,3 +1,4 @@
 //! The daemon.
 
+mod clickhouse;
 mod config;

@@ -1,0 +1,3 @@
+//! The ClickHouse wire.
+
+pub mod sql;
