@@ -1,1 +1,5 @@
 //! The log.
+
+mod record;
+
+pub use record::{Identity, Offset, Record, Sequence};

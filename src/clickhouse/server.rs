@@ -1,0 +1,189 @@
+//! What the flusher asks of a ClickHouse server, and the words it answers in.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use spool_wal::{Identity, Record};
+
+use super::block::Block;
+use super::mapping::{Input, Mapping};
+
+/// One server, seen through blocking calls. The simulation puts a model in its place.
+pub trait Server {
+    /// Holds no credentials.
+    fn url(&self) -> &str;
+
+    /// The cheapest question that proves a ClickHouse is there and accepts our login.
+    fn pulse(&self) -> Result<Pulse, Error>;
+
+    /// Reads the configured table as it is now, and tries an empty INSERT into it.
+    fn describe(&self) -> Result<Table, Error>;
+
+    /// Sends one block under `token`, and runs `meanwhile` once while it is in flight.
+    fn insert(
+        &self,
+        statement: &Statement,
+        token: Token,
+        block: &Block,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<(), Error>;
+
+    /// How many rows the table holds for each identity. With `after`, fails as transient while the
+    /// insert under that token is still running.
+    fn count_identities(
+        &self,
+        statement: &Statement,
+        identities: &[Identity],
+        after: Option<Token>,
+    ) -> Result<Vec<u32>, Error>;
+
+    /// The same for each [`payload_hash`]. This scans the whole table.
+    fn count_payloads(
+        &self,
+        statement: &Statement,
+        hashes: &[u64],
+        after: Option<Token>,
+    ) -> Result<Vec<u32>, Error>;
+
+    /// Dry run: the first of `rows` that the table would refuse, with the server's words.
+    fn first_refused(&self, table: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error>;
+
+    /// Dry run: which of `rows` the table's TTL no longer keeps.
+    fn past_ttl(&self, table: &Table, rows: &[Row<'_>]) -> Result<Vec<bool>, Error>;
+}
+
+/// What ClickHouse's `xxHash64` gives for a String.
+pub fn payload_hash(payload: &[u8]) -> u64 {
+    xxhash_rust::xxh64::xxh64(payload, 0)
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Row<'a> {
+    pub stream: &'a str,
+    pub record: Record<'a>,
+}
+
+/// Names a batch to ClickHouse: its deduplication token, and the id of its query.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Token(pub [u8; 16]);
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "spool-{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pulse {
+    pub uptime_seconds: u64,
+    /// When it started, in seconds since 1970 by its own clock.
+    pub started_at: i64,
+    /// Differs between the servers behind one load balancer.
+    pub host: String,
+}
+
+/// What a table lets us promise.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Level {
+    AtLeastOnce,
+    Deduplicated,
+    ExactlyOnce,
+}
+
+impl Level {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AtLeastOnce => "at-least-once",
+            Self::Deduplicated => "deduplicated",
+            Self::ExactlyOnce => "exactly-once",
+        }
+    }
+}
+
+/// All that it takes to send a batch, and to look for it later. A plan stores it, so that a retry is
+/// the same request whatever has been altered or reconfigured since.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Statement {
+    /// Where the rows go: the destination, if the config names a Buffer table.
+    pub database: String,
+    pub table: String,
+    /// Equal for two servers only if they share this table's rows and tokens.
+    pub home: String,
+    /// The INSERT, up to and including `FORMAT Native`.
+    pub sql: String,
+    /// The block's columns: the name that each is sent under, and what it holds.
+    pub fields: Vec<(String, Input)>,
+    pub level: Level,
+    /// The rows carry their identity, the engine keeps them as inserted, and we may SELECT.
+    pub by_identity: bool,
+    /// The column that holds the payload, if the engine keeps rows as inserted and we may SELECT.
+    pub payload_column: Option<String>,
+    /// Finding a row in the table then says nothing of the views' targets.
+    pub feeds_views: bool,
+    /// The replica must catch up before a look.
+    pub replicated: bool,
+}
+
+/// A table as one server has it now.
+#[derive(Debug, Clone)]
+pub struct Table {
+    pub statement: Statement,
+    /// Changes when the table or a view of it is altered.
+    pub fingerprint: u64,
+    /// Why the level is no higher, and whatever else endangers rows.
+    pub findings: Vec<Finding>,
+    /// `None` in the simulation.
+    pub dry_run: Option<DryRun>,
+}
+
+/// What a dry run evaluates.
+#[derive(Debug, Clone)]
+pub struct DryRun {
+    pub mapping: Mapping,
+}
+
+/// Something that an operator should know, and what to do about it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    /// Whether rows are at risk, as opposed to a mere remark.
+    pub warning: bool,
+    pub message: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub class: Class,
+    pub landed: Landed,
+    /// One line, bounded, without secrets: the server's words if it had any.
+    pub message: String,
+    /// What the operator can do about it.
+    pub fix: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    /// Waiting helps.
+    Transient,
+    /// Waiting may help, or a smaller batch: a cut or stalled upload, a memory limit.
+    Strained,
+    /// Only a smaller batch helps: 413, too many partitions.
+    TooLarge,
+    /// A person must mend something. Never makes a dead letter.
+    Operator,
+    /// Some row of the batch is at fault.
+    Row,
+}
+
+/// What a failed insert may have left in the table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Landed {
+    /// It never reached ClickHouse, or was turned away before any row was written.
+    Nothing,
+    /// ClickHouse refused a row, after it may have committed other rows.
+    Others,
+    /// Any row may be there.
+    Unknown,
+}
