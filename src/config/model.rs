@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
 use url::Url;
 
 #[derive(Debug, Clone)]
@@ -89,9 +90,10 @@ pub struct Tls {
 #[derive(Debug, Clone)]
 pub struct ClickHouse {
     pub enabled: bool,
-    /// Replicas, in order of preference. Never hold credentials.
+    /// Replicas, in order of preference. Never hold credentials or a query; the path ends in `/`.
     pub urls: Vec<Url>,
     pub database: String,
+    /// Empty only when `enabled` is false and the config names no table.
     pub table: String,
     pub user: Option<String>,
     pub password: Option<Secret>,
@@ -123,9 +125,13 @@ pub enum ColumnSource {
 }
 
 /// Names rows that are counted and not inserted.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum DropRule {
-    Field { path: Vec<String>, equals: serde_json::Value },
+    Field {
+        path: Vec<String>,
+        equals: serde_json::Value,
+    },
     /// A NATS subject, with wildcards.
     Subject(String),
 }

@@ -1,0 +1,226 @@
+//! The `clickhouse` section.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::address::{self, Servers};
+use super::field::is_word;
+use super::section::Section;
+use super::{ClickHouse, Columns, Error, OnFull, rows, units};
+
+pub const KEYS: &[&str] = &[
+    "enabled",
+    "url",
+    "database",
+    "sink_table",
+    "user",
+    "password",
+    "password_file",
+    "tls",
+    "proxy",
+    "settings",
+    "max_bytes_per_second",
+    "sink_batch",
+    "columns",
+];
+pub const BATCH_KEYS: &[&str] = &["sink_batch_rows", "sink_batch_interval_ms", "on_full", "max_backlog_rows"];
+
+/// Settings that could make an insert lose or double rows, or make a look-up miss them.
+const PINNED: &[&str] = &[
+    "async_insert",
+    "deduplicate_blocks_in_dependent_materialized_views",
+    "deduplicate_insert",
+    "deduplicate_insert_select",
+    "distributed_foreground_insert",
+    "input_format_skip_unknown_fields",
+    "insert_deduplicate",
+    "insert_distributed_sync",
+    "limit",
+    "materialized_views_ignore_errors",
+    "max_partitions_per_insert_block",
+    "offset",
+    "read_overflow_mode",
+    "result_overflow_mode",
+    "send_progress_in_http_headers",
+    "timeout_overflow_mode",
+    "use_query_cache",
+    "use_strict_insert_block_limits",
+    "wait_end_of_query",
+];
+/// Settings travel in the query string, where these names mean something else.
+const REQUEST_PARAMETERS: &[&str] = &[
+    "buffer_size",
+    "close_session",
+    "compress",
+    "database",
+    "decompress",
+    "default_format",
+    "insert_deduplication_token",
+    "password",
+    "query",
+    "query_id",
+    "replace_running_query",
+    "session_check",
+    "session_id",
+    "session_timeout",
+    "user",
+];
+
+pub fn read(clickhouse: &Section) -> Result<(ClickHouse, OnFull), Error> {
+    let enabled = clickhouse.parse("enabled", units::boolean)?.unwrap_or(true);
+    let tls = clickhouse.tls()?;
+    let servers = Servers::read(clickhouse.get("url"), |text| address::clickhouse(text, tls.is_some()))?;
+    if let Some(url) = clickhouse.get("url")
+        && servers.urls.iter().any(|url| matches!(url.port(), Some(9000 | 9440)))
+    {
+        url.notice("9000 and 9440 are ClickHouse's native ports; spool needs HTTP, usually 8123 or 8443");
+    }
+
+    let user = clickhouse.get("user");
+    let password = clickhouse.credential(&["password", "password_file"])?.map(|(_, field)| field);
+    let in_url = servers.login(user.as_ref(), password.as_ref())?;
+    let password = match in_url.as_ref().and_then(|login| login.secret()) {
+        Some(secret) => Some(secret),
+        None => password.map(|field| field.secret()).transpose()?,
+    };
+    let user = match in_url {
+        Some(login) => Some(login.user),
+        None => user.map(|field| field.text()).transpose()?,
+    };
+
+    let batch = clickhouse.section("sink_batch", BATCH_KEYS)?;
+    if let Some(field) = batch.get("max_backlog_rows") {
+        field.notice("has no effect: the backlog is on disk, and spool.max_size bounds it");
+    }
+    let batch_rows = batch.parse("sink_batch_rows", |text| units::count(text, 1..=10_000_000))?;
+    let (database, table) = destination(clickhouse, enabled)?;
+    let resolved = ClickHouse {
+        enabled,
+        urls: servers.urls,
+        database,
+        table,
+        user: user.filter(|user| !user.is_empty()),
+        password,
+        tls,
+        proxy: clickhouse.parse("proxy", proxy)?.flatten(),
+        settings: settings(clickhouse)?,
+        max_bytes_per_second: clickhouse.parse("max_bytes_per_second", rate)?,
+        batch_rows: batch_rows.unwrap_or(100_000) as usize,
+        batch_interval: batch.parse("sink_batch_interval_ms", interval)?.unwrap_or(Duration::from_secs(1)),
+        columns: clickhouse.get("columns").map_or(Ok(Columns::Raw), |field| rows::columns(&field))?,
+    };
+    Ok((resolved, batch.parse("on_full", on_full)?.unwrap_or(OnFull::Block)))
+}
+
+fn destination(clickhouse: &Section, enabled: bool) -> Result<(String, String), Error> {
+    let database = clickhouse.parse("database", |text| match names(text)?.as_slice() {
+        [name] => Ok(name.clone()),
+        _ => Err("write one name; if it holds a dot, write it as '`a.b`'".into()),
+    })?;
+    let or_default = |database: Option<String>| database.unwrap_or_else(|| "default".into());
+    let Some(field) = clickhouse.get("sink_table") else {
+        if enabled {
+            return Err(clickhouse
+                .missing("sink_table", "name the table to fill, or set enabled: false to only spool"));
+        }
+        return Ok((or_default(database), String::new()));
+    };
+    match field.parse(names)?.as_slice() {
+        [table] => Ok((or_default(database), table.clone())),
+        [named, table] => match clickhouse.get("database") {
+            Some(other) if database.as_ref() != Some(named) && !field.overrides(&other) => Err(field.error(format!(
+                "names another database than line {} does; keep one. If the dot is part of the table's name, \
+                 write it as '`a.b`'",
+                other.node.line
+            ))),
+            _ => Ok((named.clone(), table.clone())),
+        },
+        _ => Err(field.error("write table or database.table; if a name holds a dot, write it as '`a.b`'")),
+    }
+}
+
+/// Splits at dots, except inside backquotes or double quotes, where a doubled quote stands for itself.
+fn names(text: &str) -> Result<Vec<String>, String> {
+    let (mut names, mut name, mut quote) = (Vec::new(), String::new(), None);
+    let mut chars = text.chars().peekable();
+    while let Some(c) = chars.next() {
+        match (quote, c) {
+            (None, '.') => names.push(std::mem::take(&mut name)),
+            (None, '`' | '"') if name.is_empty() => quote = Some(c),
+            (Some(open), _) if c == open && chars.next_if_eq(&open).is_none() => quote = None,
+            _ => name.push(c),
+        }
+    }
+    names.push(name);
+    if quote.is_some() || names.iter().any(|name| name.is_empty() || name.contains(char::is_control)) {
+        return Err("write a name that is not empty, on one line, with its quotes closed".into());
+    }
+    Ok(names)
+}
+
+fn settings(clickhouse: &Section) -> Result<BTreeMap<String, String>, Error> {
+    let mut settings = BTreeMap::new();
+    for layer in clickhouse.every("settings").rev() {
+        for (name, field) in layer.entries()? {
+            let lowercase = name.to_ascii_lowercase();
+            if !is_word(name) {
+                let message =
+                    "a setting's name has only letters, digits and _, and a space follows its colon";
+                return Err(field.error(message).for_key(&layer.key));
+            }
+            if PINNED.contains(&lowercase.as_str()) {
+                return Err(
+                    field.error("spool pins this setting, so that no row is lost or doubled; remove it")
+                );
+            }
+            if REQUEST_PARAMETERS.contains(&lowercase.as_str()) || lowercase.starts_with("param_") {
+                return Err(field.error(
+                    "is a part of the request, which spool writes itself; remove it. The login and the \
+                     database have keys of their own under clickhouse",
+                ));
+            }
+            if field.is_empty() {
+                settings.remove(name);
+                continue;
+            }
+            let value = field.text()?;
+            let value = match value.to_ascii_lowercase().as_str() {
+                "true" => "1".into(),
+                "false" => "0".into(),
+                _ => value,
+            };
+            settings.insert(name.to_owned(), value);
+        }
+    }
+    Ok(settings)
+}
+
+fn proxy(text: &str) -> Result<Option<secrecy::SecretString>, String> {
+    if text.is_empty() || units::boolean(text) == Ok(false) {
+        return Ok(None);
+    }
+    Ok(Some(address::proxy(text)?.as_str().into()))
+}
+
+fn rate(text: &str) -> Result<u64, String> {
+    match units::size(text.strip_suffix("/s").or(text.strip_suffix("/S")).unwrap_or(text))? {
+        ..1000 => Err("write at least 1kB, or remove the key for no limit".into()),
+        bytes => Ok(bytes),
+    }
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let max = super::resolve::MAX_INTERVAL;
+    if text.ends_with(char::is_alphabetic) {
+        return units::duration(text, max);
+    }
+    units::count(text, 0..=max.as_secs() * 1000).map(Duration::from_millis)
+}
+
+fn on_full(text: &str) -> Result<OnFull, String> {
+    match units::keyword(text).as_str() {
+        "block" => Ok(OnFull::Block),
+        "dropoldest" => Ok(OnFull::DropOldest),
+        _ => Err("write block or drop_oldest".into()),
+    }
+}

@@ -1,0 +1,48 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+/// What is wrong with a config, where, and how to mend it.
+///
+/// It quotes neither the file nor a value: one misplaced space can put a password under any key.
+#[derive(Debug, Clone)]
+pub struct Error {
+    file: Option<PathBuf>,
+    line: Option<usize>,
+    key: String,
+    message: String,
+}
+
+impl Error {
+    pub(super) fn new(message: impl Into<String>) -> Self {
+        Self { file: None, line: None, key: String::new(), message: message.into() }
+    }
+
+    pub(super) fn on_line(self, line: usize) -> Self {
+        Self { line: Some(line), ..self }
+    }
+
+    pub(super) fn for_key(self, key: &str) -> Self {
+        Self { key: key.to_owned(), ..self }
+    }
+
+    pub(super) fn in_file(self, file: &Path) -> Self {
+        Self { file: Some(file.to_owned()), ..self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(file) = &self.file {
+            write!(f, "{}: ", file.display())?;
+        }
+        if let Some(line) = self.line {
+            write!(f, "line {line}: ")?;
+        }
+        if !self.key.is_empty() {
+            write!(f, "{}: ", self.key.escape_debug())?;
+        }
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,155 @@
+//! The file as a whole: its pipelines, and how they divide the disk.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+
+use super::field::Field;
+use super::section::Section;
+use super::units::{self, MIB, in_mib};
+use super::{Config, Error, Pipeline, address, clickhouse, nats, rows};
+
+pub const TOP_KEYS: &[&str] = &["nats", "spool", "clickhouse", "drop", "metrics", "pipelines"];
+pub const SPOOL_KEYS: &[&str] = &["dir", "max_size", "sync_interval", "retain"];
+pub const METRICS_KEYS: &[&str] = &["listen"];
+const PIPELINE_KEYS: &[&str] = &["nats", "clickhouse", "drop", "max_size"];
+
+pub const DEFAULT_PIPELINE: &str = "default";
+pub const DEFAULT_DIR: &str = "/var/lib/spool";
+pub const MAX_INTERVAL: Duration = Duration::from_hours(24);
+const MAX_RETAIN: Duration = Duration::from_hours(24 * 365);
+const MIN_TOTAL_BYTES: u64 = 16 * MIB;
+const MIN_SHARE_BYTES: u64 = 4 * MIB;
+const MAX_PIPELINES: usize = 256;
+
+pub fn config(root: Field) -> Result<Config, Error> {
+    if root.is_empty() {
+        return Err(Error::new("the config is empty; `spool init` writes one to start from"));
+    }
+    let context = root.context;
+    let top = Section::open(root, TOP_KEYS)?;
+    let spool = top.section("spool", SPOOL_KEYS)?;
+    let dir = spool.get("dir").map_or(Ok(DEFAULT_DIR.into()), |field| field.path())?;
+    let listen = top.section("metrics", METRICS_KEYS)?.parse("listen", address::listen)?;
+
+    let named = named_sections(&top)?;
+    let mut pipelines: Vec<Pipeline> = Vec::new();
+    for ((name, section), share_bytes) in named.iter().zip(shares(&spool, &named)?) {
+        let next = pipeline(name, section, &spool, &dir, share_bytes)?;
+        if let Some(other) = pipelines.iter().find(|other| consumer(other) == consumer(&next)) {
+            let message = format!(
+                "uses the same stream and consumer as the pipeline {}, so each would get only some of the \
+                 messages; give it its own nats.consumer",
+                other.name
+            );
+            return Err(section.error(message));
+        }
+        pipelines.push(next);
+    }
+    Ok(Config {
+        dir,
+        listen: listen.unwrap_or(Some(SocketAddr::from((Ipv4Addr::LOCALHOST, 9464)))),
+        pipelines,
+        notices: context.notices.take(),
+    })
+}
+
+fn consumer(pipeline: &Pipeline) -> (Option<&str>, &str, &str) {
+    (pipeline.nats.domain.as_deref(), &pipeline.nats.stream, &pipeline.nats.consumer)
+}
+
+fn named_sections<'a>(top: &Section<'a>) -> Result<Vec<(&'a str, Section<'a>)>, Error> {
+    let Some(listed) = top.get("pipelines") else { return Ok(vec![(DEFAULT_PIPELINE, top.clone())]) };
+    let entries = listed.entries()?;
+    if entries.is_empty() || entries.len() > MAX_PIPELINES {
+        return Err(listed.error(format!("list 1 to {MAX_PIPELINES} pipelines, or remove the key")));
+    }
+    let mut named: Vec<(&str, Section)> = Vec::new();
+    for (name, field) in entries {
+        check_name(name).map_err(|message| field.error(message))?;
+        if let Some((other, _)) = named.iter().find(|(other, _)| other.eq_ignore_ascii_case(name)) {
+            return Err(field
+                .error(format!("would share a folder with {other} on a disk that ignores case; rename it")));
+        }
+        if let Some(spool) = field.child("spool") {
+            return Err(spool.error(
+                "spool is set once, at the top level; for a share, put max_size directly in the pipeline",
+            ));
+        }
+        named.push((name, Section::open(field, PIPELINE_KEYS)?.over(top)));
+    }
+    Ok(named)
+}
+
+fn check_name(name: &str) -> Result<(), &'static str> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+    if name.is_empty() || name.len() > 64 || name.starts_with(['.', '-']) || !name.chars().all(allowed) {
+        return Err(
+            "a pipeline's name is its folder's: use up to 64 of a-z A-Z 0-9 _ - . and begin with neither . nor -",
+        );
+    }
+    if name.eq_ignore_ascii_case("history") {
+        return Err("spool keeps its history in a folder of this name; choose another");
+    }
+    if PIPELINE_KEYS.contains(&name) {
+        return Err("is a key, where a pipeline's name belongs; indent it under a name");
+    }
+    Ok(())
+}
+
+/// Pipelines that set `max_size` get it, and the others divide the rest equally.
+fn shares(spool: &Section, named: &[(&str, Section)]) -> Result<Vec<u64>, Error> {
+    let at_least = |floor: u64| {
+        move |text: &str| match units::size(text)? {
+            bytes if bytes < floor => {
+                Err(format!("is too small; write at least {}, with its unit", in_mib(floor)))
+            }
+            bytes => Ok(bytes),
+        }
+    };
+    let total = spool.parse("max_size", at_least(MIN_TOTAL_BYTES))?.unwrap_or(1024 * MIB);
+    let own = named.iter().map(|(_, section)| section.parse("max_size", at_least(MIN_SHARE_BYTES)));
+    let own = own.collect::<Result<Vec<_>, _>>()?;
+    let claimed: u64 = own.iter().flatten().sum();
+    let others = own.iter().filter(|share| share.is_none()).count() as u64;
+    let needed = claimed + others * MIN_SHARE_BYTES;
+    if needed > total {
+        let message = format!(
+            "is too small for {} pipelines, which each need their own max_size or else {}; raise it to at least {}",
+            named.len(),
+            in_mib(MIN_SHARE_BYTES),
+            in_mib(needed)
+        );
+        return Err(match spool.get("max_size") {
+            Some(field) => field.error(message),
+            None => Error::new(format!("the default of 1GiB {message}")).for_key("spool.max_size"),
+        });
+    }
+    Ok(own.iter().map(|share| share.unwrap_or_else(|| (total - claimed) / others)).collect())
+}
+
+fn pipeline(
+    name: &str,
+    section: &Section,
+    spool: &Section,
+    dir: &Path,
+    share_bytes: u64,
+) -> Result<Pipeline, Error> {
+    let duration = |key, max| spool.parse(key, |text| units::duration(text, max));
+    // Both are opened first, so that a misplaced key is reported rather than the gap that it leaves.
+    let nats = section.section("nats", nats::KEYS)?;
+    let clickhouse = section.section("clickhouse", clickhouse::KEYS)?;
+    let nats = nats::read(&nats, name)?;
+    let (clickhouse, on_full) = clickhouse::read(&clickhouse)?;
+    Ok(Pipeline {
+        name: name.to_owned(),
+        dir: dir.join(name),
+        share_bytes,
+        sync_interval: duration("sync_interval", MAX_INTERVAL)?.unwrap_or(Duration::from_secs(1)),
+        retain: duration("retain", MAX_RETAIN)?.unwrap_or(Duration::from_mins(10)),
+        on_full,
+        nats,
+        clickhouse,
+        drop: section.get("drop").map_or(Ok(Vec::new()), |field| rows::drop_rules(&field))?,
+    })
+}

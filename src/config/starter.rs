@@ -1,0 +1,146 @@
+//! What `spool init` gives a new user: a commented config, and the table to go with it.
+
+use super::resolve::DEFAULT_DIR;
+
+/// The names and addresses in a new config.
+#[derive(Clone, Copy)]
+pub struct Starter<'a> {
+    pub stream: &'a str,
+    pub nats_url: &'a str,
+    pub clickhouse_url: &'a str,
+    pub database: &'a str,
+    pub table: &'a str,
+    pub dir: &'a str,
+}
+
+impl Default for Starter<'_> {
+    fn default() -> Self {
+        Self {
+            stream: "TELEMETRY",
+            nats_url: "nats://127.0.0.1:4222",
+            clickhouse_url: "http://127.0.0.1:8123",
+            database: "default",
+            table: "telemetry",
+            dir: DEFAULT_DIR,
+        }
+    }
+}
+
+/// Quotes the values without checking them: [`super::parse`] the result for that.
+pub fn config_text(starter: &Starter) -> String {
+    let [stream, nats_url, clickhouse_url, dir] =
+        [starter.stream, starter.nats_url, starter.clickhouse_url, starter.dir].map(yaml_string);
+    let [database, table] = [starter.database, starter.table].map(yaml_name);
+    format!(
+        r#"# Try this file with `spool check`, then start with `spool run`.
+# ${{NAME}} takes a value from the environment. Relative paths count from this file's folder.
+
+nats:
+  url: {nats_url}
+  stream: {stream}
+  # subjects: ["plant.*.telemetry"]   # default: the whole stream
+  consumer: spool                     # no two spools may share one
+  start: all                          # on the first run: all, new, a sequence or a time
+  # user: spool
+  # password_file: nats.password      # or token_file, nkey_file or creds_file
+  # tls: {{ca_file: ca.pem}}
+
+spool:
+  dir: {dir}
+  max_size: 1GiB                      # the most that dir ever holds
+  sync_interval: 1s                   # the longest a message waits for its sync
+  retain: 10m                         # keep delivered rows, in case ClickHouse loses power
+
+clickhouse:
+  url: {clickhouse_url}
+  database: {database}
+  sink_table: {table}
+  # user: spool
+  # password_file: clickhouse.password
+  sink_batch:
+    sink_batch_rows: 100000           # at most
+    sink_batch_interval_ms: 1000      # the longest a row waits for its batch
+    on_full: block                    # or drop_oldest, which loses rows and counts them
+  # columns:                          # default: the payload goes into the column raw
+  #   machine_id: machine.id
+
+# drop:                               # rows that are counted and not inserted
+#   - {{field: status.state, equals: OFFLINE}}
+
+metrics:
+  listen: 127.0.0.1:9464              # metrics, health and the status page; or off
+"#
+    )
+}
+
+/// One statement, with no final semicolon, for a table that reaches `exactly-once`.
+///
+/// Look-ups ask for a range of `nats_timestamp`, which the sort key serves with no further index.
+pub fn table_sql(database: &str, table: &str) -> String {
+    let [database, table] = [database, table].map(|name| name.replace('\\', "\\\\").replace('`', "\\`"));
+    format!(
+        "CREATE TABLE `{database}`.`{table}`
+(
+    raw String CODEC(ZSTD(1)),
+    nats_subject LowCardinality(String),
+    nats_sequence UInt64 CODEC(Delta, ZSTD(1)),
+    nats_timestamp DateTime64(9) CODEC(Delta, ZSTD(1))
+)
+ENGINE = MergeTree
+PARTITION BY toYYYYMM(nats_timestamp, 'UTC')
+ORDER BY (nats_timestamp, nats_sequence)
+SETTINGS non_replicated_deduplication_window = 100000"
+    )
+}
+
+/// A JSON string is a YAML string too.
+fn yaml_string(text: &str) -> String {
+    serde_json::Value::from(text.replace("${", "$${")).to_string()
+}
+
+fn yaml_name(name: &str) -> String {
+    if name.contains(['.', '`', '"']) {
+        return yaml_string(&format!("`{}`", name.replace('`', "``")));
+    }
+    yaml_string(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::config::{Config, parse};
+
+    fn load(text: &str) -> Config {
+        parse(text.as_bytes(), Path::new("/etc/spool"), &|_| None).unwrap()
+    }
+
+    #[test]
+    fn the_starter_spells_out_the_defaults() {
+        let minimal = load("nats: {stream: TELEMETRY}\nclickhouse: {sink_table: telemetry}");
+        assert_eq!(format!("{:?}", load(&config_text(&Starter::default()))), format!("{minimal:?}"));
+    }
+
+    #[test]
+    fn odd_names_come_back_as_given() {
+        let starter = Starter {
+            stream: "null",
+            database: "a: #b",
+            table: "x.`y\"",
+            dir: "/${d}\\",
+            ..Starter::default()
+        };
+        let config = load(&config_text(&starter));
+        let pipeline = &config.pipelines[0];
+        assert_eq!(pipeline.nats.stream, starter.stream);
+        assert_eq!(pipeline.clickhouse.database, starter.database);
+        assert_eq!(pipeline.clickhouse.table, starter.table);
+        assert_eq!(config.dir, Path::new(starter.dir));
+    }
+
+    #[test]
+    fn names_stay_names_in_sql() {
+        assert!(table_sql("a`b", "c\\").starts_with("CREATE TABLE `a\\`b`.`c\\\\`\n"));
+    }
+}
