@@ -119,6 +119,7 @@ fn a_mistake_is_named_with_its_line_and_its_fix() {
         ("90s", "1M", "line 6: spool.retain: M is ambiguous"),
         ("90s", "90", "with its unit"),
         ("500", "0", "from 1 to"),
+        ("OPEX", "&OPEX", "line 3: YAML reads a leading & as an anchor"),
         ("OPEX", "A.B", "nats.stream: write a name"),
         ("OPEX", "“OPEX”", "curly quotes"),
         ("OPEX", "${NOPE}", "line 3: nats.stream: the environment variable NOPE is not set"),

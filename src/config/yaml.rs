@@ -20,7 +20,7 @@ pub struct Node {
 
 #[derive(Clone)]
 pub enum Value {
-    /// Nothing after the colon.
+    /// Nothing after the colon, or `~`: the parser reports both alike.
     Blank,
     Null,
     Text(String),
@@ -180,7 +180,13 @@ impl<'a> Reader<'a> {
     }
 
     fn explain(&self, error: &ScanError) -> Error {
-        let line = error.marker().line();
+        let mut line = error.marker().line();
+        if matches!(error.kind(), ErrorKind::TabInPlainScalar) {
+            // The parser points at the value above the tab.
+            let mut below = self.text.lines().skip(line);
+            let tabbed = below.position(|text| text.trim_start_matches(' ').starts_with('\t'));
+            line += tabbed.map_or(0, |index| index + 1);
+        }
         let source = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
         let indent = &source[..source.len() - source.trim_start().len()];
         let message = match error.kind() {
@@ -210,8 +216,8 @@ fn scalar(text: &str, bare: bool) -> Result<Value, &'static str> {
     }
     match text {
         _ if !bare => Ok(Value::Text(text.to_owned())),
-        "" => Ok(Value::Blank),
-        _ if text == "~" || text.eq_ignore_ascii_case("null") => Ok(Value::Null),
+        "" | "~" => Ok(Value::Blank),
+        _ if text.eq_ignore_ascii_case("null") => Ok(Value::Null),
         _ if text.starts_with(['“', '”', '„', '‘', '’']) => {
             Err("YAML does not know curly quotes; use ' or \"")
         }
