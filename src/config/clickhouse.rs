@@ -153,7 +153,7 @@ fn names(text: &str) -> Result<Vec<String>, String> {
     }
     names.push(name);
     if quote.is_some() || names.iter().any(|name| name.is_empty() || name.contains(char::is_control)) {
-        return Err("write a name that is not empty, on one line, with its quotes closed".into());
+        return Err("write a name on one line, with no stray dot or unclosed quote".into());
     }
     Ok(names)
 }

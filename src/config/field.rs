@@ -1,15 +1,19 @@
 //! One value in the file, with its key and line, read as the type that its key asks for.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 
 use super::yaml::{Node, Value};
 use super::{Error, Secret};
 
+/// Bounds the resolved config, in which every pipeline has its own copy of what it inherits.
+const MAX_RESOLVED_BYTES: usize = 16 << 20;
+
 pub struct Context<'a> {
     pub base_dir: &'a Path,
     pub env: &'a dyn Fn(&str) -> Option<String>,
     pub notices: RefCell<Vec<String>>,
+    pub resolved_bytes: Cell<usize>,
 }
 
 #[derive(Clone)]
@@ -88,7 +92,15 @@ impl<'a> Field<'a> {
     /// The value as typed, with `${NAME}` filled in.
     pub fn text(&self) -> Result<String, Error> {
         match &self.node.value {
-            Value::Text(text) => expand(text, self.context.env).map_err(|message| self.error(message)),
+            Value::Text(text) => {
+                let text = expand(text, self.context.env).map_err(|message| self.error(message))?;
+                let resolved = &self.context.resolved_bytes;
+                resolved.set(resolved.get() + size_of::<String>() + self.key.len() + text.len());
+                if resolved.get() > MAX_RESOLVED_BYTES {
+                    return Err(self.error("the pipelines inherit too many values; share fewer"));
+                }
+                Ok(text)
+            }
             Value::Blank | Value::Null => Err(self.error("has no value; give it one, or remove it")),
             _ => {
                 Err(self.error("expected a single value; if it holds brackets or a colon, put it in quotes"))

@@ -48,7 +48,8 @@ pub fn load(path: &Path) -> Result<Config, Error> {
 /// Checks the contents of a config file, touching neither the disk nor the real environment.
 pub fn parse(bytes: &[u8], base_dir: &Path, env: &dyn Fn(&str) -> Option<String>) -> Result<Config, Error> {
     let root = yaml::read(bytes)?;
-    let context = field::Context { base_dir, env, notices: Default::default() };
+    let context =
+        field::Context { base_dir, env, notices: Default::default(), resolved_bytes: Default::default() };
     resolve::config(field::Field::root(&root, &context))
 }
 

@@ -157,9 +157,28 @@ fn absurd_files_are_refused() {
     refused("#".repeat(2 << 20), "larger than 1MiB");
     refused("- ".repeat(100_000), "nested more than");
     refused("[".repeat(100_000), "line 1");
+    let pipelines: String = (0..200).map(|n| format!("p{n}: ,")).collect();
+    let password = format!("password: {}", "x".repeat(100_000));
+    refused(with("", &password, &format!("pipelines: {{{pipelines}}}")), "inherit too many");
     refused("a: &a [*a]", "inside its own anchor");
     let doubling = (1..12).map(|n| format!("k{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9)));
     refused(format!("k0: &a0 x\n{}", doubling.collect::<String>()), "aliases");
+}
+
+#[test]
+fn a_mangled_file_loads_or_gets_one_clean_line() {
+    const NOISE: &[u8] = b" \t\r\n:-,.[]{}#&*!|>'\"%@`$?~\\/0M\x1b\xc3";
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..3000 {
+        let mut file = CLEAN.as_bytes().to_vec();
+        for _ in 0..random.usize(1..4) {
+            let at = random.usize(..file.len());
+            file.splice(at..at + random.usize(..2), [NOISE[random.usize(..NOISE.len())]]);
+        }
+        if let Err(error) = try_load(&file) {
+            assert!(!error.to_string().contains(char::is_control), "{error:?}");
+        }
+    }
 }
 
 #[test]

@@ -192,6 +192,7 @@ impl<'a> Reader<'a> {
         let message = match error.kind() {
             _ if indent.contains('\t') => "indented with a tab, which YAML forbids; use spaces".into(),
             _ if !indent.is_ascii() => "indented with a non-breaking space; use ordinary spaces".into(),
+            _ if source.starts_with("```") => "this ``` is Markdown, not YAML; remove the line".into(),
             ErrorKind::UnknownAnchor | ErrorKind::MissingAnchorOrAliasName => {
                 format!("YAML reads a leading * as an alias and & as an anchor; {QUOTE_IT}")
             }
