@@ -1,3 +1,4 @@
 //! The ClickHouse wire.
 
+pub mod mapping;
 pub mod sql;

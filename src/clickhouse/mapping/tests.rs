@@ -1,0 +1,1 @@
+//! Runs the generated SQL on a real server.
