@@ -4,10 +4,10 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use spool_rig::telemetry::{self, IDENTITY_COLUMNS, STREAM, TABLE};
+use spool_rig::telemetry::{self, CONSUMER, IDENTITY_COLUMNS, STREAM, TABLE};
 use spool_rig::{
-    Answer, ClickHouse, Count, Fault, Load, Message, Nats, NatsVersion, Proxy, ScratchDisk, Telemetry, json,
-    wait_until,
+    Answer, ClickHouse, Count, Fault, Load, Message, Nats, NatsVersion, Plant, Proxy, ScratchDisk, Telemetry,
+    json, wait_until,
 };
 
 fn stored(nats: &Nats) -> u64 {
@@ -92,6 +92,24 @@ fn clickhouse_takes_extra_config_and_users() {
     assert_eq!(clickhouse.number(writers), 0);
     clickhouse.set_users("<users><writer><password>secret</password></writer></users>");
     assert_eq!(clickhouse.number(writers), 1);
+}
+
+#[test]
+fn a_plant_has_its_stream_table_and_config() {
+    let mut plant = Plant::new("spool");
+    plant.recreate_stream(&json!({"retention": "workqueue"}));
+    plant.nats.create_consumer(STREAM, &json!({"durable_name": CONSUMER, "ack_policy": "explicit"}));
+    plant.wait_until_acknowledged();
+    plant.publish(10);
+    plant.nats.publish([Message::new("opex.v1.telemetry.large", vec![0; 1 << 20])]);
+    assert_eq!(stored(&plant.nats), 11);
+
+    plant.add_identity_columns();
+    assert_eq!(plant.clickhouse.number(&format!("SELECT count(nats_sequence) FROM {TABLE}")), 0);
+
+    plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", 70).unset("nats.subjects");
+    let config = std::fs::read_to_string(plant.daemon.config_path()).unwrap();
+    assert!(config.contains("\n    sink_batch_rows: 70\n") && !config.contains("subjects"), "{config}");
 }
 
 /// Inserts one row in a chunked body. Returns the HTTP status, if an answer came.
