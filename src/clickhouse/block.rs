@@ -1,0 +1,232 @@
+//! A batch as one Native block, compressed as it is built.
+//!
+//! A block is the column count, the row count, and then each column's name, type and values. ClickHouse
+//! refuses one that is cut short, where a row format would commit a prefix. It also reads a run of zstd
+//! frames as one body, so each column is compressed by itself and the counts go in front at the end.
+
+use std::cell::RefCell;
+use std::{io, mem};
+
+use bytes::Bytes;
+use zstd::zstd_safe::{self, CCtx};
+
+use super::mapping::Input;
+use super::server::Row;
+use super::values::{Encoder, put_count, put_string};
+
+/// A column's values are compressed once they reach this size.
+const STAGING_BYTES: usize = 256 << 10;
+const ZSTD_LEVEL: i32 = 1;
+
+#[derive(Debug, Clone)]
+pub struct Block {
+    pub rows: usize,
+    /// Whole zstd frames.
+    pub chunks: Vec<Bytes>,
+}
+
+impl Block {
+    /// Its size on the wire, in bytes.
+    pub fn len(&self) -> usize {
+        self.chunks.iter().map(Bytes::len).sum()
+    }
+}
+
+pub struct BlockBuilder {
+    /// Each field's name, and its place in `columns`.
+    fields: Vec<(String, usize)>,
+    /// One for each input, however many fields hold it.
+    columns: Vec<Column>,
+    rows: usize,
+    encoder: Encoder,
+}
+
+struct Column {
+    input: Input,
+    rows: usize,
+    frames: Vec<Bytes>,
+    staged: Vec<u8>,
+}
+
+impl BlockBuilder {
+    pub fn new(fields: &[(String, Input)]) -> Self {
+        let mut columns: Vec<Column> = Vec::new();
+        let mut place = |input| {
+            columns.iter().position(|column| column.input == input).unwrap_or_else(|| {
+                columns.push(Column { input, rows: 0, frames: Vec::new(), staged: Vec::new() });
+                columns.len() - 1
+            })
+        };
+        let fields = fields.iter().map(|(name, input)| (name.clone(), place(*input))).collect();
+        Self { fields, columns, rows: 0, encoder: Encoder::default() }
+    }
+
+    /// Whether [`Self::push_packed_payloads`] is all that a row needs.
+    pub fn payload_only(&self) -> bool {
+        self.columns.iter().all(|column| column.input == Input::Payload)
+    }
+
+    pub fn push(&mut self, row: &Row<'_>) -> io::Result<()> {
+        self.rows += 1;
+        self.columns.iter_mut().try_for_each(|column| column.push(&mut self.encoder, row))
+    }
+
+    /// Adds `rows` rows whose payloads are already Native strings in a zstd frame. Unless
+    /// [`Self::payload_only`], each must also be given to [`Self::push_without_payload`].
+    pub fn push_packed_payloads(&mut self, zstd_frame: Bytes, rows: usize) -> io::Result<()> {
+        self.rows += rows;
+        if let Some(column) = self.columns.iter_mut().find(|column| column.input == Input::Payload)
+            && rows > 0
+        {
+            column.flush()?;
+            column.frames.push(zstd_frame);
+            column.rows += rows;
+        }
+        Ok(())
+    }
+
+    pub fn push_without_payload(&mut self, row: &Row<'_>) -> io::Result<()> {
+        let mut others = self.columns.iter_mut().filter(|column| column.input != Input::Payload);
+        others.try_for_each(|column| column.push(&mut self.encoder, row))
+    }
+
+    pub fn finish(mut self) -> io::Result<Block> {
+        for column in &mut self.columns {
+            // The server would read on into the next column, and might store what it found there.
+            if column.rows != self.rows {
+                let (name, values, rows) = (column.input.name(), column.rows, self.rows);
+                return Err(io::Error::other(format!("a block of {rows} rows has {values} of {name}")));
+            }
+            column.flush()?;
+        }
+        let (mut chunks, mut header) = (Vec::new(), Vec::new());
+        put_count(&mut header, self.fields.len());
+        put_count(&mut header, self.rows);
+        for (name, place) in &self.fields {
+            let column = &self.columns[*place];
+            put_string(&mut header, name.as_bytes());
+            put_string(&mut header, column.input.type_name().as_bytes());
+            chunks.push(compress(&mem::take(&mut header))?);
+            chunks.extend_from_slice(&column.frames);
+        }
+        Ok(Block { rows: self.rows, chunks })
+    }
+}
+
+impl Column {
+    fn push(&mut self, encoder: &mut Encoder, row: &Row<'_>) -> io::Result<()> {
+        self.rows += 1;
+        let payload = row.record.payload;
+        if self.input == Input::Payload && payload.len() >= STAGING_BYTES {
+            put_count(&mut self.staged, payload.len());
+            self.flush()?;
+            for piece in payload.chunks(STAGING_BYTES) {
+                self.frames.push(compress(piece)?);
+            }
+            return Ok(());
+        }
+        encoder.put(&mut self.staged, self.input, row);
+        if self.staged.len() >= STAGING_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if !self.staged.is_empty() {
+            self.frames.push(compress(&self.staged)?);
+            self.staged.clear();
+        }
+        Ok(())
+    }
+}
+
+/// One zstd frame, in an allocation of its own size.
+pub(super) fn compress(bytes: &[u8]) -> io::Result<Bytes> {
+    thread_local! {
+        static ZSTD: RefCell<(CCtx<'static>, Vec<u8>)> = RefCell::new((CCtx::create(), Vec::new()));
+    }
+    ZSTD.with_borrow_mut(|(context, frame)| {
+        frame.clear();
+        frame.reserve(zstd_safe::compress_bound(bytes.len()));
+        match context.compress(frame, bytes, ZSTD_LEVEL) {
+            Ok(_) => Ok(Bytes::copy_from_slice(frame)),
+            Err(code) => Err(io::Error::other(zstd_safe::get_error_name(code))),
+        }
+    })
+}
+
+/// Each column's name and values, as a server would read them. A number is its eight bytes, low first.
+#[cfg(test)]
+pub fn decode(block: &Block) -> Vec<(String, Vec<Vec<u8>>)> {
+    fn take(rest: &mut &[u8], bytes: usize) -> Vec<u8> {
+        rest.split_off(..bytes).expect("the block is whole").to_vec()
+    }
+    fn count(rest: &mut &[u8]) -> usize {
+        let byte = usize::from(*rest.split_off_first().expect("the block is whole"));
+        if byte < 0x80 { byte } else { byte & 0x7f | count(rest) << 7 }
+    }
+    fn string(rest: &mut &[u8]) -> Vec<u8> {
+        let bytes = count(rest);
+        take(rest, bytes)
+    }
+
+    let bytes = zstd::decode_all(block.chunks.concat().as_slice()).expect("whole zstd frames");
+    let rest = &mut bytes.as_slice();
+    let (columns, rows) = (count(rest), count(rest));
+    let column = |_| {
+        let name = String::from_utf8(string(rest)).expect("a name");
+        let is_string = string(rest) == b"String";
+        (name, (0..rows).map(|_| if is_string { string(rest) } else { take(rest, 8) }).collect())
+    };
+    let columns = (0..columns).map(column).collect();
+    assert_eq!((rows, rest.len()), (block.rows, 0));
+    columns
+}
+
+#[cfg(test)]
+mod tests {
+    use spool_wal::{Identity, Record, Sequence};
+
+    use super::*;
+
+    fn row(sequence: u64, payload: &[u8]) -> Row<'_> {
+        let identity = Identity { sequence: Sequence(sequence), timestamp_ns: 0 };
+        Row { stream: "S", record: Record { identity, payload, ..Record::default() } }
+    }
+
+    fn builder(fields: &[(&str, Input)]) -> BlockBuilder {
+        BlockBuilder::new(&fields.iter().map(|&(name, input)| (name.to_owned(), input)).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn payloads_of_every_size_come_back_under_each_of_their_names() {
+        let sizes = [0, 127, 128, STAGING_BYTES - 1, 5, STAGING_BYTES, 3 * STAGING_BYTES + 1, 0];
+        let payloads: Vec<Vec<u8>> = sizes.iter().map(|&size| vec![size as u8; size]).collect();
+        let mut block = builder(&[("raw", Input::Payload), ("copy", Input::Payload)]);
+        assert!(block.payload_only());
+        for payload in &payloads {
+            block.push(&row(1, payload)).unwrap();
+        }
+        let expected = [("raw".to_owned(), payloads.clone()), ("copy".to_owned(), payloads)];
+        assert!(decode(&block.finish().unwrap()) == expected);
+    }
+
+    #[test]
+    fn packed_payloads_keep_their_place_among_the_others() {
+        let mut block = builder(&[("n", Input::Sequence), ("raw", Input::Payload)]);
+        block.push(&row(1, b"a")).unwrap();
+        block.push_packed_payloads(compress(b"\x01b\x02cc").unwrap(), 2).unwrap();
+        block.push_without_payload(&row(2, b"")).unwrap();
+        block.push_without_payload(&row(3, b"")).unwrap();
+        block.push(&row(4, b"d")).unwrap();
+
+        let columns = decode(&block.finish().unwrap());
+        assert_eq!(columns[0].1, [1u64, 2, 3, 4].map(u64::to_le_bytes));
+        assert_eq!(columns[1].1, ["a", "b", "cc", "d"].map(str::as_bytes));
+    }
+
+    #[test]
+    fn a_block_with_a_short_column_is_never_made() {
+        let mut block = builder(&[("raw", Input::Payload), ("n", Input::Sequence)]);
+        block.push_packed_payloads(compress(b"\x01b").unwrap(), 1).unwrap();
+        assert_eq!(block.finish().unwrap_err().to_string(), "a block of 1 rows has 0 of sequence");
+    }
+}
