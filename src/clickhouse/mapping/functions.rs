@@ -95,7 +95,11 @@ impl Functions {
         // Printing it again exposes 30 February, an hour that summer time skips, and a clamped year.
         let mut seconds = |zone: &str| {
             let parsed = format!("toDateTime64OrZero(s,3{zone})");
-            self.call("s", &format!("if(toString({parsed})=concat(s,'.000'),toUnixTimestamp64Milli({parsed}),NULL)"), &["w"])
+            self.call(
+                "s",
+                &format!("if(toString({parsed})=concat(s,'.000'),toUnixTimestamp64Milli({parsed}),NULL)"),
+                &["w"],
+            )
         };
         let (local, utc) = (seconds(&zone), seconds(",'UTC'"));
         let offset = "if(g[8]='-',-60000,60000)*(toUInt8OrZero(g[9])*60+toUInt8OrZero(g[10]))";

@@ -204,6 +204,14 @@ fn sources<'a>(
         return Err(absent(name, "Correct clickhouse.columns, or the table."));
     }
 
+    let makes_rows = |source: &Source| matches!(source, Source::Sql(sql) if sql.contains("arrayJoin("));
+    if let Some((name, _)) = chosen.iter().find(|(_, source)| makes_rows(source)) {
+        return Err(format!(
+            "the SQL for column {name:?} uses arrayJoin, but a message must become one row of {table_name}. \
+             Store the array, and unfold it in a materialized view."
+        ));
+    }
+
     let filled: Vec<_> = insertable
         .iter()
         .filter_map(|&column| {

@@ -182,6 +182,9 @@ fn time(functions: &mut Functions, scalar: &Scalar, name: &str) -> (String, Stri
     let in_range = format!("ifNull(v BETWEEN toInt128('{first}') AND toInt128('{last}'),0)");
     // Rounds down, before 1970 too, as dropping digits from the text would.
     let ticks = format!("assumeNotNull(intDiv(v-(v<0)*{},{unit}))", unit - 1);
-    let value = format!("reinterpret(to{storage}({ticks}),{})", string(name));
+    let value = match scalar {
+        Scalar::Time { .. } => format!("reinterpret(to{storage}({ticks}),{})", string(name)),
+        _ => format!("to{name}('1970-01-01')+to{storage}({ticks})"),
+    };
     (functions.nanoseconds("t", zone), in_range, value)
 }

@@ -1,12 +1,12 @@
 //! Puts the SELECT together, in three layers:
 //!
 //! 1. the inputs and the user's expressions under names of our own, and the payload checked as JSON;
-//! 2. the JSON value at each path;
+//! 2. the JSON value at each path, and what it reads as;
 //! 3. the table's columns, whose defaults may refer to each other.
 //!
 //! Only the first sees the inputs' names and only the last the table's, so neither can hide the other.
 
-use super::functions::{Functions, mark_numbers};
+use super::functions::{Functions, bind, mark_numbers};
 use super::types::{Scalar, Shape, Type};
 use super::{Column, Input, Source, read};
 use crate::clickhouse::sql::{identifier, string};
@@ -24,8 +24,13 @@ impl Select {
         while table.iter().any(|column| column.name.starts_with(&prefix)) {
             prefix.push('_');
         }
-        let mut builder =
-            Builder { functions: Functions::new(&prefix), prefix, inputs: Vec::new(), fields: Vec::new() };
+        let mut builder = Builder {
+            functions: Functions::new(&prefix),
+            prefix,
+            inputs: Vec::new(),
+            fields: Vec::new(),
+            groups: Vec::new(),
+        };
 
         let mut results = Vec::new();
         for (column, source) in filled {
@@ -39,6 +44,7 @@ impl Select {
             results.push(define(column, &value));
         }
         builder.document(filled);
+        builder.read_groups();
 
         let with: Vec<String> =
             builder.functions.definitions().chain(needed_by_defaults(table, filled)).collect();
@@ -69,6 +75,15 @@ struct Builder {
     inputs: Vec<String>,
     /// The second.
     fields: Vec<String>,
+    groups: Vec<Group>,
+}
+
+/// The fields of one type. They are read as one array, since the server spends milliseconds on
+/// analysing each call of a reader, at every INSERT.
+struct Group {
+    kind: Type,
+    fields: Vec<String>,
+    labels: Vec<String>,
 }
 
 impl Builder {
@@ -79,7 +94,7 @@ impl Builder {
         match source {
             Source::Path(path) => {
                 let field = self.field(path);
-                let value = read::json(&mut self.functions, &kind?, &field, &label);
+                let value = self.join_group(kind?, &field, label);
                 Some(or_default(column, &read::is_missing(&field), value))
             }
             Source::Sql(sql) => {
@@ -98,8 +113,7 @@ impl Builder {
                     (Input::Payload, _) => {
                         let checked = self.checked_json(&name, &mark_numbers(&name), None);
                         let json = format!("JSONExtractRaw({checked})");
-                        let value = read::json(&mut self.functions, &kind, "j", "c");
-                        self.functions.call("j,c", &value, &[&json, &label])
+                        bind("j", &json, &read::json(&mut self.functions, &kind, "j", &label))
                     }
                     _ => return None,
                 })
@@ -116,21 +130,46 @@ impl Builder {
 
     /// Adds the JSON value at `path` to the second layer, and names it.
     fn field(&mut self, path: &[String]) -> String {
-        let document = format!("{}json", self.prefix);
-        // An index needs to see its array's bracket first, with no white space before it.
-        let mut json = extract(&document, path.iter().take_while(|step| index(step).is_none()));
-        let mut rest = path.iter().skip_while(|step| index(step).is_none());
-        if path.first().is_some_and(|step| index(step).is_some()) || path.is_empty() {
-            json = format!("JSONExtractRaw({document})");
-        }
-        loop {
-            let name = format!("{}j{}", self.prefix, self.fields.len());
-            self.fields.push(format!("{json} AS {name}"));
-            let Some(step) = rest.next() else { return name };
+        let prefix = &self.prefix;
+        let (mut json, rest) = match path {
+            [key, rest @ ..] if index(key).is_none() => (format!("{prefix}top[{}]", string(key)), rest),
+            _ => (format!("JSONExtractRaw({prefix}json)"), path),
+        };
+        for step in rest {
             json = match index(step) {
-                Some(index) => self.functions.element(&name, step, index),
-                None => extract(&name, [step].into_iter()),
+                Some(index) => {
+                    let parent = self.name_field(&json);
+                    self.functions.element(&parent, step, index)
+                }
+                None => format!("JSONExtractRaw({json},{})", string(step)),
             };
+        }
+        self.name_field(&json)
+    }
+
+    fn name_field(&mut self, json: &str) -> String {
+        let name = format!("{}j{}", self.prefix, self.fields.len());
+        self.fields.push(format!("{json} AS {name}"));
+        name
+    }
+
+    /// Gives the place in its group where the field's value will be.
+    fn join_group(&mut self, kind: Type, field: &str, label: String) -> String {
+        let number = self.groups.iter().position(|group| group.kind == kind).unwrap_or_else(|| {
+            self.groups.push(Group { kind, fields: Vec::new(), labels: Vec::new() });
+            self.groups.len() - 1
+        });
+        let group = &mut self.groups[number];
+        group.fields.push(field.to_owned());
+        group.labels.push(label);
+        format!("{}g{number}[{}]", self.prefix, group.fields.len())
+    }
+
+    fn read_groups(&mut self) {
+        for (number, Group { kind, fields, labels }) in self.groups.iter().enumerate() {
+            let value = read::json(&mut self.functions, kind, "j", "c");
+            let (fields, labels, prefix) = (fields.join(","), labels.join(","), &self.prefix);
+            self.fields.push(format!("arrayMap((j,c)->{value},[{fields}],[{labels}]) AS {prefix}g{number}"));
         }
     }
 
@@ -152,7 +191,12 @@ impl Builder {
         let (payload, marked) = (Input::Payload.name(), format!("{}marked", self.prefix));
         self.inputs.push(format!("{} AS {marked}", mark_numbers(payload)));
         let checked = self.checked_json(payload, &marked, openings);
-        self.inputs.push(format!("{checked} AS {}json", self.prefix));
+        let prefix = &self.prefix;
+        self.inputs.push(format!("{checked} AS {prefix}json"));
+        // One parse serves every column.
+        self.inputs.push(format!(
+            "CAST(JSONExtractKeysAndValuesRaw({prefix}json),'Map(String,String)') AS {prefix}top"
+        ));
     }
 
     /// `marked`, refused unless it is JSON, and of one of the `wanted` JSON types.
@@ -188,10 +232,6 @@ impl Builder {
 
 fn index(step: &str) -> Option<u32> {
     step.parse().ok().filter(|index: &u32| index.to_string() == step)
-}
-
-fn extract<'a>(json: &str, keys: impl Iterator<Item = &'a String>) -> String {
-    format!("JSONExtractRaw({json},{})", keys.map(|key| string(key)).collect::<Vec<_>>().join(","))
 }
 
 /// A header may be repeated. Where there is room for one value, they are joined as in HTTP.

@@ -86,9 +86,11 @@ fn plan(columns: &[&str], config: &Columns) -> Result<Mapping, String> {
 
 #[test]
 fn a_raw_payload_needs_no_select() {
-    let mapping =
-        plan(&["nats_sequence UInt64", "note String", "raw String", "ts DateTime MATERIALIZED"], &Columns::Raw)
-            .unwrap();
+    let mapping = plan(
+        &["nats_sequence UInt64", "note String", "raw String", "ts DateTime MATERIALIZED"],
+        &Columns::Raw,
+    )
+    .unwrap();
     assert_eq!(mapping.inputs, [Input::Payload, Input::Sequence]);
     let direct = vec![("nats_sequence".to_owned(), Input::Sequence), ("raw".to_owned(), Input::Payload)];
     assert_eq!(mapping.direct(), Some(direct));
@@ -117,11 +119,13 @@ fn a_mapping_that_cannot_work_says_why() {
     );
     assert!(error(Columns::Mapped(vec![path("c", &["c"])])).contains(r#"has no column "c"; it has: a, b"#));
     assert!(error(Columns::Mapped(vec![path("day", &["d"])])).contains("is MATERIALIZED"));
+    assert!(error(Columns::Mapped(vec![sql("a", "arrayJoin(['x', 'y'])")])).contains("one row"));
     assert!(error(Columns::ByName).starts_with(r#"column "place" of plant.events is of type Point"#));
 }
 
 #[test]
 fn another_error_loses_only_its_tail() {
-    let message = "Code: 41. DB::Exception: Cannot read DateTime: while executing 'FUNCTION f(x)'. (version 1)";
+    let message =
+        "Code: 41. DB::Exception: Cannot read DateTime: while executing 'FUNCTION f(x)'. (version 1)";
     assert_eq!(Mapping::explain(message), "Cannot read DateTime");
 }

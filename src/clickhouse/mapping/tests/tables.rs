@@ -55,10 +55,12 @@ fn defaults_fill_only_what_is_missing(server: &ClickHouse) {
 }
 
 fn no_column_name_hides_another(server: &ClickHouse) {
-    let names = ["payload", "subject", "timestamp", "sequence", "_json", "_i0", "__f0", "t", "j", "c", "g", "v"];
+    let names =
+        ["payload", "subject", "timestamp", "sequence", "_json", "_i0", "__f0", "t", "j", "c", "g", "v"];
     let mut config: Vec<_> = names.iter().map(|name| path(name, &["n"])).collect();
     config.push(sql("both", "concat(subject, payload)"));
-    let definition = names.map(|name| format!("{name} UInt8, ")).concat() + "`both` String, nats_sequence UInt64";
+    let definition =
+        names.map(|name| format!("{name} UInt8, ")).concat() + "`both` String, nats_sequence UInt64";
     let rows = Table::create(server, &definition, &Columns::Mapped(config)).insert(&[r#"{"n":1}"#]);
     assert_eq!(rows.unwrap(), "1 | ".repeat(names.len()) + r#"plant.7.press{"n":1} | 300"#);
 }
@@ -84,7 +86,8 @@ fn expressions_are_checked_like_fields(server: &ClickHouse) {
 }
 
 fn the_envelope_fits_its_columns(server: &ClickHouse) {
-    let insert = |definition: &str| Table::create(server, definition, &Columns::Raw).insert(&[r#"{"a": 1.0}"#]);
+    let insert =
+        |definition: &str| Table::create(server, definition, &Columns::Raw).insert(&[r#"{"a": 1.0}"#]);
     for (column, stored) in [
         ("nats_subject LowCardinality(String)", "plant.7.press"),
         ("nats_stream Enum8('PLANT' = 1)", "PLANT"),

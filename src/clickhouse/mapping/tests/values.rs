@@ -17,7 +17,8 @@ fn check(cases: &[Case]) {
         for (json, reason) in *refused {
             let result = table.insert(&[payloads[0], &format!(r#"{{"v": {json}}}"#)]);
             let value = json.trim_matches('"');
-            let reason = if reason.contains(": ") { (*reason).to_owned() } else { format!("{reason}: {value}") };
+            let reason =
+                if reason.contains(": ") { (*reason).to_owned() } else { format!("{reason}: {value}") };
             assert_eq!(result, Err(format!(r#"column "v": {reason}"#)), "{json} into {kind}");
         }
     }
@@ -120,6 +121,6 @@ fn times_are_read_as_machines_write_them() {
         ("Date",
          &[(r#""2149-06-06""#, "2149-06-06"), (r#""2026-03-04T23:00:00-07:00""#, "2026-03-05")],
          &[(r#""2149-06-07""#, "out of range for Date"), (r#""1969-12-31""#, "out of range for Date")]),
-        ("Date32", &[(r#""1900-01-01""#, "1900-01-01"), ("null", "1970-01-01")], &[]),
+        ("Date32", &[(r#""1900-01-01""#, "1900-01-01"), (r#""2299-12-31""#, "2299-12-31"), ("null", "1970-01-01")], &[]),
     ]);
 }
