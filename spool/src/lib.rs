@@ -1,5 +1,51 @@
-//! The log.
+//! A segmented write-ahead log of stream messages. `docs/format.md` in the repository gives its bytes.
+//!
+//! # What it keeps to
+//! 1. [`Writer::append`] returns once its frame, and its segment's directory entry, are durable.
+//! 2. After a failed write or sync, the writer does nothing more. A new one must recover the log.
+//! 3. An offset that has been durable is never used again, so a gap in offsets counts a loss.
+//! 4. Damage costs the frames that it touches, and no others.
+//! 5. Segments never take more than [`Limits::max_bytes`].
+//! 6. A [`Reader`] takes no lock and never writes, so any process may read a live log.
+//!
+//! # What it assumes of the disk
+//! A sync that succeeds has reached the medium. A power cut may tear, reorder or lose the writes
+//! since the last sync, but leaves other bytes alone.
+//!
+//! This crate is a part of the `spool` daemon. Its files are a stable format; its Rust interface
+//! follows the daemon's needs, and is not stable.
 
+#![warn(missing_docs)]
+
+mod checkpoint;
+mod disk;
+mod error;
+mod frame;
+mod group;
+mod lock;
+mod log;
+mod reader;
 mod record;
+mod section;
+mod segment;
+#[cfg(any(test, feature = "simulation"))]
+pub mod simulation;
+#[cfg(test)]
+mod tests;
+mod writer;
 
+pub use checkpoint::Checkpoint;
+pub use disk::{Disk, Durability, FileSystem};
+pub use error::{Error, Result};
+pub use frame::{Frame, Tail};
+pub use group::{Group, Unpacked};
+pub use lock::Lock;
+pub use log::{Limits, Log};
+pub use reader::{Damage, Reader};
 pub use record::{Identity, Offset, Record, Sequence};
+pub use section::{decode, encode};
+pub use segment::Segment;
+pub use writer::{Synced, Writer};
+
+/// The version of every file that this crate writes.
+pub const FORMAT_VERSION: u32 = 1;
