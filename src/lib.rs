@@ -2,3 +2,5 @@
 
 mod clickhouse;
 mod config;
+mod event;
+mod facts;

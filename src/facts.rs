@@ -1,0 +1,62 @@
+//! What a pipeline's files say, whether they were read from disk or from a running pipeline.
+
+use serde::{Deserialize, Serialize};
+
+use crate::clickhouse::Level;
+use crate::event::Loss;
+
+/// `received_rows` is always the sum of the five counts that follow it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Facts {
+    pub received_rows: u64,
+    pub delivered_rows: u64,
+    pub backlog_rows: u64,
+    pub filtered_rows: u64,
+    pub dead_rows: u64,
+    pub lost_rows: u64,
+
+    /// Payload bytes as published.
+    pub backlog_bytes: u64,
+    /// The stream timestamp of the oldest waiting row, in nanoseconds since 1970.
+    pub oldest_waiting_ns: Option<i64>,
+    /// The part of the backlog whose frames are damaged, and which must be fetched from the stream.
+    pub damaged_rows: u64,
+    /// Confirmed by ClickHouse, and still kept in case it takes that back.
+    pub unsettled_rows: u64,
+    /// Delivered, but ClickHouse then restarted or changed and we could not look. `verify` decides.
+    pub unconfirmed_rows: u64,
+    /// Sent again where nothing could tell whether the first try had landed.
+    pub possibly_doubled_rows: u64,
+    /// Removed from the stream before we took them.
+    pub expired_rows: u64,
+    /// An upper bound on more of those, where they cannot be counted.
+    pub possibly_expired_rows: u64,
+    /// The part of `lost_rows` that an operator discarded with `spool dead drop`.
+    pub discarded_rows: u64,
+    /// The most recent, oldest first.
+    pub losses: Vec<Loss>,
+
+    /// Everything in the pipeline's folder.
+    pub disk_bytes: u64,
+    pub segments: u64,
+    /// The segments that hold waiting rows. Intake stops when this reaches `log_limit_bytes`.
+    pub backlog_disk_bytes: u64,
+    /// The part of the pipeline's share that is for segments. `None` if no flusher has run yet.
+    pub log_limit_bytes: Option<u64>,
+
+    pub stream: Option<String>,
+    /// As `database.table`, when it was last seen.
+    pub table: Option<String>,
+    pub guarantee: Option<Level>,
+    /// The batch whose plan is on disk. If no daemon is running, it is in doubt.
+    pub batch: Option<BatchFacts>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BatchFacts {
+    pub rows: u64,
+    pub token: String,
+    pub server: String,
+    /// A try has ended with no answer.
+    pub in_doubt: bool,
+}
