@@ -141,6 +141,10 @@ pub struct Table {
 #[derive(Debug, Clone)]
 pub struct DryRun {
     pub mapping: Mapping,
+    /// Computes all that an INSERT would, and gives 0 for each row.
+    pub(super) refused: String,
+    /// Gives 1 for each row past the table's TTL. `None` if it keeps rows for ever.
+    pub(super) expired: Option<String>,
 }
 
 /// Something that an operator should know, and what to do about it.

@@ -1,0 +1,64 @@
+//! The SELECTs of a dry run. They hold what an INSERT computes and no more, so that they refuse no row
+//! that it would take.
+
+use super::ddl;
+use super::definition::{Definition, Expiry};
+use crate::clickhouse::client::EXTERNAL;
+use crate::clickhouse::mapping::{Column, Mapping};
+use crate::clickhouse::server::DryRun;
+use crate::clickhouse::sql::{identifier, string};
+
+/// `store` is `target` itself, or the table of its shards.
+pub fn dry_run(mapping: Mapping, target: &Definition, store: &Definition, with_indexes: bool) -> DryRun {
+    // A Distributed table fills in its own defaults, and leaves the other columns to the shard.
+    let is_sent = |column: &&Column| matches!(column.default_kind.as_str(), "" | "DEFAULT");
+    let mut columns: Vec<&Column> = Vec::new();
+    for column in target.columns.iter().filter(is_sent).chain(&store.columns).chain(&target.columns) {
+        if !mapping.columns.contains(&column.name) && columns.iter().all(|known| known.name != column.name) {
+            columns.push(column);
+        }
+    }
+    // The server computes only the aliases that the result needs, in whatever order they need each other.
+    let aliases: Vec<String> = columns.iter().map(|column| alias(column)).collect();
+    let with = if aliases.is_empty() { String::new() } else { format!("WITH {} ", aliases.join(",")) };
+    let select =
+        |result: &str| format!("{with}SELECT {result} FROM ({}) FORMAT TSV", mapping.select(EXTERNAL));
+
+    let stored =
+        columns.iter().filter(|column| matches!(column.default_kind.as_str(), "DEFAULT" | "MATERIALIZED"));
+    let names = mapping.columns.iter().chain(stored.map(|column| &column.name));
+    let mut computed: Vec<String> = names.map(|name| identifier(name)).collect();
+    let mut checks = store.checks();
+    if target.name != store.name {
+        checks.extend(target.checks());
+        computed.extend(target.argument(3).map(str::to_owned));
+    }
+    computed.extend(checks.into_iter().map(|(name, condition)| {
+        let words = string(&format!("Constraint {} is violated: {condition}", identifier(&name)));
+        format!("throwIf(NOT ifNull({condition},0),{words})")
+    }));
+    let keys = ddl::list(&store.sorting_key).into_iter().map(|key| ddl::before(key, &["DESC"]));
+    let indexes = store.indexes().into_iter().filter(|_| with_indexes).map(|(expression, _)| expression);
+    let others = keys.chain(ddl::list(&store.partition_key)).chain(indexes).chain(store.ttl_times());
+    computed.extend(others.map(str::to_owned));
+
+    let expired: Vec<String> = store.expiries().iter().map(has_expired).collect();
+    DryRun {
+        refused: select(&format!("ignore({})", computed.join(","))),
+        expired: (!expired.is_empty()).then(|| select(&format!("if({},1,0)", expired.join(" OR ")))),
+        mapping,
+    }
+}
+
+fn alias(column: &Column) -> String {
+    let (kind, name) = (string(&column.type_name), identifier(&column.name));
+    match column.default_expression.as_str() {
+        "" => format!("defaultValueOfTypeName({kind}) AS {name}"),
+        default => format!("CAST({default},{kind}) AS {name}"),
+    }
+}
+
+/// To the server, a time of zero means never.
+fn has_expired(Expiry { time, condition }: &Expiry<'_>) -> String {
+    format!("(toDateTime64({time},0)<=now() AND toInt64({time})!=0 AND ({}))", condition.unwrap_or("1"))
+}

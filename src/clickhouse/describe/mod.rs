@@ -1,0 +1,350 @@
+//! Reads a table, and all that its rows pass through, into a [`Table`].
+//!
+//! Hundreds of boxes do this every few seconds, so a plain table takes three small requests: its
+//! definition, an empty SELECT and an empty INSERT. It needs no grant beyond INSERT.
+
+mod ddl;
+mod definition;
+mod expressions;
+mod level;
+#[cfg(test)]
+mod level_tests;
+mod rate;
+
+use xxhash_rust::xxh64::xxh64;
+
+use super::client::{Client, Effort, Query, Rows, unless_refused};
+use super::look::sync_replica;
+use super::mapping::{Input, Mapping};
+use super::server::{Error, Finding, Statement, Table};
+use super::settings::Profile;
+use super::sql::{identifier, string};
+use super::values::structure;
+use crate::config::{ColumnSource, Columns};
+use definition::{Catalog, Definition, Name};
+use level::{IDENTITY, Sight, Survey, Windows};
+
+/// How far rows are followed through Buffer tables, views and shards.
+const MAX_HOPS: usize = 16;
+const DISTRIBUTED_HOME: &str = "cluster ";
+
+impl Statement {
+    pub(super) fn is_distributed(&self) -> bool {
+        self.home.starts_with(DISTRIBUTED_HOME)
+    }
+
+    /// Whether the rows pass through a SELECT on their way in.
+    pub(super) fn selects(&self) -> bool {
+        !self.sql.ends_with("`) FORMAT Native")
+    }
+}
+
+pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
+    let reader = Reader { client, profile };
+    let mut findings = Vec::new();
+    let target = &reader.target(&mut findings)?;
+    let catalog = &reader.downstream(target)?;
+    let store = level::store(target, catalog).unwrap_or(target);
+    let mapping = Mapping::new(&target.name.to_string(), &target.columns, &client.config.columns)
+        .map_err(|message| Error::operator(message, "Correct clickhouse.columns, or the table."))?;
+
+    let (sql, fields) = insert_sql(&target.name, &mapping);
+    let feeds_views = level::feeds_views(target, catalog);
+    let verdict = level::judge(&Survey {
+        target,
+        catalog,
+        filled: filled(target, &mapping, &client.config.columns),
+        payload_column: mapping.payload_column(),
+        windows: reader.windows(catalog)?,
+        sight: if store.keeps_rows() {
+            reader.sight(target, mapping.payload_column())?
+        } else {
+            Sight::default()
+        },
+        stuck_for_tokens: profile.stuck_for_tokens(mapping.direct().is_none(), feeds_views),
+        has_tokens: profile.value("insert_deduplication_token").is_some(),
+        user: &profile.user,
+        version: &profile.version,
+    })?;
+    findings.extend(verdict.findings);
+    let statement = Statement {
+        database: target.name.database.clone(),
+        table: target.name.table.clone(),
+        home: reader.home(target)?,
+        sql,
+        fields,
+        level: verdict.level,
+        by_identity: verdict.by_identity,
+        payload_column: mapping.payload_column().filter(|_| verdict.by_payload).map(str::to_owned),
+        feeds_views,
+        replicated: target.is_replicated(),
+    };
+    let parameters = profile.for_insert(&statement, &client.config.settings)?;
+    client.send_insert(&statement, parameters, &[], &mut || {}).map_err(not_a_rows_fault)?;
+
+    let setting = |name| client.config.settings.get(name).map(String::as_str).or(profile.value(name));
+    let with_indexes = setting("materialize_skip_indexes_on_insert") != Some("0")
+        && setting("exclude_materialize_skip_indexes_on_insert").is_none_or(str::is_empty);
+    let definitions = catalog.values().flat_map(|table| [&table.uuid, &table.create_query]);
+    Ok(Table {
+        fingerprint: definitions.chain([&statement.sql]).fold(0, |hash, text| xxh64(text.as_bytes(), hash)),
+        statement,
+        findings,
+        dry_run: Some(expressions::dry_run(mapping, target, store, with_indexes)),
+    })
+}
+
+fn not_a_rows_fault(error: Error) -> Error {
+    if error.class != super::Class::Row {
+        return error;
+    }
+    Error::operator(
+        format!("the table refuses even an INSERT of no rows: {error}"),
+        "Correct clickhouse.columns, or the table.",
+    )
+}
+
+fn insert_sql(table: &Name, mapping: &Mapping) -> (String, Vec<(String, Input)>) {
+    let columns: Vec<String> = mapping.columns.iter().map(|column| identifier(column)).collect();
+    let insert = format!("INSERT INTO {} ({})", table.quoted(), columns.join(","));
+    if let Some(fields) = mapping.direct() {
+        return (format!("{insert} FORMAT Native"), fields);
+    }
+    let select = mapping.select(&format!("input({})", string(&structure(&mapping.inputs))));
+    let fields = mapping.inputs.iter().map(|&input| (input.name().to_owned(), input)).collect();
+    (format!("{insert} {select} FORMAT Native"), fields)
+}
+
+/// See [`Survey::filled`]. A column that is mapped falls back on its default; one that is sent never does.
+fn filled(table: &Definition, mapping: &Mapping, config: &Columns) -> Vec<(String, String)> {
+    let source = |name: &String| {
+        let default = table.column(name).map_or("", |column| &column.default_expression);
+        let is_envelope = name == "raw" || name.starts_with("nats_");
+        let configured = match config {
+            Columns::Mapped(entries) => entries.iter().find(|(column, _)| column == name),
+            _ => None,
+        };
+        match configured {
+            Some((_, ColumnSource::Sql(sql))) => format!("({sql}),({default})"),
+            None if is_envelope || *config == Columns::Raw => String::new(),
+            _ => format!("({default})"),
+        }
+    };
+    mapping.columns.iter().map(|name| (name.clone(), source(name))).collect()
+}
+
+struct Reader<'a> {
+    client: &'a Client,
+    profile: &'a Profile,
+}
+
+impl Reader<'_> {
+    fn rows(&self, select: &str) -> Result<Rows, Error> {
+        self.client.rows(select, self.profile.for_catalog(), Effort::Light)
+    }
+
+    fn remembered(&self, select: &str) -> Result<Option<Rows>, Error> {
+        self.client.remembered(select, || self.rows(select))
+    }
+
+    fn run(&self, sql: &str) -> Result<Vec<u8>, Error> {
+        self.client.run(Query::new(sql, self.profile.for_catalog(), Effort::Light))
+    }
+
+    fn definitions(&self, names: &[Name], cluster: Option<&str>) -> Result<Catalog, Error> {
+        let select = definition::query(names, cluster);
+        let rows = if cluster.is_some() {
+            self.remembered(&select)?.unwrap_or_default()
+        } else {
+            self.rows(&select)?
+        };
+        let mut catalog = definition::parse(rows).ok_or_else(|| self.client.asked(None).garbled())?;
+        catalog.retain(|name, _| names.contains(name));
+        Ok(catalog)
+    }
+
+    fn definition(&self, name: &Name) -> Result<Definition, Error> {
+        if let Some(table) = self.definitions(std::slice::from_ref(name), None)?.remove(name) {
+            return Ok(table);
+        }
+        // It is missing or hidden from us. The server's refusal says which.
+        self.run(&format!("INSERT INTO {} FORMAT Native", name.quoted()))?;
+        let retry = self.definitions(std::slice::from_ref(name), None)?.remove(name);
+        retry.ok_or_else(|| {
+            let user = definition::typed(&self.profile.user);
+            Error::operator(format!("{user} cannot see {name}"), format!("GRANT INSERT ON {name} TO {user}"))
+        })
+    }
+
+    /// The configured table, or the one behind it if that is a Buffer.
+    fn target(&self, findings: &mut Vec<Finding>) -> Result<Definition, Error> {
+        let mut table =
+            self.definition(&Name::new(&self.client.config.database, &self.client.config.table))?;
+        for _ in 0..MAX_HOPS {
+            let Some(destination) = table.destination().filter(|_| table.engine == "Buffer") else { break };
+            let skipped =
+                if table.views.is_empty() { "" } else { "; the Buffer table's own views get no rows" };
+            findings.push(Finding {
+                warning: !table.views.is_empty(),
+                message: format!(
+                    "{} is a Buffer table, which confirms rows that are only in memory, so spool writes to \
+                     its destination, {destination}{skipped}",
+                    table.name
+                ),
+                fix: None,
+            });
+            table = self.definition(&destination)?;
+        }
+        if table.engine == "Buffer" {
+            let message = format!("{} is a Buffer table with no destination that stores rows", table.name);
+            return Err(Error::operator(message, "Set clickhouse.sink_table to a MergeTree table."));
+        }
+        Ok(table)
+    }
+
+    /// `target`, and what we may see of the views, their targets and the shards that its rows reach.
+    fn downstream(&self, target: &Definition) -> Result<Catalog, Error> {
+        let cluster = target.argument(0).filter(|_| target.is_distributed()).map(ddl::unquote);
+        let mut catalog = Catalog::new();
+        let mut found = Catalog::from([(target.name.clone(), target.clone())]);
+        for _ in 0..MAX_HOPS {
+            let next =
+                found.values().flat_map(|table| table.views.iter().cloned().chain(table.destination()));
+            let mut names: Vec<Name> = next.collect();
+            catalog.append(&mut found);
+            names.retain(|name| !catalog.contains_key(name));
+            if names.is_empty() {
+                break;
+            }
+            found = self.definitions(&names, None)?;
+            names.retain(|name| !found.contains_key(name));
+            if cluster.is_some() && !names.is_empty() {
+                found.append(&mut self.definitions(&names, cluster.as_deref())?);
+            }
+        }
+        Ok(catalog)
+    }
+
+    fn windows(&self, catalog: &Catalog) -> Result<Windows, Error> {
+        let mut windows = Windows::default();
+        let mut tables = catalog.values().filter(|table| table.is_merge_tree());
+        if tables.all(|table| !table.is_replicated() && table.setting(windows.of(table).0).is_some()) {
+            return Ok(windows);
+        }
+        let mut read = |table: &str, prefix: &str| {
+            let select = format!(
+                "SELECT [name,value] AS r FROM system.{table} WHERE name LIKE '{prefix}_deduplication_window%'"
+            );
+            for row in self.remembered(&select)?.unwrap_or_default() {
+                let [name, value] = row.as_slice() else { continue };
+                let window = match name.as_str() {
+                    "non_replicated_deduplication_window" => &mut windows.plain,
+                    "replicated_deduplication_window" => &mut windows.replicated,
+                    "replicated_deduplication_window_seconds" => &mut windows.replicated_seconds,
+                    _ => continue,
+                };
+                *window = value.parse().unwrap_or(*window);
+            }
+            Ok::<_, Error>(())
+        };
+        read("merge_tree_settings", "non_replicated")?;
+        if catalog.values().any(Definition::is_replicated) {
+            read("replicated_merge_tree_settings", "replicated")?;
+        }
+        Ok(windows)
+    }
+
+    fn sight(&self, table: &Definition, payload_column: Option<&str>) -> Result<Sight, Error> {
+        let name = table.name.quoted();
+        let identity: Vec<&str> =
+            IDENTITY.into_iter().filter(|column| table.column(column).is_some()).collect();
+        let probe = |columns: &[&str]| {
+            let columns: Vec<String> = columns.iter().map(|column| identifier(column)).collect();
+            format!("SELECT [toString(ignore({}))] AS r FROM {name} LIMIT 0", columns.join(","))
+        };
+        let both: Vec<&str> = identity.iter().copied().chain(payload_column).collect();
+        let reads_both = !both.is_empty() && unless_refused(self.rows(&probe(&both)))?.is_some();
+        let reads_identity = reads_both
+            || !identity.is_empty()
+                && payload_column.is_some()
+                && self.remembered(&probe(&identity))?.is_some();
+        Ok(Sight {
+            identity: reads_identity,
+            payload: reads_both,
+            sync_replica: table.is_replicated() && self.may_sync(&name)?,
+            policy: if reads_identity { self.hiding_policy(&table.name)? } else { None },
+            stuck: self.profile.stuck_for_look(),
+        })
+    }
+
+    fn may_sync(&self, table: &str) -> Result<bool, Error> {
+        let check = format!("CHECK GRANT SYSTEM SYNC REPLICA ON {table}");
+        if let Some(answer) = unless_refused(self.run(&check))? {
+            return Ok(answer.starts_with(b"1"));
+        }
+        // A server too old for that question can only be tried.
+        let sync = || sync_replica(self.client, self.profile, table).map(|()| Rows::new());
+        Ok(self.client.remembered(&check, sync)?.is_some())
+    }
+
+    /// Permissive policies add to each other, and a restrictive one takes away from them all.
+    fn hiding_policy(&self, table: &Name) -> Result<Option<String>, Error> {
+        let select = format!(
+            "WITH arrayPushBack(enabledRoles(),currentUser()) AS us \
+             SELECT [short_name,ifNull(select_filter,'1'),toString(is_restrictive)] AS r FROM system.row_policies \
+             WHERE database={} AND table IN ('',{}) \
+             AND if(apply_to_all,NOT hasAny(apply_to_except,us),hasAny(apply_to_list,us))",
+            string(&table.database),
+            string(&table.table)
+        );
+        let rows = self.remembered(&select)?.unwrap_or_default();
+        let policies = rows.iter().filter_map(|row| match row.as_slice() {
+            [name, filter, restrictive] => {
+                Some((name, matches!(filter.as_str(), "1" | "true"), restrictive == "1"))
+            }
+            _ => None,
+        });
+        let is_open = policies.clone().any(|(_, shows_all, restrictive)| shows_all && !restrictive);
+        let mut hiding =
+            policies.filter(|&(_, shows_all, restrictive)| !shows_all && (restrictive || !is_open));
+        Ok(hiding.next().map(|(name, ..)| name.clone()))
+    }
+
+    fn home(&self, table: &Definition) -> Result<String, Error> {
+        let lookup = |name: &str| {
+            let rows = self.remembered(&format!("SELECT [getMacro({})] AS r", string(name)))?;
+            Ok(rows.into_iter().flatten().flatten().next())
+        };
+        home(table, lookup)
+    }
+}
+
+/// See [`Statement::home`]. `lookup` gives the value of one of the server's macros.
+fn home(table: &Definition, lookup: impl Fn(&str) -> Result<Option<String>, Error>) -> Result<String, Error> {
+    let first_argument = table.argument(0).map(ddl::unquote).unwrap_or_default();
+    let expand = |text: &str| {
+        let mut pieces = text.split('{');
+        let mut expanded = pieces.next().unwrap_or_default().to_owned();
+        for (name, rest) in pieces.map(|piece| piece.split_once('}').unwrap_or((piece, ""))) {
+            let value = match name {
+                "uuid" => Some(table.uuid.clone()),
+                "database" => Some(table.name.database.clone()),
+                "table" => Some(table.name.table.clone()),
+                _ => lookup(name)?,
+            };
+            // With a macro that we cannot read, no other server can be shown to share the table.
+            expanded += &value.unwrap_or_else(|| format!("{{{name} of {}}}", table.place));
+            expanded += rest;
+        }
+        Ok::<_, Error>(expanded)
+    };
+    Ok(if table.is_distributed() {
+        format!("{DISTRIBUTED_HOME}{} {}", expand(&first_argument)?, table.destination().unwrap_or_default())
+    } else if table.is_replicated() && table.engine.starts_with("Shared") {
+        format!("shared {}", table.uuid)
+    } else if table.is_replicated() && !first_argument.is_empty() {
+        format!("keeper {} {}", expand(&first_argument)?, lookup("cluster")?.unwrap_or_default())
+    } else {
+        format!("server {}", table.place)
+    })
+}

@@ -1,0 +1,249 @@
+//! The settings that we pin on our requests, and what a user's profile lets us do about each.
+
+use std::collections::BTreeMap;
+
+use super::mapping;
+use super::server::{Error, Statement};
+use super::sql::{identifier, string};
+
+pub type Parameters = Vec<(String, String)>;
+type Pins = &'static [(&'static str, &'static str)];
+
+/// Without these, a 200 may stand for rows that were not stored.
+const STORING: Pins = &[("timeout_overflow_mode", "throw")];
+/// The same, for a table with views, for one with shards, and for inserts that must be asynchronous.
+const VIEWS: Pins = &[("materialized_views_ignore_errors", "0")];
+const SHARDS: Pins = &[
+    ("distributed_foreground_insert", "1"),
+    ("insert_distributed_sync", "1"),
+    ("skip_unavailable_shards", "0"),
+];
+const ASYNCHRONOUS: Pins = &[("wait_for_async_insert", "1")];
+
+/// Without these a SELECT may leave rows out, even one that feeds an INSERT.
+const EVERY_ROW: Pins = &[
+    ("limit", "0"),
+    ("offset", "0"),
+    ("read_overflow_mode", "throw"),
+    ("result_overflow_mode", "throw"),
+    ("additional_result_filter", ""),
+    ("additional_table_filters", "{}"),
+];
+
+/// Without these a token may be ignored.
+const DEDUPLICATING: Pins = &[
+    ("async_insert", "0"),
+    ("insert_deduplicate", "1"),
+    ("deduplicate_insert", "enable"),
+    ("use_strict_insert_block_limits", "0"),
+];
+const DEDUPLICATING_SELECT: Pins = &[("deduplicate_insert_select", "enable_when_possible")];
+const DEDUPLICATING_VIEWS: Pins = &[("deduplicate_blocks_in_dependent_materialized_views", "1")];
+
+/// Without these a look may miss rows that are there, or see rows that are not.
+const LOOKING: Pins = &[
+    ("timeout_overflow_mode", "throw"),
+    ("timeout_overflow_mode_leaf", "throw"),
+    ("read_overflow_mode_leaf", "throw"),
+    ("group_by_overflow_mode", "throw"),
+    ("set_overflow_mode", "throw"),
+    ("sort_overflow_mode", "throw"),
+    ("transfer_overflow_mode", "throw"),
+    ("skip_unavailable_shards", "0"),
+    ("use_query_cache", "0"),
+    ("apply_deleted_mask", "1"),
+    ("final", "0"),
+];
+
+/// Without these a request may fail, but never unnoticed. They are sent only if the profile differs.
+const CONVENIENT: Pins = &[
+    ("send_progress_in_http_headers", "0"),
+    ("http_write_exception_in_output_format", "0"),
+    ("max_partitions_per_insert_block", "0"),
+    ("empty_result_for_aggregation_by_empty_set", "0"),
+    ("force_primary_key", "0"),
+    ("force_index_by_date", "0"),
+    ("enable_http_compression", "1"),
+];
+
+/// With the first, a `query_id` would end the request that it asks about. With the second, a column that
+/// was dropped since would be skipped in silence. Either is worth a try, but not a pause.
+const CAUTIOUS: Pins = &[("replace_running_query", "0"), ("input_format_skip_unknown_fields", "0")];
+
+/// Only read, or set to a value that varies.
+const OTHERS: &[&str] = &[
+    "insert_deduplication_token",
+    "materialize_skip_indexes_on_insert",
+    "exclude_materialize_skip_indexes_on_insert",
+    "max_block_size",
+    "max_threads",
+    "max_query_size",
+    "output_format_parallel_formatting",
+];
+
+#[derive(Debug, Default)]
+struct Setting {
+    value: String,
+    locked: bool,
+    min: Option<u64>,
+    max: Option<u64>,
+}
+
+/// Our settings as one server has them for our user. Those that it does not list are never sent.
+#[derive(Debug, Default)]
+pub struct Profile {
+    settings: BTreeMap<String, Setting>,
+    pub user: String,
+    pub version: String,
+}
+
+/// A setting that the profile holds at a value that is not safe.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Stuck {
+    pub message: String,
+    pub fix: String,
+}
+
+impl Profile {
+    /// Gives the rows that [`Self::parse`] takes.
+    pub fn query() -> String {
+        let groups = [STORING, VIEWS, SHARDS, ASYNCHRONOUS, EVERY_ROW, LOOKING, CONVENIENT, CAUTIOUS];
+        let groups = groups.into_iter().chain([DEDUPLICATING, DEDUPLICATING_SELECT, DEDUPLICATING_VIEWS]);
+        let names = groups.chain([mapping::SETTINGS]).flatten().map(|(name, _)| name).chain(OTHERS);
+        format!(
+            "SELECT [name,value,toString(readonly),ifNull(min,''),ifNull(max,'')] AS r FROM system.settings \
+             WHERE name IN ({}) UNION ALL SELECT [currentUser(),version()]",
+            names.map(|name| string(name)).collect::<Vec<_>>().join(",")
+        )
+    }
+
+    pub fn parse(rows: &[Vec<String>]) -> Option<Self> {
+        let mut profile = Self::default();
+        for row in rows {
+            match row.as_slice() {
+                [user, version] => (profile.user, profile.version) = (user.clone(), version.clone()),
+                [name, value, readonly, min, max] => {
+                    let (locked, min, max) = (readonly != "0", min.parse().ok(), max.parse().ok());
+                    profile.settings.insert(name.clone(), Setting { value: value.clone(), locked, min, max });
+                }
+                _ => return None,
+            }
+        }
+        (!profile.settings.is_empty() && !profile.version.is_empty()).then_some(profile)
+    }
+
+    pub fn value(&self, name: &str) -> Option<&str> {
+        self.settings.get(name).map(|setting| setting.value.as_str())
+    }
+
+    /// Adds a setting, if the server has it and the profile allows the value.
+    pub fn set(&self, parameters: &mut Parameters, name: &str, value: &str) {
+        if self.settings.get(name).is_some_and(|setting| setting.allows(value)) {
+            parameters.retain(|(earlier, _)| earlier != name);
+            parameters.push((name.to_owned(), value.to_owned()));
+        }
+    }
+
+    /// For questions about the server and its tables, whose answers show it if they are cut short.
+    pub fn for_catalog(&self) -> Parameters {
+        let mut parameters = Parameters::new();
+        for (name, value) in [CONVENIENT, EVERY_ROW, LOOKING].into_iter().flatten() {
+            if self.value(name) != Some(value) {
+                self.set(&mut parameters, name, value);
+            }
+        }
+        parameters
+    }
+
+    pub fn for_look(&self) -> Result<Parameters, Error> {
+        match self.stuck_for_look() {
+            Some(stuck) => Err(Error::operator(stuck.message, stuck.fix)),
+            None => Ok(self.pin(self.for_catalog(), &[EVERY_ROW, LOOKING, CAUTIOUS])),
+        }
+    }
+
+    /// For an INSERT and for its dry run, which must read the rows alike.
+    pub fn for_insert(
+        &self,
+        insert: &Statement,
+        own: &BTreeMap<String, String>,
+    ) -> Result<Parameters, Error> {
+        let asynchronous = self.stuck(&[&[("async_insert", "0")]]).is_some();
+        let essential = [
+            STORING,
+            only_if(insert.feeds_views, VIEWS),
+            only_if(insert.is_distributed(), SHARDS),
+            only_if(asynchronous, ASYNCHRONOUS),
+            only_if(insert.selects(), EVERY_ROW),
+            only_if(insert.selects(), mapping::SETTINGS),
+        ];
+        if let Some(stuck) = self.stuck(&essential) {
+            return Err(Error::operator(stuck.message, stuck.fix));
+        }
+        let mut parameters = self.for_catalog();
+        parameters.retain(|(name, _)| !own.contains_key(name));
+        parameters.extend(own.clone());
+        // A view may have been created since the table was read.
+        let wanted = [VIEWS, CAUTIOUS, DEDUPLICATING, DEDUPLICATING_VIEWS];
+        let parameters = self.pin(self.pin(parameters, &wanted), &essential);
+        Ok(self.pin(parameters, &[only_if(insert.selects(), DEDUPLICATING_SELECT)]))
+    }
+
+    pub fn stuck_for_look(&self) -> Option<Stuck> {
+        self.stuck(&[EVERY_ROW, LOOKING, &CAUTIOUS[..1]])
+    }
+
+    pub fn stuck_for_tokens(&self, selects: bool, feeds_views: bool) -> Option<Stuck> {
+        self.stuck(&[
+            DEDUPLICATING,
+            only_if(selects, DEDUPLICATING_SELECT),
+            only_if(feeds_views, DEDUPLICATING_VIEWS),
+        ])
+    }
+
+    fn pin(&self, mut parameters: Parameters, groups: &[Pins]) -> Parameters {
+        for (name, value) in groups.iter().copied().flatten() {
+            self.set(&mut parameters, name, value);
+        }
+        parameters
+    }
+
+    fn stuck(&self, groups: &[Pins]) -> Option<Stuck> {
+        groups.iter().copied().flatten().find_map(|&(name, wanted)| {
+            let setting = self.settings.get(name)?;
+            (!setting.allows(wanted) && !is_as_good(name, &setting.value)).then(|| Stuck {
+                message: format!(
+                    "the profile of the ClickHouse user {} holds {name} at {}, and spool needs {}",
+                    self.user,
+                    string(&setting.value),
+                    string(wanted)
+                ),
+                fix: format!(
+                    "Lift the profile's constraint on {name}, or: ALTER USER {} SETTINGS {name} = {}",
+                    identifier(&self.user),
+                    string(wanted)
+                ),
+            })
+        })
+    }
+}
+
+impl Setting {
+    fn allows(&self, value: &str) -> bool {
+        let in_range = |number| (self.min.unwrap_or(0)..=self.max.unwrap_or(u64::MAX)).contains(&number);
+        self.value == value || !self.locked && value.parse().ok().is_none_or(in_range)
+    }
+}
+
+fn is_as_good(name: &str, value: &str) -> bool {
+    match name {
+        // The other values defer to `insert_deduplicate`, or insist.
+        "deduplicate_insert" | "deduplicate_insert_select" => value != "disable",
+        "short_circuit_function_evaluation" => value == "force_enable",
+        _ => false,
+    }
+}
+
+fn only_if(condition: bool, pins: Pins) -> Pins {
+    if condition { pins } else { &[] }
+}
