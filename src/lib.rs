@@ -4,3 +4,4 @@ mod clickhouse;
 mod config;
 mod event;
 mod facts;
+mod status;
