@@ -16,12 +16,22 @@ pub enum Event<'a> {
     /// All that this side has to say about its server now. Also sent again and again.
     Findings(Side, &'a [Finding]),
     Stream(StreamView),
-    Synced { group: &'a Group, took: Duration },
-    Inserted { rows: u64, wire_bytes: u64, took: Duration },
+    Synced {
+        group: &'a Group,
+        took: Duration,
+    },
+    Inserted {
+        rows: u64,
+        wire_bytes: u64,
+        took: Duration,
+    },
     /// One failed try.
     Failed(Failure),
     /// New dead letters, with the cause of the first.
-    Buried { rows: u64, cause: &'a str },
+    Buried {
+        rows: u64,
+        cause: &'a str,
+    },
     Loss(&'a Loss),
     /// Something that happened once and cost no row, as a sentence: a restart of ClickHouse, a repair.
     Remark(&'a str),
@@ -86,8 +96,12 @@ impl Condition {
         use spool_wal::Error;
         match error {
             Error::Full => Self::because(State::Full, "the spool has used its share of spool.max_size"),
-            Error::NoSpace(_) => Self { fix: Some("Free some space on it.".into()), ..Self::because(State::Full, error) },
-            Error::NewerFormat { .. } => Self::paused(error, "Install the release of spool that wrote it, or a later one."),
+            Error::NoSpace(_) => {
+                Self { fix: Some("Free some space on it.".into()), ..Self::because(State::Full, error) }
+            }
+            Error::NewerFormat { .. } => {
+                Self::paused(error, "Install the release of spool that wrote it, or a later one.")
+            }
             _ => Self::paused(error, "Check the disk (dmesg) and the owner of the spool's files."),
         }
     }

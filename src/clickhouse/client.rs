@@ -16,7 +16,7 @@ use super::block::{Block, compress};
 use super::dry_run::Screening;
 use super::link::{Failure, Link, Reply, Request};
 use super::server::{Class, Error, Landed, Pulse, Row, Server, Statement, Table, Token};
-use super::settings::{Parameters, Profile};
+use super::settings::{OFF_WHILE_READING, Parameters, Profile};
 use super::throttle::Throttle;
 use super::{describe, dry_run, look};
 use crate::config;
@@ -137,18 +137,25 @@ impl Client {
             let link = Link::open(&self.config, &self.url, session.link.as_ref())?;
             *session = Session { link: Some(link), since: Some(Instant::now()), ..Session::default() };
         }
-        // A profile's `limit` or `offset` would cut this very answer short. It may also forbid changing them.
-        let sql = Profile::query();
-        let unlimited = ["limit", "offset"].map(|name| (name.to_owned(), "0".to_owned()));
-        let rows = match self.rows(&sql, unlimited.to_vec(), Effort::Light) {
-            Err(error) if ["(code 452)", "(code 164)"].iter().any(|code| error.message.ends_with(code)) => {
-                self.rows(&sql, Parameters::new(), Effort::Light)
-            }
-            rows => rows,
-        }?;
+        let rows = self.read_settings()?;
         let profile = Arc::new(Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?);
         self.session().profile = Some(profile.clone());
         Ok(profile)
+    }
+
+    /// A profile can spoil this very question with a limit or a cache, and may also forbid switching them off.
+    fn read_settings(&self) -> Result<Rows, Error> {
+        const FORBIDDEN: [&str; 3] = ["(code 115)", "(code 164)", "(code 452)"];
+        let sql = Profile::query();
+        let (limits, cache) = OFF_WHILE_READING.split_at(2);
+        for names in [&OFF_WHILE_READING, limits, cache] {
+            let parameters = names.iter().map(|&name| (name.to_owned(), "0".to_owned())).collect();
+            match self.rows(&sql, parameters, Effort::Light) {
+                Err(error) if FORBIDDEN.iter().any(|code| error.message.ends_with(code)) => {}
+                rows => return rows,
+            }
+        }
+        self.rows(&sql, Parameters::new(), Effort::Light)
     }
 
     /// The rows of a SELECT whose one column, `r`, is an array of strings. They travel as a single JSON

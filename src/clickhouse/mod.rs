@@ -15,6 +15,8 @@ pub mod mapping;
 mod server;
 mod settings;
 pub mod sql;
+#[cfg(test)]
+mod tests;
 mod throttle;
 mod values;
 

@@ -70,6 +70,9 @@ const CONVENIENT: Pins = &[
 /// was dropped since would be skipped in silence. Either is worth a try, but not a pause.
 const CAUTIOUS: Pins = &[("replace_running_query", "0"), ("input_format_skip_unknown_fields", "0")];
 
+/// Switched off to read the profile, which hides what the profile says of them. So they are always sent.
+pub const OFF_WHILE_READING: [&str; 3] = ["limit", "offset", "use_query_cache"];
+
 /// Only read, or set to a value that varies.
 const OTHERS: &[&str] = &[
     "insert_deduplication_token",
@@ -148,7 +151,7 @@ impl Profile {
     pub fn for_catalog(&self) -> Parameters {
         let mut parameters = Parameters::new();
         for (name, value) in [CONVENIENT, EVERY_ROW, LOOKING].into_iter().flatten() {
-            if self.value(name) != Some(value) {
+            if self.value(name) != Some(value) || OFF_WHILE_READING.contains(name) {
                 self.set(&mut parameters, name, value);
             }
         }
