@@ -1,9 +1,41 @@
-//! What operators see.
+//! What operators see. Nothing on the data path depends on it.
+//!
+//! A [`Monitor`] hears one pipeline's events, and a [`Board`] gathers the monitors into a [`Status`].
+//! `inspect`, `/status.json`, `/metrics`, `/readyz` and the page are all drawn from that one model, so
+//! they cannot disagree.
 
 mod board;
+mod changes;
+mod history;
+mod http;
 mod logging;
+mod metrics;
+mod model;
+mod monitor;
+mod report;
+mod socket;
+mod store;
+mod subjects;
 mod terminal;
+mod trend;
+mod verdict;
+mod words;
 
-pub use board::{Board, Monitor};
+pub use board::Board;
 pub use logging::init_logging;
+pub use model::{DamagedBytes, DeepRead, Overall, PipelineStatus, Status};
+pub use monitor::Monitor;
+pub use report::report;
+pub use socket::ask_daemon;
+pub use store::{STORE_COMMAND, StoreArgs, read_history, run_store};
 pub use terminal::{ignore_closed_pipe, print, print_json, printable, printable_json};
+
+/// A panic elsewhere must not blind the operator.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Only ever shown: no decision rests on the wall clock.
+fn now_ms() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}

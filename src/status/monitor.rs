@@ -1,0 +1,350 @@
+//! One pipeline's events, turned into its status, its history and its lines in the log.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use spool_wal::{Frame, Group, Tail};
+use tracing::{error, info, warn};
+
+use super::changes::{Allowance, Said, Watch};
+use super::history::{Batch, History, Kind};
+use super::metrics::Instruments;
+use super::model::{DeadCause, Overall, PipelineStatus, SideStatus};
+use super::subjects::Subjects;
+use super::trend::{Sample, Trend};
+use super::{lock, now_ms, words};
+use crate::event::{Condition, Event, Finding, Observer, Side, State, StreamView};
+use crate::facts::Facts;
+
+/// How often a group is packed a second time, to learn what a payload byte costs on disk.
+const WEIGH_EVERY: Duration = Duration::from_secs(30);
+const LARGEST_WEIGHED_BYTES: usize = 8 << 20;
+/// About what a frame's source and note take.
+const FRAME_EXTRA_BYTES: usize = 80;
+/// A flusher that flows and yet leaves a row this long is falling behind.
+const BEHIND_AFTER_MS: i64 = 300_000;
+
+type FactsSource = Arc<dyn Fn() -> Facts + Send + Sync>;
+
+pub struct Monitor {
+    pub(super) name: String,
+    dir: PathBuf,
+    share_bytes: u64,
+    started: Instant,
+    instruments: Instruments,
+    facts: Mutex<Option<FactsSource>>,
+    /// The data path takes this lock, so nothing that waits is done under it.
+    heard: Mutex<Heard>,
+}
+
+struct Heard {
+    sides: [Watch; 2],
+    findings: [Vec<Finding>; 2],
+    stream: Option<StreamView>,
+    subjects: Subjects,
+    trend: Trend,
+    /// Whether the facts may differ from the last sample.
+    stirred: bool,
+    weighed: Option<Instant>,
+    /// Decaying sums over the groups that were weighed.
+    disk_and_payload_bytes: (f64, f64),
+    dead_causes: Vec<DeadCause>,
+    history: History,
+    unsaved: Unsaved,
+    said: Said,
+    /// Apart, so that a run of remarks or dead letters cannot hide a loss.
+    loss_lines: Allowance,
+    other_lines: Allowance,
+}
+
+/// What the history holds that the store does not.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unsaved {
+    #[default]
+    Nothing,
+    Routine,
+    Trouble,
+}
+
+impl Monitor {
+    pub(super) fn new(name: &str, dir: PathBuf, share_bytes: u64, instruments: Instruments) -> Self {
+        let started = Instant::now();
+        let mut history = History::default();
+        history.record(now_ms(), Kind::Start, None, format!("spool {}", env!("CARGO_PKG_VERSION")));
+        let heard = Heard {
+            sides: [Side::Intake, Side::Flusher].map(|side| Watch::new(side, started)),
+            findings: Default::default(),
+            stream: None,
+            subjects: Subjects::default(),
+            trend: Trend::default(),
+            stirred: true,
+            weighed: None,
+            disk_and_payload_bytes: (0.0, 0.0),
+            dead_causes: Vec::new(),
+            history,
+            unsaved: Unsaved::Routine,
+            said: Said::default(),
+            loss_lines: Allowance::of_lines(started),
+            other_lines: Allowance::of_lines(started),
+        };
+        let (facts, heard) = (Mutex::default(), Mutex::new(heard));
+        Self { name: name.to_owned(), dir, share_bytes, started, instruments, facts, heard }
+    }
+
+    /// `facts` may read the disk. It is never called on the data path.
+    pub fn attach(&self, facts: Box<dyn Fn() -> Facts + Send + Sync>) {
+        *lock(&self.facts) = Some(facts.into());
+    }
+
+    fn facts(&self) -> Option<Facts> {
+        let source = lock(&self.facts).clone();
+        source.map(|read| read())
+    }
+
+    pub(super) fn status(&self, filesystem_free_bytes: Option<u64>) -> PipelineStatus {
+        let (facts, now) = (self.facts().unwrap_or_default(), Instant::now());
+        let mut heard = lock(&self.heard);
+        let [intake, flusher] = heard.sides.each_ref().map(|watch| SideStatus {
+            condition: watch.condition.clone(),
+            seconds: now.duration_since(watch.since).as_secs(),
+        });
+        let listening = if intake.condition.state == State::Flowing { intake.seconds } else { 0 };
+        PipelineStatus {
+            name: self.name.clone(),
+            state: Overall::from(intake.condition.state).max(flusher.condition.state.into()),
+            seconds_until_full: heard.seconds_until_full(&facts, filesystem_free_bytes, now - self.started),
+            dead_causes: if facts.dead_rows > 0 { heard.dead_causes.clone() } else { Vec::new() },
+            facts,
+            intake: Some(intake),
+            flusher: Some(flusher),
+            findings: heard.findings.concat(),
+            jetstream: heard.stream,
+            share_bytes: Some(self.share_bytes),
+            subjects: heard.subjects.list(Duration::from_secs(listening), now),
+            subjects_truncated: heard.subjects.truncated,
+            samples: heard.trend.samples.iter().copied().collect(),
+            history: heard.history(now),
+            ..PipelineStatus::default()
+        }
+    }
+
+    /// Called each second. It reads nothing while the pipeline is idle.
+    pub(super) fn tick(&self) {
+        for side in [Side::Intake, Side::Flusher] {
+            self.log_change(side);
+        }
+        let uptime = self.started.elapsed();
+        let unchanged = {
+            let mut heard = lock(&self.heard);
+            if !heard.trend.is_due(uptime) {
+                return;
+            }
+            let stirred = std::mem::take(&mut heard.stirred);
+            heard.trend.samples.back().copied().filter(|last| !stirred && last.backlog_rows == 0)
+        };
+        if let Some(sample) = unchanged.or_else(|| Some(Sample::of(&self.facts()?))) {
+            lock(&self.heard).trend.push(sample, uptime);
+        }
+    }
+
+    pub(super) fn unsaved(&self) -> Unsaved {
+        lock(&self.heard).unsaved
+    }
+
+    pub(super) fn history_to_save(&self) -> History {
+        let mut heard = lock(&self.heard);
+        heard.unsaved = Unsaved::Nothing;
+        heard.history(Instant::now())
+    }
+
+    pub(super) fn follow(&self, earlier: History) {
+        lock(&self.heard).history.follow(earlier);
+    }
+
+    fn log_change(&self, side: Side) {
+        let (state, line) = {
+            let watch = &mut lock(&self.heard).sides[side as usize];
+            (watch.condition.state, watch.line(Instant::now()))
+        };
+        let (Some(line), pipeline) = (line, self.name.as_str()) else { return };
+        let name = Overall::from(state).name();
+        match state {
+            State::Paused => error!(pipeline, state = name, "{line}"),
+            State::CutOff | State::Full => warn!(pipeline, state = name, "{line}"),
+            _ => info!(pipeline, state = name, "{line}"),
+        }
+    }
+
+    fn hear_findings(&self, side: Side, findings: &[Finding]) {
+        let mut heard = lock(&self.heard);
+        if heard.findings[side as usize] == findings {
+            return;
+        }
+        heard.findings[side as usize] = findings.to_vec();
+        let news: Vec<_> = findings.iter().filter(|finding| heard.is_news(&finding.message)).collect();
+        drop(heard);
+        for Finding { warning, message, fix } in news {
+            let line =
+                fix.as_ref().map_or(message.clone(), |fix| format!("{} {fix}", words::sentence(message)));
+            if *warning {
+                warn!(pipeline = self.name, "{line}")
+            } else {
+                info!(pipeline = self.name, "{line}")
+            }
+        }
+    }
+
+    fn hear_sync(&self, group: &Group) {
+        let now = Instant::now();
+        let mut heard = lock(&self.heard);
+        heard.subjects.note(group, now);
+        heard.history.hour(now_ms()).received_rows += group.len() as u64;
+        heard.stir(Unsaved::Routine);
+        if heard.weighed.is_some_and(|at| now - at < WEIGH_EVERY) || group.raw_bytes() > LARGEST_WEIGHED_BYTES
+        {
+            return;
+        }
+        heard.weighed = Some(now);
+        drop(heard);
+        if let Ok(frame) = Frame::pack(group, &[], &Tail::default()) {
+            let (disk, payload) = &mut lock(&self.heard).disk_and_payload_bytes;
+            *disk = *disk * 0.9 + (frame.stored_bytes() + FRAME_EXTRA_BYTES) as f64;
+            *payload = *payload * 0.9 + frame.payload_bytes().end as f64;
+        }
+    }
+}
+
+impl Observer for Monitor {
+    fn observe(&self, event: Event<'_>) {
+        let pipeline = self.name.as_str();
+        self.instruments.count(&event);
+        match event {
+            Event::Condition(side, condition) => {
+                if lock(&self.heard).set_condition(side, condition) {
+                    self.log_change(side);
+                }
+            }
+            Event::Findings(side, findings) => self.hear_findings(side, findings),
+            Event::Stream(mut view) => {
+                // JSON has no word for NaN.
+                view.expiry_ratio = if view.expiry_ratio.is_finite() { view.expiry_ratio } else { 0.0 };
+                lock(&self.heard).stream = Some(view);
+            }
+            Event::Synced { group, .. } if group.is_empty() => {}
+            Event::Synced { group, .. } => self.hear_sync(group),
+            Event::Inserted { rows, wire_bytes, took } => {
+                let (mut heard, at_ms) = (lock(&self.heard), now_ms());
+                heard.history.hour(at_ms).inserted_rows += rows;
+                heard.history.batch(Batch { at_ms, rows, wire_bytes, took_ms: took.as_millis() as u64 });
+                heard.stir(Unsaved::Routine);
+            }
+            Event::Failed(_) => {}
+            Event::Buried { rows, cause } => {
+                let (mut heard, cause) = (lock(&self.heard), words::clip(cause));
+                heard.history.hour(now_ms()).dead_rows += rows;
+                heard.record(Kind::DeadLetters, None, &cause);
+                let is_news = heard.is_news(&cause);
+                drop(heard);
+                if is_news {
+                    warn!(pipeline, rows, "{} set aside as dead letters: {cause}", words::rows(rows));
+                }
+            }
+            Event::Loss(loss) => {
+                let (mut heard, text) = (lock(&self.heard), words::loss(loss));
+                heard.record(Kind::Loss, None, &text);
+                let is_allowed = heard.loss_lines.take(Instant::now());
+                drop(heard);
+                if is_allowed {
+                    error!(pipeline, rows = loss.rows, "lost {text}");
+                }
+            }
+            Event::Remark(text) => {
+                let (mut heard, text) = (lock(&self.heard), words::clip(text));
+                heard.record(Kind::Remark, None, &text);
+                let is_allowed = heard.other_lines.take(Instant::now());
+                drop(heard);
+                if is_allowed {
+                    info!(pipeline, "{text}");
+                }
+            }
+        }
+    }
+}
+
+impl Heard {
+    fn stir(&mut self, unsaved: Unsaved) {
+        (self.stirred, self.unsaved) = (true, self.unsaved.max(unsaved));
+    }
+
+    fn record(&mut self, kind: Kind, side: Option<Side>, text: &str) {
+        self.history.record(now_ms(), kind, side, words::clip(text));
+        self.stir(Unsaved::Trouble);
+    }
+
+    fn is_news(&mut self, text: &str) -> bool {
+        let is_news = !self.said.contains(text) && self.other_lines.take(Instant::now());
+        if is_news {
+            self.said.insert(text);
+        }
+        is_news
+    }
+
+    /// Whether anything changed.
+    fn set_condition(&mut self, side: Side, condition: &Condition) -> bool {
+        let (watch, now) = (&mut self.sides[side as usize], Instant::now());
+        if watch.condition == *condition {
+            return false;
+        }
+        let (before, lasted) = (watch.condition.state, now - watch.since);
+        let reason = condition.reason.as_deref().map(words::clip);
+        watch.set(Condition { reason: reason.clone(), ..condition.clone() }, now);
+
+        let reason = reason.unwrap_or_default();
+        let event = self.history.ongoing(side);
+        if before == condition.state {
+            event.into_iter().for_each(|event| event.text.clone_from(&reason));
+            return true;
+        }
+        if let Some(event) = event {
+            (event.ongoing, event.seconds) = (false, event.seconds.saturating_add(lasted.as_secs()));
+            self.stir(Unsaved::Trouble);
+        }
+        match condition.state {
+            State::CutOff => self.record(Kind::Outage, Some(side), &reason),
+            State::Full => self.record(Kind::Full, Some(side), &reason),
+            State::Paused => self.record(Kind::Pause, Some(side), &reason),
+            _ => {}
+        }
+        true
+    }
+
+    /// With what still lasts brought up to `now`.
+    fn history(&self, now: Instant) -> History {
+        let mut history = self.history.clone();
+        for (side, watch) in [Side::Intake, Side::Flusher].into_iter().zip(&self.sides) {
+            if let Some(event) = history.ongoing(side) {
+                event.seconds = event.seconds.saturating_add(now.duration_since(watch.since).as_secs());
+            }
+        }
+        history
+    }
+
+    fn seconds_until_full(&self, facts: &Facts, free_bytes: Option<u64>, uptime: Duration) -> Option<u64> {
+        let [intake, flusher] = self.sides.each_ref().map(|watch| watch.condition.state);
+        if intake == State::Full {
+            return Some(0);
+        }
+        let is_behind = facts.oldest_waiting_ns.is_some_and(|ns| now_ms() - ns / 1_000_000 > BEHIND_AFTER_MS);
+        let (disk, payload) = self.disk_and_payload_bytes;
+        if (flusher == State::Flowing && !is_behind) || payload == 0.0 {
+            return None;
+        }
+        let cost = disk / payload;
+        // Segments are preallocated, so their size overstates what a small backlog takes.
+        let used = facts.backlog_disk_bytes.min((facts.backlog_bytes as f64 * cost) as u64);
+        let on_disk = free_bytes.map_or(u64::MAX, |free| free.saturating_add(facts.disk_bytes));
+        let room = facts.log_limit_bytes?.min(on_disk).saturating_sub(used);
+        Some((room as f64 / (self.trend.growth(facts.backlog_bytes, uptime)? * cost)) as u64)
+    }
+}

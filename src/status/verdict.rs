@@ -1,0 +1,239 @@
+//! Is the data safe, and what should be typed next? The same sentences serve every view.
+
+use serde::{Deserialize, Serialize};
+
+use super::model::{Overall, PipelineStatus};
+use super::words::{count, duration, rows, sentence, time};
+use crate::event::{Side, State};
+
+/// The alert `SpoolStreamExpiring` uses the same figure.
+const EXPIRY_RATIO_AT_RISK: f64 = 0.8;
+/// While both sides flow, rows younger than this are merely on their way.
+const ON_THEIR_WAY_MS: i64 = 10_000;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub tone: Tone,
+    pub headline: String,
+    pub detail: String,
+    /// What to do, most urgent first. Commands stand in backticks.
+    pub next: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tone {
+    #[default]
+    Good,
+    /// Worth a look.
+    Warning,
+    /// It will not mend itself, or rows are at risk.
+    Bad,
+}
+
+impl Verdict {
+    pub fn of(pipeline: &PipelineStatus, now_ms: i64) -> Self {
+        if let Some(error) = &pipeline.unreadable {
+            return Self {
+                tone: Tone::Bad,
+                headline: "Unreadable.".into(),
+                detail: sentence(error),
+                next: vec!["Run this as the user that owns the spool, and check the disk (`dmesg`).".into()],
+            };
+        }
+        let (tone, headline) = headline(pipeline);
+        let detail: Vec<_> = [flow(pipeline, now_ms), doubts(pipeline)].concat();
+        Self { tone, headline, detail: detail.join(" "), next: next(pipeline) }
+    }
+}
+
+fn is_expiring(pipeline: &PipelineStatus) -> bool {
+    pipeline
+        .jetstream
+        .is_some_and(|view| view.pending_messages > 0 && view.expiry_ratio >= EXPIRY_RATIO_AT_RISK)
+}
+
+fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
+    let facts = &pipeline.facts;
+    let uncertain = [facts.unconfirmed_rows, facts.possibly_expired_rows, facts.damaged_rows] != [0; 3];
+    let worth_a_look = facts.dead_rows > 0
+        || matches!(pipeline.state, Overall::CutOff | Overall::Orphaned | Overall::Stopped)
+        || pipeline.findings.iter().any(|finding| finding.warning);
+    let (tone, headline) = match (pipeline.state, pipeline.unwanted_loss_rows()) {
+        _ if pipeline.deep.as_ref().is_some_and(|deep| deep.found_damage()) => (Tone::Bad, "Damaged."),
+        (Overall::Paused, _) => (Tone::Bad, "Paused."),
+        (Overall::Full, _) => (Tone::Bad, "Full."),
+        _ if is_expiring(pipeline) => (Tone::Bad, "At risk."),
+        (_, lost @ 1..) => return (Tone::Warning, format!("{} lost.", rows(lost))),
+        _ if uncertain => (Tone::Warning, "Not certain."),
+        _ if worth_a_look => (Tone::Warning, "Safe."),
+        _ => (Tone::Good, "Safe."),
+    };
+    (tone, headline.into())
+}
+
+/// How far behind it is, why, and for how long that can go on.
+fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
+    let facts = &pipeline.facts;
+    let oldest_ms = facts.oldest_waiting_ns.map(|ns| ns / 1_000_000);
+    let since = oldest_ms.map(|ms| format!(" since {}", time(ms, now_ms))).unwrap_or_default();
+    let is_fresh = oldest_ms.is_none_or(|ms| now_ms.saturating_sub(ms) < ON_THEIR_WAY_MS);
+    let mut said = vec![match (facts.backlog_rows, pipeline.state) {
+        (0, Overall::Flowing) if facts.received_rows == 0 => "No message has arrived yet.".into(),
+        (0, Overall::Flowing) if facts.delivered_rows == facts.received_rows => {
+            "Everything received is in the table.".into()
+        }
+        (0, _) => "Nothing is waiting.".into(),
+        (waiting, Overall::Flowing) if is_fresh => format!("{} on the way to the table.", rows(waiting)),
+        (waiting, _) => format!("{} waiting on disk{since}.", rows(waiting)),
+    }];
+
+    for (side, status) in pipeline.sides() {
+        let lead = match (side, status.condition.state) {
+            (_, State::Flowing) => continue,
+            (Side::Intake, State::Starting) => "Connecting to NATS",
+            (Side::Flusher, State::Starting) => "Connecting to ClickHouse",
+            (_, State::Disabled) => "Delivery is switched off in the config",
+            (Side::Intake, State::CutOff) => "Cut off from NATS",
+            (Side::Flusher, State::CutOff) => "Cut off from ClickHouse",
+            (Side::Intake, State::Full) => "New messages stay in JetStream",
+            (Side::Intake, State::Paused) => "Intake has stopped",
+            (Side::Flusher, State::Full | State::Paused) => "Delivery has stopped",
+        };
+        let reason = status.condition.reason.as_ref().filter(|_| status.condition.state != State::Disabled);
+        said.push(sentence(&reason.map_or(lead.into(), |reason| format!("{lead}: {reason}"))));
+    }
+    match pipeline.state {
+        Overall::Stopped => said.push("No daemon answers, so this is what the files say.".into()),
+        Overall::Orphaned => said.push("The config no longer names this pipeline.".into()),
+        _ => {}
+    }
+    if let Some(seconds) = pipeline.seconds_until_full.filter(|_| pipeline.state != Overall::Full) {
+        said.push(format!("Disk full in about {}.", duration(seconds)));
+    }
+    if let Some(view) = pipeline.jetstream.filter(|_| is_expiring(pipeline)) {
+        let pending = count(view.pending_messages, "message");
+        said.push(format!("JetStream is close to removing the oldest of {pending} not yet taken."));
+    }
+    said
+}
+
+/// Every row that is neither in the table nor plainly waiting.
+fn doubts(pipeline: &PipelineStatus) -> Vec<String> {
+    let facts = &pipeline.facts;
+    let unreadable = pipeline.deep.as_ref().map_or(0, |deep| deep.unreadable_waiting_rows);
+    let counts = [
+        (facts.lost_rows.saturating_sub(facts.discarded_rows), "lost after being received"),
+        (facts.expired_rows, "expired in JetStream before being taken"),
+        (facts.possibly_expired_rows, "at most may have been removed from JetStream before being taken"),
+        (facts.damaged_rows.max(unreadable), "damaged on disk, to be fetched from JetStream again"),
+        (facts.dead_rows, "set aside as dead letters"),
+        (facts.unconfirmed_rows, "delivered, but unconfirmed since ClickHouse restarted or changed"),
+        (facts.possibly_doubled_rows, "possibly stored twice"),
+    ];
+    let named = counts.into_iter().filter(|(count, _)| *count > 0);
+    let mut said: Vec<_> = named.map(|(count, what)| format!("{} {what}.", rows(count))).collect();
+    if unreadable == 0 && pipeline.deep.as_ref().is_some_and(|deep| deep.found_damage()) {
+        said.push("The damage touches no waiting row.".into());
+    }
+    if said.is_empty() && matches!(pipeline.state, Overall::Paused | Overall::Full) {
+        said.push("Nothing is lost.".into());
+    }
+    said
+}
+
+fn next(pipeline: &PipelineStatus) -> Vec<String> {
+    let facts = &pipeline.facts;
+    let spool = |command: &str| match pipeline.name.as_str() {
+        "default" => format!("`spool {command}`"),
+        name => format!("`spool {command} --pipeline {name}`"),
+    };
+    let mut steps = Vec::new();
+    for (side, status) in pipeline.sides() {
+        let server = if side == Side::Intake { "NATS" } else { "ClickHouse" };
+        steps.push(match (status.condition.state, &status.condition.fix) {
+            (_, Some(fix)) => sentence(fix),
+            (State::CutOff, _) => {
+                format!("It retries by itself. If {server} should be up, {} tries the link.", spool("check"))
+            }
+            (State::Full, _) => "Get delivery going, or raise spool.max_size and restart.".into(),
+            (State::Paused, _) => format!("{} says more. It resumes by itself once mended.", spool("check")),
+            _ => continue,
+        });
+    }
+    let has_damage = pipeline.deep.as_ref().is_some_and(|deep| deep.found_damage());
+    let further = [
+        (
+            is_expiring(pipeline),
+            "Raise the stream's limits (`nats stream edit`) until intake has caught up.".into(),
+        ),
+        (has_damage, "Check the disk (`dmesg`). The daemon fetches damaged rows again by itself.".into()),
+        (
+            pipeline.state == Overall::Stopped && facts.backlog_rows > 0,
+            format!("Start the daemon, or deliver the backlog with {}.", spool("drain")),
+        ),
+        (
+            pipeline.state == Overall::Orphaned,
+            format!("Name it under pipelines: again and restart, or save its rows with {}.", spool("dump")),
+        ),
+        (
+            facts.dead_rows > 0,
+            format!("{} says why; mend that, then {}.", spool("dead list"), spool("dead retry")),
+        ),
+        (
+            facts.unconfirmed_rows > 0 || facts.lost_rows > facts.discarded_rows,
+            format!("{} sends what the table lacks, if JetStream still has it.", spool("verify --repair")),
+        ),
+    ];
+    steps.extend(further.into_iter().filter_map(|(applies, step)| applies.then_some(step)));
+    steps.dedup();
+    steps
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::{Condition, StreamView};
+    use crate::facts::Facts;
+    use crate::status::model::SideStatus;
+
+    fn live(flusher: Condition, facts: Facts) -> PipelineStatus {
+        let mut pipeline = PipelineStatus::from_files("alarms", flusher.state.into(), facts);
+        pipeline.flusher = Some(SideStatus { condition: flusher, seconds: 5 });
+        pipeline
+    }
+
+    #[test]
+    fn an_outage_is_safe_and_says_for_how_long() {
+        let facts = Facts { received_rows: 1_200_000, backlog_rows: 1_200_000, ..Facts::default() };
+        let mut pipeline = live(Condition::because(State::CutOff, "connection refused"), facts);
+        pipeline.seconds_until_full = Some(3 * 86_400);
+        let verdict = Verdict::of(&pipeline, 0);
+        assert_eq!((verdict.tone, verdict.headline.as_str()), (Tone::Warning, "Safe."));
+        assert_eq!(
+            verdict.detail,
+            "1.2 M rows waiting on disk. Cut off from ClickHouse: connection refused. Disk full in about 3 days."
+        );
+        assert!(verdict.next[0].contains("`spool check --pipeline alarms`"));
+    }
+
+    #[test]
+    fn it_never_says_safe_of_rows_that_are_lost_or_in_doubt() {
+        let headline = |facts| Verdict::of(&live(Condition::of(State::Flowing), facts), 0).headline;
+        let none = Facts::default;
+        assert_eq!(headline(Facts { lost_rows: 2, expired_rows: 1, ..none() }), "3 rows lost.");
+        assert_eq!(headline(Facts { unconfirmed_rows: 1, ..none() }), "Not certain.");
+        assert_eq!(headline(Facts { possibly_expired_rows: 1, ..none() }), "Not certain.");
+        assert_eq!(headline(Facts { lost_rows: 2, discarded_rows: 2, ..none() }), "Safe.");
+    }
+
+    #[test]
+    fn a_stream_at_its_limit_is_a_risk_only_to_messages_not_yet_taken() {
+        let headline = |pending_messages| {
+            let mut pipeline = live(Condition::of(State::Flowing), Facts::default());
+            pipeline.jetstream = Some(StreamView { pending_messages, expiry_ratio: 0.9 });
+            Verdict::of(&pipeline, 0).headline
+        };
+        assert_eq!([headline(0), headline(1)], ["Safe.", "At risk."]);
+    }
+}

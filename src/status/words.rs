@@ -1,0 +1,90 @@
+//! Numbers and times as people say them.
+
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+
+use crate::event::{Loss, LossCause};
+
+/// For a server's words, which can quote a whole query.
+const MAX_TEXT_BYTES: usize = 600;
+
+pub fn number(count: u64) -> String {
+    let digits = count.to_string();
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    groups.join(",")
+}
+
+pub fn count(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
+}
+
+pub fn rows(rows: u64) -> String {
+    if rows < 1_000_000 { count(rows, "row") } else { format!("{:.1} M rows", rows as f64 / 1e6) }
+}
+
+pub fn bytes(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+pub fn duration(seconds: u64) -> String {
+    match seconds {
+        0..120 => format!("{seconds} s"),
+        120..7_200 => format!("{} min", seconds / 60),
+        7_200..172_800 => format!("{} hours", seconds / 3_600),
+        _ => count(seconds / 86_400, "day"),
+    }
+}
+
+/// In the local zone, with the date unless it is today's.
+pub fn time(at_ms: i64, now_ms: i64) -> String {
+    let local = |ms| Timestamp::from_millisecond(ms).map(|at| at.to_zoned_datetime(TimeZone::system()));
+    match (local(at_ms), local(now_ms)) {
+        (Ok(at), Ok(now)) if at.date() == now.date() => at.strftime("%H:%M %Z").to_string(),
+        (Ok(at), _) => at.strftime("%Y-%m-%d %H:%M %Z").to_string(),
+        _ => "an impossible time".into(),
+    }
+}
+
+pub fn clip(text: &str) -> String {
+    match text.floor_char_boundary(MAX_TEXT_BYTES) {
+        end if end < text.len() => format!("{}…", &text[..end]),
+        _ => text.to_owned(),
+    }
+}
+
+pub fn sentence(text: &str) -> String {
+    let text = text.trim_end();
+    if text.ends_with(['.', '…', '?']) { text.to_owned() } else { format!("{text}.") }
+}
+
+pub fn loss(loss: &Loss) -> String {
+    let (bound, cause) = match loss.cause {
+        LossCause::Damage => ("", "damaged on disk, and no longer in the stream"),
+        LossCause::DropOldest => ("", "dropped to make room (on_full: drop_oldest)"),
+        LossCause::DeadLettersFull => ("", "dead letters that gave way to newer ones"),
+        LossCause::DeadLettersDropped => ("", "dead letters discarded with `spool dead drop`"),
+        LossCause::Expired => ("", "removed from the stream before we took them"),
+        LossCause::PossiblyExpired => ("up to ", "removed from the stream before we took them"),
+        LossCause::CutTail => ("up to ", "cut from the end of the log, and no longer in the stream"),
+    };
+    let Loss { stream, first, last, .. } = loss;
+    format!("{bound}{}, {stream} {} to {}: {cause}", count(loss.rows, "row"), first.sequence, last.sequence)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_well() {
+        assert_eq!([0, 999, 1_000, 12_345_678].map(number), ["0", "999", "1,000", "12,345,678"]);
+        assert_eq!([1, 20_000, 1_234_567].map(rows), ["1 row", "20,000 rows", "1.2 M rows"]);
+        assert_eq!([93, 600, 90_000, 270_000].map(duration), ["93 s", "10 min", "25 hours", "3 days"]);
+    }
+
+    #[test]
+    fn hostile_values_do_not_panic() {
+        assert_eq!(time(i64::MAX, 0), "an impossible time");
+        assert!(clip(&format!("a{}", "é".repeat(1_000))).ends_with("é…"));
+    }
+}
