@@ -1,9 +1,10 @@
 //! What intake and the flusher tell whoever watches them. Nothing that they do depends on it.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Group, Identity};
+use spool_wal::{Group, Identity, Sequence};
 
 pub trait Observer: Send + Sync {
     /// Called on the data path, so it must not wait for a disk or a socket.
@@ -133,6 +134,29 @@ pub struct Loss {
     /// They lie between these two, inclusive. A timestamp that is not known is 0.
     pub first: Identity,
     pub last: Identity,
+}
+
+impl Loss {
+    pub fn of_sequences(cause: LossCause, stream: &str, sequences: Range<Sequence>) -> Self {
+        let at = |sequence| Identity { sequence, timestamp_ns: 0 };
+        let (first, last) = (at(sequences.start), at(Sequence(sequences.end - Sequence(1))));
+        Self { cause, rows: sequences.end - sequences.start, stream: stream.to_owned(), first, last }
+    }
+
+    /// Adds it to a bounded list, where it extends the last entry if it continues that.
+    pub fn add_to(self, losses: &mut Vec<Self>) {
+        const KEPT: usize = 16;
+        match losses.last_mut() {
+            Some(last)
+                if (last.cause, &last.stream, last.last.sequence + 1) == (self.cause, &self.stream, self.first.sequence) =>
+            {
+                last.rows += self.rows;
+                last.last = self.last;
+            }
+            _ => losses.push(self),
+        }
+        losses.drain(..losses.len().saturating_sub(KEPT));
+    }
 }
 
 /// Stored by its index, so new causes go at the end.

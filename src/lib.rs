@@ -1,7 +1,21 @@
-//! The daemon.
+//! The `spool` daemon and its commands. This library exists for the binary: it is no interface.
+//!
+//! Imports point one way: `cli` → `pipeline` and `status` → `intake` and `flusher` → the log
+//! (`spool_wal`) and the two wires (`jetstream`, `clickhouse`).
 
+mod cli;
 mod clickhouse;
+mod clock;
 mod config;
 mod event;
 mod facts;
+mod flusher;
+mod handoff;
+mod intake;
+mod jetstream;
+mod pipeline;
+mod source;
 mod status;
+
+#[doc(hidden)]
+pub use cli::main;

@@ -84,6 +84,11 @@ impl Reader {
         self.wanted = None;
     }
 
+    /// Forgets what it has read ahead, which may have been unsynced then and replaced since.
+    pub fn refresh(&mut self) {
+        self.window.clear();
+    }
+
     /// The next good frame, or `None` if no more has been written yet.
     pub fn next_frame(&mut self) -> Result<Option<Frame>> {
         loop {

@@ -1,0 +1,192 @@
+//! Rows in memory. They stay compressed, and are unpacked a frame at a time when they are needed.
+
+use std::io;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use spool_wal::{Frame, Identity, Unpacked};
+
+use super::keys::Keys;
+use crate::clickhouse::{Block, BlockBuilder, Row, Statement};
+use crate::config::{DropRule, filter};
+use crate::source::Source;
+
+/// Smaller frames compress better together than they did alone.
+const SPLICE_ROWS: u64 = 200;
+
+#[derive(Default)]
+pub struct Batch {
+    /// The range that was read, with its gaps.
+    pub range: Range<u64>,
+    pub parts: Vec<Part>,
+    pub gaps: Vec<Gap>,
+    /// The rows that were loaded.
+    pub loaded: Keys,
+    /// Those of them that the rules drop.
+    pub filtered: Keys,
+}
+
+/// A frame, some or all of whose records are in a batch.
+#[derive(Clone)]
+pub struct Part {
+    pub frame: Frame,
+    pub source: Arc<Source>,
+    /// Rows from a stream are named by sequence, the others by offset.
+    pub is_by_sequence: bool,
+    /// Kept for a frame that several small batches share.
+    pub unpacked: Option<Unpacked>,
+}
+
+/// Offsets that the log has no good frame for.
+#[derive(Debug, Clone)]
+pub struct Gap {
+    /// May reach beyond the batch.
+    pub keys: Range<u64>,
+    /// The first record after it.
+    pub next: Option<(Identity, Arc<Source>)>,
+}
+
+fn malformed() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "a frame has a good checksum and malformed records")
+}
+
+impl Part {
+    pub fn keys(&self) -> Range<u64> {
+        match self.is_by_sequence {
+            true => self.frame.first().sequence.0..self.frame.last().sequence.0.saturating_add(1),
+            false => self.frame.offsets().start.0..self.frame.offsets().end.0,
+        }
+    }
+
+    fn visit(
+        &self,
+        keys: &Keys,
+        with_payloads: bool,
+        visit: &mut dyn FnMut(u64, Row<'_>) -> ControlFlow<()>,
+    ) -> io::Result<ControlFlow<()>> {
+        let keys = keys.within(self.keys());
+        let Some(first) = keys.first() else { return Ok(ControlFlow::Continue(())) };
+        let unpack = || if with_payloads { self.frame.unpack() } else { self.frame.unpack_envelopes() };
+        let unpacked = self.unpacked.clone().or_else(unpack).ok_or_else(malformed)?;
+        let keyed = (self.frame.offsets().start.0..)
+            .zip(unpacked.records())
+            .map(|(offset, record)| (if self.is_by_sequence { record.identity.sequence.0 } else { offset }, record));
+        let wanted = keyed.filter(|(key, _)| *key >= first && keys.contains(*key));
+        Ok(wanted.take(keys.count() as usize).try_for_each(|(key, record)| visit(key, Row { stream: &self.source.stream, record })))
+    }
+
+    /// The first and the last of its records within `range`, with their keys.
+    pub fn ends(&self, range: &Range<u64>) -> io::Result<(Range<u64>, Identity, Identity)> {
+        let own = self.keys();
+        let keys = own.start.max(range.start)..own.end.min(range.end);
+        if keys == own {
+            return Ok((keys, self.frame.first(), self.frame.last()));
+        }
+        let mut ends = None;
+        let _ = self.visit(&Keys::of(keys.clone()), false, &mut |_, row| {
+            ends.get_or_insert((row.record.identity, row.record.identity)).1 = row.record.identity;
+            ControlFlow::Continue(())
+        })?;
+        ends.map(|(first, last)| (keys, first, last)).ok_or_else(malformed)
+    }
+}
+
+impl Batch {
+    /// The rows that the rules let through.
+    pub fn wanted(&self) -> Keys {
+        self.loaded.without(&self.filtered)
+    }
+
+    pub fn apply(&mut self, rules: &[DropRule]) -> io::Result<()> {
+        if !rules.is_empty() {
+            let dropped = |key, row: Row<'_>| filter::drops(rules, row.record.subject, row.record.payload).then_some(key);
+            self.filtered = self.collect(&self.loaded, true, dropped)?.into_iter().flatten().collect();
+        }
+        Ok(())
+    }
+
+    /// Visits the rows of `keys` in order, until `visit` breaks.
+    pub fn visit(
+        &self,
+        keys: &Keys,
+        with_payloads: bool,
+        mut visit: impl FnMut(u64, Row<'_>, &Arc<Source>) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        for part in &self.parts {
+            if part.visit(keys, with_payloads, &mut |key, row| visit(key, row, &part.source))?.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn collect<T>(&self, keys: &Keys, with_payloads: bool, mut map: impl FnMut(u64, Row<'_>) -> T) -> io::Result<Vec<T>> {
+        let mut values = Vec::with_capacity(keys.count() as usize);
+        self.visit(keys, with_payloads, |key, row, _| {
+            values.push(map(key, row));
+            ControlFlow::Continue(())
+        })?;
+        Ok(values)
+    }
+
+    /// The first rows of `keys` that share a source and fit the limits, unpacked. Never empty unless `keys` is.
+    pub fn window(&self, keys: &Keys, max_rows: usize, max_bytes: usize) -> io::Result<Window> {
+        let mut window = Window::default();
+        self.visit(keys, true, |key, row, source| {
+            if window.keys.is_empty() {
+                window.source = source.clone();
+            } else if window.keys.len() >= max_rows
+                || window.group.raw_bytes() + row.record.payload.len() > max_bytes
+                || window.source != *source
+            {
+                return ControlFlow::Break(());
+            }
+            window.keys.push(key);
+            window.group.push(&row.record);
+            ControlFlow::Continue(())
+        })?;
+        Ok(window)
+    }
+
+    /// The rows of `keys` as one Native block. A whole frame's payloads go in as they lie on disk.
+    pub fn block(&self, keys: &Keys, statement: &Statement) -> io::Result<Block> {
+        let mut builder = BlockBuilder::new(&statement.fields);
+        for part in &self.parts {
+            let is_whole = part.frame.count() >= SPLICE_ROWS && !part.is_by_sequence && keys.covers(part.keys());
+            let packed = part.frame.packed_payloads().filter(|_| is_whole);
+            let is_spliced = packed.is_some();
+            if let Some(packed) = packed {
+                builder.push_packed_payloads(packed, part.frame.count() as usize)?;
+                if builder.payload_only() {
+                    continue;
+                }
+            }
+            let mut pushed = Ok(());
+            let _ = part.visit(keys, !is_spliced, &mut |_, row| {
+                pushed = if is_spliced { builder.push_without_payload(&row) } else { builder.push(&row) };
+                if pushed.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            })?;
+            pushed?;
+        }
+        builder.finish()
+    }
+}
+
+/// A few rows, uncompressed, for a dry run or a burial.
+#[derive(Default)]
+pub struct Window {
+    pub keys: Vec<u64>,
+    pub source: Arc<Source>,
+    group: spool_wal::Group,
+}
+
+impl Window {
+    pub fn rows(&self) -> Vec<Row<'_>> {
+        self.group.records().map(|record| Row { stream: &self.source.stream, record }).collect()
+    }
+
+    /// The key after its last.
+    pub fn end(&self) -> u64 {
+        self.keys.last().map_or(u64::MAX, |last| last + 1)
+    }
+}

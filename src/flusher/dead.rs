@@ -1,0 +1,162 @@
+//! Dead letters: a second log, whose notes say why each record is there.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use spool_wal::{Checkpoint, Disk, Frame, Identity, Offset, Reader, Record, Result};
+
+use super::keys::Keys;
+use super::ledger::{Ledger, Sent};
+use crate::clickhouse::Token;
+use crate::source::Source;
+
+const MAX_DISCARDED_RUNS: usize = 2048;
+
+pub fn dir(pipeline_dir: &Path) -> PathBuf {
+    pipeline_dir.join("dead")
+}
+
+/// The note of a frame of dead letters.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Burial {
+    /// The plan that they were taken out of, and their keys there. The frame alone makes that durable.
+    pub token: Token,
+    pub keys: Keys,
+    /// How a try that may have landed sent them, if there was one.
+    pub tried: Option<Sent>,
+    /// The server's words for each.
+    pub causes: Vec<String>,
+}
+
+impl Burial {
+    pub fn of(frame: &Frame) -> Option<Self> {
+        spool_wal::decode(&frame.note()?)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Letter<'a> {
+    pub offset: Offset,
+    pub source: &'a Source,
+    pub record: Record<'a>,
+    pub cause: &'a str,
+}
+
+/// Visits the readable letters within `offsets`. Returns early with the first error of `visit`.
+pub fn visit<E: From<spool_wal::Error>>(
+    reader: &mut Reader,
+    offsets: Range<Offset>,
+    mut visit: impl FnMut(Letter<'_>) -> std::result::Result<(), E>,
+) -> std::result::Result<(), E> {
+    if offsets.is_empty() {
+        return Ok(());
+    }
+    reader.seek(offsets.start)?;
+    while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start < offsets.end) {
+        let (source, causes) = (Source::decode(frame.source()), Burial::of(&frame).map(|burial| burial.causes));
+        let Some(unpacked) = frame.unpack() else { continue };
+        for (index, record) in unpacked.records().enumerate() {
+            let offset = frame.offsets().start + index as u64;
+            let cause = causes.as_ref().and_then(|causes| causes.get(index)).map_or("", String::as_str);
+            if offsets.contains(&offset) {
+                visit(Letter { offset, source: &source, record, cause })?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Tells `ledger` of the letters that were buried after it was stored.
+pub fn catch_up(ledger: &mut Ledger, reader: &mut Reader) -> Result<()> {
+    reader.seek(ledger.dead.tail.end)?;
+    while let Some(frame) = reader.next_frame()? {
+        if let (Some(plan), Some(burial)) = (&mut ledger.plan, Burial::of(&frame))
+            && plan.token == burial.token
+        {
+            plan.set_aside.add_all(&burial.keys);
+        }
+        ledger.dead.tail = frame.tail();
+    }
+    Ok(())
+}
+
+/// The stream ranges of dead letters that are gone, so that nobody takes them for missing rows.
+/// Stored in the dead letters' own checkpoint.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Discarded(Vec<Run>);
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+struct Run {
+    first: Identity,
+    last: Identity,
+    /// Old runs are joined to keep the list short, and then also cover rows that were never dead.
+    is_exact: bool,
+}
+
+impl Run {
+    fn covers(&self, row: Identity) -> bool {
+        let (a, b) = (self.first.timestamp_ns, self.last.timestamp_ns);
+        (self.first.sequence..=self.last.sequence).contains(&row.sequence) && (a.min(b)..=a.max(b)).contains(&row.timestamp_ns)
+    }
+}
+
+impl Discarded {
+    pub fn read(disk: &dyn Disk, pipeline_dir: &Path) -> Result<Self> {
+        Ok(Self::decode(Checkpoint::read(disk, &dir(pipeline_dir))?.as_deref()))
+    }
+
+    pub fn decode(bytes: Option<&[u8]>) -> Self {
+        bytes.and_then(spool_wal::decode).unwrap_or_default()
+    }
+
+    pub fn add(&mut self, row: Identity) {
+        match self.0.last_mut() {
+            Some(run) if run.last.sequence + 1 == row.sequence && run.last.timestamp_ns <= row.timestamp_ns => run.last = row,
+            _ => self.0.push(Run { first: row, last: row, is_exact: true }),
+        }
+        if self.0.len() > MAX_DISCARDED_RUNS {
+            let second = self.0.remove(1);
+            let first = &mut self.0[0];
+            *first = Run { first: first.first.min(second.first), last: first.last.max(second.last), is_exact: false };
+        }
+    }
+}
+
+/// Which of some rows are absent from the table on purpose.
+#[derive(Debug, Default)]
+pub struct LeftOut {
+    /// They are dead letters, or were until they were discarded.
+    pub surely: Keys,
+    /// They lie among discarded letters that are no longer listed one by one.
+    pub perhaps: Keys,
+}
+
+pub fn left_out(rows: &[(u64, Identity)], ledger: &Ledger, discarded: &Discarded, reader: &mut Reader) -> Result<LeftOut> {
+    let mut left_out = LeftOut::default();
+    let (Some(lowest), Some(highest)) = (rows.iter().map(|row| row.1).min(), rows.iter().map(|row| row.1).max()) else {
+        return Ok(left_out);
+    };
+    let mut dead = HashSet::new();
+    if ledger.dead_rows() > 0 {
+        reader.seek(ledger.dead.delivered)?;
+        while let Some(frame) = reader.next_frame()? {
+            if let Some(unpacked) = frame.unpack_envelopes() {
+                let letters = (frame.offsets().start.0..).zip(unpacked.records().map(|record| record.identity));
+                let live = letters.filter(|(offset, row)| (lowest..=highest).contains(row) && ledger.is_dead(Offset(*offset)));
+                dead.extend(live.map(|(_, row)| row));
+            }
+        }
+    }
+    let near: Vec<_> = discarded.0.iter().filter(|run| run.first.sequence <= highest.sequence && run.last.sequence >= lowest.sequence).collect();
+    for &(key, row) in rows {
+        let covering = || near.iter().filter(|run| run.covers(row));
+        if dead.contains(&row) || covering().any(|run| run.is_exact) {
+            left_out.surely.add(key);
+        } else if covering().next().is_some() {
+            left_out.perhaps.add(key);
+        }
+    }
+    Ok(left_out)
+}

@@ -1,0 +1,77 @@
+//! The second step of a plan: asking the table which rows it has.
+
+use std::collections::HashMap;
+
+use super::Trouble;
+use super::batch::Batch;
+use super::keys::Keys;
+use super::ledger::Sent;
+use crate::clickhouse::{Server, Statement, Table, Token, payload_hash};
+
+pub const WINDOW_ROWS: usize = 2000;
+pub const WINDOW_BYTES: usize = 2 << 20;
+
+/// Those of `keys` whose identity is in the table.
+pub fn present(server: &dyn Server, statement: &Statement, batch: &Batch, keys: &Keys, after: Option<Token>) -> Result<Keys, Trouble> {
+    if keys.is_empty() {
+        return Ok(Keys::default());
+    }
+    let (keys, identities): (Vec<_>, Vec<_>) = batch.collect(keys, false, |key, row| (key, row.record.identity))?.into_iter().unzip();
+    let copies = server.count_identities(statement, &identities, after)?;
+    Ok(keys.into_iter().zip(copies).filter(|(_, copies)| *copies > 0).map(|(key, _)| key).collect())
+}
+
+/// Those of `keys` that the table's TTL does not keep, and that are therefore not missing.
+pub fn past_ttl(server: &dyn Server, table: &Table, batch: &Batch, keys: &Keys) -> Result<Keys, Trouble> {
+    let (mut expired, mut rest) = (Keys::default(), keys.clone());
+    while !rest.is_empty() {
+        let window = batch.window(&rest, 10 * WINDOW_ROWS, WINDOW_BYTES)?;
+        let verdicts = server.past_ttl(table, &window.rows())?;
+        window.keys.iter().zip(verdicts).filter(|(_, is_past)| *is_past).for_each(|(key, _)| expired.add(*key));
+        rest = rest.within(window.end()..u64::MAX);
+    }
+    Ok(expired)
+}
+
+/// What became of rows that may have landed under a token that will not be used again.
+#[derive(Debug, Default)]
+pub struct Fate {
+    pub found: Keys,
+    /// They were found by payload, which an earlier message may have had too.
+    pub is_unsure: bool,
+    /// They will be sent though they may be there.
+    pub possibly_doubled_rows: u64,
+}
+
+impl Fate {
+    pub fn unknown(keys: &Keys) -> Self {
+        Self { possibly_doubled_rows: keys.count(), ..Self::default() }
+    }
+}
+
+pub fn can_tell_fate(statement: &Statement, sent: Sent) -> bool {
+    sent == Sent::WithIdentity && statement.by_identity || statement.payload_column.is_some()
+}
+
+pub fn fate(server: &dyn Server, statement: &Statement, batch: &Batch, keys: &Keys, sent: Sent, after: Option<Token>) -> Result<Fate, Trouble> {
+    if keys.is_empty() || !can_tell_fate(statement, sent) {
+        return Ok(Fate::unknown(keys));
+    }
+    if sent == Sent::WithIdentity && statement.by_identity {
+        return Ok(Fate { found: present(server, statement, batch, keys, after)?, ..Fate::default() });
+    }
+    let mut expected = HashMap::<u64, u32>::new();
+    for hash in batch.collect(keys, true, |_, row| payload_hash(row.record.payload))? {
+        *expected.entry(hash).or_default() += 1;
+    }
+    let (hashes, expected): (Vec<_>, Vec<_>) = expected.into_iter().unzip();
+    let copies = server.count_payloads(statement, &hashes, after)?;
+    // Payloads repeat, so one that is found may be another message's. Only the whole batch, each
+    // payload as often as expected, is taken as proof: a double is better than a loss.
+    Ok(if copies == expected {
+        Fate { found: keys.clone(), is_unsure: true, ..Fate::default() }
+    } else {
+        let seen = copies.iter().zip(&expected).map(|(copies, expected)| u64::from(*copies.min(expected))).sum();
+        Fate { possibly_doubled_rows: seen, ..Fate::default() }
+    })
+}

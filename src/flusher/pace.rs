@@ -1,0 +1,51 @@
+//! How large a batch the link and the server will take.
+
+use std::time::Duration;
+
+use super::load::Limit;
+
+/// A thin link gets this through in about two seconds.
+const FIRST_BYTES: u64 = 64 << 10;
+const LEAST_BYTES: u64 = 4 << 10;
+/// Batches grow while they take less than this, so that a cut costs little.
+const AIM: Duration = Duration::from_secs(2);
+/// So many good batches after a refusal, a size that was refused is tried again.
+const FORGET_CEILING_AFTER: u32 = 1000;
+
+pub struct Pace {
+    most: Limit,
+    bytes: u64,
+    /// Below a batch that was refused for its size, and the good batches since.
+    ceiling: Option<(Limit, u32)>,
+}
+
+impl Pace {
+    pub fn new(most: Limit) -> Self {
+        Self { most, bytes: FIRST_BYTES.min(most.bytes), ceiling: None }
+    }
+
+    pub fn limit(&self) -> Limit {
+        let ceiling = self.ceiling.map_or(self.most, |(ceiling, _)| ceiling);
+        Limit { rows: self.most.rows.min(ceiling.rows), bytes: self.bytes.min(ceiling.bytes) }
+    }
+
+    pub fn succeeded(&mut self, bytes: u64, took: Duration) {
+        let growth = (AIM.as_secs_f64() / took.as_secs_f64().max(0.001)).min(32.0);
+        self.bytes = self.bytes.max((bytes as f64 * growth) as u64).min(self.most.bytes);
+        self.ceiling = self.ceiling.map(|(ceiling, good)| (ceiling, good + 1)).filter(|(_, good)| *good < FORGET_CEILING_AFTER);
+    }
+
+    /// The upload was cut, stalled or ran out of memory.
+    pub fn strained(&mut self, bytes: u64) {
+        self.bytes = (self.bytes.min(bytes) / 2).max(LEAST_BYTES);
+    }
+
+    /// Whether a batch of this size would be made smaller today.
+    pub fn would_shrink(&self, bytes: u64) -> bool {
+        bytes > 2 * self.bytes
+    }
+
+    pub fn refused(&mut self, rows: u64, bytes: u64) {
+        self.ceiling = Some((Limit { rows: (rows / 2).max(1), bytes: (bytes * 3 / 4).max(1) }, 0));
+    }
+}

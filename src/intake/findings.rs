@@ -1,0 +1,89 @@
+//! What about a stream endangers rows, and how near it is to removing ones that we have not taken.
+
+use std::time::Duration;
+
+use crate::event::Finding;
+use crate::jetstream::{Retention, ServerInfo, StreamInfo};
+
+const SHORT_RETENTION: Duration = Duration::from_hours(24);
+
+/// `log_bytes` is the room that the pipeline has for segments.
+pub fn findings(name: &str, stream: &StreamInfo, server: ServerInfo, log_bytes: u64) -> Vec<Finding> {
+    let config = &stream.config;
+    let mut findings = Vec::new();
+    let mut add = |warning, message: String, fix: &str| findings.push(Finding { warning, message, fix: Some(fix.into()) });
+    if config.storage == "memory" {
+        add(
+            true,
+            format!("stream {name} is kept in memory, so a restart of NATS loses what we have not yet taken"),
+            "Make the stream again with file storage.",
+        );
+    }
+    let max_age = Duration::from_nanos(config.max_age_ns.max(0) as u64);
+    let drops_oldest = config.discard != "new";
+    let limits = [
+        (!max_age.is_zero() && max_age < SHORT_RETENTION).then(|| format!("after {}", humantime::format_duration(max_age))),
+        (drops_oldest && config.max_msgs > 0).then(|| format!("beyond {} messages", config.max_msgs)),
+        (drops_oldest && config.max_bytes > 0).then(|| format!("beyond {}", bytesize::ByteSize(config.max_bytes as u64))),
+        (config.max_msgs_per_subject > 0).then(|| format!("beyond {} on a subject", config.max_msgs_per_subject)),
+    ];
+    for limit in limits.into_iter().flatten() {
+        add(
+            true,
+            format!("stream {name} removes messages {limit}, whether or not we have taken them"),
+            "Make the limit outlast the longest time for which spool may be stopped or full.",
+        );
+    }
+    if config.retention == Retention::Interest && !server.can_reset {
+        add(
+            true,
+            format!(
+                "stream {name} has interest retention, and this server cannot reset a consumer: a power cut \
+                 of NATS soon after spool connects can lose messages that we have not yet taken"
+            ),
+            "Use nats-server 2.14 or later, `sync_interval: always` in its config, or limits retention.",
+        );
+    }
+    if config.retention == Retention::Interest && config.consumer_limits.inactive_threshold_ns > 0 {
+        add(
+            true,
+            format!("stream {name} deletes idle consumers, and with interest retention their messages go too"),
+            "Remove inactive_threshold from the stream's consumer_limits.",
+        );
+    }
+    if config.retention != Retention::Limits {
+        add(
+            false,
+            format!("stream {name} forgets what we acknowledge, so a damaged spool cannot be healed from it"),
+            "Use limits retention to keep a second copy.",
+        );
+    }
+    let largest = u64::try_from(config.max_msg_size).unwrap_or(u64::MAX).min(server.max_payload_bytes as u64);
+    // The newest segment is never deleted, and may hold one such message already.
+    if largest * 5 / 2 > log_bytes {
+        add(
+            true,
+            format!(
+                "NATS allows messages of {}, and the log has only {}: messages that large could block it",
+                bytesize::ByteSize(largest),
+                bytesize::ByteSize(log_bytes)
+            ),
+            &format!(
+                "Give this pipeline a max_size of at least {}, or lower the stream's max_msg_size.",
+                bytesize::ByteSize(largest * 4)
+            ),
+        );
+    }
+    findings
+}
+
+/// How near the oldest of the `pending` messages is to being removed: 1 means now.
+pub fn expiry_ratio(stream: &StreamInfo, pending: u64, oldest_ns: Option<i64>) -> f64 {
+    let (config, state) = (&stream.config, &stream.state);
+    let part = |used: f64, limit: i64| if limit > 0 { used / limit as f64 } else { 0.0 };
+    let now_ns = stream.ts.unwrap_or_else(jiff::Timestamp::now).as_nanosecond() as f64;
+    let by_age = oldest_ns.map_or(0.0, |oldest| part(now_ns - oldest as f64, config.max_age_ns));
+    let bytes = pending as f64 * state.bytes as f64 / state.messages.max(1) as f64;
+    let by_size = part(pending as f64, config.max_msgs).max(part(bytes, config.max_bytes));
+    by_age.max(if config.discard == "new" { 0.0 } else { by_size }).clamp(0.0, 1.0)
+}

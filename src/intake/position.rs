@@ -1,0 +1,289 @@
+//! "Do I hold this message?" and "where do I start?", as plain functions of what the log holds.
+//!
+//! Recent messages are remembered exactly. Older ones are remembered as spans, which a stream that
+//! was rolled back or made again could fill with other messages, so a span is believed only as far as
+//! the stream bears it out. Where in doubt, a message is taken again: a double is better than a loss.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+use spool_wal::{Identity, Sequence};
+
+const MAX_SPANS: usize = 32;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    /// The last message appended, or the one before our start.
+    newest: Identity,
+    /// In ascending order of sequence.
+    #[serde(with = "deltas")]
+    recent: VecDeque<Identity>,
+    /// Recent messages that the log has since gone back behind, sorted.
+    #[serde(with = "deltas")]
+    superseded: VecDeque<Identity>,
+    spans: Vec<Span>,
+}
+
+/// Messages that we hold, or began after, without remembering each.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Span {
+    first: Identity,
+    last: Identity,
+    /// Not always those of `first` and `last`: clocks are set back.
+    earliest_ns: i64,
+    latest_ns: i64,
+}
+
+/// What the stream says of a message that we remember.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Testimony {
+    Confirmed,
+    /// Its sequence is another message's, or has not been reached.
+    Denied,
+    /// The stream begins after it.
+    Passed,
+    /// It was removed from among others.
+    Missing,
+}
+
+/// How to judge the deliveries of one connection.
+#[derive(Debug, Clone, Default)]
+pub struct Replay {
+    /// Where the consumer must start.
+    pub start: Sequence,
+    /// Whether the stream has gone back behind our newest message.
+    pub is_forked: bool,
+    believed: Vec<Span>,
+    /// In a span whose end the stream denies, a clock that steps back marks the fork.
+    previous_ns: Option<i64>,
+}
+
+impl Span {
+    fn between(first: Identity, last: Identity) -> Self {
+        let (a, b) = (first.timestamp_ns, last.timestamp_ns);
+        Self { first, last, earliest_ns: a.min(b), latest_ns: a.max(b) }
+    }
+
+    fn join(self, later: Self) -> Self {
+        Self {
+            first: self.first.min(later.first),
+            last: self.last.max(later.last),
+            earliest_ns: self.earliest_ns.min(later.earliest_ns),
+            latest_ns: self.latest_ns.max(later.latest_ns),
+        }
+    }
+
+    fn covers(&self, message: Identity) -> bool {
+        (self.first.sequence..=self.last.sequence).contains(&message.sequence)
+            && (self.earliest_ns..=self.latest_ns).contains(&message.timestamp_ns)
+    }
+}
+
+impl Position {
+    /// Begins after `before`. The messages from `first` up to it count as held.
+    pub fn after(first: Identity, before: Identity) -> Self {
+        let spans = Vec::from_iter((first.sequence <= before.sequence).then(|| Span::between(first, before)));
+        Self { newest: before, spans, ..Self::default() }
+    }
+
+    pub fn newest(&self) -> Identity {
+        self.newest
+    }
+
+    /// Notes an append. At most `capacity` messages are remembered exactly.
+    pub fn push(&mut self, message: Identity, capacity: usize) {
+        if message.sequence <= self.newest.sequence {
+            self.go_back_to(message.sequence, capacity);
+        }
+        self.newest = message;
+        while self.recent.len() >= capacity.max(1) {
+            self.forget_oldest(capacity);
+        }
+        self.recent.push_back(message);
+    }
+
+    /// Notes that damaged frames held the messages between our newest and `next`.
+    pub fn bridge(&mut self, next: Identity) {
+        if self.newest.sequence < next.sequence {
+            self.add_span(Span::between(self.newest, next));
+        }
+    }
+
+    /// On a work queue, a widened filter finds old messages that lie in our spans and are not ours yet.
+    pub fn forget_spans(&mut self) {
+        self.spans.clear();
+    }
+
+    fn go_back_to(&mut self, sequence: Sequence, capacity: usize) {
+        let kept = self.recent.partition_point(|known| known.sequence < sequence);
+        let older = self.superseded.len().min(capacity.saturating_sub(self.recent.len() - kept));
+        self.superseded.truncate(older);
+        self.superseded.extend(self.recent.drain(kept..));
+        self.superseded.make_contiguous().sort_unstable();
+        self.spans.retain(|span| span.first.sequence < sequence);
+        for span in self.spans.iter_mut().filter(|span| span.last.sequence >= sequence) {
+            span.last = self.recent.back().copied().filter(|known| span.covers(*known)).unwrap_or(span.first);
+        }
+    }
+
+    fn forget_oldest(&mut self, capacity: usize) {
+        let Some(oldest) = self.recent.pop_front() else { return };
+        if self.superseded.back().is_some_and(|last| last.sequence <= oldest.sequence) {
+            self.superseded = VecDeque::new();
+        }
+        let single = Span::between(oldest, oldest);
+        match self.spans.last_mut() {
+            Some(span) if span.last < oldest && oldest.sequence - span.first.sequence < capacity as u64 => {
+                *span = span.join(single);
+            }
+            _ => self.add_span(single),
+        }
+    }
+
+    fn add_span(&mut self, span: Span) {
+        self.spans.push(span);
+        if self.spans.len() > MAX_SPANS {
+            let second = self.spans.remove(1);
+            self.spans[0] = self.spans[0].join(second);
+        }
+    }
+
+    /// Decides where to start, by asking the stream about messages that we remember.
+    ///
+    /// A work queue can only start at its beginning. `stream_end` is the stream's last sequence now.
+    pub fn replay<E>(
+        &self,
+        is_work_queue: bool,
+        stream_end: Sequence,
+        mut ask: impl FnMut(Identity) -> Result<Testimony, E>,
+    ) -> Result<Replay, E> {
+        let newest = ask(self.newest)?;
+        let mut replay = Replay { start: Sequence(1), is_forked: newest == Testimony::Denied, ..Replay::default() };
+        if !is_work_queue && matches!(newest, Testimony::Confirmed | Testimony::Passed) {
+            return Ok(Replay { start: self.newest.sequence + 1, ..replay });
+        }
+        if let Some(&oldest) = self.recent.front().filter(|_| !is_work_queue)
+            && ask(oldest)? == Testimony::Confirmed
+        {
+            replay.start = oldest.sequence + 1;
+        }
+        for span in self.spans.iter().rev() {
+            if span.last.sequence < replay.start {
+                continue;
+            }
+            match ask(span.last)? {
+                Testimony::Confirmed if !is_work_queue => replay.start = span.last.sequence + 1,
+                Testimony::Denied if is_work_queue || ask(span.first)? == Testimony::Denied => {}
+                Testimony::Denied => {
+                    replay.previous_ns = Some(i64::MIN);
+                    let last = Identity { sequence: span.last.sequence.min(stream_end), ..span.last };
+                    replay.believed.push(Span { last, ..*span });
+                }
+                Testimony::Missing if replay.is_forked => {}
+                _ => replay.believed.push(*span),
+            }
+        }
+        Ok(replay)
+    }
+
+    /// Whether the log already has `message`. Call it for each of a connection's deliveries, in order.
+    pub fn holds(&self, message: Identity, replay: &mut Replay) -> bool {
+        let is_in = |known: &VecDeque<Identity>| known.back() >= Some(&message) && known.binary_search(&message).is_ok();
+        if is_in(&self.recent) || is_in(&self.superseded) {
+            return true;
+        }
+        let stepped_back = replay.previous_ns.is_some_and(|previous| message.timestamp_ns < previous);
+        replay.previous_ns = replay.previous_ns.map(|_| message.timestamp_ns);
+        let is_held = !stepped_back && replay.believed.iter().any(|span| span.covers(message));
+        if !is_held {
+            // What follows a message that we never had cannot be one of those that we had long ago.
+            replay.believed.clear();
+        }
+        is_held
+    }
+}
+
+/// Neighbours differ by little, so their differences take a few bytes each.
+mod deltas {
+    use serde::{Deserializer, Serializer};
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(identities: &VecDeque<Identity>, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut previous = Identity::default();
+        serializer.collect_seq(identities.iter().map(|&next| {
+            let previous = std::mem::replace(&mut previous, next);
+            (next.sequence.0.wrapping_sub(previous.sequence.0), next.timestamp_ns.wrapping_sub(previous.timestamp_ns))
+        }))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<VecDeque<Identity>, D::Error> {
+        let mut identity = Identity::default();
+        let add = |(sequences, nanoseconds): (u64, i64)| {
+            identity.sequence.0 = identity.sequence.0.wrapping_add(sequences);
+            identity.timestamp_ns = identity.timestamp_ns.wrapping_add(nanoseconds);
+            identity
+        };
+        Ok(Vec::deserialize(deserializer)?.into_iter().map(add).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CAPACITY: usize = 10;
+
+    fn stream(timestamps: impl IntoIterator<Item = i64>) -> Vec<Identity> {
+        (1..).zip(timestamps).map(|(sequence, timestamp_ns)| Identity { sequence: Sequence(sequence), timestamp_ns }).collect()
+    }
+
+    /// Connects to `stream`, and returns the sequences that are taken from it.
+    fn take(position: &mut Position, stream: &[Identity]) -> Vec<u64> {
+        let ask = |known: Identity| {
+            let found = stream.iter().find(|message| message.sequence == known.sequence);
+            Ok::<_, ()>(match found {
+                _ if known.sequence == Sequence(0) => Testimony::Passed,
+                Some(&message) if message == known => Testimony::Confirmed,
+                _ => Testimony::Denied,
+            })
+        };
+        let mut replay = position.replay(false, Sequence(stream.len() as u64), ask).unwrap();
+        let mut taken = Vec::new();
+        for &message in &stream[replay.start.0 as usize - 1..] {
+            if !position.holds(message, &mut replay) {
+                position.push(message, CAPACITY);
+                taken.push(message.sequence.0);
+            }
+        }
+        *position = spool_wal::decode(&spool_wal::encode(position)).unwrap();
+        taken
+    }
+
+    #[test]
+    fn a_rollback_of_any_depth_gives_exactly_the_new_messages() {
+        for kept in 0..=500 {
+            for clock in [-9000, 9000] {
+                let mut position = Position::default();
+                take(&mut position, &stream(1000..1500));
+                let rolled_back = stream((1000..1000 + kept).chain(clock..clock + 30));
+                assert_eq!(take(&mut position, &rolled_back), Vec::from_iter(kept as u64 + 1..=kept as u64 + 30));
+                assert!(take(&mut position, &rolled_back).is_empty());
+            }
+        }
+    }
+
+    #[test]
+    fn a_stream_made_again_under_a_clock_that_repeats_itself_is_all_new() {
+        let mut position = Position::default();
+        take(&mut position, &stream((0..100).map(|tick| tick * 10)));
+        assert_eq!(take(&mut position, &stream((0..100).map(|tick| tick * 10 + 1))).len(), 100);
+    }
+
+    #[test]
+    fn a_takeover_followed_by_a_rollback_takes_nothing_from_before_its_start() {
+        let old = stream(1000..2000);
+        let mut position = Position::after(old[0], old[999]);
+        assert_eq!(take(&mut position, &stream((1000..1900).chain(5000..5002))), [901, 902]);
+    }
+}

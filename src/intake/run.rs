@@ -1,0 +1,202 @@
+//! One connection's unbroken run of deliveries, gathered into groups.
+
+use std::ops::{ControlFlow, Range};
+use std::time::{Duration, Instant};
+
+use spool_wal::{Group, Sequence, Synced};
+
+use super::Settings;
+use super::position::{Position, Replay};
+use super::rewind::{Rewound, expiry_cause};
+use crate::event::LossCause;
+use crate::jetstream::{AckPolicy, ConsumerConfig, Delivery, Error, JetStream, Pull, Result};
+
+const PULL_MESSAGES: usize = 5000;
+const PULL_EXPIRES: Duration = Duration::from_secs(2);
+
+/// This many messages with no pause between them are a burst, whose tail does not wait for the interval.
+const BURST_MESSAGES: usize = 1000;
+const BURST_PAUSE: Duration = Duration::from_millis(25);
+
+pub struct Run {
+    pub pull: Pull,
+    /// As it was when the run began. Any change may have cost deliveries.
+    pub consumer: ConsumerConfig,
+    pub expiry_cause: Option<LossCause>,
+    replay: Replay,
+    first_owed: Option<Sequence>,
+    next_number: u64,
+    last_sequence: Sequence,
+    /// Sequences beyond this that are not delivered have expired.
+    accounted: Sequence,
+    broken: Option<Error>,
+
+    pub group: Group,
+    /// Sequences that the group skipped, where that can only mean that they expired.
+    pub gaps: Vec<Range<Sequence>>,
+    /// Whether the group looks as it would if someone had changed the consumer.
+    pub is_suspect: bool,
+    /// When the oldest unacknowledged delivery came.
+    pub arrived: Option<Instant>,
+    replies: String,
+    unacknowledged: usize,
+    max_unacknowledged: usize,
+    max_group_bytes: usize,
+
+    burst_messages: usize,
+    last_heard: Instant,
+    is_first_group: bool,
+    has_taken_any: bool,
+}
+
+impl Run {
+    pub fn new(rewound: Rewound, settings: &Settings, accounted: Sequence, now: Instant) -> Self {
+        let Rewound { stream, consumer, replay, first_owed } = rewound;
+        let limited = |ours: usize, theirs: usize| if theirs > 0 { ours.min(theirs) } else { ours };
+        let window = limited(settings.remembered_messages, consumer.max_ack_pending.max(0) as usize);
+        Self {
+            pull: Pull {
+                stream: settings.nats.stream.clone(),
+                consumer: settings.nats.consumer.clone(),
+                messages: limited(PULL_MESSAGES.min(window.div_ceil(4)), consumer.max_batch),
+                bytes: limited(settings.group_bytes * 2, consumer.max_bytes),
+                expires: Duration::from_nanos(limited(PULL_EXPIRES.as_nanos() as usize, consumer.max_expires_ns as usize) as u64),
+            },
+            consumer,
+            expiry_cause: expiry_cause(&settings.nats.subjects, &stream),
+            last_sequence: Sequence(replay.start - Sequence(1)),
+            replay,
+            first_owed,
+            next_number: 1,
+            accounted,
+            broken: None,
+            group: Group::default(),
+            gaps: Vec::new(),
+            is_suspect: false,
+            arrived: None,
+            replies: String::new(),
+            unacknowledged: 0,
+            max_unacknowledged: PULL_MESSAGES.min(window.div_ceil(4)),
+            max_group_bytes: settings.group_bytes,
+            burst_messages: 0,
+            last_heard: now,
+            is_first_group: true,
+            has_taken_any: false,
+        }
+    }
+
+    /// Takes what comes within `wait`. After an error, the group still holds the unbroken prefix.
+    pub fn receive(
+        &mut self,
+        link: &mut dyn JetStream,
+        position: &Position,
+        wait: Duration,
+        now: impl Fn() -> Instant,
+    ) -> Result<()> {
+        let (pull, before) = (self.pull.clone(), self.unacknowledged);
+        let received = link.receive(&pull, wait, &mut |delivery| {
+            self.broken = self.accept(&delivery, position).err();
+            if self.broken.is_some() || self.is_full() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        if self.unacknowledged > before {
+            let now = now();
+            self.arrived.get_or_insert(now);
+            if self.burst_messages < BURST_MESSAGES && now > self.last_heard + BURST_PAUSE {
+                self.burst_messages = 0;
+            }
+            self.burst_messages += self.unacknowledged - before;
+            self.last_heard = now;
+        }
+        self.broken.take().map_or(received, Err)
+    }
+
+    fn accept(&mut self, delivery: &Delivery<'_>, position: &Position) -> Result<()> {
+        let record = &delivery.record;
+        let sequence = record.identity.sequence;
+        let is_repeat = sequence <= self.last_sequence;
+        if delivery.number != self.next_number
+            || is_repeat && !delivery.is_redelivery
+            || self.first_owed.take().is_some_and(|owed| owed < sequence)
+        {
+            return Err(Error::passing("a delivery went missing, or someone else moved the consumer"));
+        }
+        self.next_number += 1;
+        self.unacknowledged += 1;
+
+        // With AckAll, the newest message speaks for the rest.
+        let acknowledges_each = self.consumer.ack_policy == AckPolicy::Explicit;
+        if acknowledges_each || !is_repeat {
+            if !acknowledges_each {
+                self.replies.clear();
+            }
+            self.replies.push_str(delivery.reply);
+            self.replies.push(' ');
+        }
+        if is_repeat {
+            return Ok(());
+        }
+
+        self.is_suspect |= sequence > self.last_sequence + 1 || record.payload.is_empty() && !record.headers.is_empty();
+        self.last_sequence = sequence;
+        if !position.holds(record.identity, &mut self.replay) {
+            if self.expiry_cause == Some(LossCause::Expired) && sequence > self.accounted + 1 {
+                self.gaps.push(self.accounted + 1..sequence);
+            }
+            if sequence <= position.newest().sequence {
+                self.accounted = sequence;
+            }
+            self.group.push(record);
+        }
+        self.accounted = self.accounted.max(sequence);
+        Ok(())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.unacknowledged >= self.max_unacknowledged || self.group.raw_bytes() >= self.max_group_bytes
+    }
+
+    /// When a burst that has gone quiet counts as over.
+    pub fn burst_ends(&self) -> Option<Instant> {
+        (self.burst_messages >= BURST_MESSAGES).then(|| self.last_heard + BURST_PAUSE)
+    }
+
+    pub fn end_burst(&mut self) {
+        self.burst_messages = 0;
+    }
+
+    /// Time spent syncing is no pause in the burst: nobody was listening.
+    pub fn resume(&mut self, now: Instant) {
+        self.last_heard = now;
+    }
+
+    pub fn has_taken_any(&self) -> bool {
+        self.has_taken_any
+    }
+
+    /// When the group must be synced, full or not. A connection's first has waited long enough already.
+    pub fn due(&self, sync_interval: Duration) -> Option<Instant> {
+        let wait = if self.is_first_group { sync_interval.min(BURST_PAUSE) } else { sync_interval };
+        self.arrived.map(|arrived| arrived + wait).into_iter().chain(self.burst_ends()).min()
+    }
+
+    /// The highest sequence that this run has taken or passed.
+    pub fn accounted(&self) -> Sequence {
+        self.accounted
+    }
+
+    /// Acknowledges the group, held messages too, and begins the next.
+    pub fn acknowledge(&mut self, link: &mut dyn JetStream, proof: &Synced) -> Result<()> {
+        let sent = match std::mem::take(&mut self.unacknowledged) {
+            0 => Ok(()),
+            _ => link.acknowledge(proof, &mut self.replies.split_terminator(' ')),
+        };
+        // The last AckAll is kept: it is also the answer to a redelivery.
+        if self.consumer.ack_policy == AckPolicy::Explicit {
+            self.replies.clear();
+        }
+        self.has_taken_any |= !self.group.is_empty();
+        self.group.clear();
+        (self.arrived, self.is_first_group) = (None, false);
+        sent
+    }
+}

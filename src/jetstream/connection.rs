@@ -1,0 +1,265 @@
+//! A connection through async-nats.
+//!
+//! Each has a runtime of its own, which runs only while the caller waits in it. So messages are parsed
+//! on the thread that uses them, and dropping the connection ends everything that it had queued.
+
+use std::future::poll_fn;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, RequestErrorKind, ServerAddr};
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use secrecy::ExposeSecret;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+use spool_wal::{Sequence, Synced};
+use tokio::sync::watch;
+
+use super::api::{self, Answer};
+use super::pull::Puller;
+use super::{Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, ServerInfo, Stored, StreamInfo};
+use crate::config::{self, NatsLogin, Secret};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub fn connector(config: &config::Nats) -> Connector {
+    let config = config.clone();
+    Box::new(move || Ok(Box::new(Connection::open(&config)?)))
+}
+
+struct Connection {
+    client: Client,
+    api_prefix: String,
+    puller: Option<Puller>,
+    driver: Driver,
+}
+
+/// Runs futures until they end or the connection does.
+struct Driver {
+    runtime: Option<tokio::runtime::Runtime>,
+    failure: watch::Receiver<Option<Error>>,
+}
+
+impl Driver {
+    fn run<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let closed = || Error::passing("the connection to NATS was closed");
+        let mut failure = self.failure.clone();
+        self.runtime.as_ref().ok_or_else(closed)?.block_on(async {
+            tokio::select! {
+                biased;
+                result = work => result,
+                failed = failure.wait_for(Option::is_some) => Err(failed.ok().and_then(|error| error.clone()).unwrap_or_else(closed)),
+            }
+        })
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        // A plain drop would wait for a name look-up that hangs.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+impl Connection {
+    fn open(config: &config::Nats) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::passing)?;
+        let (fail, failure) = watch::channel(None);
+        let driver = Driver { runtime: Some(runtime), failure };
+        // The client cannot be told never to reconnect, but it can be told to wait first.
+        let connected = Arc::new(AtomicBool::new(false));
+        let has_connected = connected.clone();
+        let options = options(config)?
+            .reconnect_delay_callback(move |_| Duration::from_hours(if has_connected.load(Ordering::Relaxed) { 24 } else { 0 }))
+            .event_callback(move |event| {
+                if let Some(error) = failure_of(event) {
+                    fail.send_if_modified(|first| first.is_none() && first.replace(error).is_none());
+                }
+                std::future::ready(())
+            });
+        let addresses = config.urls.iter().cloned().map(ServerAddr::from_url).collect::<std::io::Result<Vec<_>>>();
+        let addresses = addresses.map_err(|error| Error::lasting(error, "Correct nats.url."))?;
+        let client = driver.run(async { options.connect(addresses).await.map_err(|error| explain(&error, config)) })?;
+        connected.store(true, Ordering::Relaxed);
+        let api_prefix = config.domain.as_ref().map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API"));
+        Ok(Self { client, api_prefix, puller: None, driver })
+    }
+
+    async fn request(&self, subject: &str, body: Value) -> Result<Bytes> {
+        let subject = format!("{}.{subject}", self.api_prefix);
+        let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
+        match self.client.request(subject.clone(), body).await {
+            Ok(reply) => Ok(reply.payload),
+            Err(error) if error.kind() == RequestErrorKind::NoResponders => {
+                Err(Error::passing("JetStream does not answer: it is starting, switched off, or in another nats.domain"))
+            }
+            Err(error) => Err(Error::passing(format!("JetStream gave no answer to {subject}: {error}"))),
+        }
+    }
+
+    fn ask<T: DeserializeOwned>(&self, subject: &str, body: Value) -> Result<Answer<T>> {
+        api::parse(&self.driver.run(self.request(subject, body))?)
+    }
+
+    async fn message(&self, stream: &str, query: Value) -> Result<Option<Stored>> {
+        let reply = self.request(&format!("STREAM.MSG.GET.{stream}"), query).await?;
+        unless(api::MESSAGE_NOT_FOUND, Stored::parse(&reply)?)
+    }
+}
+
+/// Turns one refusal into `None`.
+fn unless<T>(code: u32, answer: Answer<T>) -> Result<Option<T>> {
+    match answer {
+        Err(refusal) if refusal.err_code == code => Ok(None),
+        answer => Ok(Some(answer?)),
+    }
+}
+
+impl JetStream for Connection {
+    fn server(&self) -> ServerInfo {
+        ServerInfo {
+            can_reset: self.client.is_server_compatible(2, 14, 0),
+            max_payload_bytes: self.client.server_info().max_payload,
+        }
+    }
+
+    fn stream(&mut self, stream: &str) -> Result<Option<StreamInfo>> {
+        unless(api::STREAM_NOT_FOUND, self.ask(&format!("STREAM.INFO.{stream}"), Value::Null)?)
+    }
+
+    fn messages(&mut self, stream: &str, sequences: &[Sequence]) -> Result<Vec<Option<Stored>>> {
+        self.driver.run(try_join_all(sequences.iter().map(|sequence| self.message(stream, json!({"seq": sequence})))))
+    }
+
+    fn next_message(&mut self, stream: &str, from: Sequence, subject: &str) -> Result<Option<Stored>> {
+        self.driver.run(self.message(stream, json!({"seq": from, "next_by_subj": subject})))
+    }
+
+    fn delete_message(&mut self, _: &Synced, stream: &str, sequence: Sequence) -> Result<()> {
+        self.ask::<IgnoredAny>(&format!("STREAM.MSG.DELETE.{stream}"), json!({"seq": sequence, "no_erase": true}))??;
+        Ok(())
+    }
+
+    fn consumer(&mut self, stream: &str, name: &str) -> Result<Option<ConsumerInfo>> {
+        unless(api::CONSUMER_NOT_FOUND, self.ask(&format!("CONSUMER.INFO.{stream}.{name}"), Value::Null)?)
+    }
+
+    fn create_consumer(&mut self, stream: &str, config: &ConsumerConfig) -> Result<ConsumerConfig> {
+        let subject = format!("CONSUMER.CREATE.{stream}.{}", config.durable_name);
+        match self.ask::<ConsumerInfo>(&subject, json!({"stream_name": stream, "config": config}))? {
+            // Left unset, it becomes the most that the server allows.
+            Err(refusal) if refusal.err_code == api::TOO_MANY_UNACKNOWLEDGED && config.max_ack_pending > 0 => {
+                self.create_consumer(stream, &ConsumerConfig { max_ack_pending: 0, ..config.clone() })
+            }
+            answer => Ok(answer?.config),
+        }
+    }
+
+    fn delete_consumer(&mut self, stream: &str, name: &str) -> Result<bool> {
+        let answer = self.ask::<IgnoredAny>(&format!("CONSUMER.DELETE.{stream}.{name}"), Value::Null)?;
+        Ok(unless(api::CONSUMER_NOT_FOUND, answer)?.is_some())
+    }
+
+    fn reset_consumer(&mut self, stream: &str, name: &str, start: Sequence) -> Result<bool> {
+        Ok(self.ask::<IgnoredAny>(&format!("CONSUMER.RESET.{stream}.{name}"), json!({"seq": start}))?.is_ok())
+    }
+
+    fn receive(
+        &mut self,
+        pull: &Pull,
+        wait: Duration,
+        take: &mut dyn FnMut(Delivery<'_>) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let puller = match &mut self.puller {
+            Some(puller) => puller,
+            none => {
+                let subject = format!("{}.CONSUMER.MSG.NEXT.{}.{}", self.api_prefix, pull.stream, pull.consumer);
+                none.insert(self.driver.run(Puller::new(self.client.clone(), subject))?)
+            }
+        };
+        self.driver.run(async {
+            puller.keep_open(pull).await?;
+            let deliveries = tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, take)));
+            match tokio::time::timeout(wait, deliveries).await {
+                Ok(taken) => taken?,
+                Err(_) => puller.check_heartbeat(pull)?,
+            }
+            puller.keep_open(pull).await
+        })
+    }
+
+    fn acknowledge(&mut self, _: &Synced, replies: &mut dyn Iterator<Item = &str>) -> Result<()> {
+        self.driver.run(async {
+            for reply in replies {
+                self.client.publish(reply.to_owned(), Bytes::new()).await.map_err(Error::passing)?;
+            }
+            let flushed = tokio::time::timeout(REQUEST_TIMEOUT, self.client.flush()).await;
+            flushed.map_err(|_| Error::passing("NATS has stopped reading"))?.map_err(Error::passing)
+        })
+    }
+}
+
+/// Secrets are read here, so each connection gets what the files hold now.
+fn options(config: &config::Nats) -> Result<ConnectOptions> {
+    let unusable = |error: &dyn std::fmt::Display| Error::lasting(error, "Check the file, and that spool's user may read it.");
+    let read = |secret: &Secret| secret.read().map(|text| text.expose_secret().to_owned()).map_err(|error| unusable(&error));
+    let mut options = match &config.login {
+        NatsLogin::None => ConnectOptions::new(),
+        NatsLogin::Password { user, password } => ConnectOptions::with_user_and_password(user.clone(), read(password)?),
+        NatsLogin::Token(token) => ConnectOptions::with_token(read(token)?),
+        NatsLogin::NkeyFile(path) => {
+            let text = read(&Secret::File(path.clone()))?;
+            let seed = text.lines().map(str::trim).find(|line| line.starts_with("SU"));
+            ConnectOptions::with_nkey(seed.ok_or_else(|| unusable(&format!("{} holds no user's nkey seed", path.display())))?.into())
+        }
+        NatsLogin::CredsFile(path) => ConnectOptions::with_credentials(&(read(&Secret::File(path.clone()))? + "\n"))
+            .map_err(|_| unusable(&format!("{} is not a NATS credentials file", path.display())))?,
+    };
+    if let Some(tls) = &config.tls {
+        options = options.require_tls(true);
+        if let Some(ca_file) = &tls.ca_file {
+            options = options.add_root_certificates(ca_file.clone());
+        }
+        if let Some((certificate, key)) = &tls.identity {
+            options = options.add_client_certificate(certificate.clone(), key.clone());
+        }
+    }
+    Ok(options.name("spool").connection_timeout(CONNECT_TIMEOUT).request_timeout(Some(REQUEST_TIMEOUT)))
+}
+
+fn failure_of(event: Event) -> Option<Error> {
+    match event {
+        Event::Connected | Event::ClientError(_) => None,
+        // The server serves us to the end, and a new connection might find no other.
+        Event::LameDuckMode => None,
+        Event::ServerError(error) if error.to_string().to_lowercase().contains("permissions violation") => {
+            Some(Error::lasting(format!("NATS says: {error}"), "Allow that subject for spool's user; see docs/security.md."))
+        }
+        Event::ServerError(error) => Some(Error::passing(format!("NATS says: {error}"))),
+        Event::Disconnected | Event::Draining | Event::Closed | Event::SlowConsumer(_) => {
+            Some(Error::passing("the connection to NATS was lost"))
+        }
+    }
+}
+
+fn explain(error: &ConnectError, config: &config::Nats) -> Error {
+    let urls = config.urls.iter().map(|url| url.as_str()).collect::<Vec<_>>().join(", ");
+    let words = error.to_string();
+    match error.kind() {
+        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+            Error::lasting(format!("NATS at {urls} refuses our login"), "Check the user, password, token, nkey or creds under nats.")
+        }
+        kind if kind == ConnectErrorKind::Tls || words.to_lowercase().contains("certificate") => Error::lasting(
+            format!("TLS with NATS at {urls} fails: {words}"),
+            "Check the files under nats.tls, the server's certificate, and this box's clock.",
+        ),
+        _ if words.contains("refused") => Error::passing(format!("NATS at {urls} refuses connections")),
+        _ => Error::passing(format!("NATS at {urls} cannot be reached: {words}")),
+    }
+}

@@ -1,0 +1,108 @@
+//! The NATS wire: what we ask of JetStream, and the client that asks it.
+
+mod api;
+mod connection;
+pub mod delivery;
+mod pull;
+
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use spool_wal::{Record, Sequence, Synced};
+
+pub use api::{AckPolicy, ConsumerConfig, ConsumerInfo, DeliverPolicy, Retention, Stored, StreamInfo};
+pub use connection::connector;
+
+use crate::event::{Condition, State};
+
+/// Each call makes a new client, so that no ack or delivery of an old connection can reach the new one.
+pub type Connector = Box<dyn Fn() -> Result<Box<dyn JetStream>> + Send>;
+
+/// One connection, seen through blocking calls. It never reconnects. The simulation puts a model in its place.
+pub trait JetStream {
+    fn server(&self) -> ServerInfo;
+
+    fn stream(&mut self, stream: &str) -> Result<Option<StreamInfo>>;
+    /// The message at each sequence, where the stream has one.
+    fn messages(&mut self, stream: &str, sequences: &[Sequence]) -> Result<Vec<Option<Stored>>>;
+    /// The first message on `subject` at or after `from`.
+    fn next_message(&mut self, stream: &str, from: Sequence, subject: &str) -> Result<Option<Stored>>;
+    fn delete_message(&mut self, proof: &Synced, stream: &str, sequence: Sequence) -> Result<()>;
+
+    fn consumer(&mut self, stream: &str, name: &str) -> Result<Option<ConsumerInfo>>;
+    /// Returns the config as the server applied it.
+    fn create_consumer(&mut self, stream: &str, config: &ConsumerConfig) -> Result<ConsumerConfig>;
+    /// Returns whether there was one.
+    fn delete_consumer(&mut self, stream: &str, name: &str) -> Result<bool>;
+    /// Returns whether the server agreed.
+    fn reset_consumer(&mut self, stream: &str, name: &str, start: Sequence) -> Result<bool>;
+
+    /// Waits up to `wait` for deliveries, and hands `take` those that are there until it breaks. Keeps
+    /// at most one pull open, so to stop calling is to push back.
+    fn receive(
+        &mut self,
+        pull: &Pull,
+        wait: Duration,
+        take: &mut dyn FnMut(Delivery<'_>) -> ControlFlow<()>,
+    ) -> Result<()>;
+    fn acknowledge(&mut self, proof: &Synced, replies: &mut dyn Iterator<Item = &str>) -> Result<()>;
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct ServerInfo {
+    /// Older servers do not answer `CONSUMER.RESET` at all.
+    pub can_reset: bool,
+    pub max_payload_bytes: usize,
+}
+
+#[derive(Debug, Clone)]
+pub struct Pull {
+    pub stream: String,
+    pub consumer: String,
+    pub messages: usize,
+    /// Exceeded only for a single message that is larger.
+    pub bytes: usize,
+    pub expires: Duration,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Delivery<'a> {
+    pub record: Record<'a>,
+    /// Counts this consumer's deliveries from 1.
+    pub number: u64,
+    pub is_redelivery: bool,
+    /// How many messages wait behind it.
+    pub pending: u64,
+    pub reply: &'a str,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub message: String,
+    /// What a person must do. `None` if waiting helps.
+    pub fix: Option<String>,
+}
+
+impl Error {
+    pub fn passing(message: impl ToString) -> Self {
+        Self { message: message.to_string(), fix: None }
+    }
+
+    pub fn lasting(message: impl ToString, fix: impl ToString) -> Self {
+        Self { message: message.to_string(), fix: Some(fix.to_string()) }
+    }
+
+    pub fn no_stream(stream: &str) -> Self {
+        Self::lasting(format!("NATS has no stream {stream}"), "Create the stream, or correct nats.stream.")
+    }
+
+    pub fn condition(&self) -> Condition {
+        match &self.fix {
+            Some(fix) => Condition::paused(self, fix),
+            None => Condition::because(State::CutOff, self),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Raw pulls on our own inbox. The client's own message stream would hide reconnects and pull unasked.
+
+use std::ops::ControlFlow;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use async_nats::{Client, Message, StatusCode, Subscriber};
+use futures_util::StreamExt;
+
+use super::{Delivery, Error, Pull, Result, delivery};
+
+/// A pull that expires is answered, which serves as a heartbeat. This is how late that may be.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// Twice the largest message that NATS can be configured to take.
+const MAX_PULL_BYTES: usize = 128 << 20;
+
+pub struct Puller {
+    client: Client,
+    subject: String,
+    inbox: String,
+    subscriber: Subscriber,
+    /// Each pull has its own reply subject, so that a late word on an old one is not mistaken.
+    count: u64,
+    open: Option<Open>,
+    /// How many bytes had come in, and when that last changed.
+    heard: (u64, Instant),
+    /// The least that a pull asks for in bytes. It grows when the next message proves larger.
+    least_bytes: usize,
+    headers: Vec<u8>,
+}
+
+struct Open {
+    messages: usize,
+    bytes: usize,
+    is_untouched: bool,
+}
+
+impl Puller {
+    pub async fn new(client: Client, subject: String) -> Result<Self> {
+        let inbox = client.new_inbox();
+        let subscriber = client.subscribe(format!("{inbox}.*")).await.map_err(Error::passing)?;
+        Ok(Self { client, subject, inbox, subscriber, count: 0, open: None, heard: (0, Instant::now()), least_bytes: 0, headers: Vec::new() })
+    }
+
+    pub async fn keep_open(&mut self, pull: &Pull) -> Result<()> {
+        if self.open.is_none() {
+            self.count += 1;
+            let bytes = pull.bytes.max(self.least_bytes);
+            let request = serde_json::json!({
+                "batch": pull.messages, "max_bytes": bytes, "expires": pull.expires.as_nanos() as u64,
+            });
+            let reply = format!("{}.{}", self.inbox, self.count);
+            let sent = self.client.publish_with_reply(self.subject.clone(), reply, request.to_string().into());
+            sent.await.map_err(Error::passing)?;
+            self.open = Some(Open { messages: pull.messages, bytes, is_untouched: true });
+            self.heard.1 = Instant::now();
+            // Lets the connection's task write it, so that the server sends while we sync.
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// Ready once anything has come.
+    pub fn poll_take(
+        &mut self,
+        context: &mut Context<'_>,
+        take: &mut dyn FnMut(Delivery<'_>) -> ControlFlow<()>,
+    ) -> Poll<Result<()>> {
+        let mut outcome = Poll::Pending;
+        while let Poll::Ready(message) = self.subscriber.poll_next_unpin(context) {
+            let message = message.ok_or_else(|| Error::passing("the connection to NATS was closed"))?;
+            if outcome.is_pending() {
+                (outcome, self.heard.1) = (Poll::Ready(Ok(())), Instant::now());
+            }
+            if self.handle(&message, take)?.is_break() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// Call it after a wait in which nothing came.
+    pub fn check_heartbeat(&mut self, pull: &Pull) -> Result<()> {
+        // A large message on a slow link is still a sign of life.
+        let bytes = self.client.statistics().in_bytes.load(std::sync::atomic::Ordering::Relaxed);
+        if bytes > self.heard.0 + 16 * 1024 {
+            self.heard.1 = Instant::now();
+        }
+        self.heard.0 = bytes;
+        if self.heard.1.elapsed() > pull.expires + GRACE {
+            return Err(Error::passing(format!("consumer {} has stopped answering", pull.consumer)));
+        }
+        Ok(())
+    }
+
+    fn handle(
+        &mut self,
+        message: &Message,
+        take: &mut dyn FnMut(Delivery<'_>) -> ControlFlow<()>,
+    ) -> Result<ControlFlow<()>> {
+        let Some(reply) = &message.reply else {
+            return self.handle_status(message).map(ControlFlow::Continue);
+        };
+        // The server ends a pull without a word when either count reaches exactly zero.
+        self.open = self.open.take().and_then(|Open { messages, bytes, .. }| {
+            (messages > 1 && bytes > message.length).then(|| Open { messages: messages - 1, bytes: bytes - message.length, is_untouched: false })
+        });
+        self.headers.clear();
+        if let Some(headers) = &message.headers {
+            delivery::write_headers(headers, &mut self.headers);
+        }
+        let delivery = delivery::parse(reply, message.subject.as_bytes(), &self.headers, &message.payload);
+        delivery.map(take).ok_or_else(|| Error::passing("NATS sent a delivery without its sequence"))
+    }
+
+    fn handle_status(&mut self, message: &Message) -> Result<()> {
+        let words = message.description.as_deref().unwrap_or_default();
+        let is_current = message.subject.rsplit('.').next().and_then(|count| count.parse().ok()) == Some(self.count);
+        match message.status {
+            Some(StatusCode::IDLE_HEARTBEAT) => return Ok(()),
+            Some(StatusCode::TIMEOUT) => {}
+            Some(StatusCode::REQUEST_TERMINATED) if words.contains("Batch Completed") => {}
+            Some(StatusCode::REQUEST_TERMINATED) if words.contains("Exceeds MaxBytes") => {
+                if let Some(open) = self.open.as_ref().filter(|open| is_current && open.is_untouched) {
+                    self.least_bytes = open.bytes.saturating_mul(2).min(MAX_PULL_BYTES);
+                }
+            }
+            Some(StatusCode::NO_RESPONDERS) => return Err(Error::passing("the consumer is gone or has no leader")),
+            _ => return Err(Error::passing(format!("JetStream ended the pull: {words:.200}"))),
+        }
+        if is_current {
+            self.open = None;
+        }
+        Ok(())
+    }
+}
