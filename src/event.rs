@@ -148,7 +148,8 @@ impl Loss {
         const KEPT: usize = 16;
         match losses.last_mut() {
             Some(last)
-                if (last.cause, &last.stream, last.last.sequence + 1) == (self.cause, &self.stream, self.first.sequence) =>
+                if (last.cause, &last.stream, last.last.sequence + 1)
+                    == (self.cause, &self.stream, self.first.sequence) =>
             {
                 last.rows += self.rows;
                 last.last = self.last;

@@ -7,6 +7,7 @@ use spool_wal::{Identity, Record};
 
 use super::block::Block;
 use super::mapping::{Input, Mapping};
+pub use crate::event::Finding;
 
 /// One server, seen through blocking calls. The simulation puts a model in its place.
 pub trait Server {
@@ -145,15 +146,6 @@ pub struct DryRun {
     pub(super) refused: String,
     /// Gives 1 for each row past the table's TTL. `None` if it keeps rows for ever.
     pub(super) expired: Option<String>,
-}
-
-/// Something that an operator should know, and what to do about it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Finding {
-    /// Whether rows are at risk, as opposed to a mere remark.
-    pub warning: bool,
-    pub message: String,
-    pub fix: Option<String>,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]

@@ -28,6 +28,7 @@ use secrecy::SecretString;
 
 pub use error::Error;
 pub use model::*;
+pub use nats::overlap as subjects_overlap;
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 

@@ -98,7 +98,7 @@ fn subjects(nats: &Section) -> Result<Vec<String>, Error> {
     Ok(subjects)
 }
 
-fn overlap(a: &str, b: &str) -> bool {
+pub fn overlap(a: &str, b: &str) -> bool {
     let (mut a, mut b) = (a.split('.'), b.split('.'));
     loop {
         match (a.next(), b.next()) {

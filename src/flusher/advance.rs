@@ -14,7 +14,9 @@ use crate::event::{Loss, LossCause};
 impl Work {
     /// The plan's attempt. After a start there is none, and its batch is loaded again, in doubt.
     pub(super) fn take_attempt(&mut self, context: &mut Context) -> Result<Option<Attempt>, Trouble> {
-        let (None, Some(plan)) = (&self.attempt, self.store.ledger.plan.clone()) else { return Ok(self.attempt.take()) };
+        let (None, Some(plan)) = (&self.attempt, self.store.ledger.plan.clone()) else {
+            return Ok(self.attempt.take());
+        };
         if matches!(plan.extent.origin, Origin::Stream { .. }) {
             let loaded = context.loader.load(&plan.batch(), None);
             let Some(batch) = self.unless_stream_is_away(context, loaded)? else {
@@ -54,7 +56,11 @@ impl Work {
                 continue;
             }
             let before = batch.parts.iter().find(|part| part.keys().end == gap.keys.start);
-            let left = before.map(|part| Side { identity: part.frame.last(), source: &part.source, is_inside: false });
+            let left = before.map(|part| Side {
+                identity: part.frame.last(),
+                source: &part.source,
+                is_inside: false,
+            });
             let accounted = plan.set_aside.within(gap.keys.clone()).count();
             let offsets = self.open_hole(context, gap, left, accounted, tried).offsets;
             if let Some(plan) = &mut self.store.ledger.plan {
@@ -66,15 +72,19 @@ impl Work {
 
     /// Makes the beginning of the plan's extent its next batch, under a new token.
     pub(super) fn cut_batch(&mut self, context: &mut Context) -> Result<(), Trouble> {
-        let Some(extent) = self.store.ledger.plan.as_ref().map(|plan| plan.extent.clone()) else { return Ok(()) };
+        let Some(extent) = self.store.ledger.plan.as_ref().map(|plan| plan.extent.clone()) else {
+            return Ok(());
+        };
         let batch = context.loader.load(&extent, Some(context.pace.limit()))?;
-        let (server, statement) = (context.link.server().url().to_owned(), context.table()?.statement.clone());
+        let (server, statement) =
+            (context.link.server().url().to_owned(), context.table()?.statement.clone());
         self.adopt_table(context)?;
         if self.store.ledger.plan_for(Purpose::Backlog).is_some() {
             self.set_gaps_aside(context, &batch, None);
         }
         if let Some(plan) = &mut self.store.ledger.plan {
-            (plan.cut, plan.server, plan.statement, plan.token) = (batch.range.end, server, statement, context.new_token());
+            (plan.cut, plan.server, plan.statement, plan.token) =
+                (batch.range.end, server, statement, context.new_token());
         }
         self.store.save(Durability::Synced)?;
         self.attempt = Some(Attempt::new(batch, Tries::none(true)));
@@ -82,9 +92,15 @@ impl Work {
     }
 
     /// Every row of the batch is in the table or accounted for elsewhere.
-    pub(super) fn finish(&mut self, context: &mut Context, plan: &Plan, attempt: &Attempt) -> Result<(), Trouble> {
+    pub(super) fn finish(
+        &mut self,
+        context: &mut Context,
+        plan: &Plan,
+        attempt: &Attempt,
+    ) -> Result<(), Trouble> {
         let (batch, done) = (&attempt.batch, plan.extent.keys.start..plan.cut);
-        let stretches = if plan.purpose == Purpose::Backlog { self.stretches(plan, batch)? } else { Vec::new() };
+        let stretches =
+            if plan.purpose == Purpose::Backlog { self.stretches(plan, batch)? } else { Vec::new() };
         let ledger = &mut self.store.ledger;
         let Some(mut rest) = ledger.plan.take() else { return Ok(()) };
         let filtered_rows = batch.filtered.without(&rest.set_aside).count();
@@ -109,7 +125,8 @@ impl Work {
                 ledger.dead.delivered = Offset(done.end);
                 let rows = Keys::of(done.clone()).without(&batch.loaded).without(&rest.set_aside).count();
                 if rows > 0 {
-                    let stream = ledger.trail.last().map(|stretch| stretch.source.stream.clone()).unwrap_or_default();
+                    let stream =
+                        ledger.trail.last().map(|stretch| stretch.source.stream.clone()).unwrap_or_default();
                     let (first, last) = Default::default();
                     self.store.lose(Loss { cause: LossCause::Damage, rows, stream, first, last });
                 }
@@ -166,7 +183,12 @@ impl Work {
                 && batch.loaded.within(keys.clone()).is_empty()
             {
                 let at = |sequence| spool_wal::Identity { sequence: spool_wal::Sequence(sequence), ..*right };
-                all.push(stretch(keys, source, at(hole.extent.keys.start), at(hole.extent.keys.end.saturating_sub(1))));
+                all.push(stretch(
+                    keys,
+                    source,
+                    at(hole.extent.keys.start),
+                    at(hole.extent.keys.end.saturating_sub(1)),
+                ));
             }
         }
         all.sort_by_key(|stretch| stretch.offsets.start);

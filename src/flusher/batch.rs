@@ -68,11 +68,13 @@ impl Part {
         let Some(first) = keys.first() else { return Ok(ControlFlow::Continue(())) };
         let unpack = || if with_payloads { self.frame.unpack() } else { self.frame.unpack_envelopes() };
         let unpacked = self.unpacked.clone().or_else(unpack).ok_or_else(malformed)?;
-        let keyed = (self.frame.offsets().start.0..)
-            .zip(unpacked.records())
-            .map(|(offset, record)| (if self.is_by_sequence { record.identity.sequence.0 } else { offset }, record));
+        let keyed = (self.frame.offsets().start.0..).zip(unpacked.records()).map(|(offset, record)| {
+            (if self.is_by_sequence { record.identity.sequence.0 } else { offset }, record)
+        });
         let wanted = keyed.filter(|(key, _)| *key >= first && keys.contains(*key));
-        Ok(wanted.take(keys.count() as usize).try_for_each(|(key, record)| visit(key, Row { stream: &self.source.stream, record })))
+        Ok(wanted
+            .take(keys.count() as usize)
+            .try_for_each(|(key, record)| visit(key, Row { stream: &self.source.stream, record })))
     }
 
     /// The first and the last of its records within `range`, with their keys.
@@ -99,7 +101,9 @@ impl Batch {
 
     pub fn apply(&mut self, rules: &[DropRule]) -> io::Result<()> {
         if !rules.is_empty() {
-            let dropped = |key, row: Row<'_>| filter::drops(rules, row.record.subject, row.record.payload).then_some(key);
+            let dropped = |key, row: Row<'_>| {
+                filter::drops(rules, row.record.subject, row.record.payload).then_some(key)
+            };
             self.filtered = self.collect(&self.loaded, true, dropped)?.into_iter().flatten().collect();
         }
         Ok(())
@@ -120,7 +124,12 @@ impl Batch {
         Ok(())
     }
 
-    pub fn collect<T>(&self, keys: &Keys, with_payloads: bool, mut map: impl FnMut(u64, Row<'_>) -> T) -> io::Result<Vec<T>> {
+    pub fn collect<T>(
+        &self,
+        keys: &Keys,
+        with_payloads: bool,
+        mut map: impl FnMut(u64, Row<'_>) -> T,
+    ) -> io::Result<Vec<T>> {
         let mut values = Vec::with_capacity(keys.count() as usize);
         self.visit(keys, with_payloads, |key, row, _| {
             values.push(map(key, row));
@@ -152,7 +161,8 @@ impl Batch {
     pub fn block(&self, keys: &Keys, statement: &Statement) -> io::Result<Block> {
         let mut builder = BlockBuilder::new(&statement.fields);
         for part in &self.parts {
-            let is_whole = part.frame.count() >= SPLICE_ROWS && !part.is_by_sequence && keys.covers(part.keys());
+            let is_whole =
+                part.frame.count() >= SPLICE_ROWS && !part.is_by_sequence && keys.covers(part.keys());
             let packed = part.frame.packed_payloads().filter(|_| is_whole);
             let is_spliced = packed.is_some();
             if let Some(packed) = packed {

@@ -55,7 +55,8 @@ pub fn visit<E: From<spool_wal::Error>>(
     }
     reader.seek(offsets.start)?;
     while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start < offsets.end) {
-        let (source, causes) = (Source::decode(frame.source()), Burial::of(&frame).map(|burial| burial.causes));
+        let (source, causes) =
+            (Source::decode(frame.source()), Burial::of(&frame).map(|burial| burial.causes));
         let Some(unpacked) = frame.unpack() else { continue };
         for (index, record) in unpacked.records().enumerate() {
             let offset = frame.offsets().start + index as u64;
@@ -98,7 +99,8 @@ struct Run {
 impl Run {
     fn covers(&self, row: Identity) -> bool {
         let (a, b) = (self.first.timestamp_ns, self.last.timestamp_ns);
-        (self.first.sequence..=self.last.sequence).contains(&row.sequence) && (a.min(b)..=a.max(b)).contains(&row.timestamp_ns)
+        (self.first.sequence..=self.last.sequence).contains(&row.sequence)
+            && (a.min(b)..=a.max(b)).contains(&row.timestamp_ns)
     }
 }
 
@@ -113,13 +115,21 @@ impl Discarded {
 
     pub fn add(&mut self, row: Identity) {
         match self.0.last_mut() {
-            Some(run) if run.last.sequence + 1 == row.sequence && run.last.timestamp_ns <= row.timestamp_ns => run.last = row,
+            Some(run)
+                if run.last.sequence + 1 == row.sequence && run.last.timestamp_ns <= row.timestamp_ns =>
+            {
+                run.last = row
+            }
             _ => self.0.push(Run { first: row, last: row, is_exact: true }),
         }
         if self.0.len() > MAX_DISCARDED_RUNS {
             let second = self.0.remove(1);
             let first = &mut self.0[0];
-            *first = Run { first: first.first.min(second.first), last: first.last.max(second.last), is_exact: false };
+            *first = Run {
+                first: first.first.min(second.first),
+                last: first.last.max(second.last),
+                is_exact: false,
+            };
         }
     }
 }
@@ -133,9 +143,16 @@ pub struct LeftOut {
     pub perhaps: Keys,
 }
 
-pub fn left_out(rows: &[(u64, Identity)], ledger: &Ledger, discarded: &Discarded, reader: &mut Reader) -> Result<LeftOut> {
+pub fn left_out(
+    rows: &[(u64, Identity)],
+    ledger: &Ledger,
+    discarded: &Discarded,
+    reader: &mut Reader,
+) -> Result<LeftOut> {
     let mut left_out = LeftOut::default();
-    let (Some(lowest), Some(highest)) = (rows.iter().map(|row| row.1).min(), rows.iter().map(|row| row.1).max()) else {
+    let (Some(lowest), Some(highest)) =
+        (rows.iter().map(|row| row.1).min(), rows.iter().map(|row| row.1).max())
+    else {
         return Ok(left_out);
     };
     let mut dead = HashSet::new();
@@ -143,13 +160,20 @@ pub fn left_out(rows: &[(u64, Identity)], ledger: &Ledger, discarded: &Discarded
         reader.seek(ledger.dead.delivered)?;
         while let Some(frame) = reader.next_frame()? {
             if let Some(unpacked) = frame.unpack_envelopes() {
-                let letters = (frame.offsets().start.0..).zip(unpacked.records().map(|record| record.identity));
-                let live = letters.filter(|(offset, row)| (lowest..=highest).contains(row) && ledger.is_dead(Offset(*offset)));
+                let letters =
+                    (frame.offsets().start.0..).zip(unpacked.records().map(|record| record.identity));
+                let live = letters.filter(|(offset, row)| {
+                    (lowest..=highest).contains(row) && ledger.is_dead(Offset(*offset))
+                });
                 dead.extend(live.map(|(_, row)| row));
             }
         }
     }
-    let near: Vec<_> = discarded.0.iter().filter(|run| run.first.sequence <= highest.sequence && run.last.sequence >= lowest.sequence).collect();
+    let near: Vec<_> = discarded
+        .0
+        .iter()
+        .filter(|run| run.first.sequence <= highest.sequence && run.last.sequence >= lowest.sequence)
+        .collect();
     for &(key, row) in rows {
         let covering = || near.iter().filter(|run| run.covers(row));
         if dead.contains(&row) || covering().any(|run| run.is_exact) {

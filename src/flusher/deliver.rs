@@ -85,7 +85,8 @@ impl Attempt {
 
     /// How its rows were sent, if any of them may have landed.
     pub fn tried_at_all(&self, plan: &Plan) -> Option<Sent> {
-        (self.tries.landed != Landed::Nothing || self.tries.is_confirmed).then(|| Sent::with(plan.statement.by_identity))
+        (self.tries.landed != Landed::Nothing || self.tries.is_confirmed)
+            .then(|| Sent::with(plan.statement.by_identity))
     }
 }
 
@@ -98,14 +99,27 @@ impl Work {
         let Some(mut attempt) = self.take_attempt(context)? else { return Ok(Duration::ZERO) };
         let Some(mut plan) = self.store.ledger.plan.clone() else { return Ok(Duration::ZERO) };
         let outcome = self.take_step(context, &mut plan, &mut attempt);
-        if self.attempt.is_none() && self.store.ledger.plan.as_ref().is_some_and(|now| now.token == plan.token) {
+        let goes_on = self.attempt.is_none()
+            && self.store.ledger.plan.as_ref().is_some_and(|now| now.token == plan.token);
+        let was_paused = self.store.ledger.is_paused_on_plan;
+        let is_refused = matches!(outcome, Err(Trouble::ClickHouse(Error { class: Class::Operator, .. })));
+        if was_paused != (goes_on && (was_paused || is_refused)) {
+            self.store.ledger.is_paused_on_plan = !was_paused;
+            self.store.save(Durability::Cached)?;
+        }
+        if goes_on {
             self.attempt = Some(attempt);
         }
         outcome
     }
 
     /// `plan` is a copy of the ledger's. `attempt` goes on only if the two end with the same token.
-    fn take_step(&mut self, context: &mut Context, plan: &mut Plan, attempt: &mut Attempt) -> Result<Duration, Trouble> {
+    fn take_step(
+        &mut self,
+        context: &mut Context,
+        plan: &mut Plan,
+        attempt: &mut Attempt,
+    ) -> Result<Duration, Trouble> {
         let (table, url) = (context.table()?, context.link.server().url());
         let is_home = table.statement.home == plan.statement.home || url == plan.server;
         let is_current = is_home && is_same_request(&table.statement, &plan.statement);
@@ -113,13 +127,18 @@ impl Work {
         if is_current {
             plan.statement = table.statement.clone();
         } else if !is_home && !is_untried && context.link.lists(&plan.server) {
-            let message = format!("a batch is in doubt on {}, and {url} does not share that server's table", plan.server);
+            let message = format!(
+                "a batch is in doubt on {}, and {url} does not share that server's table",
+                plan.server
+            );
             return Err(Error { class: Class::Transient, landed: Landed::Nothing, message, fix: None }.into());
         } else if !is_home || is_untried || attempt.refusal.is_some() {
             self.replace(context, plan, attempt)?;
             return Ok(Duration::ZERO);
         }
-        if let Some(stored) = self.store.ledger.plan.as_mut().filter(|stored| is_untried && stored.server != url) {
+        if let Some(stored) =
+            self.store.ledger.plan.as_mut().filter(|stored| is_untried && stored.server != url)
+        {
             // A doubt must name the server that it is on.
             (stored.server, stored.statement) = (url.to_owned(), plan.statement.clone());
             self.store.save(Durability::Synced)?;
@@ -130,7 +149,9 @@ impl Work {
             Step::Look => self.look(context, plan, attempt)?,
             Step::Send => return self.send(context, plan, attempt, &absent),
             Step::Screen { from } => self.screen(context, plan, attempt, &absent.within(from..u64::MAX))?,
-            Step::RenewToken if !self.store.ledger.is_blind => self.renew_token(context, plan, attempt, &absent)?,
+            Step::RenewToken if !self.store.ledger.is_blind => {
+                self.renew_token(context, plan, attempt, &absent)?
+            }
             Step::RenewToken => self.finish(context, plan, attempt)?,
             Step::GoBlind => self.go_blind(context, plan, attempt, &absent)?,
             Step::Finish => {
@@ -149,7 +170,12 @@ impl Work {
         let after = (attempt.tries.landed == Landed::Unknown).then_some(plan.token);
         let mut present = look::present(server, &plan.statement, &attempt.batch, &owed, after)?;
         if attempt.tries.is_confirmed {
-            present.add_all(&look::past_ttl(server, context.table()?, &attempt.batch, &owed.without(&present))?);
+            present.add_all(&look::past_ttl(
+                server,
+                context.table()?,
+                &attempt.batch,
+                &owed.without(&present),
+            )?);
         } else {
             attempt.was_there |= !present.is_empty();
         }
@@ -160,9 +186,17 @@ impl Work {
         Ok(())
     }
 
-    fn send(&mut self, context: &mut Context, plan: &Plan, attempt: &mut Attempt, keys: &Keys) -> Result<Duration, Trouble> {
+    fn send(
+        &mut self,
+        context: &mut Context,
+        plan: &Plan,
+        attempt: &mut Attempt,
+        keys: &Keys,
+    ) -> Result<Duration, Trouble> {
         let fingerprint = context.table()?.fingerprint;
-        if let Some((until, _)) = attempt.hold.filter(|(until, then)| *until > context.clock.now() && *then == fingerprint) {
+        if let Some((until, _)) =
+            attempt.hold.filter(|(until, then)| *until > context.clock.now() && *then == fingerprint)
+        {
             return Ok(context.clock.until(until));
         }
         let block = match attempt.block.take().filter(|block| block.rows as u64 == keys.count()) {
@@ -172,14 +206,22 @@ impl Work {
         let (rows, bytes) = (keys.count(), block.len() as u64);
         let next = self.backlog_from(spool_wal::Offset(plan.extent.keys.end), &context.rules);
         let limit = context.pace.limit();
-        let wants_next = plan.purpose == Purpose::Backlog && next.keys.end - next.keys.start >= limit.rows.min(rows * 2);
+        let wants_next =
+            plan.purpose == Purpose::Backlog && next.keys.end - next.keys.start >= limit.rows.min(rows * 2);
         let (prepared, loader) = (&mut self.prepared, &mut context.loader);
         let mut prepare_next = || {
             // Whatever goes wrong here goes wrong again when the batch is planned, and is dealt with there.
-            if wants_next && prepared.is_none() && rows * 2 >= limit.rows.min(limit.bytes * rows / bytes.max(1)) {
+            if wants_next
+                && prepared.is_none()
+                && rows * 2 >= limit.rows.min(limit.bytes * rows / bytes.max(1))
+            {
                 *prepared = loader.load(&next, Some(limit)).ok().and_then(|batch| {
                     let block = batch.block(&batch.wanted(), &plan.statement).ok()?;
-                    batch.gaps.is_empty().then(|| Prepared { batch, fields: plan.statement.fields.clone(), block })
+                    batch.gaps.is_empty().then(|| Prepared {
+                        batch,
+                        fields: plan.statement.fields.clone(),
+                        block,
+                    })
                 });
             }
         };
@@ -197,7 +239,8 @@ impl Work {
             context.observer.observe(Event::Inserted { rows, wire_bytes: bytes, took });
             context.report(&Condition::of(State::Flowing));
             attempt.tries.is_confirmed = true;
-            attempt.tries.owes_look = attempt.tries.landed != Landed::Nothing || self.is_wary || attempt.renewed_rows > 0;
+            attempt.tries.owes_look =
+                attempt.tries.landed != Landed::Nothing || self.is_wary || attempt.renewed_rows > 0;
             if !attempt.tries.owes_look {
                 self.finish(context, plan, attempt)?;
             }
@@ -211,7 +254,9 @@ impl Work {
         attempt.refusal = (!matches!(error.class, Class::Transient | Class::Strained)).then(|| error.clone());
         let wait = match error.class {
             // Each try of a failing view stores the rows again, so tries become rare.
-            Class::Operator if is_unguarded && may_have_landed => Duration::from_secs(1 << attempt.failures.min(12)),
+            Class::Operator if is_unguarded && may_have_landed => {
+                Duration::from_secs(1 << attempt.failures.min(12))
+            }
             _ => backoff(3 * (attempt.failures - 1), LONGEST_UPLOAD_WAIT, &mut context.random),
         };
         attempt.hold = Some((context.clock.now() + wait, fingerprint));
@@ -219,7 +264,15 @@ impl Work {
         Ok(Duration::ZERO)
     }
 
-    fn after_failure(&mut self, context: &mut Context, plan: &Plan, attempt: &mut Attempt, keys: &Keys, error: Error, bytes: u64) -> Result<(), Trouble> {
+    fn after_failure(
+        &mut self,
+        context: &mut Context,
+        plan: &Plan,
+        attempt: &mut Attempt,
+        keys: &Keys,
+        error: Error,
+        bytes: u64,
+    ) -> Result<(), Trouble> {
         match error.class {
             Class::Row => {
                 context.observer.observe(Event::Failed(Failure::Row));
@@ -239,7 +292,8 @@ impl Work {
             Class::Strained => {
                 attempt.cuts += 1;
                 context.pace.strained(bytes);
-                let is_safe = !plan.statement.feeds_views && look::can_tell_fate(&plan.statement, Sent::with(plan.statement.by_identity));
+                let is_safe = !plan.statement.feeds_views
+                    && look::can_tell_fate(&plan.statement, Sent::with(plan.statement.by_identity));
                 let patience = if is_safe { CUTS_BEFORE_SHRINKING.0 } else { CUTS_BEFORE_SHRINKING.1 };
                 if attempt.cuts >= patience && keys.count() > 1 && context.pace.would_shrink(bytes) {
                     self.replace(context, plan, attempt)?;
@@ -251,14 +305,25 @@ impl Work {
     }
 
     /// Dry-runs the first of `keys`, and buries the guilty. Inserts would not do: a failed one may commit rows.
-    fn screen(&mut self, context: &Context, plan: &Plan, attempt: &mut Attempt, keys: &Keys) -> Result<(), Trouble> {
+    fn screen(
+        &mut self,
+        context: &Context,
+        plan: &Plan,
+        attempt: &mut Attempt,
+        keys: &Keys,
+    ) -> Result<(), Trouble> {
         if keys.is_empty() {
             attempt.tries.screen_from = None;
             return match attempt.refusal.clone().filter(|_| attempt.guilty_rows == 0) {
                 Some(refusal) => Err(Trouble::ClickHouse(Error {
                     class: Class::Operator,
-                    message: format!("ClickHouse refuses a batch in which no row is at fault: {}", refusal.message),
-                    fix: Some("Mend the table, or move the batch to the dead letters with `spool skip`.".into()),
+                    message: format!(
+                        "ClickHouse refuses a batch in which no row is at fault: {}",
+                        refusal.message
+                    ),
+                    fix: Some(
+                        "Mend the table, or move the batch to the dead letters with `spool skip`.".into(),
+                    ),
                     ..refusal
                 })),
                 None => Ok(()),
@@ -292,8 +357,17 @@ impl Work {
         Ok(outcome?)
     }
 
-    fn renew_token(&mut self, context: &mut Context, plan: &mut Plan, attempt: &mut Attempt, absent: &Keys) -> Result<(), Trouble> {
-        context.remark(&format!("ClickHouse confirmed {} rows that it does not have: sending them under a new token", absent.count()));
+    fn renew_token(
+        &mut self,
+        context: &mut Context,
+        plan: &mut Plan,
+        attempt: &mut Attempt,
+        absent: &Keys,
+    ) -> Result<(), Trouble> {
+        context.remark(&format!(
+            "ClickHouse confirmed {} rows that it does not have: sending them under a new token",
+            absent.count()
+        ));
         plan.token = context.new_token();
         self.store.ledger.plan = Some(plan.clone());
         self.store.save(Durability::Synced)?;
@@ -301,7 +375,13 @@ impl Work {
         Ok(())
     }
 
-    fn go_blind(&mut self, context: &mut Context, plan: &mut Plan, attempt: &mut Attempt, absent: &Keys) -> Result<(), Trouble> {
+    fn go_blind(
+        &mut self,
+        context: &mut Context,
+        plan: &mut Plan,
+        attempt: &mut Attempt,
+        absent: &Keys,
+    ) -> Result<(), Trouble> {
         // A crash between the insert and the look would explain it too.
         context.link.pulse(&context.clock, Duration::ZERO)?;
         if context.link.news() != News::None {
@@ -320,7 +400,8 @@ impl Work {
 
     /// Gives the plan's rows a new token, the table as it is now, and a batch within today's limits.
     fn replace(&mut self, context: &mut Context, plan: &Plan, attempt: &Attempt) -> Result<(), Trouble> {
-        let (server, statement, owed) = (context.link.server(), context.table()?.statement.clone(), attempt.owed(plan));
+        let (server, statement, owed) =
+            (context.link.server(), context.table()?.statement.clone(), attempt.owed(plan));
         let fate = match attempt.tried_at_all(plan) {
             None => Fate::default(),
             Some(_) if statement.feeds_views => Fate::unknown(&owed),

@@ -26,7 +26,9 @@ impl Keys {
         }
         let from = self.0.partition_point(|known| known.end < run.start);
         let to = self.0.partition_point(|known| known.start <= run.end);
-        let merged = self.0[from..to].iter().fold(run, |all, known| all.start.min(known.start)..all.end.max(known.end));
+        let merged = self.0[from..to]
+            .iter()
+            .fold(run, |all, known| all.start.min(known.start)..all.end.max(known.end));
         self.0.splice(from..to, [merged]);
     }
 
@@ -48,7 +50,8 @@ impl Keys {
     }
 
     pub fn within(&self, run: Range<u64>) -> Self {
-        let clipped = self.overlapping(&run).iter().map(|known| known.start.max(run.start)..known.end.min(run.end));
+        let clipped =
+            self.overlapping(&run).iter().map(|known| known.start.max(run.start)..known.end.min(run.end));
         Self(clipped.filter(|run| !run.is_empty()).collect())
     }
 
@@ -90,7 +93,10 @@ impl FromIterator<u64> for Keys {
 impl From<Keys> for Vec<(u64, u64)> {
     fn from(keys: Keys) -> Self {
         let mut end = 0;
-        keys.0.iter().map(|run| (run.start - std::mem::replace(&mut end, run.end), run.end - run.start)).collect()
+        keys.0
+            .iter()
+            .map(|run| (run.start - std::mem::replace(&mut end, run.end), run.end - run.start))
+            .collect()
     }
 }
 

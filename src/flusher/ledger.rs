@@ -21,6 +21,8 @@ pub struct Ledger {
     /// ClickHouse has run on long enough to be believed about every row before this.
     pub settled: Mark,
     pub plan: Option<Plan>,
+    /// ClickHouse refuses the plan's batch, and waiting will not help. Only then may it be skipped.
+    pub is_paused_on_plan: bool,
     /// Damaged ranges that wait for the stream, oldest first.
     pub holes: Vec<Hole>,
     /// What `drop_oldest` has dropped beyond `delivered`, behind a plan that it must not touch.
@@ -133,11 +135,19 @@ impl Ledger {
     /// For a checkpoint that is missing or unreadable: all that the logs hold is waiting.
     pub fn starting_at(log_start: Offset, dead_start: Offset) -> Self {
         let dead = DeadMarks { delivered: dead_start, settled: dead_start, ..DeadMarks::default() };
-        Self { delivered: log_start, settled: Mark { offset: log_start, ..Mark::default() }, dead, ..Self::default() }
+        Self {
+            delivered: log_start,
+            settled: Mark { offset: log_start, ..Mark::default() },
+            dead,
+            ..Self::default()
+        }
     }
 
     pub fn delivered_mark(&self) -> Mark {
-        Mark { offset: self.delivered, after: self.trail.last().map(|stretch| stretch.last).unwrap_or_default() }
+        Mark {
+            offset: self.delivered,
+            after: self.trail.last().map(|stretch| stretch.last).unwrap_or_default(),
+        }
     }
 
     /// Moves the delivered mark over `stretch`, which must begin there.
@@ -178,13 +188,19 @@ impl Ledger {
     }
 
     pub fn damaged_rows(&self) -> u64 {
-        self.holes.iter().map(|hole| hole.rows).sum::<u64>().saturating_sub(self.set_aside_rows(Purpose::Restore))
+        self.holes
+            .iter()
+            .map(|hole| hole.rows)
+            .sum::<u64>()
+            .saturating_sub(self.set_aside_rows(Purpose::Restore))
     }
 
     /// For a log that ends at `end`.
     pub fn backlog_rows(&self, end: Offset) -> u64 {
-        let dropped: u64 = self.dropped.iter().map(|stretch| stretch.offsets.end - stretch.offsets.start).sum();
-        (end - self.delivered).saturating_sub(dropped + self.set_aside_rows(Purpose::Backlog)) + self.damaged_rows()
+        let dropped: u64 =
+            self.dropped.iter().map(|stretch| stretch.offsets.end - stretch.offsets.start).sum();
+        (end - self.delivered).saturating_sub(dropped + self.set_aside_rows(Purpose::Backlog))
+            + self.damaged_rows()
     }
 
     pub fn dead_rows(&self) -> u64 {
@@ -205,6 +221,8 @@ impl Ledger {
     }
 
     pub fn level(&self) -> Option<Level> {
-        self.table.as_ref().map(|table| if self.is_blind { table.level.min(Level::Deduplicated) } else { table.level })
+        self.table
+            .as_ref()
+            .map(|table| if self.is_blind { table.level.min(Level::Deduplicated) } else { table.level })
     }
 }

@@ -106,7 +106,8 @@ fn compare(before: &Beat, now: &Beat) -> News {
     let at_least = now.asked.saturating_duration_since(before.answered).as_secs_f64();
     let at_most = now.answered.saturating_duration_since(before.asked).as_secs_f64();
     // Behind a load balancer, another host's uptime says nothing of this one's.
-    let earlier_uptime = if before.pulse.host == now.pulse.host { before.pulse.uptime_seconds as f64 } else { 0.0 };
+    let earlier_uptime =
+        if before.pulse.host == now.pulse.host { before.pulse.uptime_seconds as f64 } else { 0.0 };
     let uptime = now.pulse.uptime_seconds as f64;
     if before.server != now.server || uptime + 1.0 < earlier_uptime + at_least * 0.99 {
         News::Restarted

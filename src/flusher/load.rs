@@ -40,7 +40,12 @@ struct Cursor {
 
 impl Loader {
     pub fn new(log: Reader, dead: Reader, connector: Option<Connector>) -> Self {
-        Self { log: Cursor { reader: log, last: None }, dead: Cursor { reader: dead, last: None }, connector, link: None }
+        Self {
+            log: Cursor { reader: log, last: None },
+            dead: Cursor { reader: dead, last: None },
+            connector,
+            link: None,
+        }
     }
 
     pub fn has_stream(&self) -> bool {
@@ -71,7 +76,9 @@ impl Loader {
                 let mut link = match (self.link.take(), &self.connector) {
                     (Some(link), _) => link,
                     (None, Some(connect)) => connect()?,
-                    (None, None) => return Err(jetstream::Error::passing("these rows can only come from NATS").into()),
+                    (None, None) => {
+                        return Err(jetstream::Error::passing("these rows can only come from NATS").into());
+                    }
                 };
                 let batch = fetch(&mut *link, source, (*left, *right), extent.keys.clone(), limit)?;
                 self.link = Some(link);
@@ -86,7 +93,8 @@ impl Loader {
 impl Cursor {
     fn load(&mut self, keys: Range<u64>, limit: Option<Limit>) -> spool_wal::Result<Batch> {
         let mut batch = Batch { range: keys.start..keys.start, ..Batch::default() };
-        let mut last = self.last.take().filter(|last| (last.keys().start..=last.keys().end).contains(&keys.start));
+        let mut last =
+            self.last.take().filter(|last| (last.keys().start..=last.keys().end).contains(&keys.start));
         match last {
             Some(_) => self.reader.refresh(),
             None => self.reader.seek(Offset(keys.start))?,
@@ -154,23 +162,30 @@ fn fetch(
         return Ok(batch);
     }
     let Some(stream) = link.stream(&source.stream)? else { return Ok(batch) };
-    let witnesses = link.messages(&source.stream, &[left.sequence.max(Sequence(1)), right.sequence.max(Sequence(1))])?;
+    let witnesses =
+        link.messages(&source.stream, &[left.sequence.max(Sequence(1)), right.sequence.max(Sequence(1))])?;
     let found = |index: usize| witnesses.get(index).and_then(Option::as_ref).map(|message| message.identity);
     let is_same_stream = found(1) == Some(right) && left.sequence <= right.sequence;
     // With less than that, a message must be of the right time too. A left side of 0 is not known.
     let is_left_denied = found(0).is_some_and(|identity| identity != left) && left.sequence <= right.sequence;
-    let is_right_denied = found(1).is_some_and(|identity| identity != right) || right.sequence > stream.state.last_seq;
+    let is_right_denied =
+        found(1).is_some_and(|identity| identity != right) || right.sequence > stream.state.last_seq;
     if !is_same_stream && if left.timestamp_ns == 0 { is_right_denied } else { is_left_denied } {
         return Ok(batch);
     }
     let earliest_ns = left.timestamp_ns.saturating_add((left.sequence > right.sequence).into());
-    let is_ours = |message: &Identity| is_same_stream || (earliest_ns..=right.timestamp_ns).contains(&message.timestamp_ns);
+    let is_ours = |message: &Identity| {
+        is_same_stream || (earliest_ns..=right.timestamp_ns).contains(&message.timestamp_ns)
+    };
 
-    let (start, end) = (keys.start.max(stream.state.first_seq.0).max(1), keys.end.min(stream.state.last_seq.0 + 1));
+    let (start, end) =
+        (keys.start.max(stream.state.first_seq.0).max(1), keys.end.min(stream.state.last_seq.0 + 1));
     let (mut group, mut at) = (Group::default(), start);
     while at < end {
-        let room = limit.map_or(FETCH_AT_ONCE, |limit| limit.rows.saturating_sub(group.len() as u64).min(FETCH_AT_ONCE));
-        let is_full = |limit: Limit| group.raw_bytes() as u64 >= limit.bytes || at - start >= MAX_FETCHED_SEQUENCES;
+        let room = limit
+            .map_or(FETCH_AT_ONCE, |limit| limit.rows.saturating_sub(group.len() as u64).min(FETCH_AT_ONCE));
+        let is_full =
+            |limit: Limit| group.raw_bytes() as u64 >= limit.bytes || at - start >= MAX_FETCHED_SEQUENCES;
         if at > start && (room == 0 || limit.is_some_and(is_full)) {
             batch.range.end = at;
             break;
@@ -178,7 +193,9 @@ fn fetch(
         let sequences: Vec<_> = (at..end.min(at + room.max(1))).map(Sequence).collect();
         for (message, sequence) in link.messages(&source.stream, &sequences)?.iter().zip(&sequences) {
             let message = message.as_ref().filter(|message| message.identity.sequence == *sequence);
-            if let Some(message) = message.filter(|message| is_ours(&message.identity) && source.takes(message.subject.as_bytes())) {
+            if let Some(message) = message
+                .filter(|message| is_ours(&message.identity) && source.takes(message.subject.as_bytes()))
+            {
                 group.push(&message.record());
                 batch.loaded.add(sequence.0);
             }
@@ -187,7 +204,12 @@ fn fetch(
     }
     if !group.is_empty() {
         let frame = Frame::pack(&group, &[], &Tail::default())?;
-        batch.parts.push(Part { frame, source: Arc::new(source.clone()), is_by_sequence: true, unpacked: None });
+        batch.parts.push(Part {
+            frame,
+            source: Arc::new(source.clone()),
+            is_by_sequence: true,
+            unpacked: None,
+        });
     }
     Ok(batch)
 }

@@ -12,11 +12,18 @@ pub const WINDOW_ROWS: usize = 2000;
 pub const WINDOW_BYTES: usize = 2 << 20;
 
 /// Those of `keys` whose identity is in the table.
-pub fn present(server: &dyn Server, statement: &Statement, batch: &Batch, keys: &Keys, after: Option<Token>) -> Result<Keys, Trouble> {
+pub fn present(
+    server: &dyn Server,
+    statement: &Statement,
+    batch: &Batch,
+    keys: &Keys,
+    after: Option<Token>,
+) -> Result<Keys, Trouble> {
     if keys.is_empty() {
         return Ok(Keys::default());
     }
-    let (keys, identities): (Vec<_>, Vec<_>) = batch.collect(keys, false, |key, row| (key, row.record.identity))?.into_iter().unzip();
+    let (keys, identities): (Vec<_>, Vec<_>) =
+        batch.collect(keys, false, |key, row| (key, row.record.identity))?.into_iter().unzip();
     let copies = server.count_identities(statement, &identities, after)?;
     Ok(keys.into_iter().zip(copies).filter(|(_, copies)| *copies > 0).map(|(key, _)| key).collect())
 }
@@ -27,7 +34,12 @@ pub fn past_ttl(server: &dyn Server, table: &Table, batch: &Batch, keys: &Keys) 
     while !rest.is_empty() {
         let window = batch.window(&rest, 10 * WINDOW_ROWS, WINDOW_BYTES)?;
         let verdicts = server.past_ttl(table, &window.rows())?;
-        window.keys.iter().zip(verdicts).filter(|(_, is_past)| *is_past).for_each(|(key, _)| expired.add(*key));
+        window
+            .keys
+            .iter()
+            .zip(verdicts)
+            .filter(|(_, is_past)| *is_past)
+            .for_each(|(key, _)| expired.add(*key));
         rest = rest.within(window.end()..u64::MAX);
     }
     Ok(expired)
@@ -53,7 +65,14 @@ pub fn can_tell_fate(statement: &Statement, sent: Sent) -> bool {
     sent == Sent::WithIdentity && statement.by_identity || statement.payload_column.is_some()
 }
 
-pub fn fate(server: &dyn Server, statement: &Statement, batch: &Batch, keys: &Keys, sent: Sent, after: Option<Token>) -> Result<Fate, Trouble> {
+pub fn fate(
+    server: &dyn Server,
+    statement: &Statement,
+    batch: &Batch,
+    keys: &Keys,
+    sent: Sent,
+    after: Option<Token>,
+) -> Result<Fate, Trouble> {
     if keys.is_empty() || !can_tell_fate(statement, sent) {
         return Ok(Fate::unknown(keys));
     }
@@ -71,7 +90,8 @@ pub fn fate(server: &dyn Server, statement: &Statement, batch: &Batch, keys: &Ke
     Ok(if copies == expected {
         Fate { found: keys.clone(), is_unsure: true, ..Fate::default() }
     } else {
-        let seen = copies.iter().zip(&expected).map(|(copies, expected)| u64::from(*copies.min(expected))).sum();
+        let seen =
+            copies.iter().zip(&expected).map(|(copies, expected)| u64::from(*copies.min(expected))).sum();
         Fate { possibly_doubled_rows: seen, ..Fate::default() }
     })
 }

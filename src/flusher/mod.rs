@@ -13,6 +13,7 @@
 
 mod advance;
 mod batch;
+mod causes;
 mod dead;
 mod deliver;
 mod keys;
@@ -36,6 +37,7 @@ use std::time::{Duration, Instant};
 
 use spool_wal::{Disk, Limits};
 
+pub use causes::{Cause, cause_kind};
 pub use dead::Letter;
 pub use ledger::Ledger;
 pub use load::Limit;
@@ -234,8 +236,13 @@ impl Flusher {
             Trouble::ClickHouse(error) => {
                 context.link.shake(true);
                 match error.class {
-                    Class::Transient | Class::Strained => (Condition::because(State::CutOff, error), Failure::Transient),
-                    _ => (Condition { fix: error.fix.clone(), ..Condition::because(State::Paused, error) }, Failure::Operator),
+                    Class::Transient | Class::Strained => {
+                        (Condition::because(State::CutOff, error), Failure::Transient)
+                    }
+                    _ => (
+                        Condition { fix: error.fix.clone(), ..Condition::because(State::Paused, error) },
+                        Failure::Operator,
+                    ),
                 }
             }
             Trouble::Nats(error) => (error.condition(), Failure::Nats),
@@ -243,11 +250,14 @@ impl Flusher {
                 self.work = None;
                 (Condition { state: State::Paused, ..Condition::of_disk(error) }, Failure::Disk)
             }
-            Trouble::Rows(error) => (Condition::paused(error, "Keep a copy of the spool, and report this."), Failure::Disk),
+            Trouble::Rows(error) => {
+                (Condition::paused(error, "Keep a copy of the spool, and report this."), Failure::Disk)
+            }
         };
         context.observer.observe(Event::Failed(failure));
         context.report(&condition);
-        let longest = if condition.state == State::Paused { 2 * LONGEST_PROBE_WAIT } else { LONGEST_PROBE_WAIT };
+        let longest =
+            if condition.state == State::Paused { 2 * LONGEST_PROBE_WAIT } else { LONGEST_PROBE_WAIT };
         let wait = backoff(self.failures, longest, &mut context.random);
         self.failures += 1;
         self.next_try = context.clock.now() + wait;
@@ -287,7 +297,8 @@ impl Context {
 impl Work {
     fn open(context: &mut Context) -> Result<Self, Trouble> {
         let Context { disk, settings, handoff, observer, .. } = &*context;
-        let store = Store::open(disk, &settings.dir, handoff.log.clone(), settings.dead_limits, observer.clone())?;
+        let store =
+            Store::open(disk, &settings.dir, handoff.log.clone(), settings.dead_limits, observer.clone())?;
         Ok(Self {
             store,
             attempt: None,
@@ -301,7 +312,11 @@ impl Work {
     }
 
     /// While the stream is away, what needs it waits and all else goes on.
-    fn unless_stream_is_away<T>(&mut self, context: &Context, result: Result<T, Trouble>) -> Result<Option<T>, Trouble> {
+    fn unless_stream_is_away<T>(
+        &mut self,
+        context: &Context,
+        result: Result<T, Trouble>,
+    ) -> Result<Option<T>, Trouble> {
         match result {
             Err(Trouble::Nats(_)) => {
                 self.next_stream_try = context.clock.now() + STREAM_RETRY;

@@ -32,7 +32,10 @@ impl Pace {
     pub fn succeeded(&mut self, bytes: u64, took: Duration) {
         let growth = (AIM.as_secs_f64() / took.as_secs_f64().max(0.001)).min(32.0);
         self.bytes = self.bytes.max((bytes as f64 * growth) as u64).min(self.most.bytes);
-        self.ceiling = self.ceiling.map(|(ceiling, good)| (ceiling, good + 1)).filter(|(_, good)| *good < FORGET_CEILING_AFTER);
+        self.ceiling = self
+            .ceiling
+            .map(|(ceiling, good)| (ceiling, good + 1))
+            .filter(|(_, good)| *good < FORGET_CEILING_AFTER);
     }
 
     /// The upload was cut, stalled or ran out of memory.

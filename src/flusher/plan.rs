@@ -25,7 +25,11 @@ pub enum Origin {
     DeadLetters,
     /// For rows that the log no longer has. The two identities are messages of ours at or just beyond
     /// either end, by which we know that the stream is still the one that we read.
-    Stream { source: Source, left: Identity, right: Identity },
+    Stream {
+        source: Source,
+        left: Identity,
+        right: Identity,
+    },
 }
 
 /// The `drop` rules as JSON. Rows keep the rules under which they were first planned.
@@ -96,7 +100,9 @@ pub struct Tries {
 pub enum Step {
     Look,
     Send,
-    Screen { from: u64 },
+    Screen {
+        from: u64,
+    },
     /// The token is spent and rows are missing: ClickHouse remembers a try whose rows it has lost.
     RenewToken,
     /// Rows that were just stored under a fresh token cannot be seen, so looking proves nothing here.

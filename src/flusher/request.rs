@@ -30,7 +30,12 @@ pub enum Request {
 }
 
 impl Work {
-    pub(super) fn serve(&mut self, context: &mut Context, id: u64, request: &Request) -> Result<bool, Trouble> {
+    pub(super) fn serve(
+        &mut self,
+        context: &mut Context,
+        id: u64,
+        request: &Request,
+    ) -> Result<bool, Trouble> {
         let ledger = &mut self.store.ledger;
         match request {
             Request::RetryDead { until } => {
@@ -45,7 +50,9 @@ impl Work {
             }
             Request::DropDead { .. } if ledger.plan_for(Purpose::Retry).is_some() => return Ok(false),
             Request::DropDead { until } => self.store.discard_dead(*until, LossCause::DeadLettersDropped)?,
-            Request::Skip { token } if ledger.plan.as_ref().is_some_and(|plan| plan.token == *token) => self.skip(context)?,
+            Request::Skip { token } if ledger.plan.as_ref().is_some_and(|plan| plan.token == *token) => {
+                self.skip(context)?
+            }
             Request::Skip { .. } => {}
             Request::Release { until } => self.release(context, *until)?,
             Request::Confirm { until } => {
@@ -79,7 +86,8 @@ impl Work {
         let words = attempt.refusal.as_ref().map_or("no reason is known", |refusal| &refusal.message);
         let cause = format!("skipped by an operator: {words}");
         while let Some(plan) = self.store.ledger.plan.clone() {
-            let window = attempt.batch.window(&attempt.absent(&plan), WINDOW_ROWS, self.store.burial_bytes())?;
+            let window =
+                attempt.batch.window(&attempt.absent(&plan), WINDOW_ROWS, self.store.burial_bytes())?;
             if window.keys.is_empty() {
                 return self.finish(context, &plan, &attempt);
             }
@@ -103,13 +111,25 @@ impl Work {
         ledger.holes.retain(|hole| hole.offsets.end > until);
         while self.store.ledger.delivered < until {
             let mut extent = self.backlog_from(self.store.ledger.delivered, &Default::default());
-            extent = Extent { origin: Origin::Log, keys: extent.keys.start..extent.keys.end.min(until.0), ..extent };
-            let batch = context.loader.load(&extent, Some(Limit { rows: u64::MAX, ..context.settings.batch }))?;
+            extent = Extent {
+                origin: Origin::Log,
+                keys: extent.keys.start..extent.keys.end.min(until.0),
+                ..extent
+            };
+            let batch =
+                context.loader.load(&extent, Some(Limit { rows: u64::MAX, ..context.settings.batch }))?;
             for part in &batch.parts {
                 let (keys, first, last) = part.ends(&batch.range)?;
                 let (offsets, source) = (Offset(keys.start)..Offset(keys.end), (*part.source).clone());
                 // How the copy sent them is not known. `verify` falls back on payloads if the table has no identity.
-                self.store.ledger.pass(Stretch { offsets, source, first, last, rules: context.rules.clone(), sent: Sent::WithIdentity });
+                self.store.ledger.pass(Stretch {
+                    offsets,
+                    source,
+                    first,
+                    last,
+                    rules: context.rules.clone(),
+                    sent: Sent::WithIdentity,
+                });
             }
             self.store.ledger.delivered = Offset(batch.range.end);
             self.store.ledger.pass_dropped();

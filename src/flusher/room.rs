@@ -30,7 +30,9 @@ impl Work {
             let oldest_end = log.first_end(Offset(0)).filter(|end| *end <= self.store.ledger.delivered);
             match oldest_end {
                 Some(end) => self.store.remove(&log, Offset(0)..end)?,
-                None if is_starved && context.settings.on_full == OnFull::DropOldest => self.drop_oldest(context)?,
+                None if is_starved && context.settings.on_full == OnFull::DropOldest => {
+                    self.drop_oldest(context)?
+                }
                 None => {}
             }
         }
@@ -41,8 +43,10 @@ impl Work {
     fn drop_oldest(&mut self, context: &mut Context) -> Result<(), Trouble> {
         let (log, ledger) = (self.store.log.clone(), &self.store.ledger);
         let planned_end = ledger.plan_for(Purpose::Backlog).map(|plan| Offset(plan.extent.keys.end));
-        let start = ledger.dropped.last().map(|last| last.offsets.end).or(planned_end).unwrap_or(ledger.delivered);
-        let first_segment = planned_end.or(ledger.dropped.first().map(|first| first.offsets.start)).unwrap_or_default();
+        let start =
+            ledger.dropped.last().map(|last| last.offsets.end).or(planned_end).unwrap_or(ledger.delivered);
+        let first_segment =
+            planned_end.or(ledger.dropped.first().map(|first| first.offsets.start)).unwrap_or_default();
         let Some(end) = log.first_end(first_segment) else { return Ok(()) };
         if start < end {
             let stretch = dropped_stretch(context.loader.log_reader(), start..end)?;
@@ -50,7 +54,9 @@ impl Work {
             self.store.lose(Loss { cause: LossCause::DropOldest, rows: end - start, stream, first, last });
             let ledger = &mut self.store.ledger;
             match ledger.dropped.last_mut() {
-                Some(before) if before.offsets.end == start => (before.offsets.end, before.last) = (end, last),
+                Some(before) if before.offsets.end == start => {
+                    (before.offsets.end, before.last) = (end, last)
+                }
                 _ => ledger.dropped.push(stretch),
             }
             if planned_end.is_none() {
@@ -63,9 +69,13 @@ impl Work {
 }
 
 /// Names the messages at `offsets`, as far as their frames are readable.
-fn dropped_stretch(reader: &mut spool_wal::Reader, offsets: std::ops::Range<Offset>) -> spool_wal::Result<Stretch> {
+fn dropped_stretch(
+    reader: &mut spool_wal::Reader,
+    offsets: std::ops::Range<Offset>,
+) -> spool_wal::Result<Stretch> {
     let (source, first, last) = (Source::default(), Identity::default(), Identity::default());
-    let mut stretch = Stretch { offsets: offsets.clone(), source, first, last, rules: Rules::default(), sent: Sent::Never };
+    let mut stretch =
+        Stretch { offsets: offsets.clone(), source, first, last, rules: Rules::default(), sent: Sent::Never };
     reader.seek(offsets.start)?;
     let mut first = None;
     while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start < offsets.end) {

@@ -51,13 +51,17 @@ impl Work {
         if rows == 0 {
             return IDLE_WAIT;
         }
-        let wait = context.handoff.arrival(start).map_or(Duration::ZERO, |arrived| context.clock.until(arrived + interval));
+        let wait = context
+            .handoff
+            .arrival(start)
+            .map_or(Duration::ZERO, |arrived| context.clock.until(arrived + interval));
         if wait.is_zero() || rows >= context.pace.limit().rows || self.is_short_of_room() {
             return Duration::ZERO;
         }
         // The tail of a burst does not wait, but bursts cannot make more than one small insert an interval.
         let burst_end = context.handoff.burst_end();
-        let may_hurry = |(at, end): (std::time::Instant, Offset)| end == burst_end || context.clock.since(at) >= interval;
+        let may_hurry =
+            |(at, end): (std::time::Instant, Offset)| end == burst_end || context.clock.since(at) >= interval;
         if start < burst_end && self.last_hurry.is_none_or(may_hurry) {
             self.last_hurry = Some((context.clock.now(), burst_end));
             return Duration::ZERO;
@@ -115,16 +119,25 @@ impl Work {
         let ledger = &self.store.ledger;
         let tail = self.store.log.tail().unwrap_or_else(|| ledger.tail.clone());
         let tail_source = Source::decode(&tail.source);
-        let dropped = ledger.dropped.iter().find(|next| (gap.keys.start + 1..=gap.keys.end).contains(&next.offsets.start.0));
+        let dropped = ledger
+            .dropped
+            .iter()
+            .find(|next| (gap.keys.start + 1..=gap.keys.end).contains(&next.offsets.start.0));
         let (end, right) = match (dropped, &gap.next) {
-            (Some(next), _) => (next.offsets.start, Side { identity: next.first, source: &next.source, is_inside: false }),
+            (Some(next), _) => {
+                (next.offsets.start, Side { identity: next.first, source: &next.source, is_inside: false })
+            }
             (None, Some((identity, source))) if gap.keys.end <= tail.end.0 => {
                 (Offset(gap.keys.end), Side { identity: *identity, source, is_inside: false })
             }
             _ => (tail.end, Side { identity: tail.last, source: &tail_source, is_inside: true }),
         };
         let offsets = Offset(gap.keys.start)..end;
-        let delivered = ledger.trail.last().map(|last| Side { identity: last.last, source: &last.source, is_inside: false });
+        let delivered = ledger.trail.last().map(|last| Side {
+            identity: last.last,
+            source: &last.source,
+            is_inside: false,
+        });
         let left = left.or(delivered);
         let (origin, keys) = locate(&(offsets.start.0..offsets.end.0), left, right);
 
@@ -139,7 +152,10 @@ impl Work {
             first: at(keys.start, None),
             last: at(keys.end.saturating_sub(1), Some(right)),
             rules: rules.clone(),
-            sent: Sent::with(ledger.table.as_ref().is_some_and(|table| table.by_identity) && tried != Some(Sent::WithoutIdentity)),
+            sent: Sent::with(
+                ledger.table.as_ref().is_some_and(|table| table.by_identity)
+                    && tried != Some(Sent::WithoutIdentity),
+            ),
         };
         let rows = (offsets.end - offsets.start).saturating_sub(accounted);
         context.remark(&format!(
@@ -158,15 +174,24 @@ impl Work {
         let hole = self.store.ledger.holes.remove(0);
         if let (1.., Origin::Stream { source, left, right }) = (hole.rows, hole.extent.origin) {
             let first = if left.sequence < right.sequence { left } else { Identity::default() };
-            let inside = |side: Identity, sequence| if side.sequence == sequence { side } else { Identity { sequence, timestamp_ns: 0 } };
+            let inside = |side: Identity, sequence| {
+                if side.sequence == sequence { side } else { Identity { sequence, timestamp_ns: 0 } }
+            };
             let last = inside(right, Sequence(hole.extent.keys.end.saturating_sub(1)));
             let first = inside(first, (first.sequence + 1).max(source.start).min(last.sequence));
-            self.store.lose(Loss { cause: LossCause::Damage, rows: hole.rows, stream: source.stream, first, last });
+            self.store.lose(Loss {
+                cause: LossCause::Damage,
+                rows: hole.rows,
+                stream: source.stream,
+                first,
+                last,
+            });
         }
     }
 
     fn plan_restore(&mut self, context: &mut Context) -> Result<bool, Trouble> {
-        let Some(hole) = self.store.ledger.holes.first().filter(|_| self.may_try_stream(context)).cloned() else {
+        let Some(hole) = self.store.ledger.holes.first().filter(|_| self.may_try_stream(context)).cloned()
+        else {
             return Ok(false);
         };
         let loaded = context.loader.load(&hole.extent, Some(context.pace.limit()));
@@ -175,7 +200,14 @@ impl Work {
         let dead = self.store.left_out(&batch, &batch.wanted())?.surely;
         let statement = &context.table()?.statement;
         let mut fate = match hole.tried {
-            Some(sent) => look::fate(context.link.server(), statement, &batch, &batch.wanted().without(&dead), sent, None)?,
+            Some(sent) => look::fate(
+                context.link.server(),
+                statement,
+                &batch,
+                &batch.wanted().without(&dead),
+                sent,
+                None,
+            )?,
             None => Fate::default(),
         };
         fate.found.add_all(&dead);
@@ -198,7 +230,11 @@ impl Work {
         let mut fate = Fate::default();
         for sent in [Sent::WithIdentity, Sent::WithoutIdentity] {
             let mut tried = Keys::default();
-            for part in batch.parts.iter().filter(|part| Burial::of(&part.frame).is_some_and(|burial| burial.tried == Some(sent))) {
+            for part in batch
+                .parts
+                .iter()
+                .filter(|part| Burial::of(&part.frame).is_some_and(|burial| burial.tried == Some(sent)))
+            {
                 tried.add_all(&batch.loaded.within(part.keys()));
             }
             let more = look::fate(server, statement, &batch, &tried, sent, None)?;
@@ -210,7 +246,14 @@ impl Work {
     }
 
     /// Makes the plan for `batch`, the beginning of `extent`, and makes it durable.
-    pub(super) fn begin(&mut self, context: &mut Context, purpose: Purpose, extent: Extent, batch: Batch, fate: Fate) -> Result<(), Trouble> {
+    pub(super) fn begin(
+        &mut self,
+        context: &mut Context,
+        purpose: Purpose,
+        extent: Extent,
+        batch: Batch,
+        fate: Fate,
+    ) -> Result<(), Trouble> {
         let is_wary = self.is_wary || context.settings.always_look;
         let set_aside = match purpose {
             Purpose::Backlog if is_wary => self.store.left_out(&batch, &batch.wanted())?.surely,
@@ -219,7 +262,11 @@ impl Work {
         let plan = Plan {
             purpose,
             // A repair is planned whole. The others are planned a batch at a time, from their marks.
-            extent: if purpose == Purpose::Repair { extent } else { Extent { keys: batch.range.clone(), ..extent } },
+            extent: if purpose == Purpose::Repair {
+                extent
+            } else {
+                Extent { keys: batch.range.clone(), ..extent }
+            },
             cut: batch.range.end,
             set_aside,
             found: Keys::default(),
@@ -227,7 +274,7 @@ impl Work {
             statement: context.table()?.statement.clone(),
             token: context.new_token(),
         };
-        self.store.ledger.plan = Some(plan);
+        (self.store.ledger.plan, self.store.ledger.is_paused_on_plan) = (Some(plan), false);
         self.note_fate(&fate);
         self.store.save(Durability::Synced)?;
         self.attempt = Some(Attempt::new(batch, Tries::none(is_wary || purpose != Purpose::Backlog)));

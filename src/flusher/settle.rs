@@ -43,7 +43,13 @@ struct Wait {
 impl Settling {
     /// After a start, every unsettled row is in doubt.
     pub fn new(now: Instant) -> Self {
-        Self { waits: VecDeque::new(), is_in_doubt: true, survey: Survey::default(), has_met_server: false, last_sight_test: now }
+        Self {
+            waits: VecDeque::new(),
+            is_in_doubt: true,
+            survey: Survey::default(),
+            has_met_server: false,
+            last_sight_test: now,
+        }
     }
 
     pub fn doubt(&mut self) {
@@ -68,7 +74,8 @@ impl Settling {
             return;
         }
         // Deliveries that are close in time wait together, which bounds the list.
-        let opened = self.waits.pop_back_if(|last| now < last.opened + retain / 32).map_or(now, |last| last.opened);
+        let opened =
+            self.waits.pop_back_if(|last| now < last.opened + retain / 32).map_or(now, |last| last.opened);
         self.waits.push_back(Wait { opened, last_delivery: now, log, dead });
     }
 }
@@ -82,7 +89,9 @@ impl Work {
     pub(super) fn watch_server(&mut self, context: &mut Context) -> Result<(), Trouble> {
         let ledger = &self.store.ledger;
         let is_busy = ledger.plan.is_some() || ledger.delivered < self.store.end();
-        context.link.pulse(&context.clock, if is_busy || has_unsettled(ledger) { BUSY_PULSE } else { IDLE_PULSE })?;
+        context
+            .link
+            .pulse(&context.clock, if is_busy || has_unsettled(ledger) { BUSY_PULSE } else { IDLE_PULSE })?;
         if context.link.news() == News::Restarted {
             context.link.forget_table();
         }
@@ -95,7 +104,13 @@ impl Work {
         if ledger.plan.is_none() {
             self.adopt_table(context)?;
         }
-        if self.store.ledger.table.as_ref().is_some_and(|seen| context.link.table().is_some_and(|now| seen.home == now.statement.home)) {
+        if self
+            .store
+            .ledger
+            .table
+            .as_ref()
+            .is_some_and(|seen| context.link.table().is_some_and(|now| seen.home == now.statement.home))
+        {
             self.heed_news(context)?;
             self.settle(context)?;
         }
@@ -122,7 +137,10 @@ impl Work {
                 (ledger.settled, ledger.server_started_at) = (ledger.delivered_mark(), None);
                 self.settling.doubt();
                 self.is_wary = true;
-                context.remark(&format!("rows now go to another table than before, on {}", context.link.server().url()));
+                context.remark(&format!(
+                    "rows now go to another table than before, on {}",
+                    context.link.server().url()
+                ));
             }
             if before.home != statement.home || before.by_identity != statement.by_identity {
                 ledger.dead.settled = ledger.dead.delivered;
@@ -147,8 +165,15 @@ impl Work {
             let can_look = self.can_recheck(context)?;
             let ledger = &mut self.store.ledger;
             let settled = ledger.settled.offset;
-            let is_beyond_looking = |stretch: &&Stretch| stretch.sent == Sent::WithoutIdentity || !can_look && stretch.sent != Sent::Never;
-            let ranges: Vec<_> = ledger.trail.iter().filter(is_beyond_looking).map(|stretch| stretch.offsets.start.max(settled)..stretch.offsets.end).collect();
+            let is_beyond_looking = |stretch: &&Stretch| {
+                stretch.sent == Sent::WithoutIdentity || !can_look && stretch.sent != Sent::Never
+            };
+            let ranges: Vec<_> = ledger
+                .trail
+                .iter()
+                .filter(is_beyond_looking)
+                .map(|stretch| stretch.offsets.start.max(settled)..stretch.offsets.end)
+                .collect();
             let rows: u64 = ranges.iter().map(|range| range.end - range.start).sum();
             ranges.into_iter().for_each(|range| ledger.unconfirm(range));
             if rows > 0 {
@@ -169,15 +194,24 @@ impl Work {
 
     fn settle(&mut self, context: &Context) -> Result<(), Trouble> {
         let (settling, ledger) = (&mut self.settling, &mut self.store.ledger);
-        if settling.waits.back().is_none_or(|last| (last.log.offset, last.dead) != (ledger.delivered, ledger.dead.delivered)) && has_unsettled(ledger) {
+        if settling
+            .waits
+            .back()
+            .is_none_or(|last| (last.log.offset, last.dead) != (ledger.delivered, ledger.dead.delivered))
+            && has_unsettled(ledger)
+        {
             settling.delivered(context, ledger);
         }
-        let Some((_, alive_at)) = context.link.last_pulse().filter(|_| settling.is_sure()) else { return Ok(()) };
+        let Some((_, alive_at)) = context.link.last_pulse().filter(|_| settling.is_sure()) else {
+            return Ok(());
+        };
         // Restored and repaired rows begin their wait when they are sent, and hold the mark back until then.
         let is_held_back = ledger.plan_for(Purpose::Repair).is_some();
         let first_hole = ledger.holes.first().map(|hole| hole.offsets.start);
         let is_over = |wait: &mut Wait| {
-            !is_held_back && wait.last_delivery + context.settings.retain <= alive_at && first_hole.is_none_or(|hole| wait.log.offset <= hole)
+            !is_held_back
+                && wait.last_delivery + context.settings.retain <= alive_at
+                && first_hole.is_none_or(|hole| wait.log.offset <= hole)
         };
         let mut has_moved = false;
         while let Some(wait) = settling.waits.pop_front_if(is_over) {
@@ -198,7 +232,8 @@ impl Work {
     pub(super) fn recheck(&mut self, context: &mut Context) -> Result<bool, Trouble> {
         let (can_look, ledger) = (self.can_recheck(context)?, &self.store.ledger);
         if std::mem::take(&mut self.settling.is_in_doubt) || !can_look {
-            self.settling.survey = Survey::new(ledger, ledger.settled, |stretch| can_look && stretch.sent == Sent::WithIdentity);
+            self.settling.survey =
+                Survey::new(ledger, ledger.settled, |stretch| can_look && stretch.sent == Sent::WithIdentity);
             if can_look {
                 self.settling.survey.add_retried(ledger.dead.settled..ledger.dead.delivered);
             }
@@ -214,13 +249,17 @@ impl Work {
         let Some(chunk) = self.unless_stream_is_away(context, loaded)?.flatten() else { return Ok(false) };
 
         let (server, table, batch) = (context.link.server(), context.table()?, &chunk.batch);
-        let mut missing = batch.wanted().without(&look::present(server, &table.statement, batch, &batch.wanted(), None)?);
+        let mut missing =
+            batch.wanted().without(&look::present(server, &table.statement, batch, &batch.wanted(), None)?);
         if !missing.is_empty() {
             missing = missing.without(&self.store.left_out(batch, &missing)?.surely);
             missing = missing.without(&look::past_ttl(server, table, batch, &missing)?);
         }
         if !missing.is_empty() {
-            context.remark(&format!("ClickHouse has lost {} rows that it had confirmed: sending them again", missing.count()));
+            context.remark(&format!(
+                "ClickHouse has lost {} rows that it had confirmed: sending them again",
+                missing.count()
+            ));
             self.plan_repair(context, chunk.extent.clone(), &missing)?;
         }
         self.settling.survey.advance(&chunk)?;
@@ -232,7 +271,12 @@ impl Work {
         Ok(true)
     }
 
-    pub(super) fn plan_repair(&mut self, context: &mut Context, mut extent: super::plan::Extent, missing: &Keys) -> Result<(), Trouble> {
+    pub(super) fn plan_repair(
+        &mut self,
+        context: &mut Context,
+        mut extent: super::plan::Extent,
+        missing: &Keys,
+    ) -> Result<(), Trouble> {
         extent.keys.start = missing.first().unwrap_or(extent.keys.end).max(extent.keys.start);
         let batch = context.loader.load(&extent, Some(context.pace.limit()))?;
         let found = Keys::of(extent.keys.clone()).without(missing);

@@ -25,7 +25,9 @@ impl Snapshot {
 
     /// Reads the checkpoint and the newest segment, and changes nothing.
     pub fn read(disk: Arc<dyn Disk>, dir: &Path) -> Result<Self> {
-        let start = |dir: &Path| Ok(Segment::list(&*disk, dir)?.first().map(|first| first.first_offset).unwrap_or_default());
+        let start = |dir: &Path| {
+            Ok(Segment::list(&*disk, dir)?.first().map(|first| first.first_offset).unwrap_or_default())
+        };
         let mut ledger = match Self::read_ledger(&*disk, dir)? {
             Some(ledger) => ledger,
             None => Ledger::starting_at(start(dir)?, start(&dead::dir(dir))?),
@@ -71,17 +73,20 @@ impl Snapshot {
         let mut rest = received_rows;
         // Clamped, so that the sum holds even while an old checkpoint catches up with the dead letters.
         let [lost_rows, filtered_rows, dead_rows, backlog_rows] =
-            [ledger.lost_rows, ledger.filtered_rows, ledger.dead_rows(), ledger.backlog_rows(self.tail.end)].map(|rows| {
-                let rows = rows.min(rest);
-                rest -= rows;
-                rows
-            });
+            [ledger.lost_rows, ledger.filtered_rows, ledger.dead_rows(), ledger.backlog_rows(self.tail.end)]
+                .map(|rows| {
+                    let rows = rows.min(rest);
+                    rest -= rows;
+                    rows
+                });
         let mut reader = Reader::new(self.disk.clone(), &self.dir);
         let segments = reader.segments()?.to_vec();
-        let first_needed = segments.partition_point(|segment| segment.first_offset <= ledger.delivered).saturating_sub(1);
+        let first_needed =
+            segments.partition_point(|segment| segment.first_offset <= ledger.delivered).saturating_sub(1);
         let head = if ledger.delivered < self.tail.end { head(&mut reader, ledger.delivered)? } else { None };
         let logged_rows = self.tail.end - ledger.delivered;
-        let logged_bytes = head.map_or(0, |(_, bytes_before)| self.tail.payload_bytes.saturating_sub(bytes_before));
+        let logged_bytes =
+            head.map_or(0, |(_, bytes_before)| self.tail.payload_bytes.saturating_sub(bytes_before));
         Ok(Facts {
             received_rows,
             delivered_rows: rest,
@@ -90,7 +95,8 @@ impl Snapshot {
             dead_rows,
             lost_rows,
             // Rows that were dropped or set aside are taken to be of the average size.
-            backlog_bytes: (u128::from(logged_bytes) * u128::from(backlog_rows) / u128::from(logged_rows.max(1))) as u64,
+            backlog_bytes: (u128::from(logged_bytes) * u128::from(backlog_rows)
+                / u128::from(logged_rows.max(1))) as u64,
             oldest_waiting_ns: head.map(|(timestamp_ns, _)| timestamp_ns),
             damaged_rows: ledger.damaged_rows(),
             unsettled_rows: (ledger.delivered - ledger.settled.offset).min(rest),
@@ -105,7 +111,10 @@ impl Snapshot {
             table: ledger.table.as_ref().map(|table| table.name.clone()),
             guarantee: ledger.level(),
             batch: ledger.plan.as_ref().map(|plan| BatchFacts {
-                rows: super::keys::Keys::of(plan.batch().keys).without(&plan.set_aside).without(&plan.found).count(),
+                rows: super::keys::Keys::of(plan.batch().keys)
+                    .without(&plan.set_aside)
+                    .without(&plan.found)
+                    .count(),
                 token: plan.token.to_string(),
                 server: plan.server.clone(),
                 in_doubt: true,
@@ -123,7 +132,8 @@ fn head(reader: &mut Reader, offset: Offset) -> Result<Option<(i64, u64)>> {
     let passed = (offset - frame.offsets().start) as usize;
     if let Some(unpacked) = (passed > 0).then(|| frame.unpack()).flatten() {
         bytes += unpacked.records().take(passed).map(|record| record.payload.len() as u64).sum::<u64>();
-        timestamp_ns = unpacked.records().nth(passed).map_or(timestamp_ns, |record| record.identity.timestamp_ns);
+        timestamp_ns =
+            unpacked.records().nth(passed).map_or(timestamp_ns, |record| record.identity.timestamp_ns);
     }
     Ok(Some((timestamp_ns, bytes)))
 }

@@ -29,20 +29,42 @@ pub struct Store {
 
 impl Store {
     /// `log` must have been recovered.
-    pub fn open(disk: &Arc<dyn Disk>, dir: &Path, log: Arc<Log>, dead_limits: Limits, observer: Arc<dyn Observer>) -> Result<Self> {
+    pub fn open(
+        disk: &Arc<dyn Disk>,
+        dir: &Path,
+        log: Arc<Log>,
+        dead_limits: Limits,
+        observer: Arc<dyn Observer>,
+    ) -> Result<Self> {
         let (checkpoint, stored) = Checkpoint::open(disk.clone(), dir)?;
         let stored: Option<Ledger> = stored.and_then(|bytes| spool_wal::decode(&bytes));
         let (discarded_file, discarded) = Checkpoint::open(disk.clone(), &dead::dir(dir))?;
         let dead = Log::new(disk.clone(), &dead::dir(dir), dead_limits);
-        let dead_writer = Writer::open(dead.clone(), &stored.as_ref().map(|ledger| ledger.dead.tail.clone()).unwrap_or_default())?;
+        let dead_writer = Writer::open(
+            dead.clone(),
+            &stored.as_ref().map(|ledger| ledger.dead.tail.clone()).unwrap_or_default(),
+        )?;
 
         let is_new = stored.is_none();
         let lost_checkpoint = is_new && log.tail().is_some_and(|tail| tail.end > Offset(0));
-        let mut ledger = stored.unwrap_or_else(|| Ledger::starting_at(log.start().unwrap_or_default(), dead.start().unwrap_or_default()));
+        let mut ledger = stored.unwrap_or_else(|| {
+            Ledger::starting_at(log.start().unwrap_or_default(), dead.start().unwrap_or_default())
+        });
         dead::catch_up(&mut ledger, &mut dead.reader())?;
-        let has_new_limit = std::mem::replace(&mut ledger.log_limit_bytes, log.limits().max_bytes) != ledger.log_limit_bytes;
+        let has_new_limit =
+            std::mem::replace(&mut ledger.log_limit_bytes, log.limits().max_bytes) != ledger.log_limit_bytes;
         let discarded = Discarded::decode(discarded.as_deref());
-        let mut store = Self { ledger, lost_checkpoint, log, dead, checkpoint, dead_writer, discarded, discarded_file, observer };
+        let mut store = Self {
+            ledger,
+            lost_checkpoint,
+            log,
+            dead,
+            checkpoint,
+            dead_writer,
+            discarded,
+            discarded_file,
+            observer,
+        };
         if has_new_limit {
             store.save(Durability::Synced)?;
         }
@@ -99,7 +121,9 @@ impl Store {
 
     /// Takes the `guilty` rows of `window`, given by index with their causes, out of the plan for good.
     pub fn bury(&mut self, window: &Window, guilty: Vec<(usize, String)>, tried: Option<Sent>) -> Result<()> {
-        let (Some(plan), Some((_, first_cause))) = (&self.ledger.plan, guilty.first().cloned()) else { return Ok(()) };
+        let (Some(plan), Some((_, first_cause))) = (&self.ledger.plan, guilty.first().cloned()) else {
+            return Ok(());
+        };
         let (rows, mut group) = (window.rows(), Group::default());
         guilty.iter().for_each(|(index, _)| group.push(&rows[*index].record));
         let keys: Keys = guilty.iter().map(|(index, _)| window.keys[*index]).collect();

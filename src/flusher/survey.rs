@@ -29,8 +29,14 @@ struct Leg {
 
 enum Bounds {
     /// `after` is the last record passed.
-    Log { stretch: Stretch, after: Option<Identity> },
-    Stream { offsets: Range<Offset>, rows_left: u64 },
+    Log {
+        stretch: Stretch,
+        after: Option<Identity>,
+    },
+    Stream {
+        offsets: Range<Offset>,
+        rows_left: u64,
+    },
     None,
 }
 
@@ -44,22 +50,40 @@ pub struct Chunk {
 impl Survey {
     /// Walks the rows from `from` to the delivered mark, as far as `includes` wants their stretch.
     pub fn new(ledger: &Ledger, from: Mark, includes: impl Fn(&Stretch) -> bool) -> Self {
-        let stretches = ledger.trail.iter().filter(|stretch| stretch.offsets.end > from.offset && stretch.sent != Sent::Never);
+        let stretches = ledger
+            .trail
+            .iter()
+            .filter(|stretch| stretch.offsets.end > from.offset && stretch.sent != Sent::Never);
         let legs = stretches.filter(|stretch| includes(stretch)).map(|stretch| {
             let keys = stretch.offsets.start.max(from.offset).0..stretch.offsets.end.0;
             Leg {
                 extent: Extent { origin: Origin::Log, keys, rules: stretch.rules.clone() },
                 sent: stretch.sent,
-                bounds: Bounds::Log { stretch: stretch.clone(), after: (from.offset > stretch.offsets.start).then_some(from.after) },
+                bounds: Bounds::Log {
+                    stretch: stretch.clone(),
+                    after: (from.offset > stretch.offsets.start).then_some(from.after),
+                },
             }
         });
-        Self { legs: legs.collect(), holes: ledger.holes.iter().map(|hole| hole.offsets.clone()).collect(), unreachable: Vec::new() }
+        Self {
+            legs: legs.collect(),
+            holes: ledger.holes.iter().map(|hole| hole.offsets.clone()).collect(),
+            unreachable: Vec::new(),
+        }
     }
 
     /// Also walks dead letters that were sent again.
     pub fn add_retried(&mut self, offsets: Range<Offset>) {
-        let extent = Extent { origin: Origin::DeadLetters, keys: offsets.start.0..offsets.end.0, rules: Rules::default() };
-        self.legs.extend((!offsets.is_empty()).then_some(Leg { extent, sent: Sent::WithIdentity, bounds: Bounds::None }));
+        let extent = Extent {
+            origin: Origin::DeadLetters,
+            keys: offsets.start.0..offsets.end.0,
+            rules: Rules::default(),
+        };
+        self.legs.extend((!offsets.is_empty()).then_some(Leg {
+            extent,
+            sent: Sent::WithIdentity,
+            bounds: Bounds::None,
+        }));
     }
 
     pub fn is_done(&self) -> bool {
@@ -82,7 +106,11 @@ impl Survey {
     pub fn load(&mut self, loader: &mut Loader, limit: Limit) -> Result<Option<Chunk>, Trouble> {
         let Some(leg) = self.legs.front() else { return Ok(None) };
         let batch = loader.load(&leg.extent, Some(limit))?;
-        Ok(Some(Chunk { extent: Extent { keys: batch.range.clone(), ..leg.extent.clone() }, sent: leg.sent, batch }))
+        Ok(Some(Chunk {
+            extent: Extent { keys: batch.range.clone(), ..leg.extent.clone() },
+            sent: leg.sent,
+            batch,
+        }))
     }
 
     pub fn advance(&mut self, Chunk { batch, .. }: &Chunk) -> std::io::Result<()> {
@@ -98,11 +126,19 @@ impl Survey {
                     let right = next.map_or(side(stretch.last, true), |(next, _)| side(*next, false));
                     let (origin, keys) = locate(&batch.range, Some(left), right);
                     let offsets = Offset(batch.range.start)..Offset(batch.range.end);
-                    let is_waiting = self.holes.iter().any(|hole| hole.start < offsets.end && offsets.start < hole.end);
-                    let bounds = Bounds::Stream { rows_left: offsets.end - offsets.start, offsets: offsets.clone() };
+                    let is_waiting =
+                        self.holes.iter().any(|hole| hole.start < offsets.end && offsets.start < hole.end);
+                    let bounds =
+                        Bounds::Stream { rows_left: offsets.end - offsets.start, offsets: offsets.clone() };
                     match is_waiting {
                         true => self.unreachable.push((offsets.clone(), offsets.end - offsets.start)),
-                        false => detour = Some(Leg { extent: Extent { origin, keys, ..leg.extent.clone() }, sent: leg.sent, bounds }),
+                        false => {
+                            detour = Some(Leg {
+                                extent: Extent { origin, keys, ..leg.extent.clone() },
+                                sent: leg.sent,
+                                bounds,
+                            })
+                        }
                     }
                 }
                 if let Some(part) = batch.parts.last() {

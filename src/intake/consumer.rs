@@ -46,14 +46,21 @@ pub fn wanted(settings: &Settings, id: u64, stream: &StreamInfo, start: Sequence
 }
 
 /// Whether a reset would make `existing` as good as a new consumer.
-fn is_reusable(existing: &ConsumerConfig, wanted: &ConsumerConfig, stream: &StreamInfo, start: Sequence) -> bool {
+fn is_reusable(
+    existing: &ConsumerConfig,
+    wanted: &ConsumerConfig,
+    stream: &StreamInfo,
+    start: Sequence,
+) -> bool {
     let as_wanted = ConsumerConfig {
         deliver_policy: existing.deliver_policy,
         opt_start_seq: existing.opt_start_seq,
         inactive_threshold_ns: stream.config.consumer_limits.inactive_threshold_ns,
         ..wanted.clone()
     };
-    *existing == as_wanted && existing.deliver_policy != DeliverPolicy::Other && existing.opt_start_seq <= start
+    *existing == as_wanted
+        && existing.deliver_policy != DeliverPolicy::Other
+        && existing.opt_start_seq <= start
 }
 
 /// Leaves a consumer whose next delivery is number 1, from `start`. Returns its config.

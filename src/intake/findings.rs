@@ -2,16 +2,24 @@
 
 use std::time::Duration;
 
+use crate::config;
 use crate::event::Finding;
 use crate::jetstream::{Retention, ServerInfo, StreamInfo};
 
 const SHORT_RETENTION: Duration = Duration::from_hours(24);
 
 /// `log_bytes` is the room that the pipeline has for segments.
-pub fn findings(name: &str, stream: &StreamInfo, server: ServerInfo, log_bytes: u64) -> Vec<Finding> {
-    let config = &stream.config;
+pub fn findings(
+    nats: &config::Nats,
+    stream: &StreamInfo,
+    server: ServerInfo,
+    log_bytes: u64,
+) -> Vec<Finding> {
+    let (name, config) = (&nats.stream, &stream.config);
     let mut findings = Vec::new();
-    let mut add = |warning, message: String, fix: &str| findings.push(Finding { warning, message, fix: Some(fix.into()) });
+    let mut add = |warning, message: String, fix: &str| {
+        findings.push(Finding { warning, message, fix: Some(fix.into()) })
+    };
     if config.storage == "memory" {
         add(
             true,
@@ -19,13 +27,25 @@ pub fn findings(name: &str, stream: &StreamInfo, server: ServerInfo, log_bytes: 
             "Make the stream again with file storage.",
         );
     }
+    for ours in nats.subjects.iter().filter(|_| config.has_only_its_subjects()) {
+        if !config.subjects.iter().any(|theirs| config::subjects_overlap(ours, theirs)) {
+            add(
+                true,
+                format!("stream {name} has no subject like {ours}; it has: {}", config.subjects.join(", ")),
+                "Correct nats.subjects.",
+            );
+        }
+    }
     let max_age = Duration::from_nanos(config.max_age_ns.max(0) as u64);
     let drops_oldest = config.discard != "new";
     let limits = [
-        (!max_age.is_zero() && max_age < SHORT_RETENTION).then(|| format!("after {}", humantime::format_duration(max_age))),
+        (!max_age.is_zero() && max_age < SHORT_RETENTION)
+            .then(|| format!("after {}", humantime::format_duration(max_age))),
         (drops_oldest && config.max_msgs > 0).then(|| format!("beyond {} messages", config.max_msgs)),
-        (drops_oldest && config.max_bytes > 0).then(|| format!("beyond {}", bytesize::ByteSize(config.max_bytes as u64))),
-        (config.max_msgs_per_subject > 0).then(|| format!("beyond {} on a subject", config.max_msgs_per_subject)),
+        (drops_oldest && config.max_bytes > 0)
+            .then(|| format!("beyond {}", bytesize::ByteSize(config.max_bytes as u64))),
+        (config.max_msgs_per_subject > 0)
+            .then(|| format!("beyond {} on a subject", config.max_msgs_per_subject)),
     ];
     for limit in limits.into_iter().flatten() {
         add(
@@ -47,7 +67,9 @@ pub fn findings(name: &str, stream: &StreamInfo, server: ServerInfo, log_bytes: 
     if config.retention == Retention::Interest && config.consumer_limits.inactive_threshold_ns > 0 {
         add(
             true,
-            format!("stream {name} deletes idle consumers, and with interest retention their messages go too"),
+            format!(
+                "stream {name} deletes idle consumers, and with interest retention their messages go too"
+            ),
             "Remove inactive_threshold from the stream's consumer_limits.",
         );
     }

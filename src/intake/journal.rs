@@ -129,7 +129,8 @@ impl Journal {
     fn follow(&mut self, source: &[u8], after_gap: Option<spool_wal::Identity>) {
         let source = Source::decode(source);
         if source.stream != self.state.source.stream {
-            let before = spool_wal::Identity { sequence: Sequence(source.start - Sequence(1)), timestamp_ns: 0 };
+            let before =
+                spool_wal::Identity { sequence: Sequence(source.start - Sequence(1)), timestamp_ns: 0 };
             self.state.position = Position::after(before, before);
         }
         self.state.source = source;

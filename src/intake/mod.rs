@@ -121,7 +121,9 @@ impl Intake {
         // A connection that has worked is simply made again. Only if that fails is there news.
         if let Some(connection) = self.connection.take().filter(|_| condition.state == State::CutOff) {
             tracing::debug!("connecting again: {}", condition.reason.as_deref().unwrap_or_default());
-            if connection.run.has_taken_any() || self.parts.clock.since(connection.began) > REVIEW_INTERVAL * 2 {
+            if connection.run.has_taken_any()
+                || self.parts.clock.since(connection.began) > REVIEW_INTERVAL * 2
+            {
                 self.failures = 0;
                 return Duration::ZERO;
             }
@@ -167,7 +169,8 @@ impl Connection {
     fn open(journal: &mut Journal, settings: &Settings, parts: &mut Parts) -> Result<Self, Trouble> {
         let mut link = (parts.connector)()?;
         let on_loss = |loss: &Loss| parts.observer.observe(Event::Loss(loss));
-        let rewound = Rewind { link: &mut *link, journal, settings, on_loss: &on_loss }.run(parts.random.u64(1..))?;
+        let rewound =
+            Rewind { link: &mut *link, journal, settings, on_loss: &on_loss }.run(parts.random.u64(1..))?;
         let now = parts.clock.now();
         let run = Run::new(rewound, settings, journal.missed().accounted, now);
         parts.observer.observe(Event::Condition(Side::Intake, &Condition::of(State::Flowing)));
@@ -176,14 +179,17 @@ impl Connection {
 
     fn step(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<(), Trouble> {
         let clock = &parts.clock;
-        let is_due = |run: &Run| run.is_full() || run.due(settings.sync_interval).is_some_and(|due| due <= clock.now());
+        let is_due = |run: &Run| {
+            run.is_full() || run.due(settings.sync_interval).is_some_and(|due| due <= clock.now())
+        };
         let mut outcome = Ok(());
         if self.next_review <= clock.now() {
             self.next_review = clock.now() + REVIEW_INTERVAL;
-            outcome = self.review(journal, parts);
+            outcome = self.review(journal, settings, parts);
         }
         if outcome.is_ok() && !is_due(&self.run) {
-            let wait = self.run.due(settings.sync_interval).map_or(STEP_WAIT, |due| clock.until(due).min(STEP_WAIT));
+            let wait =
+                self.run.due(settings.sync_interval).map_or(STEP_WAIT, |due| clock.until(due).min(STEP_WAIT));
             outcome = self.run.receive(&mut *self.link, &journal.state().position, wait, || clock.now());
         }
         if let Err(error) = outcome {
@@ -194,7 +200,8 @@ impl Connection {
             };
         }
         if is_due(&self.run) {
-            let has_burst_ended = !self.run.is_full() && self.run.burst_ends().is_some_and(|end| end <= clock.now());
+            let has_burst_ended =
+                !self.run.is_full() && self.run.burst_ends().is_some_and(|end| end <= clock.now());
             self.commit(journal, parts)?;
             parts.observer.observe(Event::Condition(Side::Intake, &Condition::of(State::Flowing)));
             if has_burst_ended {
@@ -214,7 +221,10 @@ impl Connection {
         let run = &mut self.run;
         if let (Some(first), Some(last)) = (run.gaps.first(), run.gaps.last()) {
             let rows = run.gaps.iter().map(|gap| gap.end - gap.start).sum();
-            let loss = Loss { rows, ..Loss::of_sequences(LossCause::Expired, &run.pull.stream, first.start..last.end) };
+            let loss = Loss {
+                rows,
+                ..Loss::of_sequences(LossCause::Expired, &run.pull.stream, first.start..last.end)
+            };
             parts.observer.observe(Event::Loss(&loss));
             journal.miss(loss);
             (parts.on_missed)(journal.missed());
@@ -234,16 +244,20 @@ impl Connection {
         let pull = &self.run.pull;
         match self.link.consumer(&pull.stream, &pull.consumer)? {
             Some(info) if info.config == self.run.consumer => Ok(info.num_pending + info.num_ack_pending),
-            _ => Err(jetstream::Error::passing(format!("someone changed or deleted consumer {}", pull.consumer))),
+            _ => Err(jetstream::Error::passing(format!(
+                "someone changed or deleted consumer {}",
+                pull.consumer
+            ))),
         }
     }
 
     /// Looks for what deliveries do not tell: a changed consumer, and messages that expire untaken.
-    fn review(&mut self, journal: &mut Journal, parts: &Parts) -> jetstream::Result<()> {
+    fn review(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> jetstream::Result<()> {
         let name = self.run.pull.stream.clone();
         let stream = self.link.stream(&name)?.ok_or_else(|| jetstream::Error::no_stream(&name))?;
         let pending = self.check_consumer()?;
-        let findings = findings(&name, &stream, self.link.server(), parts.handoff.log.limits().max_bytes);
+        let findings =
+            findings(&settings.nats, &stream, self.link.server(), parts.handoff.log.limits().max_bytes);
         parts.observer.observe(Event::Findings(Side::Intake, &findings));
 
         let next = journal.missed().accounted.max(Sequence(stream.state.first_seq - Sequence(1))) + 1;
@@ -257,9 +271,14 @@ impl Connection {
         let accounted = self.run.accounted().max(journal.missed().accounted);
         if self.run.expiry_cause.is_some() && stream.state.first_seq > accounted + 1 {
             // Only with no delivery on its way can they be counted, and a new connection does that.
-            return Err(jetstream::Error::passing(format!("stream {name} has removed messages that we had not taken")));
+            return Err(jetstream::Error::passing(format!(
+                "stream {name} has removed messages that we had not taken"
+            )));
         }
-        if pending == 0 && self.run.expiry_cause == Some(LossCause::PossiblyExpired) && self.run.group.is_empty() {
+        if pending == 0
+            && self.run.expiry_cause == Some(LossCause::PossiblyExpired)
+            && self.run.group.is_empty()
+        {
             journal.set_accounted(accounted.max(stream.state.last_seq));
         }
         Ok(())

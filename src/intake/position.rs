@@ -158,7 +158,8 @@ impl Position {
         mut ask: impl FnMut(Identity) -> Result<Testimony, E>,
     ) -> Result<Replay, E> {
         let newest = ask(self.newest)?;
-        let mut replay = Replay { start: Sequence(1), is_forked: newest == Testimony::Denied, ..Replay::default() };
+        let mut replay =
+            Replay { start: Sequence(1), is_forked: newest == Testimony::Denied, ..Replay::default() };
         if !is_work_queue && matches!(newest, Testimony::Confirmed | Testimony::Passed) {
             return Ok(Replay { start: self.newest.sequence + 1, ..replay });
         }
@@ -188,7 +189,9 @@ impl Position {
 
     /// Whether the log already has `message`. Call it for each of a connection's deliveries, in order.
     pub fn holds(&self, message: Identity, replay: &mut Replay) -> bool {
-        let is_in = |known: &VecDeque<Identity>| known.back() >= Some(&message) && known.binary_search(&message).is_ok();
+        let is_in = |known: &VecDeque<Identity>| {
+            known.back() >= Some(&message) && known.binary_search(&message).is_ok()
+        };
         if is_in(&self.recent) || is_in(&self.superseded) {
             return true;
         }
@@ -209,11 +212,17 @@ mod deltas {
 
     use super::*;
 
-    pub fn serialize<S: Serializer>(identities: &VecDeque<Identity>, serializer: S) -> Result<S::Ok, S::Error> {
+    pub fn serialize<S: Serializer>(
+        identities: &VecDeque<Identity>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
         let mut previous = Identity::default();
         serializer.collect_seq(identities.iter().map(|&next| {
             let previous = std::mem::replace(&mut previous, next);
-            (next.sequence.0.wrapping_sub(previous.sequence.0), next.timestamp_ns.wrapping_sub(previous.timestamp_ns))
+            (
+                next.sequence.0.wrapping_sub(previous.sequence.0),
+                next.timestamp_ns.wrapping_sub(previous.timestamp_ns),
+            )
         }))
     }
 
@@ -235,7 +244,10 @@ mod tests {
     const CAPACITY: usize = 10;
 
     fn stream(timestamps: impl IntoIterator<Item = i64>) -> Vec<Identity> {
-        (1..).zip(timestamps).map(|(sequence, timestamp_ns)| Identity { sequence: Sequence(sequence), timestamp_ns }).collect()
+        (1..)
+            .zip(timestamps)
+            .map(|(sequence, timestamp_ns)| Identity { sequence: Sequence(sequence), timestamp_ns })
+            .collect()
     }
 
     /// Connects to `stream`, and returns the sequences that are taken from it.
@@ -267,7 +279,10 @@ mod tests {
                 let mut position = Position::default();
                 take(&mut position, &stream(1000..1500));
                 let rolled_back = stream((1000..1000 + kept).chain(clock..clock + 30));
-                assert_eq!(take(&mut position, &rolled_back), Vec::from_iter(kept as u64 + 1..=kept as u64 + 30));
+                assert_eq!(
+                    take(&mut position, &rolled_back),
+                    Vec::from_iter(kept as u64 + 1..=kept as u64 + 30)
+                );
                 assert!(take(&mut position, &rolled_back).is_empty());
             }
         }

@@ -31,7 +31,8 @@ pub struct Rewind<'a> {
 impl Rewind<'_> {
     pub fn run(mut self, new_id: u64) -> Result<Rewound, Trouble> {
         let nats = &self.settings.nats;
-        let stream = self.link.stream(&nats.stream)?.ok_or_else(|| jetstream::Error::no_stream(&nats.stream))?;
+        let stream =
+            self.link.stream(&nats.stream)?.ok_or_else(|| jetstream::Error::no_stream(&nats.stream))?;
         let existing = self.link.consumer(&nats.stream, &nats.consumer)?;
         if let Some(existing) = existing.as_ref().filter(|_| !self.settings.take_over) {
             consumer::check_owner(&existing.config, self.journal.state().id, &self.settings.place)?;
@@ -99,7 +100,11 @@ impl Rewind<'_> {
         };
         let start = start.max(state.first_seq).max(Sequence(1)).min(end);
         let sequence = Sequence(start - Sequence(1));
-        let stored = if sequence.0 > 0 { self.link.messages(&nats.stream, &[sequence])?.pop().flatten() } else { None };
+        let stored = if sequence.0 > 0 {
+            self.link.messages(&nats.stream, &[sequence])?.pop().flatten()
+        } else {
+            None
+        };
         let before = stored.map_or(Identity { sequence, ..state.last() }, |message| message.identity);
         let journal = self.journal.state_mut();
         journal.source = Source { stream: nats.stream.clone(), subjects: nats.subjects.clone(), start };
@@ -110,7 +115,12 @@ impl Rewind<'_> {
     }
 
     /// The first sequence in `low..high` whose message is no older than `time_ns`.
-    fn first_at(&mut self, time_ns: i128, mut low: Sequence, mut high: Sequence) -> jetstream::Result<Sequence> {
+    fn first_at(
+        &mut self,
+        time_ns: i128,
+        mut low: Sequence,
+        mut high: Sequence,
+    ) -> jetstream::Result<Sequence> {
         while low < high {
             let middle = low + (high - low) / 2;
             match self.link.next_message(&self.settings.nats.stream, middle.max(Sequence(1)), ">")? {
@@ -126,7 +136,8 @@ impl Rewind<'_> {
     fn next_of_ours(&mut self, from: Sequence) -> jetstream::Result<Option<Stored>> {
         let nats = &self.settings.nats;
         let mut first: Option<Stored> = None;
-        for subject in nats.subjects.iter().map(String::as_str).chain(nats.subjects.is_empty().then_some(">")) {
+        for subject in nats.subjects.iter().map(String::as_str).chain(nats.subjects.is_empty().then_some(">"))
+        {
             let next = self.link.next_message(&nats.stream, from.max(Sequence(1)), subject)?;
             first = first.into_iter().chain(next).min_by_key(|message| message.identity);
         }
@@ -160,7 +171,9 @@ impl Rewind<'_> {
         let newest = self.journal.state().position.newest();
         let mut from = if replay.is_forked { replay.start } else { newest.sequence.max(replay.start) };
         let mut took_any = false;
-        while let Some(message) = self.next_of_ours(from)?.filter(|next| next.is_undeliverable || next.identity == newest) {
+        while let Some(message) =
+            self.next_of_ours(from)?.filter(|next| next.is_undeliverable || next.identity == newest)
+        {
             from = message.identity.sequence + 1;
             if !message.is_undeliverable {
                 continue;
@@ -185,11 +198,11 @@ pub fn expiry_cause(subjects: &[String], stream: &StreamInfo) -> Option<LossCaus
     let config = &stream.config;
     let covers = |theirs: &String| {
         subjects.iter().any(|ours| {
-            ours == theirs || ours.ends_with('>') && crate::config::filter::subject_matches(ours, theirs.as_bytes())
+            ours == theirs
+                || ours.ends_with('>') && crate::config::filter::subject_matches(ours, theirs.as_bytes())
         })
     };
-    let has_only_its_subjects = !config.subjects.is_empty() && config.sources.is_none() && config.subject_transform.is_none();
-    if subjects.is_empty() || has_only_its_subjects && config.subjects.iter().all(covers) {
+    if subjects.is_empty() || config.has_only_its_subjects() && config.subjects.iter().all(covers) {
         Some(LossCause::Expired)
     } else {
         (config.retention == Retention::Limits).then_some(LossCause::PossiblyExpired)

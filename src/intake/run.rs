@@ -60,7 +60,10 @@ impl Run {
                 consumer: settings.nats.consumer.clone(),
                 messages: limited(PULL_MESSAGES.min(window.div_ceil(4)), consumer.max_batch),
                 bytes: limited(settings.group_bytes * 2, consumer.max_bytes),
-                expires: Duration::from_nanos(limited(PULL_EXPIRES.as_nanos() as usize, consumer.max_expires_ns as usize) as u64),
+                expires: Duration::from_nanos(limited(
+                    PULL_EXPIRES.as_nanos() as usize,
+                    consumer.max_expires_ns as usize,
+                ) as u64),
             },
             consumer,
             expiry_cause: expiry_cause(&settings.nats.subjects, &stream),
@@ -96,7 +99,11 @@ impl Run {
         let (pull, before) = (self.pull.clone(), self.unacknowledged);
         let received = link.receive(&pull, wait, &mut |delivery| {
             self.broken = self.accept(&delivery, position).err();
-            if self.broken.is_some() || self.is_full() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if self.broken.is_some() || self.is_full() {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         });
         if self.unacknowledged > before {
             let now = now();
@@ -136,7 +143,8 @@ impl Run {
             return Ok(());
         }
 
-        self.is_suspect |= sequence > self.last_sequence + 1 || record.payload.is_empty() && !record.headers.is_empty();
+        self.is_suspect |=
+            sequence > self.last_sequence + 1 || record.payload.is_empty() && !record.headers.is_empty();
         self.last_sequence = sequence;
         if !position.holds(record.identity, &mut self.replay) {
             if self.expiry_cause == Some(LossCause::Expired) && sequence > self.accounted + 1 {

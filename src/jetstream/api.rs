@@ -41,6 +41,13 @@ pub struct StreamConfig {
     pub consumer_limits: ConsumerLimits,
 }
 
+impl StreamConfig {
+    /// Whether `subjects` tells what its messages are called.
+    pub fn has_only_its_subjects(&self) -> bool {
+        !self.subjects.is_empty() && self.sources.is_none() && self.subject_transform.is_none()
+    }
+}
+
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct ConsumerLimits {
@@ -174,7 +181,12 @@ pub struct Stored {
 
 impl Stored {
     pub fn record(&self) -> Record<'_> {
-        Record { identity: self.identity, subject: self.subject.as_bytes(), headers: &self.headers, payload: &self.payload }
+        Record {
+            identity: self.identity,
+            subject: self.subject.as_bytes(),
+            headers: &self.headers,
+            payload: &self.payload,
+        }
     }
 
     pub fn parse(reply: &[u8]) -> Result<Answer<Self>> {

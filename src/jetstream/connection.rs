@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, RequestErrorKind, ServerAddr};
+use async_nats::{
+    Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, RequestErrorKind, ServerAddr,
+};
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use secrecy::ExposeSecret;
@@ -20,7 +22,10 @@ use tokio::sync::watch;
 
 use super::api::{self, Answer};
 use super::pull::Puller;
-use super::{Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, ServerInfo, Stored, StreamInfo};
+use super::{
+    Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, ServerInfo, Stored,
+    StreamInfo,
+};
 use crate::config::{self, NatsLogin, Secret};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -69,25 +74,31 @@ impl Drop for Driver {
 
 impl Connection {
     fn open(config: &config::Nats) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::passing)?;
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::passing)?;
         let (fail, failure) = watch::channel(None);
         let driver = Driver { runtime: Some(runtime), failure };
         // The client cannot be told never to reconnect, but it can be told to wait first.
         let connected = Arc::new(AtomicBool::new(false));
         let has_connected = connected.clone();
         let options = options(config)?
-            .reconnect_delay_callback(move |_| Duration::from_hours(if has_connected.load(Ordering::Relaxed) { 24 } else { 0 }))
+            .reconnect_delay_callback(move |_| {
+                Duration::from_hours(if has_connected.load(Ordering::Relaxed) { 24 } else { 0 })
+            })
             .event_callback(move |event| {
                 if let Some(error) = failure_of(event) {
                     fail.send_if_modified(|first| first.is_none() && first.replace(error).is_none());
                 }
                 std::future::ready(())
             });
-        let addresses = config.urls.iter().cloned().map(ServerAddr::from_url).collect::<std::io::Result<Vec<_>>>();
+        let addresses =
+            config.urls.iter().cloned().map(ServerAddr::from_url).collect::<std::io::Result<Vec<_>>>();
         let addresses = addresses.map_err(|error| Error::lasting(error, "Correct nats.url."))?;
-        let client = driver.run(async { options.connect(addresses).await.map_err(|error| explain(&error, config)) })?;
+        let client = driver
+            .run(async { options.connect(addresses).await.map_err(|error| explain(&error, config)) })?;
         connected.store(true, Ordering::Relaxed);
-        let api_prefix = config.domain.as_ref().map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API"));
+        let api_prefix =
+            config.domain.as_ref().map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API"));
         Ok(Self { client, api_prefix, puller: None, driver })
     }
 
@@ -96,9 +107,9 @@ impl Connection {
         let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
         match self.client.request(subject.clone(), body).await {
             Ok(reply) => Ok(reply.payload),
-            Err(error) if error.kind() == RequestErrorKind::NoResponders => {
-                Err(Error::passing("JetStream does not answer: it is starting, switched off, or in another nats.domain"))
-            }
+            Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(Error::passing(
+                "JetStream does not answer: it is starting, switched off, or in another nats.domain",
+            )),
             Err(error) => Err(Error::passing(format!("JetStream gave no answer to {subject}: {error}"))),
         }
     }
@@ -134,7 +145,9 @@ impl JetStream for Connection {
     }
 
     fn messages(&mut self, stream: &str, sequences: &[Sequence]) -> Result<Vec<Option<Stored>>> {
-        self.driver.run(try_join_all(sequences.iter().map(|sequence| self.message(stream, json!({"seq": sequence})))))
+        self.driver.run(try_join_all(
+            sequences.iter().map(|sequence| self.message(stream, json!({"seq": sequence}))),
+        ))
     }
 
     fn next_message(&mut self, stream: &str, from: Sequence, subject: &str) -> Result<Option<Stored>> {
@@ -142,7 +155,10 @@ impl JetStream for Connection {
     }
 
     fn delete_message(&mut self, _: &Synced, stream: &str, sequence: Sequence) -> Result<()> {
-        self.ask::<IgnoredAny>(&format!("STREAM.MSG.DELETE.{stream}"), json!({"seq": sequence, "no_erase": true}))??;
+        self.ask::<IgnoredAny>(
+            &format!("STREAM.MSG.DELETE.{stream}"),
+            json!({"seq": sequence, "no_erase": true}),
+        )??;
         Ok(())
     }
 
@@ -154,7 +170,9 @@ impl JetStream for Connection {
         let subject = format!("CONSUMER.CREATE.{stream}.{}", config.durable_name);
         match self.ask::<ConsumerInfo>(&subject, json!({"stream_name": stream, "config": config}))? {
             // Left unset, it becomes the most that the server allows.
-            Err(refusal) if refusal.err_code == api::TOO_MANY_UNACKNOWLEDGED && config.max_ack_pending > 0 => {
+            Err(refusal)
+                if refusal.err_code == api::TOO_MANY_UNACKNOWLEDGED && config.max_ack_pending > 0 =>
+            {
                 self.create_consumer(stream, &ConsumerConfig { max_ack_pending: 0, ..config.clone() })
             }
             answer => Ok(answer?.config),
@@ -179,13 +197,15 @@ impl JetStream for Connection {
         let puller = match &mut self.puller {
             Some(puller) => puller,
             none => {
-                let subject = format!("{}.CONSUMER.MSG.NEXT.{}.{}", self.api_prefix, pull.stream, pull.consumer);
+                let subject =
+                    format!("{}.CONSUMER.MSG.NEXT.{}.{}", self.api_prefix, pull.stream, pull.consumer);
                 none.insert(self.driver.run(Puller::new(self.client.clone(), subject))?)
             }
         };
         self.driver.run(async {
             puller.keep_open(pull).await?;
-            let deliveries = tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, take)));
+            let deliveries =
+                tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, take)));
             match tokio::time::timeout(wait, deliveries).await {
                 Ok(taken) => taken?,
                 Err(_) => puller.check_heartbeat(pull)?,
@@ -207,19 +227,30 @@ impl JetStream for Connection {
 
 /// Secrets are read here, so each connection gets what the files hold now.
 fn options(config: &config::Nats) -> Result<ConnectOptions> {
-    let unusable = |error: &dyn std::fmt::Display| Error::lasting(error, "Check the file, and that spool's user may read it.");
-    let read = |secret: &Secret| secret.read().map(|text| text.expose_secret().to_owned()).map_err(|error| unusable(&error));
+    let unusable = |error: &dyn std::fmt::Display| {
+        Error::lasting(error, "Check the file, and that spool's user may read it.")
+    };
+    let read = |secret: &Secret| {
+        secret.read().map(|text| text.expose_secret().to_owned()).map_err(|error| unusable(&error))
+    };
     let mut options = match &config.login {
         NatsLogin::None => ConnectOptions::new(),
-        NatsLogin::Password { user, password } => ConnectOptions::with_user_and_password(user.clone(), read(password)?),
+        NatsLogin::Password { user, password } => {
+            ConnectOptions::with_user_and_password(user.clone(), read(password)?)
+        }
         NatsLogin::Token(token) => ConnectOptions::with_token(read(token)?),
         NatsLogin::NkeyFile(path) => {
             let text = read(&Secret::File(path.clone()))?;
             let seed = text.lines().map(str::trim).find(|line| line.starts_with("SU"));
-            ConnectOptions::with_nkey(seed.ok_or_else(|| unusable(&format!("{} holds no user's nkey seed", path.display())))?.into())
+            ConnectOptions::with_nkey(
+                seed.ok_or_else(|| unusable(&format!("{} holds no user's nkey seed", path.display())))?
+                    .into(),
+            )
         }
-        NatsLogin::CredsFile(path) => ConnectOptions::with_credentials(&(read(&Secret::File(path.clone()))? + "\n"))
-            .map_err(|_| unusable(&format!("{} is not a NATS credentials file", path.display())))?,
+        NatsLogin::CredsFile(path) => {
+            ConnectOptions::with_credentials(&(read(&Secret::File(path.clone()))? + "\n"))
+                .map_err(|_| unusable(&format!("{} is not a NATS credentials file", path.display())))?
+        }
     };
     if let Some(tls) = &config.tls {
         options = options.require_tls(true);
@@ -239,7 +270,10 @@ fn failure_of(event: Event) -> Option<Error> {
         // The server serves us to the end, and a new connection might find no other.
         Event::LameDuckMode => None,
         Event::ServerError(error) if error.to_string().to_lowercase().contains("permissions violation") => {
-            Some(Error::lasting(format!("NATS says: {error}"), "Allow that subject for spool's user; see docs/security.md."))
+            Some(Error::lasting(
+                format!("NATS says: {error}"),
+                "Allow that subject for spool's user; see docs/security.md.",
+            ))
         }
         Event::ServerError(error) => Some(Error::passing(format!("NATS says: {error}"))),
         Event::Disconnected | Event::Draining | Event::Closed | Event::SlowConsumer(_) => {
@@ -252,13 +286,16 @@ fn explain(error: &ConnectError, config: &config::Nats) -> Error {
     let urls = config.urls.iter().map(|url| url.as_str()).collect::<Vec<_>>().join(", ");
     let words = error.to_string();
     match error.kind() {
-        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-            Error::lasting(format!("NATS at {urls} refuses our login"), "Check the user, password, token, nkey or creds under nats.")
-        }
-        kind if kind == ConnectErrorKind::Tls || words.to_lowercase().contains("certificate") => Error::lasting(
-            format!("TLS with NATS at {urls} fails: {words}"),
-            "Check the files under nats.tls, the server's certificate, and this box's clock.",
+        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::lasting(
+            format!("NATS at {urls} refuses our login"),
+            "Check the user, password, token, nkey or creds under nats.",
         ),
+        kind if kind == ConnectErrorKind::Tls || words.to_lowercase().contains("certificate") => {
+            Error::lasting(
+                format!("TLS with NATS at {urls} fails: {words}"),
+                "Check the files under nats.tls, the server's certificate, and this box's clock.",
+            )
+        }
         _ if words.contains("refused") => Error::passing(format!("NATS at {urls} refuses connections")),
         _ => Error::passing(format!("NATS at {urls} cannot be reached: {words}")),
     }

@@ -8,7 +8,12 @@ use spool_wal::{Identity, Record, Sequence};
 use super::Delivery;
 
 /// `None` unless `reply` is an ack subject, whose numbers say which message this is.
-pub fn parse<'a>(reply: &'a str, subject: &'a [u8], headers: &'a [u8], payload: &'a [u8]) -> Option<Delivery<'a>> {
+pub fn parse<'a>(
+    reply: &'a str,
+    subject: &'a [u8],
+    headers: &'a [u8],
+    payload: &'a [u8],
+) -> Option<Delivery<'a>> {
     let names_and_numbers = reply.as_bytes().strip_prefix(b"$JS.ACK.")?;
     // Before the numbers stand the stream and the consumer. The long form puts a domain and an account
     // before those, and may add tokens at the end.
@@ -65,7 +70,9 @@ pub fn header_lines(block: &[u8]) -> &[u8] {
 pub fn is_undeliverable(subject: &str, block: &[u8]) -> bool {
     let is_parsable = || {
         let mut lines = str::from_utf8(block).ok()?.lines();
-        if let Some(status) = lines.next()?.strip_prefix("NATS/1.0")?.trim().split(' ').next().filter(|s| !s.is_empty()) {
+        if let Some(status) =
+            lines.next()?.strip_prefix("NATS/1.0")?.trim().split(' ').next().filter(|s| !s.is_empty())
+        {
             StatusCode::from_str(status.trim()).ok()?;
         }
         let mut after_header = false;
@@ -87,12 +94,19 @@ mod tests {
 
     #[test]
     fn both_forms_of_an_ack_subject_give_the_same_numbers() {
-        for reply in ["$JS.ACK.S.c.2.70.9.-5.3", "$JS.ACK.hub.ACC.S.c.2.70.9.-5.3", "$JS.ACK._.ACC.S.c.2.70.9.-5.3.x"] {
+        for reply in
+            ["$JS.ACK.S.c.2.70.9.-5.3", "$JS.ACK.hub.ACC.S.c.2.70.9.-5.3", "$JS.ACK._.ACC.S.c.2.70.9.-5.3.x"]
+        {
             let delivery = parse(reply, b"", b"", b"").unwrap();
             assert_eq!(delivery.record.identity, Identity { sequence: Sequence(70), timestamp_ns: -5 });
             assert_eq!((delivery.number, delivery.pending, delivery.is_redelivery), (9, 3, true));
         }
-        for reply in ["_INBOX.1", "$JS.ACK.S.c.1.2.3.4", "$JS.ACK.S.c.1..3.4.5", "$JS.ACK.S.c.1.99999999999999999999.3.4.5"] {
+        for reply in [
+            "_INBOX.1",
+            "$JS.ACK.S.c.1.2.3.4",
+            "$JS.ACK.S.c.1..3.4.5",
+            "$JS.ACK.S.c.1.99999999999999999999.3.4.5",
+        ] {
             assert!(parse(reply, b"", b"", b"").is_none(), "{reply}");
         }
     }
@@ -101,7 +115,9 @@ mod tests {
     fn headers_that_break_the_client_are_known() {
         assert!(!is_undeliverable("a", b""));
         assert!(!is_undeliverable("a", b"NATS/1.0\r\nA: b\r\n c\r\n\r\n"));
-        for block in [&b"NATS/1.0\r\nA: \xff\r\n\r\n"[..], b"NATS/1.0\r\nno colon\r\n\r\n", b"HTTP/1.1\r\n\r\n"] {
+        for block in
+            [&b"NATS/1.0\r\nA: \xff\r\n\r\n"[..], b"NATS/1.0\r\nno colon\r\n\r\n", b"HTTP/1.1\r\n\r\n"]
+        {
             assert!(is_undeliverable("a", block));
         }
         assert_eq!(header_lines(b"NATS/1.0\r\nA: b\r\n\r\n"), b"A: b\r\n");

@@ -19,7 +19,7 @@ use crate::event::{Condition, State};
 pub type Connector = Box<dyn Fn() -> Result<Box<dyn JetStream>> + Send>;
 
 /// One connection, seen through blocking calls. It never reconnects. The simulation puts a model in its place.
-pub trait JetStream {
+pub trait JetStream: Send {
     fn server(&self) -> ServerInfo;
 
     fn stream(&mut self, stream: &str) -> Result<Option<StreamInfo>>;

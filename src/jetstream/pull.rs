@@ -40,7 +40,17 @@ impl Puller {
     pub async fn new(client: Client, subject: String) -> Result<Self> {
         let inbox = client.new_inbox();
         let subscriber = client.subscribe(format!("{inbox}.*")).await.map_err(Error::passing)?;
-        Ok(Self { client, subject, inbox, subscriber, count: 0, open: None, heard: (0, Instant::now()), least_bytes: 0, headers: Vec::new() })
+        Ok(Self {
+            client,
+            subject,
+            inbox,
+            subscriber,
+            count: 0,
+            open: None,
+            heard: (0, Instant::now()),
+            least_bytes: 0,
+            headers: Vec::new(),
+        })
     }
 
     pub async fn keep_open(&mut self, pull: &Pull) -> Result<()> {
@@ -51,7 +61,8 @@ impl Puller {
                 "batch": pull.messages, "max_bytes": bytes, "expires": pull.expires.as_nanos() as u64,
             });
             let reply = format!("{}.{}", self.inbox, self.count);
-            let sent = self.client.publish_with_reply(self.subject.clone(), reply, request.to_string().into());
+            let sent =
+                self.client.publish_with_reply(self.subject.clone(), reply, request.to_string().into());
             sent.await.map_err(Error::passing)?;
             self.open = Some(Open { messages: pull.messages, bytes, is_untouched: true });
             self.heard.1 = Instant::now();
@@ -104,7 +115,11 @@ impl Puller {
         };
         // The server ends a pull without a word when either count reaches exactly zero.
         self.open = self.open.take().and_then(|Open { messages, bytes, .. }| {
-            (messages > 1 && bytes > message.length).then(|| Open { messages: messages - 1, bytes: bytes - message.length, is_untouched: false })
+            (messages > 1 && bytes > message.length).then(|| Open {
+                messages: messages - 1,
+                bytes: bytes - message.length,
+                is_untouched: false,
+            })
         });
         self.headers.clear();
         if let Some(headers) = &message.headers {
@@ -116,7 +131,8 @@ impl Puller {
 
     fn handle_status(&mut self, message: &Message) -> Result<()> {
         let words = message.description.as_deref().unwrap_or_default();
-        let is_current = message.subject.rsplit('.').next().and_then(|count| count.parse().ok()) == Some(self.count);
+        let is_current =
+            message.subject.rsplit('.').next().and_then(|count| count.parse().ok()) == Some(self.count);
         match message.status {
             Some(StatusCode::IDLE_HEARTBEAT) => return Ok(()),
             Some(StatusCode::TIMEOUT) => {}
@@ -126,7 +142,9 @@ impl Puller {
                     self.least_bytes = open.bytes.saturating_mul(2).min(MAX_PULL_BYTES);
                 }
             }
-            Some(StatusCode::NO_RESPONDERS) => return Err(Error::passing("the consumer is gone or has no leader")),
+            Some(StatusCode::NO_RESPONDERS) => {
+                return Err(Error::passing("the consumer is gone or has no leader"));
+            }
             _ => return Err(Error::passing(format!("JetStream ended the pull: {words:.200}"))),
         }
         if is_current {

@@ -1,0 +1,245 @@
+//! `spool check`: tries everything that `run` will need, and stores nothing.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+use spool_wal::{FileSystem, Reader};
+use tokio::runtime::Handle;
+
+use super::Outcome;
+use super::target::Pipelines;
+use crate::clickhouse::{Client, Level, Server};
+use crate::config::{self, Config};
+use crate::event::Finding;
+use crate::facts::Facts;
+use crate::pipeline::{self, Budget};
+use crate::{intake, jetstream, status};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pipelines: Pipelines,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    name: String,
+    /// `None` if no table could be read.
+    guarantee: Option<Level>,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    part: &'static str,
+    result: Verdict,
+    message: String,
+    fix: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    Note,
+    /// Rows are at risk, but it runs.
+    Warning,
+    /// It would not deliver.
+    Error,
+}
+
+impl Report {
+    fn add(&mut self, part: &'static str, result: Verdict, message: String, fix: Option<String>) {
+        self.checks.push(Check { part, result, message, fix });
+    }
+
+    fn add_findings(&mut self, part: &'static str, findings: Vec<Finding>) {
+        for Finding { warning, message, fix } in findings {
+            self.add(part, if warning { Verdict::Warning } else { Verdict::Note }, message, fix);
+        }
+    }
+
+    fn text(&self) -> String {
+        let mut text =
+            format!("{}: {}\n", self.name, self.guarantee.map_or("no guarantee known", Level::name));
+        for Check { part, result, message, fix } in &self.checks {
+            let result = ["ok", "note", "WARNING", "ERROR"][*result as usize];
+            let _ = writeln!(text, "  {result:<8}{part:<11}{}", status::printable(message));
+            for line in fix.iter().flat_map(|fix| fix.lines()) {
+                let _ = writeln!(text, "{:21}{}", "", status::printable(line));
+            }
+        }
+        text
+    }
+}
+
+pub fn run(args: &Args) -> anyhow::Result<Outcome> {
+    let ((config, chosen), runtime) = (args.pipelines.load()?, super::runtime()?);
+    let mut reports = Vec::new();
+    for pipeline in &chosen {
+        let mut report = Report { name: pipeline.name.clone(), ..Report::default() };
+        config.notices.iter().for_each(|notice| report.add("config", Verdict::Note, notice.clone(), None));
+        check_disk(&config, pipeline, &mut report);
+        if let Err(error) = check_nats(&config, pipeline, &mut report) {
+            report.add("nats", Verdict::Error, error.message, error.fix);
+        }
+        check_clickhouse(&pipeline.clickhouse, runtime.handle(), &mut report);
+        reports.push(report);
+    }
+    match args.json {
+        true => status::print_json(&serde_json::json!({"pipelines": reports}))?,
+        false => status::print(&reports.iter().map(Report::text).collect::<Vec<_>>().join("\n"))?,
+    }
+    Ok(Outcome::wrong_if(
+        reports.iter().flat_map(|report| &report.checks).any(|check| check.result == Verdict::Error),
+    ))
+}
+
+fn nearest_existing(dir: &Path) -> &Path {
+    dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."))
+}
+
+/// What endangers rows about the place of the spool.
+pub fn disk_findings(config: &Config) -> Vec<Finding> {
+    const TMPFS: u32 = 0x0102_1994;
+    const RAMFS: u32 = 0x8584_58f6;
+    let Ok(disk) = rustix::fs::statfs(nearest_existing(&config.dir)) else { return Vec::new() };
+    let warn = |message, fix: &str| Finding { warning: true, message, fix: Some(fix.into()) };
+    let mut findings = Vec::new();
+    if [TMPFS, RAMFS].contains(&(disk.f_type as u32)) {
+        findings.push(warn(
+            format!("{} is in memory (tmpfs), so a reboot loses every waiting row", config.dir.display()),
+            "Set spool.dir to a directory on a disk.",
+        ));
+    }
+    let free = disk.f_bavail.saturating_mul(disk.f_bsize as u64);
+    let unused = |pipeline: &config::Pipeline| {
+        pipeline.share_bytes.saturating_sub(pipeline::disk_bytes(&pipeline.dir))
+    };
+    let wanted: u64 = config.pipelines.iter().map(unused).sum();
+    if free < wanted {
+        findings.push(warn(
+            format!(
+                "the disk has {} free, and spool.max_size allows {} more",
+                ByteSize(free),
+                ByteSize(wanted)
+            ),
+            "Free some space, or lower spool.max_size.",
+        ));
+    }
+    findings
+}
+
+/// The pipelines that the config no longer names, and that still hold rows.
+pub fn orphans(config: &Config) -> Vec<(String, Facts)> {
+    let folders = pipeline::folders(&config.dir).unwrap_or_default().into_iter();
+    folders
+        .filter(|(name, _)| config.pipelines.iter().all(|pipeline| pipeline.name != *name))
+        .filter_map(|(name, dir)| Some((name, pipeline::read_facts(&dir).ok()?)))
+        .filter(|(_, facts)| facts.backlog_rows + facts.dead_rows > 0)
+        .collect()
+}
+
+fn check_disk(config: &Config, pipeline: &config::Pipeline, report: &mut Report) {
+    use rustix::fs::{Access, access};
+    let (dir, existing) = (pipeline.dir.display(), nearest_existing(&pipeline.dir));
+    let fix = Some("Give spool's user that directory, or set another spool.dir.".to_owned());
+    match (access(existing, Access::WRITE_OK | Access::EXEC_OK), pipeline::read_facts(&pipeline.dir)) {
+        (Err(error), _) => report.add(
+            "disk",
+            Verdict::Error,
+            format!("cannot write in {}: {error}", existing.display()),
+            fix,
+        ),
+        (_, Err(error)) => report.add("disk", Verdict::Error, format!("{error:#}"), fix),
+        (_, Ok(facts)) => {
+            let (used, share) = (ByteSize(facts.disk_bytes), ByteSize(pipeline.share_bytes));
+            report.add(
+                "disk",
+                Verdict::Ok,
+                format!("{dir} uses {used} of {share}; {} rows are waiting", facts.backlog_rows),
+                None,
+            );
+        }
+    }
+    report.add_findings("disk", disk_findings(config));
+    for (name, facts) in orphans(config) {
+        let message = format!(
+            "pipeline {name} is not in the config, and holds {} rows",
+            facts.backlog_rows + facts.dead_rows
+        );
+        report.add(
+            "disk",
+            Verdict::Warning,
+            message,
+            Some("Put it back into the config until it has drained.".into()),
+        );
+    }
+}
+
+fn check_nats(config: &Config, pipeline: &config::Pipeline, report: &mut Report) -> jetstream::Result<()> {
+    let nats = &pipeline.nats;
+    let mut link = jetstream::connector(nats)()?;
+    let stream = link.stream(&nats.stream)?.ok_or_else(|| jetstream::Error::no_stream(&nats.stream))?;
+    let consumer = link.consumer(&nats.stream, &nats.consumer)?;
+    let waiting = consumer.as_ref().map_or("will be created".into(), |info| {
+        format!("has {} pending", info.num_pending + info.num_ack_pending)
+    });
+    let message = format!(
+        "stream {} holds {} messages; consumer {} {waiting}",
+        nats.stream, stream.state.messages, nats.consumer
+    );
+    report.add("nats", Verdict::Ok, message, None);
+    report.add_findings(
+        "nats",
+        intake::findings(nats, &stream, link.server(), Budget::of(config, pipeline).log.max_bytes),
+    );
+    let id = intake::spool_id(&mut Reader::new(Arc::new(FileSystem), &pipeline.dir)).unwrap_or(0);
+    consumer.map_or(Ok(()), |consumer| intake::check_owner(&consumer.config, id, &pipeline::place(pipeline)))
+}
+
+fn check_clickhouse(config: &config::ClickHouse, runtime: &Handle, report: &mut Report) {
+    const PART: &str = "clickhouse";
+    if !config.enabled {
+        return report.add(PART, Verdict::Note, "switched off: rows are only spooled".into(), None);
+    }
+    let mut first_home = None;
+    for client in Client::new(config, runtime.clone()) {
+        let table = match client.pulse().and_then(|_| client.describe()) {
+            Ok(table) => table,
+            Err(error) => {
+                report.add(PART, Verdict::Error, error.message, error.fix);
+                continue;
+            }
+        };
+        let statement = &table.statement;
+        let message = format!(
+            "{}.{} at {} is {}",
+            statement.database,
+            statement.table,
+            client.url(),
+            statement.level.name()
+        );
+        report.add(PART, Verdict::Ok, message, None);
+        report.add_findings(PART, [table.findings.clone(), client.insert_rate_findings(&table)].concat());
+        report.guarantee = Some(report.guarantee.map_or(statement.level, |level| level.min(statement.level)));
+        if *first_home.get_or_insert_with(|| statement.home.clone()) != statement.home {
+            let message = format!(
+                "{} does not share the first server's table, so a failover splits the rows between them",
+                client.url()
+            );
+            report.add(
+                PART,
+                Verdict::Warning,
+                message,
+                Some("List only replicas of one replicated table.".into()),
+            );
+        }
+    }
+}

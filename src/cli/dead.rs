@@ -1,0 +1,131 @@
+//! `spool dead` and `spool skip`.
+
+use std::fmt::Write;
+use std::io::IsTerminal;
+use std::sync::Arc;
+
+use anyhow::bail;
+use spool_wal::FileSystem;
+
+use super::holder::{self, Errand};
+use super::target::{Pipelines, Target};
+use super::{Outcome, say};
+use crate::flusher::{Request, Snapshot};
+use crate::pipeline::Reach;
+use crate::status;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show the dead letters, grouped by cause
+    List {
+        #[command(flatten)]
+        target: Target,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Send them again. Those that are still refused stay dead letters
+    Retry(Pipelines),
+    /// Discard them for good. They are counted as lost
+    Drop {
+        #[command(flatten)]
+        pipelines: Pipelines,
+        /// Do not ask first. It asks only on a terminal
+        #[arg(short, long)]
+        yes: bool,
+    },
+}
+
+pub fn run(command: &Command) -> anyhow::Result<Outcome> {
+    match command {
+        Command::List { target, json } => list(target, *json),
+        Command::Retry(pipelines) => retry(pipelines),
+        Command::Drop { pipelines, yes } => drop_all(pipelines, *yes),
+    }
+}
+
+fn list(target: &Target, json: bool) -> anyhow::Result<Outcome> {
+    let (mut text, mut values) = (String::new(), Vec::new());
+    for (name, dir) in target.folders()?.pipelines {
+        let snapshot = Snapshot::read(Arc::new(FileSystem), &dir)?;
+        let (rows, causes) = (snapshot.ledger.dead_rows(), snapshot.dead_causes()?);
+        writeln!(text, "{}: {rows} dead letters", status::printable(&name))?;
+        for cause in &causes {
+            writeln!(text, "{:>9}  {}", cause.rows, status::printable(&cause.example))?;
+            writeln!(text, "{:>9}  sequences {} to {}", "", cause.first_sequence, cause.last_sequence)?;
+        }
+        if rows > 0 {
+            writeln!(
+                text,
+                "See them with `spool dump --dead`. Mend the table or the mapping, then `spool dead retry`."
+            )?;
+        }
+        values.push(serde_json::json!({"name": name, "dead_rows": rows, "causes": causes}));
+    }
+    if json { status::print_json(&serde_json::json!({"pipelines": values})) } else { status::print(&text) }?;
+    Ok(Outcome::Fine)
+}
+
+fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
+    let ((config, chosen), runtime) = (pipelines.load()?, super::runtime()?);
+    let mut has_dead = false;
+    for pipeline in &chosen {
+        let before = holder::snapshot(pipeline)?.ledger;
+        let (name, rows) = (&pipeline.name, before.dead_rows());
+        if rows == 0 {
+            status::print(&format!("{name}: no dead letters\n"))?;
+            continue;
+        }
+        say(&format!("{name}: sending {rows} dead letters again"));
+        let request = Request::RetryDead { until: before.dead.tail.end };
+        Errand::new("dead retry", &config, pipeline, Reach::Both(runtime.handle())).ask(&request)?;
+        let left = holder::snapshot(pipeline)?.ledger.dead_rows();
+        status::print(&format!("{name}: retried {rows} dead letters; {left} are dead now\n"))?;
+        has_dead |= left > 0;
+    }
+    Ok(Outcome::wrong_if(has_dead))
+}
+
+fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
+    let (config, chosen) = pipelines.load()?;
+    for pipeline in &chosen {
+        let ledger = holder::snapshot(pipeline)?.ledger;
+        let (name, rows) = (&pipeline.name, ledger.dead_rows());
+        if rows > 0 {
+            say(&format!("{name}: {rows} dead letters will be discarded for good, and counted as lost"));
+            if !yes && std::io::stdin().is_terminal() {
+                say("Type yes to go on:");
+                if !std::io::stdin()
+                    .lines()
+                    .next()
+                    .transpose()?
+                    .is_some_and(|line| line.trim().eq_ignore_ascii_case("yes"))
+                {
+                    bail!("nothing was discarded from {name}");
+                }
+            }
+            Errand::new("dead drop", &config, pipeline, Reach::Nothing)
+                .ask(&Request::DropDead { until: ledger.dead.tail.end })?;
+        }
+        status::print(&format!("{name}: discarded {rows} dead letters\n"))?;
+    }
+    Ok(Outcome::Fine)
+}
+
+pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
+    let (config, chosen) = pipelines.load()?;
+    let mut has_skipped = false;
+    for pipeline in &chosen {
+        let before = holder::snapshot(pipeline)?.ledger;
+        let Some(plan) = before.plan.as_ref().filter(|_| before.is_paused_on_plan) else { continue };
+        Errand::new("skip", &config, pipeline, Reach::Nothing).ask(&Request::Skip { token: plan.token })?;
+        let rows = holder::snapshot(pipeline)?.ledger.dead.tail.end - before.dead.tail.end;
+        status::print(&format!("{}: moved {rows} rows to the dead letters\n", pipeline.name))?;
+        has_skipped = true;
+    }
+    anyhow::ensure!(
+        has_skipped,
+        "no pipeline is paused on a batch, so nothing was skipped. `spool inspect` says what each is doing."
+    );
+    Ok(Outcome::Fine)
+}

@@ -1,0 +1,135 @@
+//! `spool drain` and `spool release`: for a site with no link, whose rows travel as a copy of the directory.
+
+use std::path::PathBuf;
+
+use anyhow::bail;
+use indicatif::{ProgressBar, ProgressStyle};
+use spool_wal::Offset;
+
+use super::holder::{self, Errand, OwnFlusher};
+use super::target::Pipelines;
+use super::{Outcome, Usage, say};
+use crate::clickhouse::Level;
+use crate::flusher::Request;
+use crate::pipeline::{self, Reach};
+use crate::status;
+
+#[derive(clap::Args)]
+pub struct DrainArgs {
+    /// The copy of the spool directory [default: the config's spool.dir]
+    #[arg(value_name = "DIR")]
+    dir: Option<PathBuf>,
+    #[command(flatten)]
+    pipelines: Pipelines,
+}
+
+#[derive(clap::Args)]
+pub struct ReleaseArgs {
+    /// The offset that `spool drain` printed
+    #[arg(long, value_name = "OFFSET")]
+    through: u64,
+    #[command(flatten)]
+    pipelines: Pipelines,
+}
+
+/// Shown only on a terminal.
+pub fn progress_bar(name: &str, rows: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} {wide_bar} {human_pos}/{human_len} rows, {eta} left");
+    ProgressBar::new(rows)
+        .with_prefix(name.to_owned())
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
+    let (mut config, mut chosen) = args.pipelines.load()?;
+    if let Some(dir) = &args.dir {
+        config.dir.clone_from(dir);
+        chosen.iter_mut().for_each(|pipeline| pipeline.dir = dir.join(&pipeline.name));
+    }
+    let found = pipeline::folders(&config.dir)
+        .map_err(|error| Usage(format!("cannot read {}: {error}", config.dir.display())))?;
+    let is_single = chosen.len() == 1;
+    chosen.retain(|pipeline| found.iter().any(|(name, _)| *name == pipeline.name));
+    if chosen.is_empty() {
+        bail!(Usage(format!(
+            "{} holds no folder of the config's pipelines: give the whole spool directory",
+            config.dir.display()
+        )));
+    }
+    let (lock, runtime) = (holder::lock(&config, "drain")?, super::runtime()?);
+    let mut is_incomplete = false;
+    for (name, _) in
+        found.iter().filter(|(name, _)| config.pipelines.iter().all(|pipeline| pipeline.name != *name))
+    {
+        say(&format!("{name}: not drained, because the config has no such pipeline"));
+    }
+    for pipeline in &chosen {
+        let name = &pipeline.name;
+        let before = pipeline::read_facts(&pipeline.dir)?;
+        let mut own = OwnFlusher::new(&lock, &config, pipeline, Reach::ClickHouse(runtime.handle()))?;
+        let bar = progress_bar(name, before.backlog_rows);
+        while !own.flusher.is_drained() {
+            own.step()?;
+            let waiting = own
+                .flusher
+                .ledger()
+                .map_or(u64::MAX, |ledger| ledger.backlog_rows(Offset(before.received_rows)));
+            bar.set_position(before.backlog_rows.saturating_sub(waiting));
+        }
+        bar.finish_and_clear();
+        drop(own);
+
+        let (ledger, after) = (holder::snapshot(pipeline)?.ledger, pipeline::read_facts(&pipeline.dir)?);
+        let (table, rows) =
+            (after.table.unwrap_or_default(), after.delivered_rows.saturating_sub(before.delivered_rows));
+        say(&format!("{name}: {rows} rows delivered to {table}"));
+        if after.dead_rows > 0 {
+            say(&format!(
+                "{name}: {} rows are dead letters in this copy: keep it, and see `spool dead list`",
+                after.dead_rows
+            ));
+        }
+        if after.guarantee != Some(Level::ExactlyOnce) {
+            say(&format!(
+                "{name}: {table} is not at exactly-once. A second run on this same copy sends nothing, but a \
+                 fresh copy would store these rows again unless they are released first"
+            ));
+        }
+        // The box may still have what this copy lacks, and must not release it.
+        let end = ledger.holes.first().map_or(ledger.delivered, |hole| hole.offsets.start);
+        if after.damaged_rows > 0 {
+            is_incomplete = true;
+            say(&format!(
+                "{name}: {} rows of this copy are damaged, and the offset stops before them: copy again",
+                after.damaged_rows
+            ));
+        }
+        if let Some(last) = end.0.checked_sub(1) {
+            say(&format!("{name}: on the box, run: spool release --pipeline {name} --through {last}"));
+            status::print(&if is_single { format!("{last}\n") } else { format!("{name} {last}\n") })?;
+        }
+    }
+    Ok(Outcome::wrong_if(is_incomplete))
+}
+
+pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
+    let (config, chosen) = args.pipelines.load()?;
+    let [pipeline] = &chosen[..] else {
+        bail!(Usage("each pipeline has its own offsets: choose one with --pipeline".into()))
+    };
+    let before = pipeline::read_facts(&pipeline.dir)?;
+    if args.through >= before.received_rows {
+        bail!(
+            "pipeline {} has received only {} rows, so offset {} is not from a copy of it. Nothing was released.",
+            pipeline.name,
+            before.received_rows,
+            args.through
+        );
+    }
+    Errand::new("release", &config, pipeline, Reach::Nothing)
+        .ask(&Request::Release { until: Offset(args.through + 1) })?;
+    let after = pipeline::read_facts(&pipeline.dir)?;
+    let rows = after.delivered_rows.saturating_sub(before.delivered_rows);
+    status::print(&format!("{}: released {rows} rows; {} are waiting\n", pipeline.name, after.backlog_rows))?;
+    Ok(Outcome::Fine)
+}

@@ -1,0 +1,163 @@
+//! Changing a spool from a command: through the daemon if there is one, else by holding the lock ourselves.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use spool_wal::{FileSystem, Lock};
+
+use super::say;
+use crate::config::{self, Config};
+use crate::event::{Condition, Event, Observer, Side, State};
+use crate::flusher::{Flusher, Request, Snapshot};
+use crate::pipeline::{Assembly, Mailbox, Reach};
+
+/// How long a command waits while nothing moves.
+const PATIENCE: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(20);
+
+pub fn lock(config: &Config, command: &str) -> spool_wal::Result<Lock> {
+    Lock::take(&config.dir, &format!("`spool {command}` (process {})", std::process::id()))
+}
+
+pub fn snapshot(pipeline: &config::Pipeline) -> spool_wal::Result<Snapshot> {
+    Snapshot::read(Arc::new(FileSystem), &pipeline.dir)
+}
+
+/// A flusher that a command drives itself.
+pub struct OwnFlusher {
+    pub flusher: Flusher,
+    watcher: Arc<Watcher>,
+    troubled_since: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Watcher {
+    condition: Mutex<Condition>,
+}
+
+impl Observer for Watcher {
+    fn observe(&self, event: Event<'_>) {
+        match event {
+            Event::Condition(Side::Flusher, now) => {
+                self.condition.lock().unwrap_or_else(PoisonError::into_inner).clone_from(now)
+            }
+            Event::Remark(sentence) => say(sentence),
+            _ => {}
+        }
+    }
+}
+
+impl OwnFlusher {
+    pub fn new(
+        _: &Lock,
+        config: &Config,
+        pipeline: &config::Pipeline,
+        reach: Reach<'_>,
+    ) -> anyhow::Result<Self> {
+        if !matches!(reach, Reach::Nothing) && pipeline.clickhouse.table.is_empty() {
+            bail!(super::Usage(format!(
+                "pipeline {} has no table to send to: set clickhouse.sink_table",
+                pipeline.name
+            )));
+        }
+        let watcher = Arc::new(Watcher::default());
+        let assembly = Assembly::new(config, pipeline, watcher.clone());
+        assembly.recover_log()?;
+        Ok(Self { flusher: assembly.flusher(reach), watcher, troubled_since: None })
+    }
+
+    /// Fails if the pipeline pauses, or stays cut off.
+    pub fn step(&mut self) -> anyhow::Result<()> {
+        let wait = self.flusher.step();
+        let Condition { state, reason, fix } =
+            self.watcher.condition.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let (reason, fix) = (reason.unwrap_or_default(), fix.unwrap_or_default());
+        match (state, self.troubled_since) {
+            (State::Paused, _) => bail!("{}. {fix}", reason.trim_end_matches('.')),
+            (State::CutOff, Some(since)) if since.elapsed() > PATIENCE => {
+                bail!("{reason}. Nothing is lost: run this again later.")
+            }
+            (State::CutOff, None) => {
+                say(&format!("{reason}; trying again"));
+                self.troubled_since = Some(Instant::now());
+            }
+            (State::CutOff, _) => {}
+            _ => self.troubled_since = None,
+        }
+        std::thread::sleep(wait.min(POLL));
+        Ok(())
+    }
+}
+
+/// Has requests served, one after another.
+pub struct Errand<'a> {
+    command: &'a str,
+    config: &'a Config,
+    pipeline: &'a config::Pipeline,
+    reach: Reach<'a>,
+    mailbox: Mailbox,
+    own: Option<(OwnFlusher, Lock)>,
+}
+
+impl<'a> Errand<'a> {
+    pub fn new(
+        command: &'a str,
+        config: &'a Config,
+        pipeline: &'a config::Pipeline,
+        reach: Reach<'a>,
+    ) -> Self {
+        Self { command, config, pipeline, reach, mailbox: Mailbox::new(&pipeline.dir), own: None }
+    }
+
+    /// Returns once `request` is done.
+    pub fn ask(&mut self, request: &Request) -> anyhow::Result<()> {
+        let mut ledger = snapshot(self.pipeline)?.ledger;
+        let id = self.mailbox.next_id(ledger.last_repair);
+        if !self.try_to_hold()? {
+            self.mailbox.post(id, request).context("cannot leave a request for the daemon")?;
+            let (mut moved, mut looked) = (Instant::now(), Instant::now());
+            while !self.try_to_hold()? {
+                if !self.mailbox.waiting().contains(&id) {
+                    return Ok(());
+                }
+                std::thread::sleep(POLL);
+                if looked.elapsed() > Duration::from_secs(1) {
+                    looked = Instant::now();
+                    if std::mem::replace(&mut ledger, snapshot(self.pipeline)?.ledger) != ledger {
+                        moved = looked;
+                    }
+                }
+                if moved.elapsed() > PATIENCE {
+                    self.mailbox.withdraw(id);
+                    bail!(
+                        "the daemon is not getting on with this. `spool inspect` says why; what it has begun, it will finish."
+                    );
+                }
+            }
+            self.mailbox.withdraw(id);
+        }
+        let Some((own, _)) = &mut self.own else { return Ok(()) };
+        while !own.flusher.serve(id, request) {
+            own.step()?;
+        }
+        Ok(())
+    }
+
+    fn try_to_hold(&mut self) -> anyhow::Result<bool> {
+        if self.own.is_none() {
+            self.own = match lock(self.config, self.command) {
+                Ok(lock) => Some((OwnFlusher::new(&lock, self.config, self.pipeline, self.reach)?, lock)),
+                Err(spool_wal::Error::Locked { .. }) => None,
+                Err(error) => return Err(error.into()),
+            };
+        }
+        Ok(self.own.is_some())
+    }
+}
+
+impl Drop for OwnFlusher {
+    fn drop(&mut self) {
+        self.flusher.stop();
+    }
+}

@@ -1,0 +1,95 @@
+//! The command line. Exit 0: fine. 1: it failed, or found something wrong. 2: bad usage or config.
+
+mod check;
+mod dead;
+mod drain;
+mod holder;
+mod init;
+mod run;
+mod target;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::{config, status};
+
+/// Moves messages from NATS JetStream to ClickHouse through a write-ahead log, and loses none.
+#[derive(Parser)]
+#[command(
+    name = "spool",
+    version,
+    after_help = "Exit codes: 0 fine, 1 failed or found something wrong, 2 bad usage or config."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon
+    Run(run::Args),
+    /// Write a commented config, and print the SQL of a table for it
+    Init(init::Args),
+    /// Try the config, the disk and both servers, without consuming or storing anything
+    Check(check::Args),
+    /// List, send again or discard the rows that the table refused
+    #[command(subcommand)]
+    Dead(dead::Command),
+    /// Move the batch that a pipeline is paused on to the dead letters
+    Skip(target::Pipelines),
+    /// Deliver what a spool directory holds, without NATS, and print the last offset
+    Drain(drain::DrainArgs),
+    /// Free rows that were drained from a copy of the directory
+    Release(drain::ReleaseArgs),
+}
+
+/// How a command that ran to its end came out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Fine,
+    FoundWrong,
+}
+
+impl Outcome {
+    fn wrong_if(is_wrong: bool) -> Self {
+        if is_wrong { Self::FoundWrong } else { Self::Fine }
+    }
+}
+
+/// A mistake in the arguments that the parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+pub fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Run(args) => run::run(&args),
+        Command::Init(args) => init::run(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Dead(command) => dead::run(&command),
+        Command::Skip(args) => dead::skip(&args),
+        Command::Drain(args) => drain::drain(&args),
+        Command::Release(args) => drain::release(&args),
+    };
+    match result {
+        Ok(Outcome::Fine) => ExitCode::SUCCESS,
+        Ok(Outcome::FoundWrong) => ExitCode::FAILURE,
+        Err(error) => {
+            say(&format!("error: {error:#}"));
+            ExitCode::from(if error.is::<config::Error>() || error.is::<Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+/// One line to standard error, which may be closed.
+fn say(line: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "{}", status::printable(line));
+}
+
+/// For HTTP, signals and the status listener. The data path has threads of its own.
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread().worker_threads(1).max_blocking_threads(8).enable_all().build()
+}

@@ -1,0 +1,123 @@
+//! Intake and a flusher, made from the config and the real disk, clock and servers.
+
+use std::sync::Arc;
+
+use spool_wal::{FileSystem, Log, Tail, Writer};
+use tokio::runtime::Handle;
+
+use super::budget::Budget;
+use crate::clickhouse::{Client, Server};
+use crate::clock::Clock;
+use crate::config::{self, Config};
+use crate::event::Observer;
+use crate::flusher::{self, Flusher, Limit, Snapshot};
+use crate::handoff::Handoff;
+use crate::intake::{self, Intake, Missed};
+use crate::jetstream;
+
+/// The look-ups take no more at once.
+const MAX_BATCH_ROWS: usize = 200_000;
+
+/// Only the holder of the lock may make one.
+pub struct Assembly {
+    pub pipeline: config::Pipeline,
+    pub handoff: Arc<Handoff>,
+    budget: Budget,
+    observer: Arc<dyn Observer>,
+}
+
+/// Which servers a flusher may use.
+#[derive(Clone, Copy)]
+pub enum Reach<'a> {
+    Nothing,
+    /// For a copy of a spool, away from its stream.
+    ClickHouse(&'a Handle),
+    Both(&'a Handle),
+}
+
+/// This host and the pipeline's folder, as its consumer's description names them.
+pub fn place(pipeline: &config::Pipeline) -> String {
+    let dir = std::path::absolute(&pipeline.dir).unwrap_or_else(|_| pipeline.dir.clone());
+    format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), dir.display())
+}
+
+/// Tokens must differ between boxes that boot alike, so the seed is the kernel's.
+fn random() -> fastrand::Rng {
+    use std::hash::BuildHasher;
+    fastrand::Rng::with_seed(std::hash::RandomState::new().hash_one(std::time::SystemTime::now()))
+}
+
+fn named_tail(dir: &std::path::Path) -> spool_wal::Result<Tail> {
+    Ok(Snapshot::read_ledger(&FileSystem, dir)?.map(|ledger| ledger.tail).unwrap_or_default())
+}
+
+impl Assembly {
+    pub fn new(config: &Config, pipeline: &config::Pipeline, observer: Arc<dyn Observer>) -> Self {
+        let budget = Budget::of(config, pipeline);
+        let handoff = Handoff::new(Log::new(Arc::new(FileSystem), &pipeline.dir, budget.log));
+        Self { pipeline: pipeline.clone(), handoff, budget, observer }
+    }
+
+    /// What intake does first. For a flusher that runs without it.
+    pub fn recover_log(&self) -> spool_wal::Result<()> {
+        Writer::open(self.handoff.log.clone(), &named_tail(&self.pipeline.dir)?).map(drop)
+    }
+
+    pub fn intake(&self, take_over: bool, on_missed: Box<dyn Fn(&Missed) + Send>) -> Intake {
+        let pipeline = &self.pipeline;
+        let batch_interval = Some(pipeline.clickhouse.batch_interval).filter(|_| pipeline.clickhouse.enabled);
+        let settings = intake::Settings {
+            nats: pipeline.nats.clone(),
+            place: place(pipeline),
+            take_over,
+            sync_interval: batch_interval
+                .map_or(pipeline.sync_interval, |batch| batch.min(pipeline.sync_interval)),
+            group_bytes: self.budget.group_bytes,
+            remembered_messages: self.budget.remembered_messages,
+        };
+        let dir = pipeline.dir.clone();
+        let parts = intake::Parts {
+            handoff: self.handoff.clone(),
+            named_tail: Box::new(move || named_tail(&dir)),
+            connector: jetstream::connector(&pipeline.nats),
+            observer: self.observer.clone(),
+            on_missed,
+            clock: Clock::system(),
+            random: random(),
+        };
+        Intake::new(settings, parts)
+    }
+
+    pub fn flusher(&self, reach: Reach<'_>) -> Flusher {
+        let pipeline = &self.pipeline;
+        let settings = flusher::Settings {
+            dir: pipeline.dir.clone(),
+            dead_limits: self.budget.dead,
+            batch: Limit {
+                rows: pipeline.clickhouse.batch_rows.min(MAX_BATCH_ROWS) as u64,
+                bytes: self.budget.batch_bytes,
+            },
+            batch_interval: pipeline.clickhouse.batch_interval,
+            retain: pipeline.retain,
+            on_full: pipeline.on_full,
+            rules: pipeline.drop.clone(),
+            always_look: matches!(reach, Reach::ClickHouse(_)),
+        };
+        let clients = match reach {
+            Reach::Nothing => Vec::new(),
+            Reach::ClickHouse(runtime) | Reach::Both(runtime) => {
+                Client::new(&pipeline.clickhouse, runtime.clone())
+            }
+        };
+        let parts = flusher::Parts {
+            disk: Arc::new(FileSystem),
+            handoff: self.handoff.clone(),
+            servers: clients.into_iter().map(|client| Box::new(client) as Box<dyn Server + Send>).collect(),
+            connector: matches!(reach, Reach::Both(_)).then(|| jetstream::connector(&pipeline.nats)),
+            observer: self.observer.clone(),
+            clock: Clock::system(),
+            random: random(),
+        };
+        Flusher::new(settings, parts)
+    }
+}

@@ -1,0 +1,141 @@
+//! A pipeline at work: one thread for intake, one for the flusher, and nothing between them but the log.
+
+mod assemble;
+mod budget;
+mod files;
+mod mailbox;
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use spool_wal::FileSystem;
+use tokio::runtime::Handle;
+
+pub use assemble::{Assembly, Reach, place};
+pub use budget::{Budget, history_bytes};
+pub use files::{disk_bytes, folders, is_pipeline, read_facts};
+pub use mailbox::Mailbox;
+
+use crate::facts::Facts;
+use crate::flusher::{Flusher, Ledger, Snapshot};
+use crate::intake::{Intake, Missed};
+
+/// Every call to a server ends by a timeout well before this, so a step that takes longer hangs.
+const LONGEST_STEP: Duration = Duration::from_mins(20);
+
+pub struct Pipeline {
+    shared: Arc<Shared>,
+    threads: [JoinHandle<()>; 2],
+}
+
+struct Shared {
+    assembly: Assembly,
+    is_stopping: AtomicBool,
+    seen: Mutex<Seen>,
+}
+
+/// What the two threads last showed of themselves.
+#[derive(Clone)]
+struct Seen {
+    /// With whether its plan is in doubt.
+    ledger: Option<(Arc<Ledger>, bool)>,
+    missed: Missed,
+    steps: [Instant; 2],
+}
+
+impl Pipeline {
+    pub fn start(assembly: Assembly, take_over: bool, runtime: &Handle) -> io::Result<Self> {
+        let seen = Mutex::new(Seen { ledger: None, missed: Missed::default(), steps: [Instant::now(); 2] });
+        let shared = Arc::new(Shared { assembly, is_stopping: AtomicBool::new(false), seen });
+        let (for_missed, for_intake, for_flusher) = (shared.clone(), shared.clone(), shared.clone());
+        let intake = shared
+            .assembly
+            .intake(take_over, Box::new(move |missed| for_missed.seen().missed.clone_from(missed)));
+        let is_enabled = shared.assembly.pipeline.clickhouse.enabled;
+        let flusher = shared.assembly.flusher(if is_enabled { Reach::Both(runtime) } else { Reach::Nothing });
+        let threads = [
+            thread::Builder::new().name("intake".into()).spawn(move || for_intake.run_intake(intake))?,
+            thread::Builder::new().name("flusher".into()).spawn(move || for_flusher.run_flusher(flusher))?,
+        ];
+        Ok(Self { shared, threads })
+    }
+
+    pub fn facts(&self) -> Box<dyn Fn() -> Facts + Send + Sync> {
+        let (shared, last) = (self.shared.clone(), Mutex::new(Facts::default()));
+        Box::new(move || {
+            let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
+            // While the disk fails, the pipeline's condition says so and the counts stand still.
+            if let Ok(facts) = shared.facts() {
+                *last = facts;
+            }
+            last.clone()
+        })
+    }
+
+    /// Whether both threads are alive, whatever the servers do.
+    pub fn is_working(&self) -> bool {
+        !self.threads.iter().any(JoinHandle::is_finished)
+            && self.shared.seen().steps.iter().all(|step| step.elapsed() < LONGEST_STEP)
+    }
+
+    pub fn ask_to_stop(&self) {
+        self.shared.is_stopping.store(true, Ordering::Relaxed);
+        self.shared.assembly.handoff.wake();
+        self.threads.iter().for_each(|thread| thread.thread().unpark());
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.threads.iter().all(JoinHandle::is_finished)
+    }
+}
+
+impl Shared {
+    fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run_intake(&self, mut intake: Intake) {
+        while !self.is_stopping.load(Ordering::Relaxed) {
+            let wait = intake.step();
+            self.seen().steps[0] = Instant::now();
+            if !wait.is_zero() {
+                thread::park_timeout(wait);
+            }
+        }
+        intake.stop();
+    }
+
+    fn run_flusher(&self, mut flusher: Flusher) {
+        let mut mailbox = Mailbox::new(&self.assembly.pipeline.dir);
+        while !self.is_stopping.load(Ordering::Relaxed) {
+            let wait = flusher.step();
+            let has_served = mailbox.serve(&mut flusher, |flusher| self.show(flusher));
+            self.show(&flusher);
+            if !wait.is_zero() && !has_served {
+                self.assembly.handoff.wait(wait);
+            }
+        }
+        flusher.stop();
+    }
+
+    fn show(&self, flusher: &Flusher) {
+        let ledger = flusher.ledger().map(|ledger| (Arc::new(ledger.clone()), flusher.is_in_doubt()));
+        let mut seen = self.seen();
+        (seen.ledger, seen.steps[1]) = (ledger, Instant::now());
+    }
+
+    fn facts(&self) -> anyhow::Result<Facts> {
+        let (seen, dir) = (self.seen().clone(), &self.assembly.pipeline.dir);
+        let Some((ledger, is_in_doubt)) = seen.ledger else { return read_facts(dir) };
+        let snapshot =
+            Snapshot::of(Arc::new(FileSystem), dir, (*ledger).clone(), self.assembly.handoff.log.tail());
+        let mut facts = files::facts(&snapshot, &seen.missed, dir)?;
+        if let Some(batch) = &mut facts.batch {
+            batch.in_doubt = is_in_doubt;
+        }
+        Ok(facts)
+    }
+}
