@@ -12,6 +12,10 @@ tests:
         values: 0x20
       - series: spool_lost_rows_total{instance="good", pipeline="default"}
         values: 9x10 14x10
+      - series: spool_expired_rows_total{instance="bad", pipeline="default"}
+        values: 0x20
+      - series: spool_expired_rows_total{instance="good", pipeline="default"}
+        values: 4x20
       - series: spool_discarded_rows_total{instance="good", pipeline="default"}
         values: 0x10 5x10
     alert_rule_test:
