@@ -62,7 +62,11 @@ fn list(target: &Target, json: bool) -> anyhow::Result<Outcome> {
         }
         values.push(serde_json::json!({"name": name, "dead_rows": rows, "causes": causes}));
     }
-    if json { status::print_json(&serde_json::json!({"pipelines": values})) } else { status::print(&text) }?;
+    if json {
+        status::print_json(&serde_json::json!({"pipelines": values}))
+    } else {
+        status::print(text.trim_end())
+    }?;
     Ok(Outcome::Fine)
 }
 
@@ -73,14 +77,14 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         let before = holder::snapshot(pipeline)?.ledger;
         let (name, rows) = (&pipeline.name, before.dead_rows());
         if rows == 0 {
-            status::print(&format!("{name}: no dead letters\n"))?;
+            status::print(format_args!("{name}: no dead letters"))?;
             continue;
         }
         say(&format!("{name}: sending {rows} dead letters again"));
         let request = Request::RetryDead { until: before.dead.tail.end };
         Errand::new("dead retry", &config, pipeline, Reach::Both(runtime.handle())).ask(&request)?;
         let left = holder::snapshot(pipeline)?.ledger.dead_rows();
-        status::print(&format!("{name}: retried {rows} dead letters; {left} are dead now\n"))?;
+        status::print(format_args!("{name}: retried {rows} dead letters; {left} are dead now"))?;
         has_dead |= left > 0;
     }
     Ok(Outcome::wrong_if(has_dead))
@@ -107,7 +111,7 @@ fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
             Errand::new("dead drop", &config, pipeline, Reach::Nothing)
                 .ask(&Request::DropDead { until: ledger.dead.tail.end })?;
         }
-        status::print(&format!("{name}: discarded {rows} dead letters\n"))?;
+        status::print(format_args!("{name}: discarded {rows} dead letters"))?;
     }
     Ok(Outcome::Fine)
 }
@@ -120,7 +124,7 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         let Some(plan) = before.plan.as_ref().filter(|_| before.is_paused_on_plan) else { continue };
         Errand::new("skip", &config, pipeline, Reach::Nothing).ask(&Request::Skip { token: plan.token })?;
         let rows = holder::snapshot(pipeline)?.ledger.dead.tail.end - before.dead.tail.end;
-        status::print(&format!("{}: moved {rows} rows to the dead letters\n", pipeline.name))?;
+        status::print(format_args!("{}: moved {rows} rows to the dead letters", pipeline.name))?;
         has_skipped = true;
     }
     anyhow::ensure!(

@@ -106,7 +106,7 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         }
         if let Some(last) = end.0.checked_sub(1) {
             say(&format!("{name}: on the box, run: spool release --pipeline {name} --through {last}"));
-            status::print(&if is_single { format!("{last}\n") } else { format!("{name} {last}\n") })?;
+            status::print(if is_single { last.to_string() } else { format!("{name} {last}") })?;
         }
     }
     Ok(Outcome::wrong_if(is_incomplete))
@@ -130,6 +130,9 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
         .ask(&Request::Release { until: Offset(args.through + 1) })?;
     let after = pipeline::read_facts(&pipeline.dir)?;
     let rows = after.delivered_rows.saturating_sub(before.delivered_rows);
-    status::print(&format!("{}: released {rows} rows; {} are waiting\n", pipeline.name, after.backlog_rows))?;
+    status::print(format_args!(
+        "{}: released {rows} rows; {} are waiting",
+        pipeline.name, after.backlog_rows
+    ))?;
     Ok(Outcome::Fine)
 }

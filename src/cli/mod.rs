@@ -3,8 +3,10 @@
 mod check;
 mod dead;
 mod drain;
+mod dump;
 mod holder;
 mod init;
+mod inspect;
 mod run;
 mod target;
 
@@ -34,6 +36,10 @@ enum Command {
     Init(init::Args),
     /// Try the config, the disk and both servers, without consuming or storing anything
     Check(check::Args),
+    /// Show whether the rows are safe, what the spool holds, and why
+    Inspect(inspect::Args),
+    /// Print the waiting rows, or the dead letters, as JSON Lines
+    Dump(dump::Args),
     /// List, send again or discard the rows that the table refused
     #[command(subcommand)]
     Dead(dead::Command),
@@ -43,6 +49,8 @@ enum Command {
     Drain(drain::DrainArgs),
     /// Free rows that were drained from a copy of the directory
     Release(drain::ReleaseArgs),
+    #[command(name = status::STORE_COMMAND, hide = true)]
+    Store(status::StoreArgs),
 }
 
 /// How a command that ran to its end came out.
@@ -68,10 +76,13 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Init(args) => init::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Inspect(args) => inspect::run(&args),
+        Command::Dump(args) => dump::run(&args),
         Command::Dead(command) => dead::run(&command),
         Command::Skip(args) => dead::skip(&args),
         Command::Drain(args) => drain::drain(&args),
         Command::Release(args) => drain::release(&args),
+        Command::Store(args) => status::run_store(&args),
     };
     match result {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,

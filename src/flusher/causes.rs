@@ -1,7 +1,7 @@
 //! Dead letters, grouped by what is wrong with them.
 
 use serde::Serialize;
-use spool_wal::Sequence;
+use spool_wal::{Offset, Sequence};
 
 use super::snapshot::Snapshot;
 
@@ -39,7 +39,7 @@ impl Snapshot {
     /// The most frequent first. Reads every dead letter.
     pub fn dead_causes(&self) -> spool_wal::Result<Vec<Cause>> {
         let mut causes: Vec<Cause> = Vec::new();
-        self.dead_letters(|letter| {
+        self.dead_letters(Offset(0), |letter| {
             let (mut cause, sequence) = (cause_kind(letter.cause), letter.record.identity.sequence);
             if causes.len() >= MAX_CAUSES && causes.iter().all(|known| known.cause != cause) {
                 cause = "other causes".into();

@@ -203,6 +203,14 @@ impl Ledger {
             + self.damaged_rows()
     }
 
+    /// How many of `offsets` are neither delivered nor dropped, and so must be in the log.
+    pub fn logged_rows(&self, offsets: Range<Offset>) -> u64 {
+        let start = offsets.start.max(self.delivered);
+        let overlap = |other: &Range<Offset>| other.end.min(offsets.end) - other.start.max(start);
+        (offsets.end - start)
+            .saturating_sub(self.dropped.iter().map(|stretch| overlap(&stretch.offsets)).sum())
+    }
+
     pub fn dead_rows(&self) -> u64 {
         (self.dead.tail.end - self.dead.delivered).saturating_sub(self.set_aside_rows(Purpose::Retry))
     }

@@ -43,26 +43,18 @@ impl Snapshot {
         Self { ledger, tail, disk, dir: dir.to_owned() }
     }
 
-    /// Whether the record at `offset` has yet to be delivered.
-    pub fn waiting(&self, offset: Offset) -> bool {
-        self.ledger.is_waiting(offset)
-    }
-
-    pub fn first_waiting(&self) -> Offset {
-        self.ledger.delivered
-    }
-
     pub fn dead_reader(&self) -> Reader {
         Reader::new(self.disk.clone(), &dead::dir(&self.dir))
     }
 
-    /// Visits the dead letters, oldest first, until `visit` fails.
+    /// Visits the dead letters at `from` and beyond, oldest first, until `visit` fails.
     pub fn dead_letters<E: From<spool_wal::Error>>(
         &self,
+        from: Offset,
         mut visit: impl FnMut(Letter<'_>) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
         let marks = &self.ledger.dead;
-        dead::visit(&mut self.dead_reader(), marks.delivered..marks.tail.end, |letter| {
+        dead::visit(&mut self.dead_reader(), marks.delivered.max(from)..marks.tail.end, |letter| {
             if self.ledger.is_dead(letter.offset) { visit(letter) } else { Ok(()) }
         })
     }

@@ -24,7 +24,7 @@ mod words;
 pub use board::Board;
 pub use logging::init_logging;
 pub use model::{DamagedBytes, DeepRead, Overall, PipelineStatus, Status};
-pub use monitor::Monitor;
+pub use monitor::dead_causes;
 pub use report::report;
 pub use socket::ask_daemon;
 pub use store::{STORE_COMMAND, StoreArgs, read_history, run_store};

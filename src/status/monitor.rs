@@ -1,10 +1,10 @@
 //! One pipeline's events, turned into its status, its history and its lines in the log.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use spool_wal::{Frame, Group, Tail};
+use spool_wal::{FileSystem, Frame, Group, Tail};
 use tracing::{error, info, warn};
 
 use super::changes::{Allowance, Said, Watch};
@@ -16,6 +16,7 @@ use super::trend::{Sample, Trend};
 use super::{lock, now_ms, words};
 use crate::event::{Condition, Event, Finding, Observer, Side, State, StreamView};
 use crate::facts::Facts;
+use crate::flusher::{Snapshot, cause_kind};
 
 /// How often a group is packed a second time, to learn what a payload byte costs on disk.
 const WEIGH_EVERY: Duration = Duration::from_secs(30);
@@ -34,6 +35,8 @@ pub struct Monitor {
     started: Instant,
     instruments: Instruments,
     facts: Mutex<Option<FactsSource>>,
+    /// With the count of dead letters at which they were read.
+    dead_causes: Mutex<(u64, Vec<DeadCause>)>,
     /// The data path takes this lock, so nothing that waits is done under it.
     heard: Mutex<Heard>,
 }
@@ -49,7 +52,6 @@ struct Heard {
     weighed: Option<Instant>,
     /// Decaying sums over the groups that were weighed.
     disk_and_payload_bytes: (f64, f64),
-    dead_causes: Vec<DeadCause>,
     history: History,
     unsaved: Unsaved,
     said: Said,
@@ -67,6 +69,12 @@ pub enum Unsaved {
     Trouble,
 }
 
+/// Without the values that they quote, which are parts of payloads.
+pub fn dead_causes(pipeline_dir: &Path) -> Vec<DeadCause> {
+    let causes = Snapshot::read(Arc::new(FileSystem), pipeline_dir).and_then(|files| files.dead_causes());
+    causes.into_iter().flatten().map(|cause| DeadCause { cause: cause.cause, rows: cause.rows }).collect()
+}
+
 impl Monitor {
     pub(super) fn new(name: &str, dir: PathBuf, share_bytes: u64, instruments: Instruments) -> Self {
         let started = Instant::now();
@@ -81,7 +89,6 @@ impl Monitor {
             stirred: true,
             weighed: None,
             disk_and_payload_bytes: (0.0, 0.0),
-            dead_causes: Vec::new(),
             history,
             unsaved: Unsaved::Routine,
             said: Said::default(),
@@ -89,7 +96,16 @@ impl Monitor {
             other_lines: Allowance::of_lines(started),
         };
         let (facts, heard) = (Mutex::default(), Mutex::new(heard));
-        Self { name: name.to_owned(), dir, share_bytes, started, instruments, facts, heard }
+        Self {
+            name: name.to_owned(),
+            dir,
+            share_bytes,
+            started,
+            instruments,
+            facts,
+            dead_causes: Mutex::default(),
+            heard,
+        }
     }
 
     /// `facts` may read the disk. It is never called on the data path.
@@ -104,6 +120,10 @@ impl Monitor {
 
     pub(super) fn status(&self, filesystem_free_bytes: Option<u64>) -> PipelineStatus {
         let (facts, now) = (self.facts().unwrap_or_default(), Instant::now());
+        let mut causes = lock(&self.dead_causes);
+        if causes.0 != facts.dead_rows {
+            *causes = (facts.dead_rows, dead_causes(&self.dir));
+        }
         let mut heard = lock(&self.heard);
         let [intake, flusher] = heard.sides.each_ref().map(|watch| SideStatus {
             condition: watch.condition.clone(),
@@ -114,7 +134,7 @@ impl Monitor {
             name: self.name.clone(),
             state: Overall::from(intake.condition.state).max(flusher.condition.state.into()),
             seconds_until_full: heard.seconds_until_full(&facts, filesystem_free_bytes, now - self.started),
-            dead_causes: if facts.dead_rows > 0 { heard.dead_causes.clone() } else { Vec::new() },
+            dead_causes: causes.1.clone(),
             facts,
             intake: Some(intake),
             flusher: Some(flusher),
@@ -241,7 +261,7 @@ impl Observer for Monitor {
             }
             Event::Failed(_) => {}
             Event::Buried { rows, cause } => {
-                let (mut heard, cause) = (lock(&self.heard), words::clip(cause));
+                let (mut heard, cause) = (lock(&self.heard), words::clip(&cause_kind(cause)));
                 heard.history.hour(now_ms()).dead_rows += rows;
                 heard.record(Kind::DeadLetters, None, &cause);
                 let is_news = heard.is_news(&cause);

@@ -1,0 +1,201 @@
+//! `spool dump`: waiting rows or dead letters as JSON Lines, one frame in memory at a time.
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use jiff::Timestamp;
+use serde::Serialize;
+use spool_wal::{FileSystem, Offset, Reader, Record};
+
+use super::target::Target;
+use super::{Outcome, say};
+use crate::config::filter::subject_matches;
+use crate::flusher::Snapshot;
+use crate::source::Source;
+use crate::status;
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// The dead letters, in place of the waiting rows
+    #[arg(long)]
+    dead: bool,
+    /// Also the delivered rows that the log still holds
+    #[arg(long, conflicts_with = "dead")]
+    all: bool,
+    /// Go on printing rows as they arrive
+    #[arg(short, long)]
+    follow: bool,
+    /// Only subjects that match, such as `plant.*.alarms` or `plant.>`
+    #[arg(long, value_name = "PATTERN")]
+    subject: Option<String>,
+    /// Only this stream sequence and later ones
+    #[arg(long, value_name = "SEQUENCE")]
+    from_sequence: Option<u64>,
+    /// Only this stream sequence and earlier ones
+    #[arg(long, value_name = "SEQUENCE")]
+    to_sequence: Option<u64>,
+    /// Only messages from this time on: 2026-03-01T08:00:00Z, or 10m for ten minutes ago
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    since: Option<i128>,
+    /// Only messages before this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    until: Option<i128>,
+}
+
+/// In nanoseconds since 1970. A time without an offset is this box's local time.
+fn parse_time(text: &str) -> Result<i128, String> {
+    let local = || text.parse::<jiff::civil::DateTime>()?.to_zoned(jiff::tz::TimeZone::system());
+    let ago =
+        || Some(Timestamp::now().as_nanosecond() - humantime::parse_duration(text).ok()?.as_nanos() as i128);
+    let time = text.parse::<Timestamp>().or_else(|_| local().map(|time| time.timestamp()));
+    time.ok()
+        .map(Timestamp::as_nanosecond)
+        .or_else(ago)
+        .ok_or_else(|| "write a time such as 2026-03-01T08:00:00Z, or an age such as 10m".into())
+}
+
+impl Args {
+    fn selects(&self, record: &Record<'_>) -> bool {
+        let (sequence, time) = (record.identity.sequence.0, i128::from(record.identity.timestamp_ns));
+        self.from_sequence.is_none_or(|first| first <= sequence)
+            && self.to_sequence.is_none_or(|last| sequence <= last)
+            && self.since.is_none_or(|since| since <= time)
+            && self.until.is_none_or(|until| time < until)
+            && self.subject.as_ref().is_none_or(|pattern| subject_matches(pattern, record.subject))
+    }
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    pipeline: &'a str,
+    offset: Offset,
+    stream: &'a str,
+    subject: &'a str,
+    sequence: u64,
+    timestamp: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    headers: Vec<(&'a str, &'a str)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    payload: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    payload_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<&'a str>,
+}
+
+/// One pipeline, and how far it has been printed.
+struct Cursor<'a> {
+    args: &'a Args,
+    name: &'a str,
+    dir: &'a Path,
+    /// `None` before the first pass.
+    next: Option<Offset>,
+    unreadable_rows: u64,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<Outcome> {
+    let folders = args.target.folders()?;
+    let cursors = folders.pipelines.iter().map(|(name, dir)| Cursor {
+        args,
+        name,
+        dir,
+        next: None,
+        unreadable_rows: 0,
+    });
+    let mut cursors: Vec<_> = cursors.collect();
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    loop {
+        let printed = cursors.iter_mut().try_for_each(|cursor| cursor.print_new(&mut out));
+        match printed.and_then(|()| Ok(out.flush()?)).map_err(anyhow::Error::downcast::<io::Error>) {
+            Ok(()) if args.follow => std::thread::sleep(FOLLOW_INTERVAL),
+            Ok(()) => break,
+            Err(Ok(error)) => return Ok(status::ignore_closed_pipe(Err(error)).map(|()| Outcome::Fine)?),
+            Err(Err(error)) => return Err(error),
+        }
+    }
+    let damaged: Vec<_> = cursors.iter().filter(|cursor| cursor.unreadable_rows > 0).collect();
+    for Cursor { name, unreadable_rows, .. } in &damaged {
+        say(&format!(
+            "{name}: {unreadable_rows} rows are damaged and were left out. See `spool inspect --deep`."
+        ));
+    }
+    Ok(Outcome::wrong_if(!damaged.is_empty()))
+}
+
+impl Cursor<'_> {
+    fn print_new(&mut self, out: &mut impl Write) -> anyhow::Result<()> {
+        let snapshot = Snapshot::read(Arc::new(FileSystem), self.dir)?;
+        if self.args.dead {
+            let from = self.next.replace(snapshot.ledger.dead.tail.end).unwrap_or_default();
+            return snapshot.dead_letters(from, |letter| {
+                self.print(out, letter.offset, letter.source, &letter.record, Some(letter.cause))
+            });
+        }
+        // A follower prints each row that arrives, though the flusher may have been quicker.
+        let takes_delivered = self.args.all || self.next.is_some();
+        let mut end = self.next.unwrap_or(if self.args.all { Offset(0) } else { snapshot.ledger.delivered });
+        let (mut reader, mut gaps) = (Reader::new(Arc::new(FileSystem), self.dir), Vec::new());
+        reader.seek(end)?;
+        while end < snapshot.tail.end
+            && let Some(frame) = reader.next_frame()?
+        {
+            let (source, Some(unpacked)) = (Source::decode(frame.source()), frame.unpack()) else { continue };
+            gaps.extend((end < frame.offsets().start).then(|| end..frame.offsets().start));
+            for (offset, record) in (frame.offsets().start.0..).map(Offset).zip(unpacked.records()) {
+                if offset >= end && (takes_delivered || snapshot.ledger.is_waiting(offset)) {
+                    self.print(out, offset, &source, &record, None)?;
+                }
+            }
+            end = frame.offsets().end;
+        }
+        gaps.extend((end < snapshot.tail.end).then_some(end..snapshot.tail.end));
+        self.next = Some(end.max(snapshot.tail.end));
+
+        // Read afresh: a daemon may have delivered and deleted segments meanwhile.
+        let ledger = if gaps.is_empty() {
+            snapshot.ledger
+        } else {
+            Snapshot::read(Arc::new(FileSystem), self.dir)?.ledger
+        };
+        self.unreadable_rows =
+            ledger.damaged_rows() + gaps.into_iter().map(|gap| ledger.logged_rows(gap)).sum::<u64>();
+        Ok(())
+    }
+
+    fn print(
+        &self,
+        out: &mut impl Write,
+        offset: Offset,
+        source: &Source,
+        record: &Record<'_>,
+        error: Option<&str>,
+    ) -> anyhow::Result<()> {
+        if !self.args.selects(record) {
+            return Ok(());
+        }
+        let (payload, headers) =
+            (str::from_utf8(record.payload).ok(), String::from_utf8_lossy(record.headers));
+        let line = Line {
+            pipeline: self.name,
+            offset,
+            stream: &source.stream,
+            subject: &String::from_utf8_lossy(record.subject),
+            sequence: record.identity.sequence.0,
+            timestamp: format!("{:.9}", Timestamp::from_nanosecond(record.identity.timestamp_ns.into())?),
+            headers: headers.lines().map(|line| line.split_once(": ").unwrap_or((line, ""))).collect(),
+            payload,
+            payload_base64: payload
+                .is_none()
+                .then(|| base64::engine::general_purpose::STANDARD.encode(record.payload)),
+            error,
+        };
+        Ok(writeln!(out, "{}", status::printable_json(&serde_json::to_string(&line)?))?)
+    }
+}
