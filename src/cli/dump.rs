@@ -51,10 +51,10 @@ pub struct Args {
 
 /// In nanoseconds since 1970. A time without an offset is this box's local time.
 fn parse_time(text: &str) -> Result<i128, String> {
-    let local = || text.parse::<jiff::civil::DateTime>()?.to_zoned(jiff::tz::TimeZone::system());
+    let local = || jiff::tz::TimeZone::system().to_timestamp(text.parse()?);
     let ago =
         || Some(Timestamp::now().as_nanosecond() - humantime::parse_duration(text).ok()?.as_nanos() as i128);
-    let time = text.parse::<Timestamp>().or_else(|_| local().map(|time| time.timestamp()));
+    let time = text.parse::<Timestamp>().or_else(|_| local());
     time.ok()
         .map(Timestamp::as_nanosecond)
         .or_else(ago)

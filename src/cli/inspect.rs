@@ -123,7 +123,7 @@ fn read_deep(dir: &Path) -> spool_wal::Result<DeepRead> {
             None => {}
         }
         deep.damage.extend(damage.into_iter().map(|damage| DamagedBytes {
-            file: format!("{folder}{}", damage.segment.path(Path::new("")).display()),
+            file: format!("{folder}{}", damage.segment.name()),
             position: damage.bytes.start,
             bytes: damage.bytes.end - damage.bytes.start,
         }));

@@ -6,7 +6,7 @@
 
 use std::sync::{MutexGuard, PoisonError};
 
-use super::client::{Client, Data, EXTERNAL, Effort, Query};
+use super::client::{Client, Data, Effort, Query};
 use super::mapping::{self, Input};
 use super::server::{Class, Error, Row, Table};
 use super::settings::{Parameters, Profile};
