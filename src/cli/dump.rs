@@ -156,7 +156,11 @@ impl Cursor<'_> {
             end = frame.offsets().end;
         }
         gaps.extend((end < snapshot.tail.end).then_some(end..snapshot.tail.end));
-        self.next = Some(end.max(snapshot.tail.end));
+        let was_following = self.next.replace(end.max(snapshot.tail.end)).is_some();
+        let missed_rows: u64 = gaps.iter().map(|gap| gap.end - gap.start).sum();
+        if was_following && missed_rows > 0 {
+            say(&format!("{}: {missed_rows} rows had left the log before they could be printed", self.name));
+        }
 
         // Read afresh: a daemon may have delivered and deleted segments meanwhile.
         let ledger = if gaps.is_empty() {

@@ -19,11 +19,11 @@ use tracing::{info, warn};
 
 use super::board::Board;
 use super::model::{Overall, Status};
-use super::terminal::printable;
+use super::terminal::{printable, printable_json};
 
 pub const RETRY_AFTER: Duration = Duration::from_secs(2);
 const MAX_CLIENTS: usize = 32;
-const CLIENT_LIFETIME: Duration = Duration::from_secs(20);
+const CLIENT_LIFETIME: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 32 << 10;
 
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -101,7 +101,10 @@ async fn answer(board: Arc<Board>, method: &Method, path: &str) -> Response {
         "/healthz" if board.is_healthy() => return ok(TEXT, "ok\n"),
         "/healthz" => return respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, "One of the threads hangs.\n"),
         "/readyz" => |_, status| readiness(status),
-        "/status.json" => |_, status| ok("application/json", serde_json::to_vec(status).unwrap_or_default()),
+        "/status.json" => |_, status| {
+            let json = serde_json::to_string(status).unwrap_or_default();
+            ok("application/json", printable_json(&json).into_owned())
+        },
         "/metrics" => {
             |board, status| ok("text/plain; version=0.0.4; charset=utf-8", board.metrics.render(status))
         }
@@ -123,7 +126,7 @@ fn readiness(status: &Status) -> Response {
         .iter()
         .filter(|pipeline| pipeline.state.is_trouble() || pipeline.state == Overall::Starting);
     let reasons = unready.map(|pipeline| {
-        let state = pipeline.state.name().replace('_', " ");
+        let state = pipeline.state.words();
         printable(&format!("{} is {state}. {}", pipeline.name, pipeline.verdict.detail)) + "\n"
     });
     match reasons.collect::<String>() {

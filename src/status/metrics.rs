@@ -11,6 +11,7 @@ use prometheus::{
 };
 
 use super::model::{Overall, PipelineStatus, Status};
+use super::terminal::printable;
 use crate::clickhouse::Level;
 use crate::event::{Event, Failure};
 
@@ -185,7 +186,7 @@ impl Scrape {
             self.add(
                 "subject_last_seen_timestamp_seconds",
                 "When the stream stored the subject's newest message.",
-                &[own, ("subject", &subject.subject)],
+                &[own, ("subject", &printable(&subject.subject))],
                 subject.last_seen_ms as f64 / 1e3,
             );
         }

@@ -5,6 +5,7 @@
 //! they cannot disagree.
 
 mod board;
+mod causes;
 mod changes;
 mod history;
 mod http;
@@ -22,9 +23,9 @@ mod verdict;
 mod words;
 
 pub use board::Board;
+pub use causes::dead_causes;
 pub use logging::init_logging;
 pub use model::{DamagedBytes, DeepRead, Overall, PipelineStatus, Status};
-pub use monitor::dead_causes;
 pub use report::report;
 pub use socket::ask_daemon;
 pub use store::{STORE_COMMAND, StoreArgs, read_history, run_store};

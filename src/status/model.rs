@@ -138,6 +138,10 @@ impl Overall {
         }
     }
 
+    pub(super) fn words(self) -> String {
+        self.name().replace('_', " ")
+    }
+
     pub(super) fn is_trouble(self) -> bool {
         matches!(self, Self::CutOff | Self::Full | Self::Paused)
     }

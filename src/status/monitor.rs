@@ -1,12 +1,13 @@
 //! One pipeline's events, turned into its status, its history and its lines in the log.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use spool_wal::{FileSystem, Frame, Group, Tail};
+use spool_wal::{Frame, Group, Tail};
 use tracing::{error, info, warn};
 
+use super::causes::dead_causes;
 use super::changes::{Allowance, Said, Watch};
 use super::history::{Batch, History, Kind};
 use super::metrics::Instruments;
@@ -16,7 +17,7 @@ use super::trend::{Sample, Trend};
 use super::{lock, now_ms, words};
 use crate::event::{Condition, Event, Finding, Observer, Side, State, StreamView};
 use crate::facts::Facts;
-use crate::flusher::{Snapshot, cause_kind};
+use crate::flusher::cause_kind;
 
 /// How often a group is packed a second time, to learn what a payload byte costs on disk.
 const WEIGH_EVERY: Duration = Duration::from_secs(30);
@@ -35,8 +36,8 @@ pub struct Monitor {
     started: Instant,
     instruments: Instruments,
     facts: Mutex<Option<FactsSource>>,
-    /// With the count of dead letters at which they were read.
-    dead_causes: Mutex<(u64, Vec<DeadCause>)>,
+    /// With the dead letters that there were, and the burials that there had been, when they were read.
+    dead_causes: Mutex<([u64; 2], Vec<DeadCause>)>,
     /// The data path takes this lock, so nothing that waits is done under it.
     heard: Mutex<Heard>,
 }
@@ -52,6 +53,7 @@ struct Heard {
     weighed: Option<Instant>,
     /// Decaying sums over the groups that were weighed.
     disk_and_payload_bytes: (f64, f64),
+    burials: u64,
     history: History,
     unsaved: Unsaved,
     said: Said,
@@ -69,12 +71,6 @@ pub enum Unsaved {
     Trouble,
 }
 
-/// Without the values that they quote, which are parts of payloads.
-pub fn dead_causes(pipeline_dir: &Path) -> Vec<DeadCause> {
-    let causes = Snapshot::read(Arc::new(FileSystem), pipeline_dir).and_then(|files| files.dead_causes());
-    causes.into_iter().flatten().map(|cause| DeadCause { cause: cause.cause, rows: cause.rows }).collect()
-}
-
 impl Monitor {
     pub(super) fn new(name: &str, dir: PathBuf, share_bytes: u64, instruments: Instruments) -> Self {
         let started = Instant::now();
@@ -89,6 +85,7 @@ impl Monitor {
             stirred: true,
             weighed: None,
             disk_and_payload_bytes: (0.0, 0.0),
+            burials: 0,
             history,
             unsaved: Unsaved::Routine,
             said: Said::default(),
@@ -121,12 +118,16 @@ impl Monitor {
     pub(super) fn status(&self, filesystem_free_bytes: Option<u64>) -> PipelineStatus {
         let (facts, now) = (self.facts().unwrap_or_default(), Instant::now());
         let mut causes = lock(&self.dead_causes);
-        if causes.0 != facts.dead_rows {
-            *causes = (facts.dead_rows, dead_causes(&self.dir));
+        let version = [facts.dead_rows, lock(&self.heard).burials];
+        if causes.0 != version {
+            *causes = (version, if facts.dead_rows > 0 { dead_causes(&self.dir) } else { Vec::new() });
         }
         let mut heard = lock(&self.heard);
         let [intake, flusher] = heard.sides.each_ref().map(|watch| SideStatus {
-            condition: watch.condition.clone(),
+            condition: Condition {
+                reason: watch.condition.reason.as_deref().map(words::without_values),
+                ..watch.condition.clone()
+            },
             seconds: now.duration_since(watch.since).as_secs(),
         });
         let listening = if intake.condition.state == State::Flowing { intake.seconds } else { 0 };
@@ -262,6 +263,7 @@ impl Observer for Monitor {
             Event::Failed(_) => {}
             Event::Buried { rows, cause } => {
                 let (mut heard, cause) = (lock(&self.heard), words::clip(&cause_kind(cause)));
+                heard.burials += 1;
                 heard.history.hour(now_ms()).dead_rows += rows;
                 heard.record(Kind::DeadLetters, None, &cause);
                 let is_news = heard.is_news(&cause);
@@ -320,7 +322,7 @@ impl Heard {
         let reason = condition.reason.as_deref().map(words::clip);
         watch.set(Condition { reason: reason.clone(), ..condition.clone() }, now);
 
-        let reason = reason.unwrap_or_default();
+        let reason = words::without_values(&reason.unwrap_or_default());
         let event = self.history.ongoing(side);
         if before == condition.state {
             event.into_iter().for_each(|event| event.text.clone_from(&reason));

@@ -1,11 +1,11 @@
 //! The status as `spool inspect` prints it.
 
 use super::history::{Happening, Kind};
-use super::model::{PipelineStatus, Status};
+use super::model::{Overall, PipelineStatus, SideStatus, Status};
 use super::terminal::printable;
 use super::verdict::Tone;
 use super::words::{self, bytes, count, duration, number, time};
-use crate::event::Side;
+use crate::event::{Side, State};
 
 const RECENT_EVENTS: usize = 8;
 const LONGEST_LIST: usize = 10;
@@ -84,15 +84,23 @@ impl Report {
 
         let pending =
             pipeline.jetstream.map(|view| format!(", {} not yet taken", number(view.pending_messages)));
-        self.field("Stream", facts.stream.clone().map(|stream| stream + &pending.unwrap_or_default()));
-        self.field("Table", facts.table.clone());
+        let stream =
+            facts.stream.as_ref().map(|stream| format!("from {stream}{}", pending.unwrap_or_default()));
+        self.field("Intake", side(pipeline.intake.as_ref(), stream));
+        let table = facts.table.as_ref().map(|table| format!("to {table}"));
+        self.field("Delivery", side(pipeline.flusher.as_ref(), table));
         let level = facts.guarantee.map_or("not known until the table has been seen", |level| level.name());
         self.field("Guarantee", [level.into()]);
         let unsettled =
             format!("{} confirmed by ClickHouse, and still kept", count(facts.unsettled_rows, "row"));
         self.field("Unsettled", (facts.unsettled_rows > 0).then_some(unsettled));
         if let Some(batch) = &facts.batch {
-            let label = if batch.in_doubt || pipeline.flusher.is_none() { "In doubt" } else { "In flight" };
+            let label = match &pipeline.flusher {
+                Some(_) if batch.in_doubt => "In doubt",
+                Some(flusher) if flusher.condition.state == State::Flowing => "In flight",
+                Some(_) => "Next batch",
+                None => "In doubt",
+            };
             self.field(
                 label,
                 [format!("{} for {}, token {}", count(batch.rows, "row"), batch.server, batch.token)],
@@ -151,6 +159,14 @@ impl Report {
         let events = history.events.iter().rev().take(RECENT_EVENTS);
         self.field("History", events.map(|event| format!("{}  {}", time(event.at_ms, now_ms), tell(event))));
     }
+}
+
+/// Such as "cut off for 93 s, to opex.telemetry".
+fn side(status: Option<&SideStatus>, place: Option<String>) -> [String; 1] {
+    let state = status.map_or("stopped".into(), |status| {
+        format!("{} for {}", Overall::from(status.condition.state).words(), duration(status.seconds))
+    });
+    [place.map_or(state.clone(), |place| format!("{state}, {place}"))]
 }
 
 fn tell(event: &Happening) -> String {

@@ -10,6 +10,7 @@ use crate::event::{Side, State};
 const EXPIRY_RATIO_AT_RISK: f64 = 0.8;
 /// While both sides flow, rows younger than this are merely on their way.
 const ON_THEIR_WAY_MS: i64 = 10_000;
+const YEAR_SECONDS: u64 = 365 * 86_400;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -80,7 +81,7 @@ fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
     let is_fresh = oldest_ms.is_none_or(|ms| now_ms.saturating_sub(ms) < ON_THEIR_WAY_MS);
     let mut said = vec![match (facts.backlog_rows, pipeline.state) {
         (0, Overall::Flowing) if facts.received_rows == 0 => "No message has arrived yet.".into(),
-        (0, Overall::Flowing) if facts.delivered_rows == facts.received_rows => {
+        (0, Overall::Flowing) if facts.delivered_rows == facts.received_rows && facts.unconfirmed_rows == 0 => {
             "Everything received is in the table.".into()
         }
         (0, _) => "Nothing is waiting.".into(),
@@ -101,7 +102,13 @@ fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
             (Side::Flusher, State::Full | State::Paused) => "Delivery has stopped",
         };
         let reason = status.condition.reason.as_ref().filter(|_| status.condition.state != State::Disabled);
-        said.push(sentence(&reason.map_or(lead.into(), |reason| format!("{lead}: {reason}"))));
+        said.push(sentence(&match reason {
+            Some(reason) if reason.starts_with("ClickHouse ") || reason.starts_with("NATS ") => {
+                reason.clone()
+            }
+            Some(reason) => format!("{lead}: {reason}"),
+            None => lead.into(),
+        }));
     }
     match pipeline.state {
         Overall::Stopped => said.push("No daemon answers, so this is what the files say.".into()),
@@ -109,7 +116,10 @@ fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
         _ => {}
     }
     if let Some(seconds) = pipeline.seconds_until_full.filter(|_| pipeline.state != Overall::Full) {
-        said.push(format!("Disk full in about {}.", duration(seconds)));
+        said.push(match seconds {
+            ..YEAR_SECONDS => format!("Disk full in about {}.", duration(seconds)),
+            _ => "Disk full in more than a year.".into(),
+        });
     }
     if let Some(view) = pipeline.jetstream.filter(|_| is_expiring(pipeline)) {
         let pending = count(view.pending_messages, "message");
@@ -154,7 +164,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
         steps.push(match (status.condition.state, &status.condition.fix) {
             (_, Some(fix)) => sentence(fix),
             (State::CutOff, _) => {
-                format!("It retries by itself. If {server} should be up, {} tries the link.", spool("check"))
+                format!("If {server} should be up, {} says where the link fails. The daemon keeps trying.", spool("check"))
             }
             (State::Full, _) => "Get delivery going, or raise spool.max_size and restart.".into(),
             (State::Paused, _) => format!("{} says more. It resumes by itself once mended.", spool("check")),
@@ -172,6 +182,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
             pipeline.state == Overall::Stopped && facts.backlog_rows > 0,
             format!("Start the daemon, or deliver the backlog with {}.", spool("drain")),
         ),
+        (pipeline.state == Overall::Stopped && facts.backlog_rows == 0, "Start the daemon.".into()),
         (
             pipeline.state == Overall::Orphaned,
             format!("Name it under pipelines: again and restart, or save its rows with {}.", spool("dump")),
@@ -181,7 +192,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
             format!("{} says why; mend that, then {}.", spool("dead list"), spool("dead retry")),
         ),
         (
-            facts.unconfirmed_rows > 0 || facts.lost_rows > facts.discarded_rows,
+            facts.unconfirmed_rows > 0,
             format!("{} sends what the table lacks, if JetStream still has it.", spool("verify --repair")),
         ),
     ];

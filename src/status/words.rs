@@ -52,6 +52,16 @@ pub fn clip(text: &str) -> String {
     }
 }
 
+/// A view that fails on a row can quote it, and payloads are not for everyone who can see the status.
+pub fn without_values(reason: &str) -> String {
+    let markers = ["Cannot parse", "Cannot read", "Cannot convert", "Unknown element", "Column values"];
+    let value = markers.iter().filter_map(|marker| reason.find(marker)).min();
+    let Some(start) = value.and_then(|at| Some(at + reason[at..].find('\'')?)) else { return reason.into() };
+    // If it was clipped, its last quote may lie within the value.
+    let end = reason.rfind('\'').filter(|end| *end > start && !reason.ends_with('…'));
+    format!("{}…{}", &reason[..start], end.map_or("", |end| &reason[end + 1..]))
+}
+
 pub fn sentence(text: &str) -> String {
     let text = text.trim_end();
     if text.ends_with(['.', '…', '?']) { text.to_owned() } else { format!("{text}.") }
@@ -80,6 +90,13 @@ mod tests {
         assert_eq!([0, 999, 1_000, 12_345_678].map(number), ["0", "999", "1,000", "12,345,678"]);
         assert_eq!([1, 20_000, 1_234_567].map(rows), ["1 row", "20,000 rows", "1.2 M rows"]);
         assert_eq!([93, 600, 90_000, 270_000].map(duration), ["93 s", "10 min", "25 hours", "3 days"]);
+    }
+
+    #[test]
+    fn a_quoted_value_is_left_out_and_a_quoted_name_is_not() {
+        assert_eq!(without_values(r"Cannot parse string 'it\'s' as UInt8"), "Cannot parse string … as UInt8");
+        assert_eq!(without_values(r"Cannot parse string 'it\'s lo…"), "Cannot parse string …");
+        assert_eq!(without_values("Missing column 'raw'"), "Missing column 'raw'");
     }
 
     #[test]
