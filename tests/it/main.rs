@@ -1,6 +1,8 @@
 //! The `spool` binary against real servers. One test binary, with a module for each topic, links once.
 
 mod experiments;
+mod monitoring;
+mod status;
 
 use std::path::PathBuf;
 

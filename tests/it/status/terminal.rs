@@ -1,0 +1,66 @@
+//! Colour, pipes, and text that would steer a terminal.
+
+use std::io::{self, BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use spool_rig::{Answer, Fault, Message, json, wait_until_ok};
+
+use super::{Piped, Site, wait_for_status};
+use crate::{plant, spool};
+
+#[test]
+fn colour_is_for_a_terminal_that_wants_it_and_a_closed_pipe_is_no_error() {
+    let mut site = Site::new();
+    site.daemon.start();
+    site.publish(2_000);
+
+    let on_terminal = |no_color: &str| {
+        let mut script = Command::new("script");
+        script.args(["-qec", r#""$SPOOL" inspect spool"#, "/dev/null"]).current_dir(site.daemon.home());
+        script.env("SPOOL", spool()).env("NO_COLOR", no_color).env("TERM", "xterm").env("SHELL", "/bin/sh");
+        String::from_utf8(script.stdin(Stdio::null()).output().unwrap().stdout).unwrap()
+    };
+    assert!(on_terminal("").contains("mSafe.\x1b[0m"));
+    for plain in [on_terminal("1"), site.daemon.run(&["inspect"]).stdout] {
+        assert!(plain.starts_with("default: Safe.") && !plain.contains('\x1b'), "{plain:?}");
+    }
+
+    for args in ["inspect", "inspect --json", "inspect --watch", "dump", "dump --follow"] {
+        let mut command = site.daemon.command(&args.split(' ').chain(["spool"]).collect::<Vec<_>>());
+        let output = command.stdout(io::pipe().unwrap().1).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{args}: {output:?}");
+    }
+
+    let mut watch = Piped::start(site.daemon.command(&["inspect", "spool", "--watch"]));
+    let mut lines = BufReader::new(watch.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.next().unwrap().contains("2,000 rows waiting"));
+    site.publish(1);
+    assert!(lines.take(1_000).any(|line| line.contains("2,001 rows waiting")));
+    let ended = wait_until_ok("it ends", || watch.0.try_wait().unwrap().ok_or("it still runs"));
+    assert!(ended.success());
+}
+
+#[test]
+fn no_control_character_from_a_publisher_or_a_server_is_printed() {
+    const HOSTILE: &str = "\x1b]0;title\x07\x1b[2J\u{9b}31m\u{202e}";
+    let mut plant = plant();
+    let proxy = plant.proxy();
+    plant.daemon.start();
+    let refused =
+        Message::new(format!("opex.v1.telemetry.{HOSTILE}"), json!({"timestamp": HOSTILE}).to_string());
+    plant.nats.publish([refused.clone().header("Note", HOSTILE)]);
+    wait_for_status(&plant.daemon, "/dead_rows", 1);
+    proxy.set(Fault::Answer(Answer::exception(500, 9999, HOSTILE)));
+    plant.nats.publish([Message { payload: HOSTILE.into(), ..refused }]);
+    wait_for_status(&plant.daemon, "/state", "paused");
+    wait_for_status(&plant.daemon, "/backlog_rows", 1);
+
+    let commands = ["inspect", "inspect --json", "dump", "dump --dead"];
+    let printed = commands.map(|args| plant.daemon.run(&args.split(' ').collect::<Vec<_>>()).stdout);
+    let served = ["/readyz", "/status.json", "/metrics"].map(|path| plant.daemon.get(path).body);
+    for text in printed.iter().chain(&served).chain([&plant.daemon.log()]) {
+        assert!(text.contains("0;title"), "the text is missing from:\n{text}");
+        assert!(!text.contains(['\x1b', '\x07', '\u{9b}', '\u{202e}']), "{text:?}");
+    }
+    assert_eq!(plant.daemon.run(&["dump"]).json()["payload"], HOSTILE, "JSON keeps its meaning");
+}
