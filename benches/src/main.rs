@@ -1,0 +1,120 @@
+//! Each stage of the daemon beside its ceiling, on real servers. `scripts/bench` builds and runs it.
+//!
+//! A stage and its ceiling alternate, so that both meet the same machine, and each run ends by
+//! comparing what arrived with what was published. A missed target is reported; a wrong row panics.
+
+mod ceiling;
+mod report;
+mod rows;
+mod site;
+mod stage;
+mod usage;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+
+use report::Report;
+use stage::{append, backlog, fleet, latency, soak, stress, throughput, trickle};
+
+/// Measures spool beside the most that this machine and its servers can do
+#[derive(Parser)]
+#[command(bin_name = "scripts/bench")]
+pub struct Options {
+    #[arg(value_enum, default_value = "table")]
+    stages: Vec<Stage>,
+    /// The binary to measure
+    #[arg(long, env = "SPOOL_BIN")]
+    binary: PathBuf,
+    /// How often each stage and its ceiling run [default: 5; stress: 3]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// Rows in each run [default: 600000; stress: 200000]
+    #[arg(long, value_parser = clap::value_parser!(u64).range(10_000..))]
+    rows: Option<u64>,
+    /// How long to watch [default: trickle 60s, latency 20s, fleet 30s for each interval, soak 30m]
+    #[arg(long, value_parser = humantime::parse_duration)]
+    time: Option<Duration>,
+    /// The size of the backlog on disk
+    #[arg(long, default_value_t = 5120)]
+    backlog_mib: u64,
+    /// Only the stress cases whose names hold one of these words
+    #[arg(long, value_delimiter = ',')]
+    case: Vec<String>,
+    /// The size of the fleet
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u64).range(1..))]
+    daemons: u64,
+    /// Rows a second in the soak [default: a third of what is measured end to end]
+    #[arg(long)]
+    rate: Option<u64>,
+    /// Decides what the soak kills, and when [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Stage {
+    /// Every stage from intake to latency
+    Table,
+    /// From NATS into the log, with ClickHouse away; bytes on disk
+    Intake,
+    /// From the log into ClickHouse, at both levels; bytes on the wire
+    Drain,
+    /// From NATS into ClickHouse; CPU for each row
+    EndToEnd,
+    /// The log by itself
+    Append,
+    /// Memory and flash wear at 4 rows a second, and at none. Needs root
+    Trickle,
+    /// Start-up, `spool inspect` and memory with a large backlog
+    Backlog,
+    /// From publishing to the table, at 1,000 rows a second
+    Latency,
+    /// Other payloads, tables, disks and machines
+    Stress,
+    /// Many daemons and one ClickHouse
+    Fleet,
+    /// A long run in which everything is killed at random
+    Soak,
+}
+
+fn main() {
+    let options = Options::parse();
+    let is_named = |stage| options.stages.contains(&stage);
+    let in_table = |stage| is_named(stage) || is_named(Stage::Table);
+    println!("{}", usage::machine());
+
+    let mut table = Report::new(&["", "spool", "Beside", "Result", "Target"]);
+    let parts = throughput::Parts {
+        intake: in_table(Stage::Intake),
+        drain: in_table(Stage::Drain),
+        end_to_end: in_table(Stage::EndToEnd),
+    };
+    if parts.intake || parts.drain || parts.end_to_end {
+        throughput::run(&options, parts, &mut table);
+    }
+    if in_table(Stage::Append) {
+        append::run(&options, &mut table);
+    }
+    if in_table(Stage::Trickle) {
+        trickle::run(&options, &mut table);
+    }
+    if in_table(Stage::Backlog) {
+        backlog::run(&options, &mut table);
+    }
+    if in_table(Stage::Latency) {
+        latency::run(&options, &mut table);
+    }
+    table.print();
+
+    if is_named(Stage::Stress) {
+        stress::run(&options);
+    }
+    if is_named(Stage::Fleet) {
+        fleet::run(&options);
+    }
+    if is_named(Stage::Soak) {
+        soak::run(&options);
+    }
+}

@@ -1,0 +1,81 @@
+//! What many quiet boxes cost one ClickHouse, at each batch interval.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use spool_rig::{Load, Value};
+
+use crate::Options;
+use crate::report::{Report, Samples, figure};
+use crate::rows::{Published, Shape};
+use crate::site::{Site, Table, start_until_ready};
+use crate::usage::Usage;
+
+const ROWS_PER_SECOND: u64 = 4;
+const INTERVAL_SECONDS: [u64; 3] = [1, 5, 10];
+
+pub fn run(options: &Options) {
+    let mut report = Report::new(&[
+        "Batch interval",
+        "Daemons",
+        "Inserts/s",
+        "Other queries/s",
+        "ClickHouse's cores",
+        "Its CPU, ms a second for each box",
+        "Most active parts",
+        "Inserts delayed or refused",
+    ]);
+    for seconds in INTERVAL_SECONDS {
+        measure(options, seconds, &mut report);
+    }
+    report.print();
+}
+
+fn measure(options: &Options, interval_seconds: u64, report: &mut Report) {
+    let count = options.daemons;
+    let mut site = Site::new(&options.binary, count, &Value::Null, Table::ExactlyOnce);
+    let published = Published::default();
+    let load = Load::start(
+        &site.nats,
+        published.counting(Shape::Telemetry.messages(0, count)),
+        count * ROWS_PER_SECOND,
+    );
+    // Started over one interval, since real boxes are not in step.
+    let (interval, started) = (Duration::from_secs(interval_seconds), Instant::now());
+    let start = |pipeline| {
+        let mut daemon = site.daemon([pipeline]);
+        daemon.set("spool.sync_interval", format!("{interval_seconds}s"));
+        daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", interval_seconds * 1000);
+        sleep(interval.mul_f64(pipeline as f64 / count as f64).saturating_sub(started.elapsed()));
+        start_until_ready(&mut daemon);
+        daemon
+    };
+    let _daemons: Vec<_> = (0..count).map(start).collect();
+    sleep(Duration::from_secs(3));
+
+    let pid = site.clickhouse.process().pid();
+    let events = |names| {
+        site.clickhouse.number(&format!("SELECT sum(value) FROM system.events WHERE event IN ({names})"))
+    };
+    let read =
+        || [events("'InsertQuery'") as f64, events("'SelectQuery'") as f64, Usage::of(pid).cpu.as_secs_f64()];
+    let (before, started, mut parts) = (read(), Instant::now(), Samples::default());
+    while started.elapsed() < options.time.unwrap_or(Duration::from_secs(30)) {
+        parts.push(site.clickhouse.number("SELECT count() FROM system.parts WHERE active") as f64);
+        sleep(Duration::from_secs(2));
+    }
+    let (after, seconds) = (read(), started.elapsed().as_secs_f64());
+    let [inserts, selects, cores] = std::array::from_fn(|index| (after[index] - before[index]) / seconds);
+    load.stop();
+    site.check_table(published.tally());
+    report.row(&[
+        &format!("{interval_seconds} s"),
+        &count,
+        &figure(inserts),
+        &figure(selects),
+        &figure(cores),
+        &figure(cores * 1000.0 / count as f64),
+        &parts.max(),
+        &events("'DelayedInserts', 'RejectedInserts'"),
+    ]);
+}

@@ -1,0 +1,11 @@
+//! What is measured. `course` holds the runs that `throughput`, `stress` and `soak` share.
+
+pub mod append;
+pub mod backlog;
+mod course;
+pub mod fleet;
+pub mod latency;
+pub mod soak;
+pub mod stress;
+pub mod throughput;
+pub mod trickle;
