@@ -7,6 +7,7 @@ mod dump;
 mod holder;
 mod init;
 mod inspect;
+mod manuals;
 mod run;
 mod target;
 
@@ -49,6 +50,8 @@ enum Command {
     Drain(drain::DrainArgs),
     /// Free rows that were drained from a copy of the directory
     Release(drain::ReleaseArgs),
+    #[command(hide = true)]
+    WriteManuals(manuals::Args),
     #[command(name = status::STORE_COMMAND, hide = true)]
     Store(status::StoreArgs),
 }
@@ -82,6 +85,7 @@ pub fn main() -> ExitCode {
         Command::Skip(args) => dead::skip(&args),
         Command::Drain(args) => drain::drain(&args),
         Command::Release(args) => drain::release(&args),
+        Command::WriteManuals(args) => manuals::run(&args),
         Command::Store(args) => status::run_store(&args),
     };
     match result {
