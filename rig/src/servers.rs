@@ -21,6 +21,10 @@ pub fn nginx() -> PathBuf {
     on_path("nginx").unwrap_or_else(|| fetched("nginx"))
 }
 
+pub fn promtool() -> PathBuf {
+    on_path("promtool").unwrap_or_else(|| fetched("promtool"))
+}
+
 /// A command that serves ClickHouse, and lacks only its `--config-file`.
 pub(crate) fn clickhouse() -> Command {
     if let Some(program) = on_path("clickhouse") {

@@ -1,8 +1,13 @@
 //! The `spool` binary against real servers. One test binary, with a module for each topic, links once.
 
+mod compatibility;
 mod experiments;
+mod imports;
+mod manual;
 mod monitoring;
 mod status;
+mod systemd;
+mod thin_nats;
 
 use std::path::PathBuf;
 
