@@ -94,7 +94,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     }
     match args.json {
         true => status::print_json(&serde_json::json!({"pipelines": reports}))?,
-        false => status::print(&reports.iter().map(Report::text).collect::<Vec<_>>().join("\n"))?,
+        false => status::print(reports.iter().map(Report::text).collect::<Vec<_>>().join("\n").trim_end())?,
     }
     Ok(Outcome::wrong_if(
         reports.iter().flat_map(|report| &report.checks).any(|check| check.result == Verdict::Error),

@@ -10,6 +10,7 @@ mod inspect;
 mod manuals;
 mod run;
 mod target;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -46,6 +47,8 @@ enum Command {
     Dead(dead::Command),
     /// Move the batch that a pipeline is paused on to the dead letters
     Skip(target::Pipelines),
+    /// Compare what this spool has delivered with the table, and send what is missing if asked
+    Verify(verify::Args),
     /// Deliver what a spool directory holds, without NATS, and print the last offset
     Drain(drain::DrainArgs),
     /// Free rows that were drained from a copy of the directory
@@ -83,6 +86,7 @@ pub fn main() -> ExitCode {
         Command::Dump(args) => dump::run(&args),
         Command::Dead(command) => dead::run(&command),
         Command::Skip(args) => dead::skip(&args),
+        Command::Verify(args) => verify::run(&args),
         Command::Drain(args) => drain::drain(&args),
         Command::Release(args) => drain::release(&args),
         Command::WriteManuals(args) => manuals::run(&args),

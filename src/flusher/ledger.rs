@@ -183,6 +183,10 @@ impl Ledger {
         self.plan.as_ref().filter(|plan| plan.purpose == purpose)
     }
 
+    pub fn is_repairing(&self) -> bool {
+        self.plan_for(Purpose::Repair).is_some()
+    }
+
     fn set_aside_rows(&self, purpose: Purpose) -> u64 {
         self.plan_for(purpose).map_or(0, |plan| plan.set_aside.count())
     }

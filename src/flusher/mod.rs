@@ -10,6 +10,7 @@
 //! | `room` | Deleting segments |
 //! | `link`, `pace` | Which server, and how much at once |
 //! | `request`, `snapshot` | What other processes ask for, and read |
+//! | `verify` | Comparing all that was delivered with the table |
 
 mod advance;
 mod batch;
@@ -30,6 +31,7 @@ mod settle;
 mod snapshot;
 mod store;
 mod survey;
+pub mod verify;
 
 use std::path::PathBuf;
 use std::sync::Arc;

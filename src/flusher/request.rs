@@ -27,6 +27,8 @@ pub enum Request {
     Confirm { until: Offset },
     /// `verify` has not found these rows.
     Repair { extent: Extent, missing: Keys },
+    /// Finish the repair that is under way, and never begin one that was asked for before this.
+    EndRepairs,
 }
 
 impl Work {
@@ -59,8 +61,14 @@ impl Work {
                 let rest = ledger.unconfirmed.take().map(|range| range.start.max(*until)..range.end);
                 ledger.unconfirmed = rest.filter(|range| !range.is_empty());
             }
+            Request::EndRepairs => {
+                ledger.last_repair = ledger.last_repair.max(id);
+                if ledger.is_repairing() {
+                    return Ok(false);
+                }
+            }
             Request::Repair { .. } if ledger.last_repair >= id => {
-                if ledger.plan_for(Purpose::Repair).is_some() {
+                if ledger.is_repairing() {
                     return Ok(false);
                 }
             }

@@ -206,7 +206,7 @@ impl Work {
             return Ok(());
         };
         // Restored and repaired rows begin their wait when they are sent, and hold the mark back until then.
-        let is_held_back = ledger.plan_for(Purpose::Repair).is_some();
+        let is_held_back = ledger.is_repairing();
         let first_hole = ledger.holes.first().map(|hole| hole.offsets.start);
         let is_over = |wait: &mut Wait| {
             !is_held_back

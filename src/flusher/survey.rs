@@ -79,11 +79,12 @@ impl Survey {
             keys: offsets.start.0..offsets.end.0,
             rules: Rules::default(),
         };
-        self.legs.extend((!offsets.is_empty()).then_some(Leg {
-            extent,
-            sent: Sent::WithIdentity,
-            bounds: Bounds::None,
-        }));
+        self.add(extent, Sent::WithIdentity);
+    }
+
+    /// Also walks what a log has of `extent`.
+    pub fn add(&mut self, extent: Extent, sent: Sent) {
+        self.legs.extend((!extent.keys.is_empty()).then_some(Leg { extent, sent, bounds: Bounds::None }));
     }
 
     pub fn is_done(&self) -> bool {

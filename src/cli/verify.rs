@@ -1,0 +1,190 @@
+//! `spool verify`: compares what this spool has delivered with the table, and sends what is missing.
+
+use std::fmt::Write;
+
+use anyhow::{anyhow, bail};
+use indicatif::ProgressBar;
+use serde::Serialize;
+use spool_wal::Lock;
+use tokio::runtime::Handle;
+
+use super::drain::progress_bar;
+use super::holder::{self, Errand};
+use super::target::Pipelines;
+use super::{Outcome, Usage, say};
+use crate::clickhouse::{self, Client, Server};
+use crate::config::{self, Config};
+use crate::flusher::verify::{Report, Tables, Verification, Witness};
+use crate::flusher::{Ledger, Request};
+use crate::pipeline::{Mailbox, Reach};
+use crate::{jetstream, status};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pipelines: Pipelines,
+    /// Send the missing rows again, and then verify once more
+    #[arg(long)]
+    repair: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Verified {
+    name: String,
+    table: String,
+    /// Sent again by this run. The other counts are from after that.
+    repaired_rows: u64,
+    #[serde(flatten)]
+    report: Report,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<Outcome> {
+    let ((config, chosen), runtime) = (args.pipelines.load()?, super::runtime()?);
+    let (mut all, mut has_failed) = (Vec::new(), false);
+    for pipeline in &chosen {
+        let name = &pipeline.name;
+        if pipeline.clickhouse.table.is_empty() {
+            bail!(Usage(format!("pipeline {name} has no table to compare with: set clickhouse.sink_table")));
+        }
+        match verify(&config, pipeline, runtime.handle(), args.repair) {
+            Ok(verified) => all.push(verified),
+            Err(error) => {
+                let fix = error.downcast_ref::<clickhouse::Error>().and_then(|error| error.fix.as_deref());
+                say(&format!(
+                    "error: {name}: {error:#}{}",
+                    fix.map(|fix| format!(". {fix}")).unwrap_or_default()
+                ));
+                has_failed = true;
+            }
+        }
+    }
+    if args.json {
+        status::print_json(&serde_json::json!({"pipelines": all}))?;
+    } else {
+        all.iter().try_for_each(|verified| status::print(verified.text()))?;
+    }
+    Ok(Outcome::wrong_if(has_failed || all.iter().any(Verified::is_wrong)))
+}
+
+fn verify(
+    config: &Config,
+    pipeline: &config::Pipeline,
+    runtime: &Handle,
+    repair: bool,
+) -> anyhow::Result<Verified> {
+    let clients = Client::new(&pipeline.clickhouse, runtime.clone());
+    let tables =
+        Tables::read(clients.into_iter().map(|client| Box::new(client) as Box<dyn Server>).collect())?;
+    let (mut repairs, _only_repair) = match repair && pipeline.dir.exists() {
+        true => begin_repairs(config, pipeline, runtime).map(|(errand, lock)| (Some(errand), Some(lock)))?,
+        false => (None, None),
+    };
+    let (mut report, mut ledger) = compare(pipeline, &tables, repairs.as_mut())?;
+    let repaired_rows = if repairs.take().is_some() { report.missing_rows } else { 0 };
+    if repaired_rows > 0 {
+        (report, ledger) = compare(pipeline, &tables, None)?;
+    }
+    if let Some(request) = report.confirmation(&ledger)
+        && let Err(error) = Errand::new("verify", config, pipeline, Reach::Nothing).ask(&request)
+    {
+        say(&format!("{}: the rows are there, but are still shown as unconfirmed: {error:#}", pipeline.name));
+    }
+    Ok(Verified { name: pipeline.name.clone(), table: tables.name(), repaired_rows, report })
+}
+
+/// A row that another repair is about to send looks missing, and without identity would be sent twice.
+/// So this keeps other repairs out, and sees to the end what an interrupted one has left.
+fn begin_repairs<'a>(
+    config: &'a Config,
+    pipeline: &'a config::Pipeline,
+    runtime: &'a Handle,
+) -> anyhow::Result<(Errand<'a>, Lock)> {
+    let holder = format!("`spool verify --repair` (process {})", std::process::id());
+    let lock = Lock::take(&pipeline.dir.join("requests"), &holder).map_err(|error| match error {
+        spool_wal::Error::Locked { holder, .. } => anyhow!("{holder} is at work already: wait for it"),
+        error => error.into(),
+    })?;
+    let mut errand = Errand::new("verify --repair", config, pipeline, Reach::Both(runtime));
+    // In this order: a request leaves the mailbox only after it has become a plan.
+    if !Mailbox::new(&pipeline.dir).waiting().is_empty() || holder::snapshot(pipeline)?.ledger.is_repairing()
+    {
+        errand.ask(&Request::EndRepairs)?;
+    }
+    Ok((errand, lock))
+}
+
+fn compare(
+    pipeline: &config::Pipeline,
+    tables: &Tables,
+    repairs: Option<&mut Errand<'_>>,
+) -> anyhow::Result<(Report, Ledger)> {
+    let snapshot = holder::snapshot(pipeline)?;
+    let mut terminal = Terminal { bar: progress_bar(&pipeline.name, snapshot.ledger.delivered.0), repairs };
+    let report =
+        Verification::new(&snapshot, tables, jetstream::connector(&pipeline.nats), &mut terminal).run();
+    terminal.bar.finish_and_clear();
+    Ok((report?, snapshot.ledger))
+}
+
+struct Terminal<'a, 'b> {
+    bar: ProgressBar,
+    repairs: Option<&'a mut Errand<'b>>,
+}
+
+impl Witness for Terminal<'_, '_> {
+    fn progress(&mut self, done_rows: u64, of_rows: u64) {
+        self.bar.set_length(of_rows);
+        self.bar.set_position(done_rows);
+    }
+
+    fn missing(&mut self, repair: Request) -> anyhow::Result<()> {
+        self.repairs.as_mut().map_or(Ok(()), |errand| errand.ask(&repair))
+    }
+}
+
+impl Verified {
+    /// Having compared nothing at all is no success.
+    fn is_wrong(&self) -> bool {
+        let report = &self.report;
+        report.missing_rows + report.duplicate_rows > 0
+            || report.stored_rows == 0 && report.unchecked_rows > 0
+    }
+
+    fn text(&self) -> String {
+        let Self { name, table, repaired_rows, report } = self;
+        let mut text = status::printable(&format!(
+            "{name}: {} rows stored in {table}, {} missing, {} doubled",
+            report.stored_rows, report.missing_rows, report.duplicate_rows
+        ));
+        let mut line = |rows: u64, what: &str| {
+            if rows > 0 {
+                let _ = write!(text, "\n{rows:>9}  {}", status::printable(what));
+            }
+        };
+        line(*repaired_rows, "were missing, and have been sent again");
+        for (what, spans) in [("missing", &report.missing), ("doubled", &report.duplicates)] {
+            for span in spans {
+                let (first, last, stream) = (span.first_sequence, span.last_sequence, &span.stream);
+                line(span.rows, &format!("{what} in sequences {first} to {last} of {stream}"));
+            }
+        }
+        for unchecked in &report.unchecked {
+            line(unchecked.rows, &format!("not checked: {}", unchecked.reason));
+        }
+        line(report.dead_rows, "dead letters, kept or discarded");
+        line(report.filtered_rows, "filtered");
+        line(report.past_ttl_rows, "past the table's TTL");
+        line(report.waiting_rows, "waiting in the spool");
+        for note in &report.notes {
+            let _ = write!(text, "\nNote: {}.", status::printable(note));
+        }
+        text + match (report.missing_rows, repaired_rows) {
+            (0, _) => "",
+            (_, 0) => "\n`spool verify --repair` sends the missing rows.",
+            _ => "\nBefore repairing again, make sure that no row policy hides rows from spool's user.",
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! Comparing the delivered rows with the table: the steps load and look, for all that the trail names.
+//!
+//! A row is looked for by identity if the table allows it. One that is not found, and that was sent
+//! without identity, is then compared by payload.
+
+mod payloads;
+mod report;
+mod tables;
+
+use spool_wal::{Offset, Reader, Sequence};
+
+pub use report::Report;
+pub use tables::Tables;
+
+use super::Trouble;
+use super::batch::Batch;
+use super::dead::{self, Discarded, LeftOut};
+use super::keys::Keys;
+use super::ledger::{Ledger, Mark, Sent};
+use super::load::{Limit, Loader};
+use super::look;
+use super::plan::{Extent, Purpose};
+use super::request::Request;
+use super::snapshot::Snapshot;
+use super::survey::{Chunk, Survey};
+use crate::clickhouse::payload_hash;
+use crate::jetstream::Connector;
+use payloads::Pages;
+
+const CHUNK: Limit = Limit { rows: 50_000, bytes: 4 << 20 };
+
+const FORGOTTEN: &str = "they were delivered before the oldest range that the checkpoint names";
+const DAMAGED: &str = "they are damaged in the log, and wait to be fetched from JetStream";
+const GONE: &str = "neither the log nor JetStream has them any more";
+const NO_WAY: &str = "they have no identity in the table, and it has no payload column that can be compared";
+const HIDDEN: &str = "the table hides rows from spool's user";
+const AMONG_DISCARDED: &str = "they lie among discarded dead letters that are no longer listed one by one";
+
+/// Hears of a verification as it goes.
+pub trait Witness {
+    fn progress(&mut self, done_rows: u64, of_rows: u64);
+
+    /// `repair` would send some of the missing rows.
+    fn missing(&mut self, repair: Request) -> anyhow::Result<()>;
+}
+
+/// One delivered row, and how often the table has it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Entry {
+    key: u64,
+    sequence: Sequence,
+    hash: u64,
+    copies: u32,
+    basis: Basis,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Basis {
+    Identity,
+    /// `copies` is known only once every row has been walked.
+    Payload,
+    /// A dead letter: it need not be in the table, but a try may have landed.
+    Excused,
+}
+
+/// Where some entries came from.
+#[derive(Clone)]
+struct Place {
+    extent: Extent,
+    stream: String,
+}
+
+pub struct Verification<'a> {
+    snapshot: &'a Snapshot,
+    tables: &'a Tables,
+    witness: &'a mut dyn Witness,
+    loader: Loader,
+    report: Report,
+}
+
+impl<'a> Verification<'a> {
+    pub fn new(
+        snapshot: &'a Snapshot,
+        tables: &'a Tables,
+        connector: Connector,
+        witness: &'a mut dyn Witness,
+    ) -> Self {
+        let log = Reader::new(snapshot.disk.clone(), &snapshot.dir);
+        let loader = Loader::new(log, snapshot.dead_reader(), Some(connector));
+        Self { snapshot, tables, witness, loader, report: Report::default() }
+    }
+
+    pub fn run(mut self) -> anyhow::Result<Report> {
+        let ledger = &self.snapshot.ledger;
+        let needs_payloads = ledger.trail.iter().any(|stretch| !self.is_by_identity(stretch.sent));
+        // A payload may recur anywhere, so no row is judged until all have been seen.
+        let mut pages = (needs_payloads && self.tables.by_payload()).then(Pages::new);
+        self.walk(&mut pages)?;
+        if let Some(mut pages) = pages {
+            self.compare_payloads(&mut pages)?;
+            for index in 0..pages.count() {
+                let (place, entries) = pages.read(index)?;
+                self.judge(&place, &entries, None)?;
+            }
+        }
+        self.report.waiting_rows = ledger.backlog_rows(self.snapshot.tail.end) - ledger.damaged_rows();
+        self.report.notes.extend(self.tables.notes());
+        self.report.sort();
+        Ok(self.report)
+    }
+
+    fn is_by_identity(&self, sent: Sent) -> bool {
+        sent == Sent::Never || sent == Sent::WithIdentity && self.tables.by_identity()
+    }
+
+    fn walk(&mut self, pages: &mut Option<Pages<Place>>) -> anyhow::Result<()> {
+        let ledger = &self.snapshot.ledger;
+        let start = ledger.trail.first().map_or(ledger.delivered, |first| first.offsets.start);
+        self.report.leave_unchecked(start.0, start, FORGOTTEN);
+        let (mut survey, mut done_rows) = (Survey::new(ledger, Mark::default(), |_| true), 0);
+        let mut no_stream = None;
+        while !survey.is_done() {
+            if survey.needs_stream() && no_stream.is_some() {
+                survey.skip_stream();
+            } else {
+                match survey.load(&mut self.loader, CHUNK) {
+                    Ok(None) => {}
+                    Ok(Some(chunk)) => {
+                        self.look(&chunk, pages)?;
+                        survey.advance(&chunk)?;
+                        done_rows += chunk.batch.loaded.count();
+                        self.witness.progress(done_rows, ledger.delivered - start);
+                    }
+                    Err(Trouble::Nats(error)) => {
+                        no_stream = Some(format!("only JetStream may still have them: {error}"))
+                    }
+                    Err(trouble) => return Err(trouble.into()),
+                }
+            }
+            for (offsets, rows) in std::mem::take(&mut survey.unreachable) {
+                let mut holes = ledger.holes.iter().map(|hole| &hole.offsets);
+                let is_hole = holes.any(|hole| hole.start < offsets.end && offsets.start < hole.end);
+                let reason = if is_hole { DAMAGED } else { no_stream.as_deref().unwrap_or(GONE) };
+                self.report.leave_unchecked(rows, offsets.end, reason);
+            }
+        }
+        Ok(())
+    }
+
+    fn look(&mut self, chunk: &Chunk, pages: &mut Option<Pages<Place>>) -> anyhow::Result<()> {
+        let Chunk { extent, sent, batch } = chunk;
+        let Some(part) = batch.parts.first() else { return Ok(()) };
+        let place = Place { extent: extent.clone(), stream: part.source.stream.clone() };
+        self.report.filtered_rows += batch.filtered.count();
+
+        let rows = batch.collect(&batch.wanted(), pages.is_some(), |key, row| {
+            let (sequence, hash) = (row.record.identity.sequence, payload_hash(row.record.payload));
+            (Entry { key, sequence, hash, copies: 0, basis: Basis::Identity }, row.record.identity)
+        })?;
+        let (mut entries, identities): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+        if self.tables.by_identity() {
+            let copies = self.tables.count_identities(&identities)?;
+            entries.iter_mut().zip(copies).for_each(|(entry, copies)| entry.copies = copies);
+        }
+        if !self.is_by_identity(*sent) {
+            let dead = self.left_out(batch, &absent(&entries))?.surely;
+            for entry in entries.iter_mut().filter(|entry| entry.copies == 0) {
+                entry.basis = if dead.contains(entry.key) { Basis::Excused } else { Basis::Payload };
+            }
+        }
+        if let Some(pages) = pages {
+            return Ok(pages.push(place, &entries)?);
+        }
+        let unseen = entries.extract_if(.., |entry| entry.basis == Basis::Payload).count();
+        self.leave_unchecked(unseen as u64, NO_WAY);
+        self.judge(&place, &entries, Some(batch))
+    }
+
+    fn compare_payloads(&mut self, pages: &mut Pages<Place>) -> anyhow::Result<()> {
+        let (classes, rows) = (pages.classes(), pages.payload_rows());
+        for class in 0..classes {
+            self.witness.progress(rows * class / classes, rows);
+            let mut tally = pages.tally(class, classes)?;
+            tally.find(|hashes| self.tables.count_payloads(hashes))?;
+            if tally.has_surplus() {
+                self.later_payloads(|hash| tally.excuse(hash))?;
+                if self.report.unchecked_rows > 0 {
+                    tally.excuse_recurring();
+                }
+            }
+            pages.deal(tally)?;
+        }
+        if classes > 0 {
+            self.report.notes.push(format!(
+                "{rows} rows were compared by payload, so any row with the same payload counts as a copy"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Visits the rows that may have reached the table since the snapshot, or were in flight then.
+    fn later_payloads(&mut self, mut visit: impl FnMut(u64)) -> anyhow::Result<()> {
+        let Snapshot { ledger, disk, dir, .. } = self.snapshot;
+        let now = Snapshot::read_ledger(&**disk, dir)?.unwrap_or_else(|| ledger.clone());
+        let mut survey = Survey::new(&now, ledger.delivered_mark(), |_| true);
+        if let Some(plan) = now.plan_for(Purpose::Backlog) {
+            survey.add(plan.batch(), Sent::with(plan.statement.by_identity));
+        }
+        while !survey.is_done() {
+            match survey.load(&mut self.loader, CHUNK) {
+                Ok(None) => {}
+                Ok(Some(chunk)) => {
+                    let batch = &chunk.batch;
+                    batch.collect(&batch.wanted(), true, |_, row| visit(payload_hash(row.record.payload)))?;
+                    survey.advance(&chunk)?;
+                }
+                Err(Trouble::Nats(_)) => survey.skip_stream(),
+                Err(trouble) => return Err(trouble.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts entries whose copies are known. Their rows are loaded again if they are needed and not at hand.
+    fn judge(&mut self, place: &Place, entries: &[Entry], batch: Option<&Batch>) -> anyhow::Result<()> {
+        let mut missing = absent(entries);
+        if !missing.is_empty() {
+            missing = match batch {
+                Some(batch) => self.without_excused(batch, &missing)?,
+                None => {
+                    let batch = self.loader.load(&place.extent, None)?;
+                    self.without_excused(&batch, &missing)?
+                }
+            };
+        }
+        for entry in entries.iter().filter(|entry| entry.copies > 0 || missing.contains(entry.key)) {
+            self.report.count(&place.stream, entry);
+        }
+        if !missing.is_empty() {
+            self.witness.missing(Request::Repair { extent: place.extent.clone(), missing })?;
+            // That may have taken longer than NATS keeps a silent client.
+            self.loader.disconnect();
+        }
+        Ok(())
+    }
+
+    /// Those of the `absent` rows that are missing. The others are counted here.
+    fn without_excused(&mut self, batch: &Batch, absent: &Keys) -> anyhow::Result<Keys> {
+        let gone = absent.without(&batch.loaded);
+        self.leave_unchecked(gone.count(), GONE);
+        let absent = absent.without(&gone);
+
+        let LeftOut { surely, perhaps } = self.left_out(batch, &absent)?;
+        self.report.dead_rows += surely.count();
+        self.leave_unchecked(perhaps.count(), AMONG_DISCARDED);
+        let absent = absent.without(&surely).without(&perhaps);
+
+        let (server, table) = self.tables.first();
+        let expired = look::past_ttl(server, table, batch, &absent)?;
+        self.report.past_ttl_rows += expired.count();
+        let missing = absent.without(&expired);
+        if self.snapshot.ledger.is_blind {
+            self.leave_unchecked(missing.count(), HIDDEN);
+            return Ok(Keys::default());
+        }
+        Ok(missing)
+    }
+
+    fn left_out(&self, batch: &Batch, keys: &Keys) -> anyhow::Result<LeftOut> {
+        let Snapshot { ledger, disk, dir, .. } = self.snapshot;
+        let rows = batch.collect(keys, false, |key, row| (key, row.record.identity))?;
+        // Read each time, since letters may be discarded while we walk.
+        let discarded = Discarded::read(&**disk, dir)?;
+        Ok(dead::left_out(&rows, ledger, &discarded, &mut self.snapshot.dead_reader())?)
+    }
+
+    /// For rows that may lie anywhere.
+    fn leave_unchecked(&mut self, rows: u64, reason: &str) {
+        self.report.leave_unchecked(rows, Offset(u64::MAX), reason);
+    }
+}
+
+fn absent(entries: &[Entry]) -> Keys {
+    entries.iter().filter(|entry| entry.copies == 0).map(|entry| entry.key).collect()
+}
+
+impl Report {
+    /// What ends the doubt about `ledger`'s unconfirmed rows, if this report of it has found them all.
+    pub fn confirmation(&self, ledger: &Ledger) -> Option<Request> {
+        let unconfirmed = ledger.unconfirmed.as_ref()?;
+        (self.missing_rows == 0 && self.unchecked_end <= unconfirmed.start)
+            .then_some(Request::Confirm { until: ledger.delivered })
+    }
+}

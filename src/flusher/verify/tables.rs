@@ -1,0 +1,112 @@
+//! The table on each configured server, asked as one.
+
+use std::time::Duration;
+
+use spool_wal::Identity;
+
+use crate::clickhouse::{Class, Error, Server, Statement, Table};
+
+/// A long walk should outlast a dropped connection.
+const RETRY_WAITS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
+
+pub struct Tables {
+    /// One for each set of servers that share their rows. Never empty.
+    homes: Vec<(Box<dyn Server>, Table)>,
+    away: Vec<Error>,
+}
+
+impl Tables {
+    /// Fails if a server is away that may hold rows which no other has.
+    pub fn read(servers: Vec<Box<dyn Server>>) -> anyhow::Result<Self> {
+        let (mut homes, mut away) = (Vec::<(_, Table)>::new(), Vec::new());
+        for server in servers {
+            match patiently(|| server.describe()) {
+                Ok(table) if homes.iter().any(|(_, known)| known.statement.home == table.statement.home) => {}
+                Ok(table) => homes.push((server, table)),
+                Err(error) => away.push(error),
+            }
+        }
+        let is_shared = matches!(&homes[..], [(_, table)] if table.statement.replicated);
+        if !is_shared && !away.is_empty() {
+            return Err(away.swap_remove(0).into());
+        }
+        anyhow::ensure!(!homes.is_empty(), "there is no server to ask: set clickhouse.url");
+        Ok(Self { homes, away })
+    }
+
+    pub fn name(&self) -> String {
+        let statement = &self.first().1.statement;
+        format!("{}.{}", statement.database, statement.table)
+    }
+
+    pub(super) fn first(&self) -> (&dyn Server, &Table) {
+        (&*self.homes[0].0, &self.homes[0].1)
+    }
+
+    pub(super) fn by_identity(&self) -> bool {
+        self.homes.iter().all(|(_, table)| table.statement.by_identity)
+    }
+
+    pub(super) fn by_payload(&self) -> bool {
+        self.homes.iter().all(|(_, table)| table.statement.payload_column.is_some())
+    }
+
+    pub(super) fn count_identities(&self, identities: &[Identity]) -> Result<Vec<u32>, Error> {
+        self.sum(identities, &|server, statement, rows| server.count_identities(statement, rows, None))
+    }
+
+    pub(super) fn count_payloads(&self, hashes: &[u64]) -> Result<Vec<u32>, Error> {
+        self.sum(hashes, &|server, statement, hashes| server.count_payloads(statement, hashes, None))
+    }
+
+    pub(super) fn notes(&self) -> Vec<String> {
+        let mut notes: Vec<_> =
+            self.away.iter().map(|error| format!("a replica was not asked: {error}")).collect();
+        if self.homes.len() > 1 {
+            notes.push(format!("{} servers have separate tables, which were added up", self.homes.len()));
+        }
+        if self.homes.iter().any(|(_, table)| table.statement.feeds_views) {
+            notes.push("the targets of views were not checked, and a repair passes through the views".into());
+        }
+        notes
+    }
+
+    fn sum<T>(&self, rows: &[T], count: Count<'_, T>) -> Result<Vec<u32>, Error> {
+        let mut sums = vec![0_u32; rows.len()];
+        for (server, table) in self.homes.iter().filter(|_| !rows.is_empty()) {
+            let counts = in_pieces(&**server, &table.statement, rows, count)?;
+            sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum = sum.saturating_add(count));
+        }
+        Ok(sums)
+    }
+}
+
+type Count<'a, T> = &'a dyn Fn(&dyn Server, &Statement, &[T]) -> Result<Vec<u32>, Error>;
+
+fn in_pieces<T>(
+    server: &dyn Server,
+    statement: &Statement,
+    rows: &[T],
+    count: Count<'_, T>,
+) -> Result<Vec<u32>, Error> {
+    match patiently(|| count(server, statement, rows)) {
+        Err(error) if error.class == Class::TooLarge && rows.len() > 1 => {
+            let (left, right) = rows.split_at(rows.len() / 2);
+            Ok([in_pieces(server, statement, left, count)?, in_pieces(server, statement, right, count)?]
+                .concat())
+        }
+        counts => counts,
+    }
+}
+
+fn patiently<T>(ask: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+    for wait in RETRY_WAITS {
+        match ask() {
+            Err(error) if matches!(error.class, Class::Transient | Class::Strained) => {
+                std::thread::sleep(wait)
+            }
+            answer => return answer,
+        }
+    }
+    ask()
+}
