@@ -118,7 +118,7 @@ pub fn disk_findings(config: &Config) -> Vec<Finding> {
             "Set spool.dir to a directory on a disk.",
         ));
     }
-    let free = disk.f_bavail.saturating_mul(disk.f_bsize as u64);
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize as u64);
     let unused = |pipeline: &config::Pipeline| {
         pipeline.share_bytes.saturating_sub(pipeline::disk_bytes(&pipeline.dir))
     };
@@ -227,7 +227,7 @@ fn check_clickhouse(config: &config::ClickHouse, runtime: &Handle, report: &mut 
             statement.level.name()
         );
         report.add(PART, Verdict::Ok, message, None);
-        report.add_findings(PART, [table.findings.clone(), client.insert_rate_findings(&table)].concat());
+        report.add_findings(PART, table.findings.clone());
         report.guarantee = Some(report.guarantee.map_or(statement.level, |level| level.min(statement.level)));
         if *first_home.get_or_insert_with(|| statement.home.clone()) != statement.home {
             let message = format!(

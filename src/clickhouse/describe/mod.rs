@@ -50,12 +50,13 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
 
     let (sql, fields) = insert_sql(&target.name, &mapping);
     let feeds_views = level::feeds_views(target, catalog);
+    let windows = reader.windows(catalog)?;
     let verdict = level::judge(&Survey {
         target,
         catalog,
         filled: filled(target, &mapping, &client.config.columns),
         payload_column: mapping.payload_column(),
-        windows: reader.windows(catalog)?,
+        windows,
         sight: if store.keeps_rows() {
             reader.sight(target, mapping.payload_column())?
         } else {
@@ -67,6 +68,7 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
         version: &profile.version,
     })?;
     findings.extend(verdict.findings);
+    findings.extend(reader.rate_findings(catalog, windows, verdict.level)?);
     let statement = Statement {
         database: target.name.database.clone(),
         table: target.name.table.clone(),

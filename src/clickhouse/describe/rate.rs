@@ -1,9 +1,9 @@
 //! Whether a table's deduplication window outlasts an outage, at the rate that all its writers use it up.
 
 use super::Reader;
-use super::definition::Name;
-use crate::clickhouse::client::{Client, unless_refused};
-use crate::clickhouse::server::{Error, Finding, Level, Table};
+use super::definition::{Catalog, Name};
+use super::level::Windows;
+use crate::clickhouse::server::{Error, Finding, Level};
 use crate::clickhouse::sql::string;
 
 /// The server lists a part for eight minutes after it has been merged away.
@@ -12,23 +12,15 @@ const SAMPLE_SECONDS: u64 = 300;
 const MIN_SAMPLE_SECONDS: u64 = 10;
 const WANTED_SECONDS: u64 = 600;
 
-impl Client {
-    /// For `spool check`. Finds nothing if we may not read `system.parts`.
-    pub fn insert_rate_findings(&self, table: &Table) -> Vec<Finding> {
-        let findings = self.call(|profile| Reader { client: self, profile }.rate_findings(table));
-        findings.unwrap_or_else(|error| {
-            let message = format!("the table's insert rate could not be measured: {error}");
-            vec![Finding { warning: false, message, fix: None }]
-        })
-    }
-}
-
 impl Reader<'_> {
-    fn rate_findings(&self, table: &Table) -> Result<Vec<Finding>, Error> {
-        let target = self.definition(&Name::new(&table.statement.database, &table.statement.table))?;
-        let catalog = self.downstream(&target)?;
-        let windows = self.windows(&catalog)?;
-        let is_repaired = table.statement.level == Level::ExactlyOnce;
+    /// Finds nothing if we may not read `system.parts`.
+    pub(super) fn rate_findings(
+        &self,
+        catalog: &Catalog,
+        windows: Windows,
+        level: Level,
+    ) -> Result<Vec<Finding>, Error> {
+        let is_repaired = level == Level::ExactlyOnce;
         let mut findings = Vec::new();
         for store in catalog.values().filter(|store| store.is_merge_tree()) {
             let (name, (setting, window)) = (&store.name, windows.of(store));
@@ -63,7 +55,7 @@ impl Reader<'_> {
             string(&table.database),
             string(&table.table)
         );
-        let row = unless_refused(self.rows(&select))?.into_iter().flatten().flatten();
+        let row = self.remembered(&select)?.into_iter().flatten().flatten();
         Ok(match row.filter_map(|number| number.parse().ok()).collect::<Vec<u64>>()[..] {
             [blocks, seconds] if blocks > 0 => Some((blocks, seconds.max(MIN_SAMPLE_SECONDS))),
             _ => None,
