@@ -126,6 +126,13 @@ pub struct Statement {
     pub replicated: bool,
 }
 
+impl Statement {
+    /// With views, a row in the table says nothing of their targets, so only the token can end a doubt.
+    pub fn can_look(&self) -> bool {
+        self.by_identity && !self.feeds_views
+    }
+}
+
 /// A table as one server has it now.
 #[derive(Debug, Clone)]
 pub struct Table {

@@ -145,7 +145,7 @@ impl Work {
         }
 
         let absent = attempt.absent(plan);
-        match attempt.tries.next_step(!absent.is_empty(), plan.can_look()) {
+        match attempt.tries.next_step(!absent.is_empty(), plan.statement.can_look()) {
             Step::Look => self.look(context, plan, attempt)?,
             Step::Send => return self.send(context, plan, attempt, &absent),
             Step::Screen { from } => self.screen(context, plan, attempt, &absent.within(from..u64::MAX))?,
@@ -157,7 +157,7 @@ impl Work {
             Step::Finish => {
                 if attempt.tries.is_confirmed && !attempt.was_there {
                     self.is_wary = false;
-                    self.store.ledger.is_blind &= !plan.can_look();
+                    self.store.ledger.is_blind &= !plan.statement.can_look();
                 }
                 self.finish(context, plan, attempt)?;
             }
@@ -229,7 +229,7 @@ impl Work {
         let began = context.clock.now();
         let answer = context.link.server().insert(&plan.statement, plan.token, &block, &mut prepare_next);
         let may_have_landed = answer.as_ref().err().is_none_or(|error| error.landed == Landed::Unknown);
-        let is_unguarded = plan.statement.level == Level::AtLeastOnce && !plan.can_look();
+        let is_unguarded = plan.statement.level == Level::AtLeastOnce && !plan.statement.can_look();
         if is_unguarded && may_have_landed && attempt.tries.landed == Landed::Unknown {
             self.store.ledger.possibly_doubled_rows += rows;
         }

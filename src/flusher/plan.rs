@@ -77,11 +77,6 @@ impl Plan {
     pub fn batch(&self) -> Extent {
         Extent { keys: self.extent.keys.start..self.cut, ..self.extent.clone() }
     }
-
-    /// With views, a row in the table says nothing of their targets, so only the token can end a doubt.
-    pub fn can_look(&self) -> bool {
-        self.statement.by_identity && !self.statement.feeds_views
-    }
 }
 
 /// What is known of the tries under a plan's present token. It is not stored: after a start, any try may have landed.

@@ -117,7 +117,7 @@ impl Work {
         Ok(())
     }
 
-    /// From now on rows go to the table that the link shows.
+    /// From now on rows go to the table that was last read.
     pub(super) fn adopt_table(&mut self, context: &Context) -> Result<(), Trouble> {
         let statement = &context.table()?.statement;
         let now = SeenTable {
@@ -188,8 +188,7 @@ impl Work {
     }
 
     fn can_recheck(&self, context: &Context) -> Result<bool, Trouble> {
-        let statement = &context.table()?.statement;
-        Ok(statement.by_identity && !statement.feeds_views && !self.store.ledger.is_blind)
+        Ok(context.table()?.statement.can_look() && !self.store.ledger.is_blind)
     }
 
     fn settle(&mut self, context: &Context) -> Result<(), Trouble> {

@@ -231,6 +231,14 @@ impl<'a> Judge<'a> {
             self.blind(format!("{name} may read from a replica that lags"), fix);
             return (false, false);
         }
+        if target.is_distributed() {
+            let message = format!("{name} passes rows to shards, whose restarts spool cannot see");
+            self.cap(
+                Level::Deduplicated,
+                message,
+                "Run `spool verify` after a shard has crashed.".to_owned(),
+            );
+        }
 
         let has_identity = self.identity_columns(store);
         if has_identity && !sight.identity || !has_identity && payload_column.is_some() && !sight.payload {

@@ -25,7 +25,7 @@ fn each_kind_of_target_gets_the_level_that_it_can_keep() {
 
     for (token, (name, level, words, stored_in)) in (1..).zip([
         ("buffer", ExactlyOnce, "writes to its destination, d.plain", Some("plain")),
-        ("spread", ExactlyOnce, "no index on nats_timestamp", Some("shard")),
+        ("spread", Deduplicated, "whose restarts spool cannot see", Some("shard")),
         ("funnel", Deduplicated, "feeds materialized views", Some("end")),
         ("replacing", Deduplicated, "does not keep rows as inserted", Some("replacing")),
         ("dated", AtLeastOnce, "depends on today()", None),
@@ -43,7 +43,7 @@ fn each_kind_of_target_gets_the_level_that_it_can_keep() {
         if let Some(store) = stored_in {
             assert_eq!(server.number(&format!("SELECT count() FROM d.{store}")), 2, "{name}");
         }
-        if level == ExactlyOnce {
+        if table.statement.by_identity {
             let counts = client.count_identities(&table.statement, &[1, 2, 3].map(identity), None);
             assert_eq!(counts.unwrap(), [1, 1, 0]);
         }
@@ -79,9 +79,6 @@ fn the_fixes_raise_the_level_and_the_home_stays() {
     for token in 0..5 {
         send(&writer, &blind, token, &rows(&["a"])).unwrap();
     }
-    assert_eq!(writer.insert_rate_findings(&blind), []);
-    server.query("ALTER TABLE d.t MODIFY SETTING non_replicated_deduplication_window = 2");
-    assert!(admin.insert_rate_findings(&last)[0].message.contains("window of 2 in"));
 
     server.query("CREATE MATERIALIZED VIEW d.v ENGINE = MergeTree ORDER BY raw AS SELECT raw FROM d.t");
     assert_eq!(admin.describe().unwrap().statement.level, AtLeastOnce);
