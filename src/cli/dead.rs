@@ -95,6 +95,11 @@ fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
     for pipeline in &chosen {
         let ledger = holder::snapshot(pipeline)?.ledger;
         let (name, rows) = (&pipeline.name, ledger.dead_rows());
+        if ledger.is_retrying() {
+            bail!(
+                "{name}: some dead letters are being sent again. Finish that with `spool dead retry` or `spool skip`."
+            );
+        }
         if rows > 0 {
             say(&format!("{name}: {rows} dead letters will be discarded for good, and counted as lost"));
             if !yes && std::io::stdin().is_terminal() {

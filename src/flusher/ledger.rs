@@ -187,24 +187,24 @@ impl Ledger {
         self.plan_for(Purpose::Repair).is_some()
     }
 
+    pub fn is_retrying(&self) -> bool {
+        self.plan_for(Purpose::Retry).is_some()
+    }
+
     fn set_aside_rows(&self, purpose: Purpose) -> u64 {
         self.plan_for(purpose).map_or(0, |plan| plan.set_aside.count())
     }
 
     pub fn damaged_rows(&self) -> u64 {
-        self.holes
-            .iter()
-            .map(|hole| hole.rows)
-            .sum::<u64>()
-            .saturating_sub(self.set_aside_rows(Purpose::Restore))
+        let rows = self.holes.iter().map(|hole| hole.rows).fold(0, u64::saturating_add);
+        rows.saturating_sub(self.set_aside_rows(Purpose::Restore))
     }
 
     /// For a log that ends at `end`.
     pub fn backlog_rows(&self, end: Offset) -> u64 {
-        let dropped: u64 =
-            self.dropped.iter().map(|stretch| stretch.offsets.end - stretch.offsets.start).sum();
-        (end - self.delivered).saturating_sub(dropped + self.set_aside_rows(Purpose::Backlog))
-            + self.damaged_rows()
+        let dropped = self.dropped.iter().map(|stretch| stretch.offsets.end - stretch.offsets.start);
+        let gone = dropped.fold(self.set_aside_rows(Purpose::Backlog), u64::saturating_add);
+        (end - self.delivered).saturating_sub(gone).saturating_add(self.damaged_rows())
     }
 
     /// How many of `offsets` are neither delivered nor dropped, and so must be in the log.

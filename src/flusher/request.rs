@@ -50,7 +50,7 @@ impl Work {
                     return Ok(false);
                 }
             }
-            Request::DropDead { .. } if ledger.plan_for(Purpose::Retry).is_some() => return Ok(false),
+            Request::DropDead { .. } if ledger.is_retrying() => return Ok(false),
             Request::DropDead { until } => self.store.discard_dead(*until, LossCause::DeadLettersDropped)?,
             Request::Skip { token } if ledger.plan.as_ref().is_some_and(|plan| plan.token == *token) => {
                 self.skip(context)?

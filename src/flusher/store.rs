@@ -167,7 +167,7 @@ impl Store {
     /// Deletes the oldest segment of dead letters, unless a plan needs it. Returns whether it did.
     fn free_dead_segment(&mut self) -> Result<bool> {
         let Some(end) = self.dead.first_end(Offset(0)) else { return Ok(false) };
-        if end > self.ledger.dead.delivered && self.ledger.plan_for(Purpose::Retry).is_some() {
+        if end > self.ledger.dead.delivered && self.ledger.is_retrying() {
             return Ok(false);
         }
         self.discard_dead(end, LossCause::DeadLettersFull)?;
