@@ -96,7 +96,8 @@ fn create_the_tables_that_examples_assume(server: &ClickHouse, script: &str) {
         let (database, _) = table.split_once('.').unwrap();
         server.query(&format!("DROP DATABASE IF EXISTS {database}"));
         server.query(&format!("CREATE DATABASE {database}"));
-        if !script.contains(&format!("CREATE TABLE {table}")) {
+        let mut created = script.split("CREATE TABLE ").skip(1);
+        if !created.any(|rest| rest.split([' ', '\n', '(']).next() == Some(table)) {
             server.query(&table_sql(table, &[]));
             let engine = table.replace('.', ", ") + ", 1, 10, 100, 10000, 100000, 1000000, 10000000";
             server.query(&format!("CREATE TABLE {table}_buffer (raw String) ENGINE = Buffer({engine})"));
