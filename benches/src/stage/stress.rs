@@ -50,7 +50,7 @@ const CASES: [Case; 10] = [
     Case { name: "300 random bytes", shape: Shape::Random(300), table: Table::Plain, ..USUAL },
     Case { name: "Typed columns", table: Table::Typed, ..USUAL },
     Case { name: "20 pipelines", pipelines: 20, ..USUAL },
-    Case { name: "5,000 segments", twist: Twist::ManySegments, ..USUAL },
+    Case { name: "5,000 segments", twist: Twist::ManySegments, size: 2.0, ..USUAL },
     Case { name: "Syncs of 50 ms", twist: Twist::SlowSync, ..USUAL },
     Case { name: "One core for all", twist: Twist::OneCore, ..USUAL },
     Case { name: "Ten times the backlog", size: 10.0, ..USUAL },
@@ -81,7 +81,7 @@ fn measure(options: &Options, case: &Case, report: &mut Report) {
     let _pinned = (case.twist == Twist::OneCore).then(OneCore::pin);
     let scratch = TempDir::new().expect("make a directory");
     let rows = (options.rows.unwrap_or(200_000) as f64 * case.size) as u64;
-    let rounds = options.rounds.unwrap_or(if case.size > 1.0 { 1 } else { 3 });
+    let rounds = options.rounds.unwrap_or(if case.size > 2.0 { 1 } else { 3 });
     let mut course = Course::new(&options.binary, case.shape, rows, case.pipelines);
     course.preload = (case.twist == Twist::SlowSync).then(|| slow_sync_library(scratch.path()));
 
