@@ -242,7 +242,7 @@ fn handshake_trouble(cause: &str) -> Option<(&'static str, &'static str)> {
         ("refuses our TLS handshake", "Check clickhouse.tls.cert_file and key_file.")
     } else if has(&["received corrupt message"]) {
         ("does not speak TLS", "Use http:// in clickhouse.url, or the server's HTTPS port.")
-    } else if has(&["proxy authentication required"]) {
+    } else if has(&["proxy authorization required"]) {
         ("is behind a proxy that refuses our login", "Check the login in clickhouse.proxy.")
     } else {
         return None;

@@ -45,8 +45,13 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
     let target = &reader.target(&mut findings)?;
     let catalog = &reader.downstream(target)?;
     let store = level::store(target, catalog).unwrap_or(target);
-    let mapping = Mapping::new(&target.name.to_string(), &target.columns, &client.config.columns)
-        .map_err(|message| Error::operator(message, "Correct clickhouse.columns, or the table."))?;
+    let mapping = Mapping::new(&target.name.to_string(), &target.columns, &client.config.columns).or_else(
+        |message| {
+            // Columns are hidden from a user who has no grant on them, and the server's refusal says so.
+            reader.run(&format!("INSERT INTO {} FORMAT Native", target.name.quoted()))?;
+            Err(Error::operator(message, "Correct clickhouse.columns, or the table."))
+        },
+    )?;
 
     let (sql, fields) = insert_sql(&target.name, &mapping);
     let feeds_views = level::feeds_views(target, catalog);
