@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Identity, Offset, Sequence, Tail};
+use spool_wal::{Identity, Offset, Tail};
 
 use super::plan::{Extent, Plan, Purpose, Rules};
 use crate::clickhouse::Level;
@@ -124,10 +124,6 @@ impl Stretch {
             }
             _ => stretches.push(self),
         }
-    }
-
-    pub fn sequences(&self) -> Range<Sequence> {
-        self.first.sequence..self.last.sequence + 1
     }
 }
 

@@ -39,8 +39,7 @@ use std::time::{Duration, Instant};
 
 use spool_wal::{Disk, Limits};
 
-pub use causes::{Cause, cause_kind};
-pub use dead::Letter;
+pub use causes::cause_kind;
 pub use ledger::Ledger;
 pub use load::Limit;
 pub use request::Request;
