@@ -7,6 +7,7 @@ mod manual;
 mod monitoring;
 mod status;
 mod systemd;
+mod table;
 mod thin_nats;
 
 use std::path::PathBuf;

@@ -1,0 +1,184 @@
+//! Rows that the table refuses.
+
+use std::time::Instant;
+
+use spool_rig::telemetry::TABLE;
+use spool_rig::{Telemetry, wait_until};
+
+use super::*;
+
+const MEND: &str = "ALTER TABLE opex.telemetry MODIFY COLUMN ts DateTime64(3, 'UTC')
+    MATERIALIZED parseDateTime64BestEffortOrZero(JSONExtractString(raw, 'timestamp'), 3, 'UTC')";
+
+/// Delivers a stream with bad rows, and demands that exactly those are dead, with their bytes and their cause.
+fn screened(rows: u64, is_bad: fn(u64) -> bool) -> Plant {
+    let mut plant = crate::plant();
+    publish_with_bad(&mut plant, rows, is_bad);
+    let bad: Vec<u64> = (0..rows).filter(|number| is_bad(*number)).collect();
+
+    let started = Instant::now();
+    plant.daemon.start();
+    // In steps, so that patience is asked for progress and not for the whole.
+    for step in 1..=20 {
+        plant.wait_for_status("default", "gets on", |status| {
+            status["dead_rows"].as_u64() >= Some(bad.len() as u64 * step / 20)
+        });
+    }
+    plant.wait_for_delivery("default", rows);
+    println!("{rows} rows with {} bad were delivered in {:.1?}", bad.len(), started.elapsed());
+
+    assert_eq!(plant.clickhouse.count(), Count::exactly(rows - bad.len() as u64));
+    let letters = plant.daemon.run(&["dump", "--dead"]).expect_code(0).json_lines();
+    assert_eq!(letters.len(), bad.len());
+    for (letter, &number) in letters.iter().zip(&bad) {
+        let message = spoiled(plant.telemetry.message(number));
+        let payload = String::from_utf8_lossy(&message.payload);
+        assert_has(letter, json!({"sequence": number + 1, "subject": message.subject, "payload": payload}));
+        assert_says(&letter["error"], "DateTime");
+    }
+    plant
+}
+
+#[test]
+fn of_100_000_rows_exactly_the_100_bad_are_dead_until_they_are_retried() {
+    let plant = screened(100_000, |number| number % 1_000 == number / 1_000 * 7);
+    let list = plant.report("default", &["dead", "list"], 0);
+    assert_eq!(list["causes"].as_array().unwrap().len(), 1, "{list}");
+    assert_has(&list["causes"][0], json!({"rows": 100, "first_sequence": 1, "last_sequence": 99_694}));
+    let verified = plant.report("default", &["verify"], 0);
+    assert_has(&verified, json!({"stored_rows": 99_900, "missing_rows": 0, "dead_rows": 100}));
+
+    plant.sql(MEND);
+    assert_says(
+        plant.daemon.run(&["dead", "retry"]).expect_code(0).stdout,
+        "retried 100 dead letters; 0 are",
+    );
+    assert_says(plant.daemon.run(&["dead", "retry"]).expect_code(0).stdout, "no dead letters");
+    plant.wait_for_exactly(100_000);
+}
+
+#[test]
+fn every_fourth_row_may_be_bad_and_a_retry_needs_no_daemon() {
+    let rows = scale("SPOOL_TEST_ROWS", 600);
+    let mut plant = screened(rows, |number| number % 4 == 3);
+    plant.daemon.stop();
+
+    plant.sql(MEND);
+    plant.daemon.run(&["dead", "retry"]).expect_code(0);
+
+    assert_eq!(plant.clickhouse.count(), Count::exactly(rows));
+    assert_has(&plant.daemon.inspect(), json!({"dead_rows": 0, "lost_rows": 0, "delivered_rows": rows}));
+}
+
+#[test]
+fn screening_is_exact_when_it_is_killed_whatever_throws() {
+    const ROWS: u64 = 600;
+    const BAD: u64 = ROWS / 25;
+    let throws = format!("intDiv(1, {NUMBER} % 25 - 7)");
+    let identity = format!(", {}", IDENTITY_COLUMNS.join(", "));
+    let index = format!("INDEX bad {throws} TYPE minmax GRANULARITY 1");
+    let cases = [
+        ("column", format!("bad Int8 MATERIALIZED {throws}"), "DROP COLUMN bad"),
+        ("constraint", format!("CONSTRAINT bad CHECK {NUMBER} % 25 != 7"), "DROP CONSTRAINT bad"),
+        // An insert commits the partitions before the one in which an index throws.
+        ("index", index.clone(), "DROP INDEX bad"),
+        ("index_and_identity", index + &identity, "DROP INDEX bad"),
+    ];
+    let mut plant = plant();
+    for (name, more, _) in &cases {
+        plant.sql(format!(
+            "CREATE TABLE opex.{name} (raw String, {more}) ENGINE = MergeTree
+             PARTITION BY {NUMBER} % 5 ORDER BY tuple() {WINDOW}"
+        ));
+        plant.case(name);
+    }
+    plant.publish(ROWS);
+    plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", 100);
+
+    let (mut dead, mut kills) = (0.0, 0);
+    while dead < (cases.len() as u64 * BAD) as f64 {
+        plant.daemon.start();
+        let before = dead;
+        wait_until("more rows are dead", || {
+            dead = plant.daemon.metric("spool_dead_letter_rows");
+            dead > before
+        });
+        plant.daemon.kill();
+        kills += 1;
+    }
+    assert!(kills > 1, "no kill came while it was screening");
+
+    plant.daemon.start();
+    for (name, _, mend) in &cases {
+        assert_has(&plant.wait_for_delivery(name, ROWS), json!({"dead_rows": BAD, "lost_rows": 0}));
+        assert_eq!(plant.rows_in(name), Count::exactly(ROWS - BAD), "{name}");
+        if *name == "constraint" {
+            let in_vain = plant.daemon.run(&["dead", "retry", "--pipeline", name]).expect_code(1);
+            assert_says(in_vain.stdout, &format!("{BAD} are dead now"));
+        }
+        plant.sql(format!("ALTER TABLE opex.{name} {mend}"));
+        plant.daemon.run(&["dead", "retry", "--pipeline", name]).expect_code(0);
+        plant.expect_all_once(name, ROWS);
+    }
+}
+
+#[test]
+fn dead_letters_keep_to_their_part_of_the_disk_and_never_go_silently() {
+    const CAP_BYTES: u64 = 16 << 20;
+    let mut plant = plant();
+    plant.telemetry = Telemetry::run("a").with_noise(64 << 10);
+    plant.daemon.set("spool.max_size", "16MiB").start();
+    publish_with_bad(&mut plant, 160, |number| number % 2 == 1);
+
+    let status = plant.wait_for_delivery("default", 160);
+    assert_eq!(plant.clickhouse.count(), Count::exactly(80));
+    let [dead, lost] = ["dead_rows", "lost_rows"].map(|field| status[field].as_u64().unwrap());
+    assert!(dead > 0 && lost > 0 && dead + lost == 80, "{status}");
+    assert_eq!(status["losses"][0]["cause"], "dead_letters_full");
+    assert_eq!(plant.daemon.metric("spool_lost_rows_total"), lost as f64);
+    assert!(spool_rig::directory_bytes(&plant.daemon.dir().join("default/dead")) < CAP_BYTES / 6);
+
+    let dropped = plant.daemon.run(&["dead", "drop"]).expect_code(0);
+    assert_says(dropped.stderr, &format!("{dead} dead letters will be discarded"));
+    assert_has(&plant.daemon.inspect(), json!({"dead_rows": 0, "lost_rows": 80, "discarded_rows": dead}));
+    plant.sql(MEND);
+    let verified = plant.report("default", &["verify", "--repair"], 0);
+    assert_has(&verified, json!({"stored_rows": 80, "dead_rows": 80, "repaired_rows": 0}));
+    assert_eq!(plant.clickhouse.count_in(TABLE), Count::exactly(80));
+}
+
+#[test]
+fn skip_frees_a_pipeline_from_one_batch_and_a_retry_doubles_none_of_it() {
+    let mut plant = plant();
+    let cases = [("looking", true), ("trusting", false)];
+    for (name, has_identity) in cases {
+        plant.usual_case(name, has_identity);
+        // It throws after the batch has been committed to the table.
+        plant.sql(format!(
+            "CREATE MATERIALIZED VIEW opex.{name}_view ENGINE = MergeTree ORDER BY tuple() {WINDOW}
+             AS SELECT intDiv(1, {NUMBER} - 150) AS n FROM opex.{name}"
+        ));
+    }
+    plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", 100).start();
+    assert_says(plant.daemon.run(&["skip"]).expect_code(1).stderr, "nothing was skipped");
+    plant.publish(400);
+
+    for (name, has_identity) in cases {
+        let status = plant.wait_for_status(name, "is paused", |status| status["state"] == "paused");
+        let rows = status["batch"]["rows"].as_u64().unwrap();
+        if has_identity {
+            plant.daemon.stop();
+        }
+        let skipped = plant.daemon.run(&["skip", "--pipeline", name]).expect_code(0);
+        assert_says(skipped.stdout, &format!("moved {rows} rows"));
+        if has_identity {
+            plant.daemon.start();
+        }
+        assert_has(&plant.wait_for_delivery(name, 400), json!({"dead_rows": rows}));
+        assert_says(plant.report(name, &["dead", "list"], 0), "skipped by an operator");
+
+        plant.sql(format!("DROP VIEW opex.{name}_view"));
+        plant.daemon.run(&["dead", "retry", "--pipeline", name]).expect_code(0);
+        plant.expect_all_once(name, 400);
+    }
+}
