@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 
+use super::starter::{self, Starter};
 use super::{Outcome, Usage, say};
-use crate::config::starter::{self, Starter};
 use crate::{config, status};
 
 #[derive(clap::Args)]
@@ -48,7 +48,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
             .with_context(|| format!("cannot write {}", path.display()))?,
     }
     for pipeline in &config.pipelines {
-        status::print(&format!(
+        status::print(format!(
             "{}\n",
             starter::table_sql(&pipeline.clickhouse.database, &pipeline.clickhouse.table)
         ))?;

@@ -9,6 +9,7 @@ mod init;
 mod inspect;
 mod manuals;
 mod run;
+mod starter;
 mod target;
 mod verify;
 

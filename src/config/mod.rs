@@ -14,7 +14,6 @@ mod nats;
 mod resolve;
 mod rows;
 mod section;
-pub mod starter;
 #[cfg(test)]
 mod tests;
 mod units;
@@ -24,11 +23,12 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 
 pub use error::Error;
 pub use model::*;
 pub use nats::overlap as subjects_overlap;
+pub use resolve::DEFAULT_DIR;
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 
@@ -76,23 +76,29 @@ impl Config {
 }
 
 impl Secret {
-    /// The secret as it is now, without the byte-order mark and line ending that an editor adds to a file.
+    /// The password or token as it is now.
     pub fn read(&self) -> Result<SecretString, Error> {
         let path = match self {
             Self::Value(value) => return Ok(value.clone()),
             Self::File(path) => path,
         };
-        let fail = |message: String| Error::new(message).in_file(path);
-        let bytes = read_bounded(path).map_err(|error| {
-            fail(format!(
-                "cannot read the secret: {error}. Check the path, and that spool's user may read it"
-            ))
-        })?;
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-        let text = text.trim_end_matches(['\r', '\n']);
-        if malformed || bytes.len() > MAX_FILE_BYTES || text.contains(['\0', '\r', '\n']) {
-            return Err(fail("the file must hold only the secret, on one line, in UTF-8".into()));
+        let text = read_secret_file(path)?;
+        if text.expose_secret().contains(['\0', '\r', '\n']) {
+            return Err(Error::new("the file must hold only the secret, on one line").in_file(path));
         }
-        Ok(text.into())
+        Ok(text)
     }
+}
+
+/// A secret of any number of lines, without the byte-order mark and last line ending that an editor adds.
+pub fn read_secret_file(path: &Path) -> Result<SecretString, Error> {
+    let fail = |message: String| Error::new(message).in_file(path);
+    let bytes = read_bounded(path).map_err(|error| {
+        fail(format!("cannot read the secret: {error}. Check the path, and that spool's user may read it"))
+    })?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || bytes.len() > MAX_FILE_BYTES {
+        return Err(fail("the file must hold only the secret, in UTF-8".into()));
+    }
+    Ok(text.trim_end_matches(['\r', '\n']).into())
 }

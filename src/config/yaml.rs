@@ -154,10 +154,7 @@ impl<'a> Reader<'a> {
     fn charge(&mut self, value: &Value, line: usize, depth: usize) -> Result<(), Error> {
         self.tree_bytes += size_of::<Node>() + if let Value::Text(text) = value { text.len() } else { 0 };
         if depth > MAX_DEPTH {
-            return Err(fail(
-                line,
-                format!("nested more than {MAX_DEPTH} deep; check the brackets and indentation"),
-            ));
+            return Err(fail(line, too_deep()));
         }
         if self.tree_bytes > MAX_TREE_BYTES {
             return Err(fail(line, "too many values once aliases are expanded; use fewer"));
@@ -193,6 +190,7 @@ impl<'a> Reader<'a> {
             _ if indent.contains('\t') => "indented with a tab, which YAML forbids; use spaces".into(),
             _ if !indent.is_ascii() => "indented with a non-breaking space; use ordinary spaces".into(),
             _ if source.starts_with("```") => "this ``` is Markdown, not YAML; remove the line".into(),
+            ErrorKind::RecursionLimitExceeded => too_deep(),
             ErrorKind::UnknownAnchor | ErrorKind::MissingAnchorOrAliasName => {
                 format!("YAML reads a leading * as an alias and & as an anchor; {QUOTE_IT}")
             }
@@ -227,6 +225,10 @@ fn scalar(text: &str, bare: bool) -> Result<Value, &'static str> {
         }
         _ => Ok(Value::Text(text.to_owned())),
     }
+}
+
+fn too_deep() -> String {
+    format!("nested more than {MAX_DEPTH} deep; check the brackets and indentation")
 }
 
 fn fail(line: usize, message: impl Into<String>) -> Error {

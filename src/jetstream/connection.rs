@@ -14,7 +14,7 @@ use async_nats::{
 };
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use spool_wal::{Sequence, Synced};
@@ -26,10 +26,13 @@ use super::{
     Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, ServerInfo, Stored,
     StreamInfo,
 };
-use crate::config::{self, NatsLogin, Secret};
+use crate::config::{self, NatsLogin};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// For the whole handshake, which is four round trips with TLS.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// More than pings and heartbeats add up to within one timeout.
+const BUSY_LINK_BYTES: u64 = 4096;
 
 pub fn connector(config: &config::Nats) -> Connector {
     let config = config.clone();
@@ -105,12 +108,29 @@ impl Connection {
     async fn request(&self, subject: &str, body: Value) -> Result<Bytes> {
         let subject = format!("{}.{subject}", self.api_prefix);
         let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
-        match self.client.request(subject.clone(), body).await {
+        let request = async_nats::Request::new().payload(body).timeout(None);
+        let answer = tokio::select! {
+            answer = self.client.send_request(subject.clone(), request) => answer,
+            () = self.silence() => Err(RequestErrorKind::TimedOut.into()),
+        };
+        match answer {
             Ok(reply) => Ok(reply.payload),
             Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(Error::passing(
                 "JetStream does not answer: it is starting, switched off, or in another nats.domain",
             )),
             Err(error) => Err(Error::passing(format!("JetStream gave no answer to {subject}: {error}"))),
+        }
+    }
+
+    /// An answer queues behind the deliveries of an open pull, so only a quiet link is a timeout.
+    async fn silence(&self) {
+        let heard_bytes = || self.client.statistics().in_bytes.load(Ordering::Relaxed);
+        loop {
+            let before = heard_bytes();
+            tokio::time::sleep(REQUEST_TIMEOUT).await;
+            if heard_bytes() < before + BUSY_LINK_BYTES {
+                return;
+            }
         }
     }
 
@@ -230,17 +250,17 @@ fn options(config: &config::Nats) -> Result<ConnectOptions> {
     let unusable = |error: &dyn std::fmt::Display| {
         Error::lasting(error, "Check the file, and that spool's user may read it.")
     };
-    let read = |secret: &Secret| {
-        secret.read().map(|text| text.expose_secret().to_owned()).map_err(|error| unusable(&error))
+    let expose = |secret: std::result::Result<SecretString, config::Error>| {
+        secret.map(|text| text.expose_secret().to_owned()).map_err(|error| unusable(&error))
     };
     let mut options = match &config.login {
         NatsLogin::None => ConnectOptions::new(),
         NatsLogin::Password { user, password } => {
-            ConnectOptions::with_user_and_password(user.clone(), read(password)?)
+            ConnectOptions::with_user_and_password(user.clone(), expose(password.read())?)
         }
-        NatsLogin::Token(token) => ConnectOptions::with_token(read(token)?),
+        NatsLogin::Token(token) => ConnectOptions::with_token(expose(token.read())?),
         NatsLogin::NkeyFile(path) => {
-            let text = read(&Secret::File(path.clone()))?;
+            let text = expose(config::read_secret_file(path))?;
             let seed = text.lines().map(str::trim).find(|line| line.starts_with("SU"));
             ConnectOptions::with_nkey(
                 seed.ok_or_else(|| unusable(&format!("{} holds no user's nkey seed", path.display())))?
@@ -248,7 +268,7 @@ fn options(config: &config::Nats) -> Result<ConnectOptions> {
             )
         }
         NatsLogin::CredsFile(path) => {
-            ConnectOptions::with_credentials(&(read(&Secret::File(path.clone()))? + "\n"))
+            ConnectOptions::with_credentials(&(expose(config::read_secret_file(path))? + "\n"))
                 .map_err(|_| unusable(&format!("{} is not a NATS credentials file", path.display())))?
         }
     };
@@ -261,7 +281,7 @@ fn options(config: &config::Nats) -> Result<ConnectOptions> {
             options = options.add_client_certificate(certificate.clone(), key.clone());
         }
     }
-    Ok(options.name("spool").connection_timeout(CONNECT_TIMEOUT).request_timeout(Some(REQUEST_TIMEOUT)))
+    Ok(options.name("spool").connection_timeout(CONNECT_TIMEOUT))
 }
 
 fn failure_of(event: Event) -> Option<Error> {
@@ -285,17 +305,16 @@ fn failure_of(event: Event) -> Option<Error> {
 fn explain(error: &ConnectError, config: &config::Nats) -> Error {
     let urls = config.urls.iter().map(|url| url.as_str()).collect::<Vec<_>>().join(", ");
     let words = error.to_string();
+    let is_tls = ["certificate", "fatal alert"].iter().any(|word| words.to_lowercase().contains(word));
     match error.kind() {
         ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::lasting(
             format!("NATS at {urls} refuses our login"),
             "Check the user, password, token, nkey or creds under nats.",
         ),
-        kind if kind == ConnectErrorKind::Tls || words.to_lowercase().contains("certificate") => {
-            Error::lasting(
-                format!("TLS with NATS at {urls} fails: {words}"),
-                "Check the files under nats.tls, the server's certificate, and this box's clock.",
-            )
-        }
+        kind if kind == ConnectErrorKind::Tls || is_tls => Error::lasting(
+            format!("TLS with NATS at {urls} fails: {words}"),
+            "Check the files under nats.tls, the server's certificate, and this box's clock.",
+        ),
         _ if words.contains("refused") => Error::passing(format!("NATS at {urls} refuses connections")),
         _ => Error::passing(format!("NATS at {urls} cannot be reached: {words}")),
     }

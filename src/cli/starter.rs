@@ -1,6 +1,7 @@
 //! What `spool init` gives a new user: a commented config, and the table to go with it.
 
-use super::resolve::DEFAULT_DIR;
+use crate::clickhouse::sql::identifier;
+use crate::config::DEFAULT_DIR;
 
 /// The names and addresses in a new config.
 #[derive(Clone, Copy)]
@@ -26,7 +27,7 @@ impl Default for Starter<'_> {
     }
 }
 
-/// Quotes the values without checking them: [`super::parse`] the result for that.
+/// Quotes the values without checking them: [`crate::config::parse`] the result for that.
 pub fn config_text(starter: &Starter) -> String {
     let [stream, nats_url, clickhouse_url, dir] =
         [starter.stream, starter.nats_url, starter.clickhouse_url, starter.dir].map(yaml_string);
@@ -75,16 +76,17 @@ metrics:
 
 /// One statement, with no final semicolon, for a table that reaches `exactly-once`.
 ///
-/// Look-ups ask for a range of `nats_timestamp`, which the sort key serves with no further index.
+/// Look-ups ask for a range of `nats_timestamp`, which the index serves whatever the sort key becomes.
 pub fn table_sql(database: &str, table: &str) -> String {
-    let [database, table] = [database, table].map(|name| name.replace('\\', "\\\\").replace('`', "\\`"));
+    let [database, table] = [database, table].map(identifier);
     format!(
-        "CREATE TABLE `{database}`.`{table}`
+        "CREATE TABLE {database}.{table}
 (
     raw String CODEC(ZSTD(1)),
     nats_subject LowCardinality(String),
     nats_sequence UInt64 CODEC(Delta, ZSTD(1)),
-    nats_timestamp DateTime64(9) CODEC(Delta, ZSTD(1))
+    nats_timestamp DateTime64(9) CODEC(Delta, ZSTD(1)),
+    INDEX spool_look nats_timestamp TYPE minmax GRANULARITY 1
 )
 ENGINE = MergeTree
 PARTITION BY toYYYYMM(nats_timestamp, 'UTC')
