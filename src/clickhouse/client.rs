@@ -24,8 +24,10 @@ use crate::config;
 /// Longer SQL goes in the body, since proxies limit the length of a URL. Counted as escaped.
 const MAX_SQL_IN_URL_BYTES: usize = 4096;
 const DEFAULT_MAX_QUERY_BYTES: usize = 256 << 10;
-/// How long to go by what seldom changes, unless a request fails.
+/// How long to go by what seldom changes, unless the server refuses a request.
 const MEMORY: Duration = Duration::from_secs(60);
+/// A description of the table that took longer than this is not asked for again after a cut.
+const SLOW_DESCRIPTION: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(15);
 const MAX_PATIENCE_DOUBLINGS: u32 = 4;
 
@@ -45,13 +47,19 @@ pub struct Client {
     pub(super) screening: Mutex<Screening>,
 }
 
-/// What is read again after a failure.
+/// What is read again after a refusal or a restart. It outlives a cut, since a slow link may not stay up
+/// for long enough to ask it all again and then send rows.
 #[derive(Default)]
 struct Session {
     link: Option<Link>,
     since: Option<Instant>,
     profile: Option<Arc<Profile>>,
     answers: HashMap<String, Option<Rows>>,
+    slow_table: Option<Table>,
+    /// The last request got no answer.
+    is_cut: bool,
+    /// One has got none since the table was last asked for.
+    was_cut: bool,
 }
 
 pub(super) struct Query<'a> {
@@ -113,15 +121,16 @@ impl Client {
         self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs one call of [`Server`] on a session that is neither old nor has seen a failure.
+    /// Runs one call of [`Server`] on a session that is neither old nor has seen a refusal.
     pub(super) fn call<T>(&self, work: impl FnOnce(&Profile) -> Result<T, Error>) -> Result<T, Error> {
         let unsent = |error: Error| {
             let class = if error.class == Class::Row { Class::Operator } else { error.class };
             Error { class, landed: Landed::Nothing, ..error }
         };
         let result = self.profile().map_err(unsent).and_then(|profile| work(&profile));
-        if result.as_ref().is_err_and(|error| error.class != Class::Row) {
-            self.session().profile = None;
+        let mut session = self.session();
+        if result.as_ref().is_err_and(|error| error.class != Class::Row) && !session.is_cut {
+            session.profile = None;
         }
         result
     }
@@ -129,10 +138,13 @@ impl Client {
     fn profile(&self) -> Result<Arc<Profile>, Error> {
         {
             let mut session = self.session();
-            if let Some(profile) = &session.profile
+            if let Some(profile) = session.profile.clone()
                 && session.since.is_some_and(|since| since.elapsed() < MEMORY)
             {
-                return Ok(profile.clone());
+                if session.is_cut {
+                    session.link = Some(Link::open(&self.config, &self.url, session.link.as_ref())?);
+                }
+                return Ok(profile);
             }
             let link = Link::open(&self.config, &self.url, session.link.as_ref())?;
             *session = Session { link: Some(link), since: Some(Instant::now()), ..Session::default() };
@@ -220,6 +232,9 @@ impl Client {
             Ok(_) if asked.insert.is_some() && is_heavy && took < PATIENCE => self.stalls.store(0, Relaxed),
             _ => {}
         }
+        let mut session = self.session();
+        session.is_cut = result.is_err();
+        session.was_cut |= result.is_err();
         result.map_err(|failure| asked.failure(&failure))
     }
 
@@ -307,14 +322,30 @@ impl Server for Client {
                 host,
             })
         };
-        self.call(|profile| {
+        let pulse = self.call(|profile| {
             parse(self.rows(SQL, profile.for_catalog(), Effort::Light)?)
                 .ok_or_else(|| self.asked(None).garbled())
-        })
+        })?;
+        let mut session = self.session();
+        if session.was_cut
+            && session.since.is_some_and(|since| pulse.uptime_seconds <= since.elapsed().as_secs())
+        {
+            session.profile = None;
+        }
+        Ok(pulse)
     }
 
     fn describe(&self) -> Result<Table, Error> {
-        self.call(|profile| describe::describe(self, profile))
+        self.call(|profile| {
+            let was_cut = std::mem::take(&mut self.session().was_cut);
+            if let Some(table) = self.session().slow_table.clone().filter(|_| was_cut) {
+                return Ok(table);
+            }
+            let began = Instant::now();
+            let table = describe::describe(self, profile)?;
+            self.session().slow_table = (began.elapsed() > SLOW_DESCRIPTION).then(|| table.clone());
+            Ok(table)
+        })
     }
 
     fn insert(

@@ -24,6 +24,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Bytes that we have handed over may still be in a buffer, leaving as slowly as this.
 const SLOWEST_BYTES_PER_SECOND: f64 = 16_000.0;
+/// A batch that needs longer was planned for a faster link, and must be made smaller.
+const LONGEST_REQUEST: Duration = Duration::from_mins(10);
 const MAX_REPLY_BYTES: usize = 8 << 20;
 const MAX_PEM_BYTES: u64 = 4 << 20;
 /// About what the headers of a request add to its URL.
@@ -85,13 +87,13 @@ impl Link {
         Ok(Self { http, login: login(config)?, pems: Arc::new(pems) })
     }
 
-    /// Gives up when nothing has moved for a while, however long the whole takes.
+    /// Gives up when nothing has moved for a while, or the whole has taken far too long.
     pub async fn send(self, request: Request, throttle: Arc<Throttle>) -> Result<Reply, Failure> {
         let Request { url, headers, body, patience } = request;
         if let Some(turn) = throttle.book(url.as_str().len() + HEADER_BYTES) {
             sleep_until(turn).await;
         }
-        let watchdog = Arc::new(Watchdog { patience, deadline: Mutex::new(Instant::now() + patience) });
+        let watchdog = Arc::new(Watchdog::new(patience));
         let length: usize = body.iter().map(Bytes::len).sum();
         let sending = (self.http.post(url).headers(self.login).headers(headers))
             .header(header::CONTENT_LENGTH, length)
@@ -105,13 +107,23 @@ impl Link {
 struct Watchdog {
     patience: Duration,
     deadline: Mutex<Instant>,
+    last_deadline: Instant,
 }
 
 impl Watchdog {
+    fn new(patience: Duration) -> Self {
+        let now = Instant::now();
+        Self {
+            patience,
+            deadline: Mutex::new(now + patience),
+            last_deadline: now + patience.max(LONGEST_REQUEST),
+        }
+    }
+
     fn feed(&self, moved_at: Instant, bytes_sent: usize) {
         let buffered = Duration::from_secs_f64(bytes_sent as f64 / SLOWEST_BYTES_PER_SECOND);
         *self.deadline.lock().unwrap_or_else(PoisonError::into_inner) =
-            moved_at + self.patience + buffered.min(self.patience);
+            self.last_deadline.min(moved_at + self.patience + buffered.min(self.patience));
     }
 
     async fn watch<T>(&self, work: impl Future<Output = T>) -> Option<T> {
