@@ -40,10 +40,7 @@ pub fn json(functions: &mut Functions, kind: &Type, json: &str, label: &str) -> 
             format!("CAST(arrayMap(e->({key},{value}),{pairs}),{})", string(&kind.name))
         }
         Shape::Tuple(elements) => tuple(functions, kind, elements),
-        Shape::Json => {
-            let object = opening(functions, "{", "not an object");
-            format!("CAST(if({missing},'{{}}',{}),{})", functions.unmark(&object), string(&kind.name))
-        }
+        Shape::Json(typed_paths) => object(functions, kind, typed_paths),
     };
     let body = if kind.nullable { format!("if({missing},NULL,{value})") } else { value };
     functions.call("j,c", &body, &[json, label])
@@ -68,6 +65,27 @@ fn member(functions: &mut Functions, kind: &Type, element: &str) -> String {
     let refuse =
         functions.refuse(&format!("{element}='null'"), "concat(c,'its elements are not Nullable')", "'null'");
     bind("n", &format!("if({refuse},'',{element})"), &json(functions, kind, "n", "c"))
+}
+
+/// ClickHouse reads a JSON column by its own lax rules, so each typed path must come out as we would read it.
+fn object(functions: &mut Functions, kind: &Type, typed_paths: &[(String, Type)]) -> String {
+    let checked = opening(functions, "{", "not an object");
+    let object =
+        format!("CAST(if({},'{{}}',{}),{})", is_missing("j"), functions.unmark(&checked), string(&kind.name));
+    if typed_paths.is_empty() {
+        return object;
+    }
+    let refusals = typed_paths.iter().map(|(path, kind)| {
+        let field = format!("JSONExtractRaw(j,{})", path.replace('.', "','"));
+        let field = format!("if({field}='',JSONExtractRaw(j,{path}),{field})");
+        let (ours, theirs) = (json(functions, kind, "p", "c"), format!("getSubcolumn(o,{path})"));
+        let differs =
+            format!("NOT {} AND toString(tuple({ours}))!=toString(tuple({theirs}))", is_missing("p"));
+        let (cause, value) =
+            (format!("concat(c,'ClickHouse would misread the path ',{path})"), functions.unmark("p"));
+        bind("p", &field, &functions.refuse(&differs, &cause, &value))
+    });
+    bind("o", &object, &format!("[o][1+{}]", refusals.collect::<Vec<_>>().join("+")))
 }
 
 /// A named tuple reads an object; any other, an array of its length.
@@ -153,17 +171,35 @@ pub fn text(functions: &mut Functions, kind: &Type, scalar: &Scalar, text: &str,
         Scalar::Ip => (format!("to{name}OrNull(t)"), "isNotNull(v)".into(), "assumeNotNull(v)".into()),
         Scalar::Date | Scalar::Date32 | Scalar::Time { .. } => {
             let ambiguous = format!("match(t,{})", string(AMBIGUOUS_TIME));
+            let repeated = is_repeated(scalar);
             cause = format!(
-                "multiIf({ambiguous},'ambiguous date (write it as YYYY-MM-DD)',isNull(v),'not a valid time',{})",
+                "multiIf({ambiguous},'ambiguous date (write it as YYYY-MM-DD)',isNull(v),'not a valid time',\
+                 {repeated},'ambiguous time (the clocks go back over it, so add its offset)',{})",
                 string(&format!("out of range for {name}"))
             );
             let (nanoseconds, in_range, value) = time(functions, scalar, name);
-            (nanoseconds, format!("{in_range} AND NOT {ambiguous}"), value)
+            (nanoseconds, format!("{in_range} AND NOT {ambiguous} AND NOT {repeated}"), value)
         }
     };
     let refuse = functions.refuse(&format!("NOT ({good})"), &format!("concat(c,{cause})"), "t");
     let checked = format!("if({refuse},defaultValueOfTypeName({}),{value})", string(name));
     functions.call("t,c", &bind("v", &parsed, &checked), &[text, label])
+}
+
+/// Whether `t` names no zone, and the column's shows that time at another instant than `v` too.
+fn is_repeated(scalar: &Scalar) -> String {
+    let zone = match scalar {
+        Scalar::Time { zone: None, .. } => String::new(),
+        Scalar::Time { zone: Some(zone), .. } if zone != "'UTC'" => format!(",{zone}"),
+        _ => return "false".to_owned(),
+    };
+    let offset =
+        |shift| format!("timeZoneOffset(toDateTime64(toInt64(intDiv(ifNull(v,0),{SECOND})){shift},0{zone}))");
+    format!(
+        "(match(t,'^[-/0-9]{{10}}[Tt ][0-9:.,]+$') AND arrayExists(d->{}-{}=d,[-3600,-1800,1800,3600]))",
+        offset(""),
+        offset("+d")
+    )
 }
 
 /// The nanoseconds `v` that `t` names, whether the type can hold them, and the value that they make.

@@ -15,7 +15,8 @@ pub enum Shape {
     Map(Scalar, Box<Type>, Box<Type>),
     /// Each element with its name, if it has one, quoted for SQL as a string.
     Tuple(Vec<(Option<String>, Type)>),
-    Json,
+    /// Each typed path, quoted likewise.
+    Json(Vec<(String, Type)>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -64,7 +65,11 @@ impl Type {
             ("Tuple", elements @ [_, ..]) => {
                 Shape::Tuple(elements.iter().map(|element| tuple_element(element)).collect::<Option<_>>()?)
             }
-            ("JSON", _) => Shape::Json,
+            ("JSON", arguments) => {
+                let paths = arguments.iter().filter(|argument| !argument.starts_with("SKIP "));
+                let paths = paths.filter_map(|argument| tuple_element(argument));
+                Shape::Json(paths.filter_map(|(path, kind)| Some((path?, kind))).collect())
+            }
             (_, arguments) => Shape::Scalar(scalar(family, arguments)?),
         };
         Some(Self { name: name.to_owned(), nullable: false, shape })

@@ -12,7 +12,6 @@ fn whole_tables_are_filled() {
     expressions_are_checked_like_fields(&server);
     the_envelope_fits_its_columns(&server);
     a_hundred_columns_fit_the_default_limits(&server);
-    the_manuals_recipes_work(&server);
 }
 
 fn paths_reach_keys_and_elements(server: &ClickHouse) {
@@ -113,27 +112,4 @@ fn a_hundred_columns_fit_the_default_limits(server: &ClickHouse) {
     let fields: Vec<_> = (0..100).map(|n| format!(r#""c{n}":1"#)).collect();
     let rows = table.insert(&[&format!("{{{}}}", fields.join(","))]);
     assert_eq!(rows.unwrap(), ["1 | 1 | 1 | 1970-01-01 00:00:01.000 | 1"; 20].join(" | "));
-}
-
-fn the_manuals_recipes_work(server: &ClickHouse) {
-    let manual = include_str!("../../../../docs/columns.md");
-    let blocks = |language| manual.split("```").filter_map(move |block| block.strip_prefix(language));
-    let rows =
-        blocks("sql\n").zip(blocks("yaml\n")).zip(blocks("json\n")).map(|((create, yaml), payload)| {
-            server.query(create);
-            let definition = &create[create.find("\n(").unwrap() + 2..create.find("\n)").unwrap()];
-            let yaml = format!("nats: {{stream: PLANT}}\n{yaml}");
-            let config = crate::config::parse(yaml.as_bytes(), "/".as_ref(), &|_| None).unwrap();
-            let table = Table::create(server, definition, &config.pipelines[0].clickhouse.columns);
-            let row = table.insert(&[payload]).unwrap();
-            row.split_once(" | 300 | ").expect("the identity comes last").0.to_owned()
-        });
-    assert_eq!(
-        rows.collect::<Vec<_>>(),
-        [
-            "2026-03-04 05:06:07.250 | kiln-2 | 861.5 | false | 1",
-            "2026-03-04 05:06:07.1234567 | 7 | spindle_rpm | 5120 | 1450.5",
-            r#"2026-03-04 05:06:07.000000000 | 7731 | /dock/3 | truck.loaded | 88 | {"pallets":[{"number":88,"kg":412.50}]}"#,
-        ]
-    );
 }

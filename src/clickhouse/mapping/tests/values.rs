@@ -86,6 +86,11 @@ fn text_and_collections_are_exact_or_refused() {
          &[("[1,2]", "not an object")]),
         ("Tuple(Int8, String)", &[("[1, 2]", "(1,'2')"), ("null", "(0,'')")], &[("[1]", "not an array of 2")]),
         ("JSON", &[(r#"{"a": {"b": 1.50}}"#, r#"{"a":{"b":1.5}}"#), ("null", "{}")], &[("[1]", "not an object")]),
+        ("JSON(max_dynamic_paths = 8, a.b UInt8, t Nullable(DateTime64(3, 'UTC')), SKIP Date)",
+         &[(r#"{"a": {"b": "9"}, "t": 1772600767250}"#, r#"{"a":{"b":9},"t":"2026-03-04 05:06:07.250"}"#),
+           ("null", r#"{"a":{"b":0},"t":null}"#)],
+         &[(r#"{"a": {"b": 1.5}}"#, "not a UInt8: 1.5"), (r#"{"a.b": 1.5}"#, "not a UInt8: 1.5"),
+           (r#"{"t": 1772600767}"#, "ClickHouse would misread the path t: 1772600767")]),
     ]);
 }
 
@@ -94,6 +99,7 @@ fn text_and_collections_are_exact_or_refused() {
 fn times_are_read_as_machines_write_them() {
     const INVALID: &str = "not a valid time";
     const AMBIGUOUS: &str = "ambiguous date (write it as YYYY-MM-DD)";
+    const REPEATED: &str = "ambiguous time (the clocks go back over it, so add its offset)";
     check(&[
         ("DateTime64(9, 'UTC')",
          &[(r#""2026-03-04T05:06:07Z""#, "2026-03-04 05:06:07.000000000"),
@@ -114,8 +120,10 @@ fn times_are_read_as_machines_write_them() {
            (r#""""#, INVALID), ("true", INVALID), ("1e40", INVALID),
            (r#""2280-01-01""#, "out of range for DateTime64(9, 'UTC')")]),
         ("DateTime('Europe/Berlin')",
-         &[(r#""2026-07-01 12:00:00.9""#, "2026-07-01 12:00:00"), (r#""2026-07-01T12:00:00Z""#, "2026-07-01 14:00:00")],
-         &[(r#""2026-03-29 02:30:00""#, INVALID), ("-1", "out of range for DateTime('Europe/Berlin')"),
+         &[(r#""2026-07-01 12:00:00.9""#, "2026-07-01 12:00:00"), (r#""2026-07-01T12:00:00Z""#, "2026-07-01 14:00:00"),
+           (r#""2026-10-25 01:59:59.9""#, "2026-10-25 01:59:59"), (r#""2026-10-25 03:00""#, "2026-10-25 03:00:00")],
+         &[(r#""2026-10-25 02:00""#, REPEATED), (r#""2026-10-25T02:59:59.9""#, REPEATED),
+           (r#""2026-03-29 02:30:00""#, INVALID), ("-1", "out of range for DateTime('Europe/Berlin')"),
            ("4294967296", "out of range for DateTime('Europe/Berlin')")]),
         ("DateTime64(1, 'UTC')", &[(r#""1969-12-31T23:59:59.99Z""#, "1969-12-31 23:59:59.9")], &[]),
         ("Date",
