@@ -18,34 +18,43 @@
 //! `scripts/get-servers` fetches the servers. They listen on loopback only, and end when their
 //! value is dropped or this process dies. A panic prints the tail of each one's log.
 
+mod certificates;
 mod clickhouse;
 mod daemon;
 mod disk;
 mod http;
 mod nats;
+mod nginx;
+mod operator;
 mod plant;
 mod port;
 mod process;
 mod proxy;
 pub mod servers;
 pub mod telemetry;
+mod tunnel;
 mod wait;
 
 use std::sync::LazyLock;
 
 pub use async_nats;
+pub use nkeys;
 pub use serde_json::{Value, json};
 
+pub use certificates::{Authority, Certificate};
 pub use clickhouse::{ClickHouse, ClickHouseBuilder, Count};
 pub use daemon::{Daemon, Output};
 pub use disk::{ScratchDisk, directory_bytes};
 pub use http::Response;
 pub use nats::{Message, Nats, NatsBuilder, NatsClient, NatsVersion};
+pub use nginx::Nginx;
+pub use operator::Operator;
 pub use plant::Plant;
 pub use port::Port;
 pub use process::Process;
 pub use proxy::{Answer, Fault, Proxy, Traffic};
 pub use telemetry::{Load, Telemetry};
+pub use tunnel::Tunnel;
 pub use wait::{patience, wait_for, wait_until, wait_until_ok};
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {

@@ -81,7 +81,9 @@ fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
     let is_fresh = oldest_ms.is_none_or(|ms| now_ms.saturating_sub(ms) < ON_THEIR_WAY_MS);
     let mut said = vec![match (facts.backlog_rows, pipeline.state) {
         (0, Overall::Flowing) if facts.received_rows == 0 => "No message has arrived yet.".into(),
-        (0, Overall::Flowing) if facts.delivered_rows == facts.received_rows && facts.unconfirmed_rows == 0 => {
+        (0, Overall::Flowing)
+            if facts.delivered_rows == facts.received_rows && facts.unconfirmed_rows == 0 =>
+        {
             "Everything received is in the table.".into()
         }
         (0, _) => "Nothing is waiting.".into(),
@@ -164,7 +166,10 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
         steps.push(match (status.condition.state, &status.condition.fix) {
             (_, Some(fix)) => sentence(fix),
             (State::CutOff, _) => {
-                format!("If {server} should be up, {} says where the link fails. The daemon keeps trying.", spool("check"))
+                format!(
+                    "If {server} should be up, {} says where the link fails. The daemon keeps trying.",
+                    spool("check")
+                )
             }
             (State::Full, _) => "Get delivery going, or raise spool.max_size and restart.".into(),
             (State::Paused, _) => format!("{} says more. It resumes by itself once mended.", spool("check")),

@@ -5,6 +5,7 @@ mod experiments;
 mod imports;
 mod manual;
 mod monitoring;
+mod plants;
 mod status;
 mod systemd;
 mod table;

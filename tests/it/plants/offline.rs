@@ -1,0 +1,118 @@
+//! A site with no link, whose rows travel as a copy of the directory.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use spool_rig::{Count, Daemon, Output, Plant, Port, json};
+
+use crate::{plant, spool};
+
+/// Has a way to ClickHouse, and none to NATS.
+struct Office {
+    desk: Daemon,
+    _no_nats: Port,
+}
+
+impl Office {
+    fn of(plant: &Plant) -> Office {
+        let (mut desk, no_nats) = (Daemon::new(spool()), Port::claim());
+        desk.set("nats", json!({"url": no_nats.to_string(), "stream": "OPEX_TELEMETRY"}));
+        desk.set("clickhouse", json!({"url": plant.clickhouse.url(), "sink_table": "opex.telemetry"}));
+        Office { desk, _no_nats: no_nats }
+    }
+
+    fn copy(&self, plant: &Plant, name: &str) -> PathBuf {
+        let copy = self.desk.home().join(name);
+        assert!(Command::new("cp").arg("-r").arg(plant.daemon.dir()).arg(&copy).status().unwrap().success());
+        copy
+    }
+
+    #[track_caller]
+    fn drain(&self, name: &str) -> Output {
+        self.desk.run(&["drain", name])
+    }
+}
+
+fn spool_more(plant: &mut Plant, rows: u64) {
+    plant.publish(rows);
+    plant.wait_until_acknowledged();
+}
+
+#[test]
+fn rows_travel_by_copy_and_arrive_once() {
+    let mut plant = plant();
+    plant.add_identity_columns();
+    let office = Office::of(&plant);
+    plant.daemon.set("clickhouse.enabled", false).set("spool.max_size", "16MiB").start();
+    plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
+    spool_more(&mut plant, 3_000);
+    assert_eq!((plant.clickhouse.count().rows, plant.daemon.get("/readyz").status), (0, 200));
+
+    for copy in ["stick", "spare"] {
+        office.copy(&plant, copy);
+    }
+    spool_more(&mut plant, 500);
+    for copy in ["stick", "stick", "spare"] {
+        assert_eq!(office.drain(copy).expect_code(0).stdout, "2999\n");
+        assert_eq!(plant.clickhouse.count(), Count::exactly(3_000));
+    }
+
+    plant.daemon.run(&["release", "--through", "3500"]).expect_code(1);
+    let held_bytes = plant.daemon.disk_bytes();
+    for _ in 0..2 {
+        plant.daemon.run(&["release", "--through", "2999"]).expect_code(0);
+        assert_eq!(plant.daemon.inspect()["backlog_rows"], 500);
+    }
+    assert!(plant.daemon.disk_bytes() < held_bytes - (2 << 20));
+
+    spool_more(&mut plant, 500);
+    plant.daemon.stop();
+    office.copy(&plant, "second trip");
+    assert_eq!(office.drain("second trip").expect_code(0).stdout, "3999\n");
+    assert_eq!(plant.clickhouse.count(), Count::exactly(4_000));
+
+    // The link comes before the second trip was released.
+    plant.daemon.set("clickhouse.enabled", true).start();
+    plant.publish(100);
+    plant.wait_for_exactly(4_100);
+    plant.daemon.run(&["verify"]).expect_code(0);
+}
+
+#[test]
+fn below_exactly_once_drain_says_what_a_second_run_would_do() {
+    let mut plant = plant();
+    let office = Office::of(&plant);
+    plant.daemon.set("clickhouse", json!({"enabled": false})).start();
+    spool_more(&mut plant, 200);
+    plant.daemon.stop();
+    office.copy(&plant, "stick");
+
+    for _ in 0..2 {
+        let said = office.drain("stick").expect_code(0).stderr;
+        assert!(said.contains("a fresh copy would store these rows again"), "{said}");
+        assert_eq!(plant.clickhouse.count(), Count::exactly(200));
+    }
+    plant.daemon.run(&["release", "--through", "199"]).expect_code(0);
+    assert_eq!(plant.daemon.inspect()["backlog_rows"], 0);
+}
+
+#[test]
+fn a_damaged_copy_releases_only_what_arrived() {
+    let mut plant = plant();
+    plant.add_identity_columns();
+    let office = Office::of(&plant);
+    plant.daemon.set("clickhouse.enabled", false).set("spool.max_size", "16MiB").start();
+    plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
+    spool_more(&mut plant, 2_500);
+    plant.daemon.stop();
+    let second_segment = plant.daemon.segments("default")[1].file_name().unwrap().to_owned();
+    std::fs::remove_file(office.copy(&plant, "bad stick").join("default").join(second_segment)).unwrap();
+
+    let drained = office.drain("bad stick").expect_code(1);
+    assert!(drained.stderr.contains("copy again"), "{}", drained.stderr);
+    plant.daemon.run(&["release", "--through", drained.stdout.trim()]).expect_code(0);
+
+    office.copy(&plant, "good stick");
+    office.drain("good stick").expect_code(0);
+    assert_eq!(plant.clickhouse.count(), Count::exactly(2_500));
+}
