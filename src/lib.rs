@@ -10,6 +10,8 @@ mod config;
 mod event;
 mod facts;
 mod flusher;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handoff;
 mod intake;
 mod jetstream;
@@ -17,5 +19,7 @@ mod pipeline;
 mod source;
 mod status;
 
+// Left out, it spares the fuzzer's build most of the daemon.
+#[cfg(not(fuzzing))]
 #[doc(hidden)]
 pub use cli::main;

@@ -14,6 +14,8 @@ pub enum Error {
     Io { action: &'static str, path: PathBuf, cause: io::Error },
     #[error("the log has reached its size limit")]
     Full,
+    #[error("a frame of {bytes} bytes does not fit in the log, however much is deleted")]
+    NeverFits { bytes: u64 },
     #[error("the disk that holds {} is full", .0.display())]
     NoSpace(PathBuf),
     #[error("an earlier write failed, so the log must be opened again")]
@@ -31,9 +33,9 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether nothing was written, and the same call can succeed once there is room.
+    /// Whether it failed for want of room. Nothing was written, and the writer can go on.
     pub fn is_full(&self) -> bool {
-        matches!(self, Self::Full | Self::NoSpace(_))
+        matches!(self, Self::Full | Self::NeverFits { .. } | Self::NoSpace(_))
     }
 
     pub(crate) fn is_not_found(&self) -> bool {

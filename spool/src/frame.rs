@@ -46,7 +46,7 @@ pub(crate) struct Header {
 }
 
 /// Binds a header to its place, so that bytes left over from another file or position never verify.
-fn header_crc(place: Place, fields: &[u8]) -> u32 {
+pub(crate) fn header_crc(place: Place, fields: &[u8]) -> u32 {
     let mut crc = crc32fast::Hasher::new();
     crc.update(MAGIC);
     crc.update(&place.segment.to_le_bytes());

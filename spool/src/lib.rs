@@ -21,6 +21,8 @@ mod checkpoint;
 mod disk;
 mod error;
 mod frame;
+#[cfg(any(test, feature = "simulation"))]
+pub mod fuzz;
 mod group;
 mod lock;
 mod log;

@@ -41,6 +41,10 @@ pub struct Reader {
     unfinished: Option<Damage>,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is only returned, and a box would cost each frame an allocation"
+)]
 enum Found {
     Frame(Frame),
     Unwanted { next: u64 },
@@ -230,6 +234,10 @@ impl Reader {
         let next = body_position + header.body_bytes() as u64;
         if self.wanted.is_some_and(|wanted| header.offsets().end <= wanted || header.offsets().is_empty()) {
             return Ok(Found::Unwanted { next });
+        }
+        // A length is given memory only if the file bears it out. The listed length may be old.
+        if next > segment.bytes && self.bytes(segment, next - 1, 1)?.is_empty() {
+            return Ok(Found::Nothing { search_from: next });
         }
         let body = self.bytes(segment, body_position, header.body_bytes())?;
         Ok(Frame::parse(header, body).map_or(Found::Nothing { search_from: next }, Found::Frame))

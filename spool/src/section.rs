@@ -62,7 +62,7 @@ impl Section {
 }
 
 /// Without the limit, one bad length would abort the process.
-const BINCODE: Configuration<LittleEndian, Varint, Limit<{ 8 << 20 }>> =
+pub(crate) const BINCODE: Configuration<LittleEndian, Varint, Limit<{ 8 << 20 }>> =
     bincode::config::standard().with_limit();
 
 /// Encodes a small value for a note, a source or a checkpoint.

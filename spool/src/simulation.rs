@@ -90,6 +90,11 @@ impl SimulatedDisk {
         state.fault = Some((state.calls + nth, fault));
     }
 
+    /// How many calls it has had.
+    pub fn calls(&self) -> u64 {
+        self.state().calls
+    }
+
     /// The fault that has struck, if one has.
     pub fn struck(&self) -> Option<Fault> {
         let state = self.state();

@@ -183,6 +183,36 @@ fn a_full_log_takes_more_once_segments_are_deleted() {
 }
 
 #[test]
+fn a_frame_that_can_never_fit_is_told_from_a_full_log() {
+    let (_, _, mut writer) = filled(1);
+    let mut random = fastrand::Rng::with_seed(1);
+    let payload: Vec<u8> = (0..LIMITS.max_bytes - 4096).map(|_| random.u8(..)).collect();
+    let mut huge = Group::default();
+    huge.push(&Record { payload: &payload, ..Record::default() });
+    assert!(matches!(writer.append(&huge, b"S", |_| Vec::new()), Err(Error::NeverFits { .. })));
+    append(&mut writer).unwrap();
+}
+
+#[test]
+fn opening_costs_the_same_whatever_the_backlog() {
+    let calls_to_open = |segments: u64| {
+        let (disk, log, mut writer) = filled(0);
+        while log.used_bytes() < segments * 4096 {
+            append(&mut writer).unwrap();
+        }
+        let before = disk.calls();
+        open(&disk).unwrap();
+        disk.calls() - before
+    };
+    assert_eq!(calls_to_open(2), calls_to_open(16));
+}
+
+#[test]
+fn any_bytes_can_be_recovered_and_appended_to() {
+    fuzz::LOG.try_mutations(3000);
+}
+
+#[test]
 fn a_failed_sync_is_final() {
     let (disk, _, mut writer) = filled(1);
     disk.fail(1, Fault::Once);

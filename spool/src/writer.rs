@@ -168,6 +168,10 @@ impl Writer {
         let bytes = limits
             .segment_bytes
             .max((segment::HEADER_BYTES + frame_bytes).next_multiple_of(PAGE_BYTES as u64));
+        // The newest segment is never deleted.
+        if self.active.map_or(0, |active| active.segment.bytes) + bytes > limits.max_bytes {
+            return Err(Error::NeverFits { bytes: frame_bytes });
+        }
         if self.log.used_bytes() + bytes > limits.max_bytes {
             return Err(Error::Full);
         }

@@ -17,6 +17,8 @@ mod batch;
 mod causes;
 mod dead;
 mod deliver;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod keys;
 mod ledger;
 mod link;

@@ -82,7 +82,7 @@ pub fn findings(
     }
     let largest = u64::try_from(config.max_msg_size).unwrap_or(u64::MAX).min(server.max_payload_bytes as u64);
     // The newest segment is never deleted, and may hold one such message already.
-    if largest * 5 / 2 > log_bytes {
+    if largest.saturating_mul(5) / 2 > log_bytes {
         add(
             true,
             format!(
@@ -92,7 +92,7 @@ pub fn findings(
             ),
             &format!(
                 "Give this pipeline a max_size of at least {}, or lower the stream's max_msg_size.",
-                bytesize::ByteSize(largest * 4)
+                bytesize::ByteSize(largest.saturating_mul(4))
             ),
         );
     }

@@ -5,11 +5,14 @@
 
 mod consumer;
 mod findings;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod journal;
 mod position;
 mod rewind;
 mod run;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,15 +26,15 @@ use crate::clock::{Clock, backoff};
 use crate::config;
 use crate::event::{Condition, Event, Failure, Loss, LossCause, Observer, Side, State, StreamView};
 use crate::handoff::Handoff;
-use crate::jetstream::{self, Connector, JetStream};
+use crate::jetstream::{self, Connector, ConsumerInfo, JetStream};
 use journal::Journal;
-use rewind::Rewind;
+use rewind::{Rewind, next_of_ours};
 use run::Run;
 
 /// The longest that a step waits for NATS, so that a stop is noticed.
 const STEP_WAIT: Duration = Duration::from_millis(500);
 const REVIEW_INTERVAL: Duration = Duration::from_secs(5);
-const ROOM_POLL: Duration = Duration::from_millis(50);
+const ROOM_POLL: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone)]
@@ -65,6 +68,8 @@ pub struct Intake {
     journal: Option<Journal>,
     connection: Option<Connection>,
     failures: u32,
+    /// How often in a row the log has had no room.
+    refusals: u32,
 }
 
 struct Connection {
@@ -93,23 +98,36 @@ impl From<spool_wal::Error> for Trouble {
 
 impl Intake {
     pub fn new(settings: Settings, parts: Parts) -> Self {
-        Self { settings, parts, journal: None, connection: None, failures: 0 }
+        Self { settings, parts, journal: None, connection: None, failures: 0, refusals: 0 }
     }
 
     /// Does a little work, and returns how long to wait before the next step.
     pub fn step(&mut self) -> Duration {
         let trouble = match self.try_step() {
-            Ok(()) => return Duration::ZERO,
+            Ok(()) => {
+                self.refusals = 0;
+                return Duration::ZERO;
+            }
             Err(trouble) => trouble,
         };
         let (condition, failure) = match &trouble {
+            // Dropping the whole backlog would not help, so the flusher is not asked to.
+            Trouble::Disk(error @ spool_wal::Error::NeverFits { .. }) => {
+                let condition = Condition::paused(
+                    format!("a message is too large: {error}"),
+                    "Raise spool.max_size, or delete the message from the stream.",
+                );
+                self.parts.observer.observe(Event::Condition(Side::Intake, &condition));
+                self.connection = None;
+                return REVIEW_INTERVAL;
+            }
             Trouble::Disk(error) if error.is_full() => {
                 self.parts.handoff.starve();
                 self.parts.observer.observe(Event::Condition(Side::Intake, &Condition::of_disk(error)));
-                if self.connection.is_some() {
-                    return ROOM_POLL;
-                }
-                return LONGEST_RETRY;
+                // Each try compresses the group again, which an outage of days should not pay for.
+                self.refusals = self.refusals.saturating_add(1);
+                let wait = (ROOM_POLL * self.refusals).min(LONGEST_RETRY);
+                return if self.connection.is_some() { wait } else { LONGEST_RETRY };
             }
             Trouble::Disk(error) => {
                 self.journal = None;
@@ -136,7 +154,7 @@ impl Intake {
     /// Syncs and acknowledges what has been received.
     pub fn stop(&mut self) {
         if let (Some(journal), Some(connection)) = (&mut self.journal, &mut self.connection)
-            && connection.commit(journal, &self.parts).is_ok()
+            && connection.commit(journal, &self.settings, &self.parts).is_ok()
         {
             // A round trip, so that the acks have arrived before the socket closes.
             let _ = connection.check_consumer();
@@ -194,7 +212,7 @@ impl Connection {
         }
         if let Err(error) = outcome {
             // The unbroken prefix is worth keeping, but it would also come again.
-            return match self.commit(journal, parts) {
+            return match self.commit(journal, settings, parts) {
                 Err(Trouble::Disk(error)) if !error.is_full() => Err(error.into()),
                 _ => Err(error.into()),
             };
@@ -202,7 +220,7 @@ impl Connection {
         if is_due(&self.run) {
             let has_burst_ended =
                 !self.run.is_full() && self.run.burst_ends().is_some_and(|end| end <= clock.now());
-            self.commit(journal, parts)?;
+            self.commit(journal, settings, parts)?;
             parts.observer.observe(Event::Condition(Side::Intake, &Condition::of(State::Flowing)));
             if has_burst_ended {
                 self.run.end_burst();
@@ -213,7 +231,9 @@ impl Connection {
         Ok(())
     }
 
-    fn commit(&mut self, journal: &mut Journal, parts: &Parts) -> Result<(), Trouble> {
+    fn commit(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<(), Trouble> {
+        self.check_none_is_ours(self.run.skipped.clone(), settings)?;
+        self.run.skipped = Range::default();
         if self.run.is_suspect {
             self.check_consumer()?;
             self.run.is_suspect = false;
@@ -239,11 +259,25 @@ impl Connection {
         Ok(run.acknowledge(&mut *self.link, &synced)?)
     }
 
-    /// Returns how many messages the consumer has yet to see acknowledged.
-    fn check_consumer(&mut self) -> jetstream::Result<u64> {
+    fn check_none_is_ours(&mut self, skipped: Range<Sequence>, settings: &Settings) -> jetstream::Result<()> {
+        if skipped.is_empty() {
+            return Ok(());
+        }
+        match next_of_ours(&mut *self.link, &settings.nats, skipped.start)? {
+            Some(message) if message.identity.sequence < skipped.end => {
+                Err(jetstream::Error::passing(format!(
+                    "consumer {} has passed over message {}",
+                    settings.nats.consumer, message.identity.sequence
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_consumer(&mut self) -> jetstream::Result<ConsumerInfo> {
         let pull = &self.run.pull;
         match self.link.consumer(&pull.stream, &pull.consumer)? {
-            Some(info) if info.config == self.run.consumer => Ok(info.num_pending + info.num_ack_pending),
+            Some(info) if info.config == self.run.consumer => Ok(info),
             _ => Err(jetstream::Error::passing(format!(
                 "someone changed or deleted consumer {}",
                 pull.consumer
@@ -251,11 +285,15 @@ impl Connection {
         }
     }
 
-    /// Looks for what deliveries do not tell: a changed consumer, and messages that expire untaken.
+    /// Looks for what deliveries do not tell: a consumer that was changed or moved, and messages that expire untaken.
     fn review(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> jetstream::Result<()> {
         let name = self.run.pull.stream.clone();
         let stream = self.link.stream(&name)?.ok_or_else(|| jetstream::Error::no_stream(&name))?;
-        let pending = self.check_consumer()?;
+        let consumer = self.check_consumer()?;
+        if consumer.num_ack_pending == 0 {
+            self.check_none_is_ours(self.run.next_sequence()..consumer.delivered.stream_seq + 1, settings)?;
+        }
+        let pending = consumer.num_pending.saturating_add(consumer.num_ack_pending);
         let findings =
             findings(&settings.nats, &stream, self.link.server(), parts.handoff.log.limits().max_bytes);
         parts.observer.observe(Event::Findings(Side::Intake, &findings));

@@ -7,7 +7,7 @@ use spool_wal::{Group, Identity, Sequence};
 use super::journal::Journal;
 use super::position::{Position, Replay, Testimony};
 use super::{Settings, Trouble, consumer};
-use crate::config::Start;
+use crate::config::{self, Start};
 use crate::event::{Loss, LossCause};
 use crate::jetstream::{self, ConsumerConfig, ConsumerInfo, JetStream, Retention, Stored, StreamInfo};
 use crate::source::Source;
@@ -17,8 +17,6 @@ pub struct Rewound {
     pub stream: StreamInfo,
     pub consumer: ConsumerConfig,
     pub replay: Replay,
-    /// The first message that the consumer owes us, if the stream has one.
-    pub first_owed: Option<Sequence>,
 }
 
 pub struct Rewind<'a> {
@@ -56,13 +54,16 @@ impl Rewind<'_> {
         self.journal.commit(&Group::default())?;
 
         let mut replay = self.replay(&stream)?;
+        if replay.is_forked {
+            // The sequences beyond its end will be used again, by messages that may expire in their turn.
+            self.journal.set_accounted(self.journal.missed().accounted.min(stream.state.last_seq));
+        }
         if self.take_undeliverable(&stream, &replay)? {
             replay = self.replay(&stream)?;
         }
-        let first_owed = self.next_of_ours(replay.start)?.map(|message| message.identity.sequence);
         let wanted = consumer::wanted(self.settings, self.journal.state().id, &stream, replay.start);
         let consumer = consumer::put(self.link, &nats.stream, &stream, existing, &wanted, replay.start)?;
-        Ok(Rewound { stream, consumer, replay, first_owed })
+        Ok(Rewound { stream, consumer, replay })
     }
 
     fn replay(&mut self, stream: &StreamInfo) -> jetstream::Result<Replay> {
@@ -133,24 +134,14 @@ impl Rewind<'_> {
         Ok(low)
     }
 
-    fn next_of_ours(&mut self, from: Sequence) -> jetstream::Result<Option<Stored>> {
-        let nats = &self.settings.nats;
-        let mut first: Option<Stored> = None;
-        for subject in nats.subjects.iter().map(String::as_str).chain(nats.subjects.is_empty().then_some(">"))
-        {
-            let next = self.link.next_message(&nats.stream, from.max(Sequence(1)), subject)?;
-            first = first.into_iter().chain(next).min_by_key(|message| message.identity);
-        }
-        Ok(first)
-    }
-
     /// Counts what the stream has removed beyond our position. It never says so itself.
     fn count_missed(&mut self, stream: &StreamInfo) -> jetstream::Result<()> {
         let nats = &self.settings.nats;
         let (next, state) = (self.journal.missed().accounted + 1, &stream.state);
         let mut end = state.first_seq;
         let cause = if self.journal.has_cut_tail && stream.config.retention != Retention::Limits {
-            end = self.next_of_ours(next)?.map_or(state.last_seq + 1, |message| message.identity.sequence);
+            end = next_of_ours(self.link, nats, next)?
+                .map_or(state.last_seq + 1, |message| message.identity.sequence);
             Some(LossCause::CutTail)
         } else {
             expiry_cause(&nats.subjects, stream)
@@ -171,8 +162,8 @@ impl Rewind<'_> {
         let newest = self.journal.state().position.newest();
         let mut from = if replay.is_forked { replay.start } else { newest.sequence.max(replay.start) };
         let mut took_any = false;
-        while let Some(message) =
-            self.next_of_ours(from)?.filter(|next| next.is_undeliverable || next.identity == newest)
+        while let Some(message) = next_of_ours(self.link, &self.settings.nats, from)?
+            .filter(|next| next.is_undeliverable || next.identity == newest)
         {
             from = message.identity.sequence + 1;
             if !message.is_undeliverable {
@@ -192,14 +183,27 @@ impl Rewind<'_> {
     }
 }
 
+/// The first message at or after `from` that our filter takes.
+pub fn next_of_ours(
+    link: &mut dyn JetStream,
+    nats: &config::Nats,
+    from: Sequence,
+) -> jetstream::Result<Option<Stored>> {
+    let mut first: Option<Stored> = None;
+    for subject in nats.subjects.iter().map(String::as_str).chain(nats.subjects.is_empty().then_some(">")) {
+        let next = link.next_message(&nats.stream, from.max(Sequence(1)), subject)?;
+        first = first.into_iter().chain(next).min_by_key(|message| message.identity);
+    }
+    Ok(first)
+}
+
 /// What it means if the stream begins beyond our position. Behind a filter, on a stream where other
 /// consumers remove their own messages, it means nothing.
 pub fn expiry_cause(subjects: &[String], stream: &StreamInfo) -> Option<LossCause> {
     let config = &stream.config;
     let covers = |theirs: &String| {
         subjects.iter().any(|ours| {
-            ours == theirs
-                || ours.ends_with('>') && crate::config::filter::subject_matches(ours, theirs.as_bytes())
+            ours == theirs || ours.ends_with('>') && config::filter::subject_matches(ours, theirs.as_bytes())
         })
     };
     if subjects.is_empty() || config.has_only_its_subjects() && config.subjects.iter().all(covers) {

@@ -24,7 +24,6 @@ pub struct Run {
     pub consumer: ConsumerConfig,
     pub expiry_cause: Option<LossCause>,
     replay: Replay,
-    first_owed: Option<Sequence>,
     next_number: u64,
     last_sequence: Sequence,
     /// Sequences beyond this that are not delivered have expired.
@@ -36,6 +35,9 @@ pub struct Run {
     pub gaps: Vec<Range<Sequence>>,
     /// Whether the group looks as it would if someone had changed the consumer.
     pub is_suspect: bool,
+    /// The sequences before the first delivery. A consumer that was moved counts from 1 too, so the
+    /// stream must confirm that none of them is ours.
+    pub skipped: Range<Sequence>,
     /// When the oldest unacknowledged delivery came.
     pub arrived: Option<Instant>,
     replies: String,
@@ -51,7 +53,7 @@ pub struct Run {
 
 impl Run {
     pub fn new(rewound: Rewound, settings: &Settings, accounted: Sequence, now: Instant) -> Self {
-        let Rewound { stream, consumer, replay, first_owed } = rewound;
+        let Rewound { stream, consumer, replay } = rewound;
         let limited = |ours: usize, theirs: usize| if theirs > 0 { ours.min(theirs) } else { ours };
         let window = limited(settings.remembered_messages, consumer.max_ack_pending.max(0) as usize);
         Self {
@@ -69,13 +71,13 @@ impl Run {
             expiry_cause: expiry_cause(&settings.nats.subjects, &stream),
             last_sequence: Sequence(replay.start - Sequence(1)),
             replay,
-            first_owed,
             next_number: 1,
             accounted,
             broken: None,
             group: Group::default(),
             gaps: Vec::new(),
             is_suspect: false,
+            skipped: Range::default(),
             arrived: None,
             replies: String::new(),
             unacknowledged: 0,
@@ -121,11 +123,11 @@ impl Run {
         let record = &delivery.record;
         let sequence = record.identity.sequence;
         let is_repeat = sequence <= self.last_sequence;
-        if delivery.number != self.next_number
-            || is_repeat && !delivery.is_redelivery
-            || self.first_owed.take().is_some_and(|owed| owed < sequence)
-        {
+        if delivery.number != self.next_number || is_repeat && !delivery.is_redelivery {
             return Err(Error::passing("a delivery went missing, or someone else moved the consumer"));
+        }
+        if self.next_number == 1 {
+            self.skipped = self.last_sequence + 1..sequence;
         }
         self.next_number += 1;
         self.unacknowledged += 1;
@@ -185,6 +187,11 @@ impl Run {
     pub fn due(&self, sync_interval: Duration) -> Option<Instant> {
         let wait = if self.is_first_group { sync_interval.min(BURST_PAUSE) } else { sync_interval };
         self.arrived.map(|arrived| arrived + wait).into_iter().chain(self.burst_ends()).min()
+    }
+
+    /// The sequence after the last delivery.
+    pub fn next_sequence(&self) -> Sequence {
+        self.last_sequence + 1
     }
 
     /// The highest sequence that this run has taken or passed.

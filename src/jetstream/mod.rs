@@ -3,6 +3,8 @@
 mod api;
 mod connection;
 pub mod delivery;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod pull;
 
 use std::ops::ControlFlow;
