@@ -1,14 +1,17 @@
-//! A small disk that can fill up and lose power, and the size of a directory.
+//! A small disk that can fill up and lose power, and what tests do to whole directories.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 use tempfile::TempDir;
 
 use crate::{scratch_dir, wait_until_ok};
+
+const FILLER: &str = "filler";
 
 /// The bytes in all files under `dir`, each at its length or its allocation, whichever is more.
 ///
@@ -23,6 +26,15 @@ pub fn directory_bytes(dir: &Path) -> u64 {
         }
     }
     files.iter().flat_map(fs::symlink_metadata).map(|file| file.len().max(file.blocks() * 512)).sum()
+}
+
+/// Makes `to` a copy of `from`, in place of whatever it was.
+#[track_caller]
+pub fn copy_directory(from: &Path, to: &Path) {
+    if to.exists() {
+        fs::remove_dir_all(to).expect("remove the old copy");
+    }
+    run(Command::new("cp").arg("-a").arg(from).arg(to)).expect("copy the directory");
 }
 
 /// An ext4 image with a journal, mounted through a loop device. Needs root.
@@ -53,6 +65,37 @@ impl ScratchDisk {
 
     pub fn path(&self) -> &Path {
         &self.mount_point
+    }
+
+    /// Makes all that has been written durable, as the kernel does every half minute.
+    #[track_caller]
+    pub fn write_back(&self) {
+        rustix::fs::syncfs(self.open_own_filesystem().0).expect("sync the scratch disk");
+    }
+
+    /// Takes every free byte, as another program might. Call it again to take what has been freed since.
+    #[track_caller]
+    pub fn fill(&self) {
+        let (root, _) = self.open_own_filesystem();
+        let filler = File::options().create(true).append(true).open(self.mount_point.join(FILLER));
+        let filler = filler.expect("create the filler");
+        // Deleted blocks become free only when the journal commits.
+        self.write_back();
+        for step_bytes in [1 << 20, 4096] {
+            let length = || filler.metadata().expect("measure the filler").len();
+            while fallocate(&filler, FallocateFlags::empty(), length(), step_bytes).is_ok() {}
+        }
+        assert_eq!(
+            rustix::fs::fstatvfs(root).expect("measure the disk").f_bavail,
+            0,
+            "blocks are still free"
+        );
+    }
+
+    /// Gives back what [`fill`](Self::fill) took.
+    #[track_caller]
+    pub fn make_room(&self) {
+        fs::remove_file(self.mount_point.join(FILLER)).expect("delete the filler");
     }
 
     /// Loses all that is not synced. Every later write fails, until [`power_on`](Self::power_on).

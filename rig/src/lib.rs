@@ -18,6 +18,7 @@
 //! `scripts/get-servers` fetches the servers. They listen on loopback only, and end when their
 //! value is dropped or this process dies. A panic prints the tail of each one's log.
 
+mod accounts;
 mod certificates;
 mod clickhouse;
 mod daemon;
@@ -44,7 +45,7 @@ pub use serde_json::{Value, json};
 pub use certificates::{Authority, Certificate};
 pub use clickhouse::{ClickHouse, ClickHouseBuilder, Count};
 pub use daemon::{Daemon, Output};
-pub use disk::{ScratchDisk, directory_bytes};
+pub use disk::{ScratchDisk, copy_directory, directory_bytes};
 pub use http::Response;
 pub use nats::{Message, Nats, NatsBuilder, NatsClient, NatsVersion};
 pub use nginx::Nginx;
@@ -65,6 +66,12 @@ static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
 /// Runs `future` on the rig's runtime, for a test that needs an async client of its own.
 pub fn block_on<F: Future>(future: F) -> F::Output {
     RUNTIME.block_on(future)
+}
+
+/// How many kills or cuts a test makes: `usual`, unless `SPOOL_TEST_ROUNDS` says otherwise.
+pub fn rounds(usual: u64) -> u64 {
+    std::env::var("SPOOL_TEST_ROUNDS")
+        .map_or(usual, |text| text.parse().expect("SPOOL_TEST_ROUNDS must be a number"))
 }
 
 fn scratch_dir(name: &str) -> tempfile::TempDir {

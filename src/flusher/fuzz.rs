@@ -38,7 +38,7 @@ pub const DEAD_LETTERS: Target = Target {
             count += 1;
             spool_wal::Result::Ok(())
         };
-        snapshot.dead_letters(visit).unwrap();
+        snapshot.dead_letters(Offset(0), visit).unwrap();
         assert_eq!(count, letters.len());
         let rows: Vec<_> = (0..).zip(group(4).records().map(|record| record.identity)).collect();
         let discarded = Discarded::decode(Some(bytes));

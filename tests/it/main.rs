@@ -1,11 +1,15 @@
 //! The `spool` binary against real servers. One test binary, with a module for each topic, links once.
 
 mod compatibility;
+mod damage;
 mod experiments;
 mod imports;
+mod jetstream;
 mod manual;
 mod monitoring;
 mod plants;
+mod power_cuts;
+mod room;
 mod status;
 mod systemd;
 mod table;

@@ -119,6 +119,7 @@ impl NatsBuilder {
             name,
             port,
             _peer_port: peer_port,
+            store,
             home,
         };
         server.start();
@@ -134,6 +135,7 @@ pub struct Nats {
     name: String,
     port: Port,
     _peer_port: Option<Port>,
+    store: PathBuf,
     home: TempDir,
 }
 
@@ -192,6 +194,11 @@ impl Nats {
     /// Read at each start, so a test can edit it in between.
     pub fn config_path(&self) -> PathBuf {
         self.home.path().join("nats.conf")
+    }
+
+    /// The files of a stream's messages. Those of its consumers lie elsewhere.
+    pub fn messages_dir(&self, stream: &str) -> PathBuf {
+        self.store.join("jetstream/$G/streams").join(stream).join("msgs")
     }
 
     pub fn process(&mut self) -> &mut Process {
