@@ -32,6 +32,7 @@ function svg(tag, attributes, ...children) {
 
 const number = (value) => value.toLocaleString("en-US");
 const compact = (value) => value.toLocaleString("en-US", { notation: "compact", maximumFractionDigits: 1 });
+const perSecond = (value) => compact(value < 10 ? value : Math.round(value));
 const rows = (value) => `${number(value)} row${value === 1 ? "" : "s"}`;
 const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 
@@ -73,7 +74,7 @@ function flow(pipeline, received, delivered) {
     h("div.card.stage", h("h3", title), h("b", count, " ", h("small", unit)), ...more);
   const link = (side, rate) => {
     const [word, tone] = STATES[side?.state] ?? ["stopped", "plain"];
-    const note = side?.state === "flowing" ? `${compact(rate.at(-1) ?? 0)} rows/s` : side && `for ${duration(side.seconds)}`;
+    const note = side?.state === "flowing" ? `${perSecond(rate.at(-1) ?? 0)} rows/s` : side && `for ${duration(side.seconds)}`;
     return h(`div.link.${tone}`, h("span", word), h("i"), h("small", note));
   };
   const filled = h("div");
@@ -88,7 +89,7 @@ function flow(pipeline, received, delivered) {
       h("small", `${bytes(pipeline.disk_bytes)}${share} on disk`)),
     link(pipeline.flusher, delivered),
     stage("ClickHouse", number(pipeline.delivered_rows), "delivered", h("small", pipeline.table),
-      pipeline.unsettled_rows && h("small", `${number(pipeline.unsettled_rows)} still kept here, until settled`)));
+      pipeline.unsettled_rows && h("small", `${number(pipeline.unsettled_rows)} also kept in the spool, until settled`)));
 }
 
 function account(pipeline) {
@@ -106,7 +107,7 @@ function account(pipeline) {
 function chart(title, samples, lines) {
   const highest = Math.max(2, ...lines.flatMap(([, , values]) => values));
   const decade = 10 ** Math.floor(Math.log10(highest));
-  const top = [1, 2, 3, 4, 6, 8, 10].map((step) => step * decade).find((step) => step >= highest);
+  const top = [1, 1.6, 2, 3, 4, 6, 8, 10].map((step) => step * decade).find((step) => step >= highest);
   const first = samples[0].uptime_ms;
   const span = samples.at(-1).uptime_ms - first || 1;
   const shapes = lines.flatMap(([, tone, values]) => {
@@ -136,7 +137,7 @@ function subjects(pipeline) {
   const heard = pipeline.subjects.filter((subject) => !subject.silent);
   const shown = [...silent, ...heard.slice(0, Math.max(0, LISTED_SUBJECTS - silent.length))];
   const row = ({ subject, silent, quiet_seconds }) => silent
-    ? item("warning", subject, `silent for ${duration(quiet_seconds)}`)
+    ? item("warning", subject, h("strong.warning", `silent for ${duration(quiet_seconds)}`))
     : item(quiet_seconds < 60 ? "good" : "plain", subject, quiet_seconds < 5 ? "just now" : `${duration(quiet_seconds)} ago`);
   const total = `${pipeline.subjects_truncated ? "the first " : ""}${pipeline.subjects.length}`;
   return card("Machines", pipeline.subjects.length && h("small", `${silent.length} of ${total} silent`),
@@ -155,7 +156,7 @@ function losses({ losses }) {
 }
 
 function findings({ findings }) {
-  const row = ({ warning, message, fix }) => item(warning ? "warning" : "plain", message, "", fix && withCode(fix));
+  const row = ({ warning, message, fix }) => item(warning ? "warning" : "plain", message, "", fix && (/^[A-Z]{4,} /.test(fix) ? h("code", fix) : withCode(fix)));
   return findings.length && card("Worth knowing", null, list(findings.map(row)));
 }
 
