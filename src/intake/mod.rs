@@ -35,6 +35,9 @@ use run::Run;
 const STEP_WAIT: Duration = Duration::from_millis(500);
 const REVIEW_INTERVAL: Duration = Duration::from_secs(5);
 const ROOM_POLL: Duration = Duration::from_millis(10);
+/// The server tells of a consumer's deletion before it has removed its files, and would take those
+/// of a new one with them.
+const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone)]
@@ -143,7 +146,7 @@ impl Intake {
                 || self.parts.clock.since(connection.began) > REVIEW_INTERVAL * 2
             {
                 self.failures = 0;
-                return Duration::ZERO;
+                return RECONNECT_PAUSE;
             }
         }
         self.parts.observer.observe(Event::Condition(Side::Intake, &condition));
@@ -238,18 +241,8 @@ impl Connection {
             self.check_consumer()?;
             self.run.is_suspect = false;
         }
+        self.count_gaps(journal, parts)?;
         let run = &mut self.run;
-        if let (Some(first), Some(last)) = (run.gaps.first(), run.gaps.last()) {
-            let rows = run.gaps.iter().map(|gap| gap.end - gap.start).sum();
-            let loss = Loss {
-                rows,
-                ..Loss::of_sequences(LossCause::Expired, &run.pull.stream, first.start..last.end)
-            };
-            parts.observer.observe(Event::Loss(&loss));
-            journal.miss(loss);
-            (parts.on_missed)(journal.missed());
-            run.gaps.clear();
-        }
         let (first, began) = (journal.end(), parts.clock.now());
         let synced = journal.commit(&run.group)?;
         if !run.group.is_empty() {
@@ -257,6 +250,30 @@ impl Connection {
             parts.observer.observe(Event::Synced { group: &run.group, took: parts.clock.since(began) });
         }
         Ok(run.acknowledge(&mut *self.link, &synced)?)
+    }
+
+    /// Counts the messages that expired between deliveries.
+    fn count_gaps(&mut self, journal: &mut Journal, parts: &Parts) -> jetstream::Result<()> {
+        let Run { gaps, pull, expiry_cause, .. } = &mut self.run;
+        let Some(cause) = expiry_cause.filter(|_| !gaps.is_empty()) else { return Ok(()) };
+        if cause == LossCause::PossiblyExpired {
+            // Behind a filter, what the stream still has was simply not ours.
+            let stream =
+                self.link.stream(&pull.stream)?.ok_or_else(|| jetstream::Error::no_stream(&pull.stream))?;
+            gaps.retain_mut(|gap| {
+                *gap = gap.start.max(journal.missed().accounted + 1)..gap.end.min(stream.state.first_seq);
+                gap.start < gap.end
+            });
+        }
+        if let (Some(first), Some(last)) = (gaps.first(), gaps.last()) {
+            let rows = gaps.iter().map(|gap| gap.end - gap.start).sum();
+            let loss = Loss { rows, ..Loss::of_sequences(cause, &pull.stream, first.start..last.end) };
+            parts.observer.observe(Event::Loss(&loss));
+            journal.miss(loss);
+            (parts.on_missed)(journal.missed());
+            gaps.clear();
+        }
+        Ok(())
     }
 
     fn check_none_is_ours(&mut self, skipped: Range<Sequence>, settings: &Settings) -> jetstream::Result<()> {

@@ -31,7 +31,7 @@ pub struct Run {
     broken: Option<Error>,
 
     pub group: Group,
-    /// Sequences that the group skipped, where that can only mean that they expired.
+    /// Sequences that the group skipped, where that may mean that they expired.
     pub gaps: Vec<Range<Sequence>>,
     /// Whether the group looks as it would if someone had changed the consumer.
     pub is_suspect: bool,
@@ -149,7 +149,7 @@ impl Run {
             sequence > self.last_sequence + 1 || record.payload.is_empty() && !record.headers.is_empty();
         self.last_sequence = sequence;
         if !position.holds(record.identity, &mut self.replay) {
-            if self.expiry_cause == Some(LossCause::Expired) && sequence > self.accounted + 1 {
+            if self.expiry_cause.is_some() && sequence > self.accounted + 1 {
                 self.gaps.push(self.accounted + 1..sequence);
             }
             if sequence <= position.newest().sequence {

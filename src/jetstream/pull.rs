@@ -15,6 +15,11 @@ const GRACE: Duration = Duration::from_secs(3);
 /// Twice the largest message that NATS can be configured to take.
 const MAX_PULL_BYTES: usize = 128 << 20;
 
+/// The server closes a client whose socket does not take a write within `write_deadline`, 10 s by
+/// default. So pulls begin small, and double only while the link carries them quickly.
+const FIRST_PULL_BYTES: usize = 256 << 10;
+const QUICK_PULL: Duration = Duration::from_secs(1);
+
 pub struct Puller {
     client: Client,
     subject: String,
@@ -27,6 +32,8 @@ pub struct Puller {
     heard: (u64, Instant),
     /// The least that a pull asks for in bytes. It grows when the next message proves larger.
     least_bytes: usize,
+    /// The most that the link has earned, and when the last pull was sent.
+    window: (usize, Instant),
     headers: Vec<u8>,
 }
 
@@ -49,14 +56,17 @@ impl Puller {
             open: None,
             heard: (0, Instant::now()),
             least_bytes: 0,
+            window: (FIRST_PULL_BYTES, Instant::now()),
             headers: Vec::new(),
         })
     }
 
     pub async fn keep_open(&mut self, pull: &Pull) -> Result<()> {
         if self.open.is_none() {
+            let growth = if self.count > 0 && self.window.1.elapsed() < QUICK_PULL { 2 } else { 1 };
+            self.window = (pull.bytes.min(self.window.0 * growth), Instant::now());
             self.count += 1;
-            let bytes = pull.bytes.max(self.least_bytes);
+            let bytes = self.window.0.max(self.least_bytes);
             let request = serde_json::json!({
                 "batch": pull.messages, "max_bytes": bytes, "expires": pull.expires.as_nanos() as u64,
             });

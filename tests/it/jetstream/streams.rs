@@ -163,6 +163,15 @@ fn behind_a_filter_removed_messages_are_an_upper_bound() {
     plant.wait_for_exactly(50);
     let facts = plant.daemon.inspect();
     assert_eq!((&facts["expired_rows"], &facts["possibly_expired_rows"]), (&json!(0), &json!(100)));
+
+    println!("in the middle of a connection");
+    behind_its_back(&mut plant, |plant| {
+        plant.publish(100);
+        plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+        plant.publish(100);
+    });
+    plant.wait_for_exactly(75);
+    assert_eq!(plant.daemon.inspect()["possibly_expired_rows"], 200);
 }
 
 #[test]

@@ -81,11 +81,7 @@ impl Trial {
             RefusedUntilMended("UnknownIssuer"),
         );
         self.add("no_ca", json!({"url": good, "tls": true}), Refused("UnknownIssuer"));
-        self.add(
-            "wrong_name",
-            trusting(&good.replace("127.0.0.1", "localhost")),
-            Refused("not valid for"),
-        );
+        self.add("wrong_name", trusting(&good.replace("127.0.0.1", "localhost")), Refused("not valid for"));
         self.add("expired_server", trusting(&expired), RefusedUntilMended("expired"));
         self.add("no_client", trusting(&mutual), Refused(bad_client));
         for (name, first) in
