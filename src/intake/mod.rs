@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use spool_wal::{Sequence, Tail};
+use spool_wal::{Sequence, Synced, Tail};
 
 pub use consumer::check_owner;
 pub use findings::findings;
@@ -214,8 +214,7 @@ impl Connection {
             outcome = self.run.receive(&mut *self.link, &journal.state().position, wait, || clock.now());
         }
         if let Err(error) = outcome {
-            // The unbroken prefix is worth keeping, but it would also come again.
-            return match self.commit(journal, settings, parts) {
+            return match self.keep_prefix(journal, settings, parts) {
                 Err(Trouble::Disk(error)) if !error.is_full() => Err(error.into()),
                 _ => Err(error.into()),
             };
@@ -234,7 +233,29 @@ impl Connection {
         Ok(())
     }
 
+    /// Saves what came before a break. It would come again, but perhaps only to break at the same place.
+    fn keep_prefix(
+        &mut self,
+        journal: &mut Journal,
+        settings: &Settings,
+        parts: &Parts,
+    ) -> Result<(), Trouble> {
+        match self.commit(journal, settings, parts) {
+            // A new link may vouch for the group, but must not acknowledge another's deliveries.
+            Err(Trouble::Nats(_)) if !self.run.group.is_empty() => {
+                self.link = (parts.connector)()?;
+                self.sync(journal, settings, parts).map(drop)
+            }
+            kept => kept,
+        }
+    }
+
     fn commit(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<(), Trouble> {
+        let synced = self.sync(journal, settings, parts)?;
+        Ok(self.run.acknowledge(&mut *self.link, &synced)?)
+    }
+
+    fn sync(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<Synced, Trouble> {
         self.check_none_is_ours(self.run.skipped.clone(), settings)?;
         self.run.skipped = Range::default();
         if self.run.is_suspect {
@@ -242,14 +263,14 @@ impl Connection {
             self.run.is_suspect = false;
         }
         self.count_gaps(journal, parts)?;
-        let run = &mut self.run;
+        let run = &self.run;
         let (first, began) = (journal.end(), parts.clock.now());
         let synced = journal.commit(&run.group)?;
         if !run.group.is_empty() {
             parts.handoff.appended(first, run.arrived.unwrap_or(began));
             parts.observer.observe(Event::Synced { group: &run.group, took: parts.clock.since(began) });
         }
-        Ok(run.acknowledge(&mut *self.link, &synced)?)
+        Ok(synced)
     }
 
     /// Counts the messages that expired between deliveries.

@@ -33,7 +33,8 @@ fn each_retention_survives_a_kill_and_being_made_again(version: NatsVersion) {
         plant.publish(rows);
         published += 2 * rows;
         plant.wait_for_exactly(published);
-        if retention != "limits" {
+        // A kill brings acknowledged messages back, and on a work queue they must not pile up.
+        if retention == "workqueue" {
             wait_for("what the stream keeps", json!(0), || {
                 plant.nats.stream_info(STREAM)["state"]["messages"].take()
             });
