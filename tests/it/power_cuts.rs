@@ -5,6 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt};
+use rustix::process::Signal;
 use spool_rig::async_nats::Subscriber;
 use spool_rig::telemetry::{STREAM, TABLE};
 use spool_rig::{
@@ -199,9 +200,12 @@ impl Site {
         let Self { plant, disk, victims, .. } = self;
         let rows = |plant: &Plant| plant.clickhouse.number(&format!("SELECT count() FROM {TABLE}"));
         let rows_before = if victims.clickhouse { rows(plant) } else { 0 };
+        // The signal goes first, because ext4 can report success for a sync that its shutdown overtakes.
+        // After a real cut nobody is left to hear that.
+        if victims.spool {
+            plant.daemon.process().signal(Signal::KILL);
+        }
         disk.cut_power();
-        // A real cut ends the daemon at once. Living on, it also shows that a failed sync is not acknowledged.
-        sleep(Duration::from_millis(self.random.u64(..40)));
         if victims.spool {
             plant.daemon.process().kill();
         }
