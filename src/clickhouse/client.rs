@@ -206,9 +206,9 @@ impl Client {
         chunks: &[Bytes],
         meanwhile: &mut dyn FnMut(),
     ) -> Result<(), Error> {
-        let effort = if chunks.is_empty() { Effort::Light } else { Effort::Heavy };
-        let data = Data::Insert(statement, chunks);
-        let reply = self.send(Query { data, ..Query::new(&statement.sql, parameters, effort) }, meanwhile)?;
+        // Heavy even when empty: a busy server can take many seconds to analyse a wide mapping.
+        let query = Query::new(&statement.sql, parameters, Effort::Heavy);
+        let reply = self.send(Query { data: Data::Insert(statement, chunks), ..query }, meanwhile)?;
         self.asked(Some(statement)).success(reply).map(drop)
     }
 
@@ -216,6 +216,7 @@ impl Client {
         let asked =
             self.asked(if let Data::Insert(statement, _) = query.data { Some(statement) } else { None });
         let is_heavy = query.effort == Effort::Heavy;
+        let stores_rows = matches!(query.data, Data::Insert(_, [_, ..]));
         let stopping = |landed| Error::new(Class::Transient, landed, "spool is stopping");
         let link = self.session().link.clone().ok_or_else(|| stopping(Landed::Nothing))?;
         let sending = link.send(self.request(query)?, self.throttle.clone());
@@ -229,7 +230,7 @@ impl Client {
             Err(Failure::Stalled(_)) if is_heavy => {
                 self.stalls.store(MAX_PATIENCE_DOUBLINGS.min(self.stalls.load(Relaxed) + 1), Relaxed);
             }
-            Ok(_) if asked.insert.is_some() && is_heavy && took < PATIENCE => self.stalls.store(0, Relaxed),
+            Ok(_) if stores_rows && took < PATIENCE => self.stalls.store(0, Relaxed),
             _ => {}
         }
         let mut session = self.session();
