@@ -48,10 +48,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
             .with_context(|| format!("cannot write {}", path.display()))?,
     }
     for pipeline in &config.pipelines {
-        status::print(format!(
-            "{}\n",
-            starter::table_sql(&pipeline.clickhouse.database, &pipeline.clickhouse.table)
-        ))?;
+        status::print(starter::table_sql(&pipeline.clickhouse.database, &pipeline.clickhouse.table))?;
     }
     say(&format!(
         "Wrote {0}. Create the table with this SQL, then: spool check --config {0}",

@@ -3,7 +3,8 @@
 use spool_rig::telemetry::{IDENTITY_COLUMNS, STREAM};
 use spool_rig::{Message, Plant, Value, json, wait_for};
 
-use super::{blocks, wait_for_condition};
+use super::wait_for_condition;
+use crate::manual::blocks;
 use crate::plant;
 
 fn create_table(plant: &mut Plant, columns: &str, mapping: Value) {
@@ -139,7 +140,8 @@ fn the_recipes_give_the_rows_that_the_manual_shows() {
     let mut plant = plant();
     plant.nats.create_stream(&json!({"name": "TELEMETRY", "subjects": ["plant.*"]}));
     for recipe in recipes {
-        let [sql, yaml, payload, row] = ["sql", "yaml", "json", "text"].map(|kind| blocks(recipe, kind)[0]);
+        let [sql, yaml, payload, row] =
+            ["sql", "yaml", "json", "text"].map(|kind| blocks(recipe, kind).next().unwrap());
         let table = sql.split_whitespace().nth(2).unwrap();
         plant.clickhouse.query(sql);
         let config = (yaml.replace("nats:\n", &format!("nats:\n  url: {}\n", plant.nats.url())))

@@ -4,7 +4,8 @@ use spool_rig::async_nats::ConnectOptions;
 use spool_rig::telemetry::{STREAM, TABLE};
 use spool_rig::{ClickHouse, Fault, Message, Nats, NatsVersion, Plant, json};
 
-use super::{blocks, wait_for_condition};
+use super::wait_for_condition;
+use crate::manual::blocks;
 use crate::{on_each_nats_version, spool};
 
 const PAGE: &str = include_str!("../../../docs/security.md");
@@ -13,14 +14,14 @@ on_each_nats_version!(the_least_grants_are_enough);
 
 /// With only the lines of the manual's grants that `keep` accepts.
 fn plant_with_grants(version: NatsVersion, keep: impl Fn(&&str) -> bool) -> Plant {
-    let permissions: Vec<_> = blocks(PAGE, "text")[0].lines().filter(&keep).collect();
+    let permissions: Vec<_> = blocks(PAGE, "text").next().unwrap().lines().filter(&keep).collect();
     let permissions = permissions.join("\n").replace("TELEMETRY", STREAM);
     let users = format!("{{user: rig, password: rig}}\n{{user: spool, password: spool\n{permissions}\n}}");
     let nats = (Nats::builder().version(version))
         .config(&format!("authorization {{ timeout: 30, users: [{users}] }}"))
         .login(|| ConnectOptions::with_user_and_password("rig".into(), "rig".into()));
 
-    let grants: String = (blocks(PAGE, "sql")[0].lines().filter(&keep))
+    let grants: String = (blocks(PAGE, "sql").next().unwrap().lines().filter(&keep))
         .filter_map(|line| Some(line.split_once(" TO spool")?.0.replace("plant.telemetry", TABLE)))
         .map(|grant| format!("<query>{grant}</query>"))
         .collect();

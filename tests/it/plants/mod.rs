@@ -30,9 +30,3 @@ fn wait_for_condition(daemon: &Daemon, pipeline: &str, side: &str, state: &str, 
         Ok(())
     });
 }
-
-/// The fenced blocks of one language in a page of the manual.
-fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
-    let fenced = page.split("```").skip(1).step_by(2);
-    fenced.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
-}

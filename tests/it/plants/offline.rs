@@ -93,7 +93,11 @@ fn below_exactly_once_drain_says_what_a_second_run_would_do() {
         assert_eq!(plant.clickhouse.count(), Count::exactly(200));
     }
     plant.daemon.run(&["release", "--through", "199"]).expect_code(0);
-    assert_eq!(plant.daemon.inspect()["backlog_rows"], 0);
+    plant.daemon.start();
+    spool_more(&mut plant, 50);
+    office.copy(&plant, "second trip");
+    office.drain("second trip").expect_code(0);
+    assert_eq!(plant.clickhouse.count(), Count::exactly(250));
 }
 
 #[test]

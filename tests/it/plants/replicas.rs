@@ -65,4 +65,13 @@ fn a_batch_in_doubt_waits_for_its_own_server_if_the_other_has_another_table() {
     plant.publish(100);
     plant.wait_for_exactly(400);
     assert_eq!(other.count(), Count::exactly(200));
+
+    // A server that is gone for good is taken off the list, and its batch goes to the next.
+    first.set(Fault::StallInserts);
+    plant.publish(50);
+    first.wait_for_faults(2);
+    plant.daemon.kill();
+    plant.daemon.set("clickhouse.url", other.url()).start();
+    plant.wait_until_drained();
+    assert_eq!([plant.clickhouse.count(), other.count()], [400, 250].map(Count::exactly));
 }
