@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
@@ -9,7 +10,9 @@ use spool_rig::{Telemetry, json};
 
 use crate::plant;
 
-const BYTES_PER_SECOND: f64 = 150_000.0;
+const BYTES_PER_SECOND: usize = 40_000;
+/// The server closes a client that is further behind. Loopback's large buffers would hide that.
+const WRITE_DEADLINE_SECONDS: usize = 10;
 
 /// Relays connections to `server`, and slows what it sends.
 fn slow_link(server: SocketAddr) -> SocketAddr {
@@ -29,24 +32,33 @@ fn slow_link(server: SocketAddr) -> SocketAddr {
     address
 }
 
-fn trickle(mut from: TcpStream, mut to: TcpStream) -> io::Result<()> {
+fn trickle(mut from: TcpStream, to: TcpStream) -> io::Result<()> {
+    let (queue, queued) = mpsc::sync_channel(BYTES_PER_SECOND * WRITE_DEADLINE_SECONDS);
+    let mut link = to.try_clone()?;
+    thread::spawn(move || {
+        while let Ok(first) = queued.recv() {
+            let piece: Vec<u8> = std::iter::once(first).chain(queued.try_iter().take(2_000)).collect();
+            link.write_all(&piece)?;
+            thread::sleep(Duration::from_secs_f64(piece.len() as f64 / BYTES_PER_SECOND as f64));
+        }
+        io::Result::Ok(())
+    });
     let mut piece = [0; 8192];
-    while let length @ 1.. = from.read(&mut piece)? {
-        to.write_all(&piece[..length])?;
-        thread::sleep(Duration::from_secs_f64(length as f64 / BYTES_PER_SECOND));
-    }
+    while let Ok(length @ 1..) = from.read(&mut piece)
+        && piece[..length].iter().all(|&byte| queue.try_send(byte).is_ok())
+    {}
     to.shutdown(Shutdown::Both)
 }
 
 #[test]
-fn a_backlog_that_takes_longer_than_a_request_may_is_taken() {
+fn a_backlog_is_taken_though_it_outlasts_the_timeouts_of_both_sides() {
     let mut plant = plant();
     plant.telemetry = Telemetry::run("a").with_noise(4_000);
-    plant.publish(1_200);
+    plant.publish(480);
     let link = slow_link(plant.nats.port().address());
     // Behind a filter the sequences have gaps, and intake asks about its consumer before each sync.
     plant.daemon.set("nats.subjects", json!(["opex.v1.telemetry.cnc-1"]));
     plant.daemon.set("nats.url", format!("nats://{link}")).start();
 
-    plant.wait_for_exactly(300);
+    plant.wait_for_exactly(120);
 }
