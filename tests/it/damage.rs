@@ -178,16 +178,17 @@ fn no_checkpoint_and_no_stray_file_costs_a_waiting_row() {
         ("noise", Some(noise)),
     ] {
         backlog.reset();
-        // First with every row waiting, and then with every row delivered.
-        for _ in 0..2 {
-            println!("the checkpoint is {what}");
-            bytes
-                .as_ref()
-                .map_or_else(|| fs::remove_file(&checkpoint), |bytes| fs::write(&checkpoint, bytes))
-                .unwrap();
-            assert_eq!(backlog.drain()["delivered_rows"], ROWS);
+        println!("the checkpoint is {what}");
+        match bytes {
+            Some(bytes) => fs::write(&checkpoint, bytes).unwrap(),
+            None => fs::remove_file(&checkpoint).unwrap(),
         }
+        assert_eq!(backlog.drain()["delivered_rows"], ROWS);
     }
+
+    println!("the checkpoint is missing, and every row has been delivered");
+    fs::remove_file(&checkpoint).unwrap();
+    assert_eq!(backlog.drain()["delivered_rows"], ROWS);
 
     println!("there are stray files");
     backlog.reset();

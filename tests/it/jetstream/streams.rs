@@ -146,6 +146,15 @@ fn messages_that_are_removed_untaken_are_counted_exactly() {
     plant.daemon.restart();
     let facts = plant.wait_until_accounted_for(300);
     assert_eq!((&facts["expired_rows"], &facts["lost_rows"]), (&json!(140), &json!(0)));
+
+    println!("purged from a stream that was made again");
+    plant.recreate_stream(&json!({}));
+    wait_until_pulling(&plant);
+    behind_its_back(&mut plant, |plant| {
+        plant.publish(20);
+        plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+    });
+    wait_for("the count of expired rows", json!(160), || plant.daemon.inspect()["expired_rows"].take());
 }
 
 #[test]
