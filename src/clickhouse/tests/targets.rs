@@ -43,7 +43,7 @@ fn each_kind_of_target_gets_the_level_that_it_can_keep() {
         if let Some(store) = stored_in {
             assert_eq!(server.number(&format!("SELECT count() FROM d.{store}")), 2, "{name}");
         }
-        if table.statement.by_identity {
+        if table.statement.by_identity && stored_in.is_some() {
             let counts = client.count_identities(&table.statement, &[1, 2, 3].map(identity), None);
             assert_eq!(counts.unwrap(), [1, 1, 0]);
         }

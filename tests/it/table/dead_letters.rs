@@ -57,9 +57,10 @@ fn of_100_000_rows_exactly_the_100_bad_are_dead_until_they_are_retried() {
     plant.wait_for_exactly(100_000);
 }
 
+/// `SPOOL_TEST_ROWS=100000` gives the time that the manual reports.
 #[test]
 fn every_fourth_row_may_be_bad_and_a_retry_needs_no_daemon() {
-    let rows = scale("SPOOL_TEST_ROWS", 600);
+    let rows = std::env::var("SPOOL_TEST_ROWS").map_or(600, |text| text.parse().expect("a number"));
     let mut plant = screened(rows, |number| number % 4 == 3);
     plant.daemon.stop();
 

@@ -43,7 +43,7 @@ fn a_lost_reply_whose_token_other_writers_evict_doubles_nothing() {
 
 #[test]
 fn kills_of_clickhouse_under_load_lose_and_double_nothing() {
-    let (kills, seed) = (scale("SPOOL_TEST_ROUNDS", 5), fastrand::u64(..));
+    let (kills, seed) = (spool_rig::rounds(5), fastrand::u64(..));
     println!("the moments come from the seed {seed}");
     let mut random = fastrand::Rng::with_seed(seed);
     let mut plant = plant();

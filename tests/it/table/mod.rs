@@ -174,8 +174,3 @@ fn assert_says(text: impl ToString, words: &str) {
     let text = text.to_string();
     assert!(text.contains(words), "no {words:?} in: {text}");
 }
-
-/// A count that the environment variable `name` may raise for a full-scale run.
-fn scale(name: &str, usual: u64) -> u64 {
-    std::env::var(name).map_or(usual, |text| text.parse().expect("a number"))
-}
