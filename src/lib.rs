@@ -16,6 +16,8 @@ mod handoff;
 mod intake;
 mod jetstream;
 mod pipeline;
+#[cfg(test)]
+mod simulation;
 mod source;
 mod status;
 

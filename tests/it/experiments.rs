@@ -105,7 +105,8 @@ fn acknowledged_through(plant: &Plant) -> u64 {
     if info["ack_floor"]["consumer_seq"] == 0 {
         return 0;
     }
-    info["ack_floor"]["stream_seq"].as_u64().unwrap()
+    // While it deletes a consumer, 2.9 may answer with neither an error nor a state.
+    info["ack_floor"]["stream_seq"].as_u64().unwrap_or(0)
 }
 
 #[test]
