@@ -156,7 +156,7 @@ impl Work {
             Step::GoBlind => self.go_blind(context, plan, attempt, &absent)?,
             Step::Finish => {
                 if attempt.tries.is_confirmed && !attempt.was_there {
-                    self.is_wary = false;
+                    self.is_wary &= plan.purpose != Purpose::Backlog;
                     self.store.ledger.is_blind &= !plan.statement.can_look();
                 }
                 self.finish(context, plan, attempt)?;
@@ -248,7 +248,7 @@ impl Work {
         };
 
         attempt.tries.landed = attempt.tries.landed.max(error.landed);
-        attempt.tries.owes_look |= error.landed == Landed::Unknown;
+        attempt.tries.owes_look |= error.landed != Landed::Nothing;
         attempt.block = Some(block);
         attempt.failures += 1;
         attempt.refusal = (!matches!(error.class, Class::Transient | Class::Strained)).then(|| error.clone());
@@ -292,8 +292,7 @@ impl Work {
             Class::Strained => {
                 attempt.cuts += 1;
                 context.pace.strained(bytes);
-                let is_safe = !plan.statement.feeds_views
-                    && look::can_tell_fate(&plan.statement, Sent::with(plan.statement.by_identity));
+                let is_safe = look::can_tell_fate(&plan.statement, Sent::with(plan.statement.by_identity));
                 let patience = if is_safe { CUTS_BEFORE_SHRINKING.0 } else { CUTS_BEFORE_SHRINKING.1 };
                 if attempt.cuts >= patience && keys.count() > 1 && context.pace.would_shrink(bytes) {
                     self.replace(context, plan, attempt)?;
@@ -404,7 +403,6 @@ impl Work {
             (context.link.server(), context.table()?.statement.clone(), attempt.owed(plan));
         let fate = match attempt.tried_at_all(plan) {
             None => Fate::default(),
-            Some(_) if statement.feeds_views => Fate::unknown(&owed),
             Some(sent) => look::fate(server, &statement, &attempt.batch, &owed, sent, Some(plan.token))?,
         };
         self.note_fate(&fate);

@@ -20,6 +20,8 @@ pub struct Ledger {
     pub delivered: Offset,
     /// ClickHouse has run on long enough to be believed about every row before this.
     pub settled: Mark,
+    /// A checkpoint was lost, so rows before this may have been delivered already.
+    pub forgotten_until: Offset,
     pub plan: Option<Plan>,
     /// ClickHouse refuses the plan's batch, and waiting will not help. Only then may it be skipped.
     pub is_paused_on_plan: bool,

@@ -170,7 +170,10 @@ fn fetch(
     let is_left_denied = found(0).is_some_and(|identity| identity != left) && left.sequence <= right.sequence;
     let is_right_denied =
         found(1).is_some_and(|identity| identity != right) || right.sequence > stream.state.last_seq;
-    if !is_same_stream && if left.timestamp_ns == 0 { is_right_denied } else { is_left_denied } {
+    // A stream that went back did so after the left side, if it confirms that, and else anywhere.
+    let is_left_confirmed = found(0) == Some(left) || left.sequence > right.sequence;
+    if !is_same_stream && (is_left_denied && left.timestamp_ns != 0 || is_right_denied && !is_left_confirmed)
+    {
         return Ok(batch);
     }
     let earliest_ns = left.timestamp_ns.saturating_add((left.sequence > right.sequence).into());
@@ -181,7 +184,12 @@ fn fetch(
     let (start, end) =
         (keys.start.max(stream.state.first_seq.0).max(1), keys.end.min(stream.state.last_seq.0 + 1));
     let (mut group, mut at) = (Group::default(), start);
-    while at < end {
+    let mut previous_ns = i64::MIN;
+    if is_right_denied && start > left.sequence.0 + 1 {
+        let before = link.messages(&source.stream, &[Sequence(start - 1)])?.pop().flatten();
+        previous_ns = before.map_or(previous_ns, |message| message.identity.timestamp_ns);
+    }
+    'fetch: while at < end {
         let room = limit
             .map_or(FETCH_AT_ONCE, |limit| limit.rows.saturating_sub(group.len() as u64).min(FETCH_AT_ONCE));
         let is_full =
@@ -193,6 +201,12 @@ fn fetch(
         let sequences: Vec<_> = (at..end.min(at + room.max(1))).map(Sequence).collect();
         for (message, sequence) in link.messages(&source.stream, &sequences)?.iter().zip(&sequences) {
             let message = message.as_ref().filter(|message| message.identity.sequence == *sequence);
+            if let Some(message) = message.filter(|_| is_right_denied) {
+                // The clock steps back where the stream did.
+                if std::mem::replace(&mut previous_ns, message.identity.timestamp_ns) > previous_ns {
+                    break 'fetch;
+                }
+            }
             if let Some(message) = message
                 .filter(|message| is_ours(&message.identity) && source.takes(message.subject.as_bytes()))
             {

@@ -55,14 +55,10 @@ pub struct Fate {
     pub possibly_doubled_rows: u64,
 }
 
-impl Fate {
-    pub fn unknown(keys: &Keys) -> Self {
-        Self { possibly_doubled_rows: keys.count(), ..Self::default() }
-    }
-}
-
+/// A row in the table says nothing of its views' targets, and a double is better than a loss.
 pub fn can_tell_fate(statement: &Statement, sent: Sent) -> bool {
-    sent == Sent::WithIdentity && statement.by_identity || statement.payload_column.is_some()
+    let can_find = sent == Sent::WithIdentity && statement.by_identity || statement.payload_column.is_some();
+    can_find && !statement.feeds_views
 }
 
 pub fn fate(
@@ -74,7 +70,7 @@ pub fn fate(
     after: Option<Token>,
 ) -> Result<Fate, Trouble> {
     if keys.is_empty() || !can_tell_fate(statement, sent) {
-        return Ok(Fate::unknown(keys));
+        return Ok(Fate { possibly_doubled_rows: keys.count(), ..Fate::default() });
     }
     if sent == Sent::WithIdentity && statement.by_identity {
         return Ok(Fate { found: present(server, statement, batch, keys, after)?, ..Fate::default() });

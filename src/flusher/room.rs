@@ -21,7 +21,8 @@ impl Work {
         self.store.remove(&log, Offset(0)..self.store.ledger.settled.offset)?;
         self.store.remove(&dead, Offset(0)..self.store.ledger.dead.settled)?;
         // The checkpoint must know of each segment, or the loss of the last would go unseen.
-        if log.newest_start().is_some_and(|start| start > self.store.ledger.tail.end) {
+        let named = self.store.ledger.tail.end;
+        if self.store.end() > named && log.newest_start().is_some_and(|start| start >= named) {
             self.store.save(Durability::Synced)?;
         }
 

@@ -1,5 +1,6 @@
 //! Which rows become the next plan.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use spool_wal::{Durability, Identity, Offset, Sequence};
@@ -13,6 +14,7 @@ use super::load::{Side, locate};
 use super::look::{self, Fate};
 use super::plan::{Extent, Origin, Plan, Purpose, Rules, Tries};
 use super::{Context, IDLE_WAIT, Trouble, Work};
+use crate::clickhouse::Statement;
 use crate::event::{Loss, LossCause};
 use crate::source::Source;
 
@@ -94,10 +96,17 @@ impl Work {
 
         let mut fate = Fate::default();
         let statement = &context.table()?.statement;
-        if self.store.lost_checkpoint && !statement.by_identity {
+        let is_forgotten = self.store.ledger.delivered < self.store.ledger.forgotten_until;
+        self.is_wary |= is_forgotten;
+        if is_forgotten && (!statement.by_identity || statement.feeds_views) {
             let rows = batch.wanted().without(&self.store.left_out(&batch, &batch.wanted())?.surely);
-            fate = look::fate(context.link.server(), statement, &batch, &rows, Sent::WithoutIdentity, None)?;
-            self.store.lost_checkpoint = !fate.found.is_empty() || rows.is_empty();
+            // Views' targets get the benefit of the doubt here, or all that the log keeps would be doubled.
+            let statement = Statement { feeds_views: false, ..statement.clone() };
+            fate = look::fate(context.link.server(), &statement, &batch, &rows, Sent::WithoutIdentity, None)?;
+            if fate.found.is_empty() && !rows.is_empty() {
+                // Each of these looks is a full scan, so the first that fails is the last.
+                self.store.ledger.forgotten_until = Offset(0);
+            }
         }
         self.begin(context, Purpose::Backlog, extent, batch, fate)?;
         if let Some(attempt) = &mut self.attempt {
@@ -227,7 +236,11 @@ impl Work {
         let batch = context.loader.load(&extent, Some(limit))?;
 
         let (server, statement) = (context.link.server(), &context.table()?.statement);
-        let mut fate = Fate::default();
+        // A lost checkpoint brings back letters that were retried and buried again.
+        let mut seen = HashSet::new();
+        let repeats = batch
+            .collect(&batch.loaded, false, |key, row| (!seen.insert(row.record.identity)).then_some(key))?;
+        let mut fate = Fate { found: repeats.into_iter().flatten().collect(), ..Fate::default() };
         for sent in [Sent::WithIdentity, Sent::WithoutIdentity] {
             let mut tried = Keys::default();
             for part in batch

@@ -11,7 +11,7 @@ use super::ledger::{Ledger, Mark, SeenTable, Sent, Stretch};
 use super::link::News;
 use super::load::Limit;
 use super::look::{self, Fate};
-use super::plan::Purpose;
+use super::plan::{Plan, Purpose};
 use super::survey::Survey;
 use super::{Context, Trouble, Work};
 
@@ -163,17 +163,27 @@ impl Work {
         }
         if news == News::Restarted {
             let can_look = self.can_recheck(context)?;
-            let ledger = &mut self.store.ledger;
+            let (ledger, attempt) = (&mut self.store.ledger, self.attempt.as_ref());
             let settled = ledger.settled.offset;
             let is_beyond_looking = |stretch: &&Stretch| {
                 stretch.sent == Sent::WithoutIdentity || !can_look && stretch.sent != Sent::Never
             };
-            let ranges: Vec<_> = ledger
+            let mut ranges: Vec<_> = ledger
                 .trail
                 .iter()
                 .filter(is_beyond_looking)
                 .map(|stretch| stretch.offsets.start.max(settled)..stretch.offsets.end)
                 .collect();
+            // It may have kept the token of a batch in doubt and lost the rows.
+            let is_tried = |plan: &&Plan| attempt.is_none_or(|attempt| attempt.tried_at_all(plan).is_some());
+            let doubted = ledger.plan.as_ref().filter(|plan| !plan.statement.can_look()).filter(is_tried);
+            let is_retry = |plan: &Plan| plan.purpose == Purpose::Retry;
+            if doubted.is_some_and(is_retry) || !can_look && ledger.dead.settled < ledger.dead.delivered {
+                // A dead letter does not say where in the log it lay.
+                ranges = Vec::from_iter(ledger.trail.iter().map(|stretch| stretch.offsets.clone()));
+            }
+            let backlog = doubted.filter(|plan| plan.purpose == Purpose::Backlog);
+            ranges.extend(backlog.map(|plan| Offset(plan.extent.keys.start)..Offset(plan.cut)));
             let rows: u64 = ranges.iter().map(|range| range.end - range.start).sum();
             ranges.into_iter().for_each(|range| ledger.unconfirm(range));
             if rows > 0 {

@@ -16,8 +16,6 @@ use crate::event::{Event, Loss, LossCause, Observer};
 /// After a failed write it is dropped and opened again, so what it holds never runs ahead of the disk for long.
 pub struct Store {
     pub ledger: Ledger,
-    /// There was no readable checkpoint, though the log had rows.
-    pub lost_checkpoint: bool,
     pub log: Arc<Log>,
     pub dead: Arc<Log>,
     checkpoint: Checkpoint,
@@ -45,26 +43,16 @@ impl Store {
             &stored.as_ref().map(|ledger| ledger.dead.tail.clone()).unwrap_or_default(),
         )?;
 
-        let is_new = stored.is_none();
-        let lost_checkpoint = is_new && log.tail().is_some_and(|tail| tail.end > Offset(0));
-        let mut ledger = stored.unwrap_or_else(|| {
-            Ledger::starting_at(log.start().unwrap_or_default(), dead.start().unwrap_or_default())
+        let mut ledger = stored.unwrap_or_else(|| Ledger {
+            forgotten_until: log.tail().unwrap_or_default().end,
+            ..Ledger::starting_at(log.start().unwrap_or_default(), dead.start().unwrap_or_default())
         });
         dead::catch_up(&mut ledger, &mut dead.reader())?;
         let has_new_limit =
             std::mem::replace(&mut ledger.log_limit_bytes, log.limits().max_bytes) != ledger.log_limit_bytes;
         let discarded = Discarded::decode(discarded.as_deref());
-        let mut store = Self {
-            ledger,
-            lost_checkpoint,
-            log,
-            dead,
-            checkpoint,
-            dead_writer,
-            discarded,
-            discarded_file,
-            observer,
-        };
+        let mut store =
+            Self { ledger, log, dead, checkpoint, dead_writer, discarded, discarded_file, observer };
         if has_new_limit {
             store.save(Durability::Synced)?;
         }

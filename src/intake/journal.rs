@@ -120,7 +120,8 @@ impl Journal {
         if tail.end > end {
             journal.follow(&tail.source, Some(tail.last));
             journal.remember(tail.last);
-            journal.unsaved = Unsaved::State;
+            // What followed the checkpoint's tail has gone with it.
+            (journal.unsaved, journal.has_cut_tail) = (Unsaved::State, true);
         }
         Ok(journal)
     }

@@ -133,7 +133,12 @@ impl Position {
         }
         let single = Span::between(oldest, oldest);
         match self.spans.last_mut() {
-            Some(span) if span.last < oldest && oldest.sequence - span.first.sequence < capacity as u64 => {
+            // Across a step of the clock, it would cover times that are yet to come.
+            Some(span)
+                if span.last < oldest
+                    && span.last.timestamp_ns <= oldest.timestamp_ns
+                    && oldest.sequence - span.first.sequence < capacity as u64 =>
+            {
                 *span = span.join(single);
             }
             _ => self.add_span(single),

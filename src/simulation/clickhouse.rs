@@ -181,7 +181,7 @@ impl ClickHouse {
             obstacle: None,
             may_die_inserting: false,
             has_crashed: false,
-            starts: vec![Duration::ZERO; shape.replicas],
+            starts: (0..shape.replicas as u64).map(|server| Duration::from_secs(2 * server)).collect(),
             table: Target::default(),
             view: Target::default(),
             running: Vec::new(),
@@ -254,6 +254,8 @@ impl ClickHouse {
             return Err(error(Class::Operator, Landed::Unknown, "a 200 without ClickHouse's headers"));
         }
         self.is_running(insert.server, Some(insert.token))?;
+        // No client can see what another replica still runs. The promise assumes that it ends with its batch.
+        self.running.retain(|(_, earlier)| self.shape.replicas == 1 || earlier.token == insert.token);
         let is_refused = |rows: &[StoredRow]| self.shape.is_strict && rows.iter().any(|row| row.is_bad);
         if let Some((&partition, _)) = insert.partitions.iter().find(|(_, rows)| is_refused(rows)) {
             self.commit(&insert.before(if self.shape.throws_late { partition } else { 0 }));

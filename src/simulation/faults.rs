@@ -8,7 +8,7 @@ use super::clickhouse::Obstacle;
 use super::daemon::DIR;
 use super::stage::Stage;
 use super::world::World;
-use crate::flusher::Request;
+use crate::flusher::{Request, Snapshot};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mishap {
@@ -20,6 +20,10 @@ pub enum Mishap {
     DiskFull,
     StrayFile,
     SegmentDamage,
+    /// Damage beyond what the checkpoint names, which looks like a write that never finished.
+    TailDamage,
+    /// The same twice, or before the checkpoint names anything.
+    UntraceableDamage,
     CheckpointDamage,
 
     NatsKill,
@@ -100,9 +104,15 @@ impl World {
                 };
                 let segments = Vec::from_iter(stage.disk.paths().into_iter().filter(is_segment));
                 if !segments.is_empty() {
-                    self.damage(&segments[stage.roll(..segments.len() as u64) as usize]);
+                    let index = stage.roll(..segments.len() as u64) as usize;
+                    self.damage(&segments[index]);
+                    // The newest may have been an unfinished one, which the power cut has taken.
+                    if index + 2 >= segments.len() {
+                        self.note_tail_damage();
+                    }
                 }
             }
+            Mishap::TailDamage | Mishap::UntraceableDamage => unreachable!("kinds of damage to a segment"),
             Mishap::CheckpointDamage => self.damage(&Path::new(DIR).join("checkpoint")),
 
             Mishap::NatsKill => self.nats().kill(),
@@ -150,6 +160,13 @@ impl World {
             _ => bytes[at] ^= 0x40,
         }
         self.stage.disk.tamper(path, Some(bytes));
+    }
+
+    fn note_tail_damage(&mut self) {
+        let ledger = Snapshot::read_ledger(&*self.stage.disk, Path::new(DIR)).unwrap();
+        if !self.happened.insert(Mishap::TailDamage) || ledger.is_none_or(|ledger| ledger.tail.end.0 == 0) {
+            self.happened.insert(Mishap::UntraceableDamage);
+        }
     }
 
     fn ask(&mut self, mishap: Mishap) {

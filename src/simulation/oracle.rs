@@ -16,12 +16,15 @@ use crate::facts::Facts;
 use crate::flusher::Snapshot;
 use crate::intake::Missed;
 use crate::jetstream::Retention;
+use crate::source::Source;
 
 /// What the files tell an operator.
 struct Account {
     facts: Facts,
     missed: Missed,
     dead: Vec<usize>,
+    /// What expired before our first connection was never ours to count.
+    has_begun_late: bool,
 }
 
 macro_rules! require {
@@ -45,6 +48,7 @@ impl Account {
             facts: snapshot.facts()?,
             missed: Missed::read(&mut Reader::new(disk.clone(), dir))?,
             dead,
+            has_begun_late: Source::decode(&snapshot.tail.source).start.0 > 1,
         })
     }
 }
@@ -52,6 +56,17 @@ impl Account {
 impl World {
     fn saw(&self, mishaps: &[Mishap]) -> bool {
         mishaps.iter().any(|mishap| self.happened.contains(mishap))
+    }
+
+    fn has_stream_gone_back(&self) -> bool {
+        self.saw(&[Mishap::NatsPowerCut, Mishap::NatsRestore])
+    }
+
+    /// The log's end is damaged, and the stream can neither bring it back nor show that it is missing.
+    fn has_lost_both_copies(&self) -> bool {
+        let is_filtered_queue = self.setup.has_subject_filter && self.setup.retention != Retention::Limits;
+        self.saw(&[Mishap::UntraceableDamage])
+            || self.saw(&[Mishap::TailDamage]) && (self.has_stream_gone_back() || is_filtered_queue)
     }
 
     fn allows(&self, cause: LossCause) -> bool {
@@ -88,7 +103,7 @@ pub fn judge(world: &World) -> Result<(), String> {
 
 fn judge_absences(world: &World, account: &Account, copies: &[u64]) -> Result<(), String> {
     use Mishap::*;
-    let Account { facts, missed, dead } = account;
+    let Account { facts, missed, dead, .. } = account;
     let nats = world.nats();
     let is_absent = |id: &usize| world.messages[*id].is_ours && copies[*id] == 0 && !dead.contains(id);
     let owed: BTreeSet<_> = nats.kept_ids().chain(nats.acknowledged.iter().copied()).collect();
@@ -109,7 +124,7 @@ fn judge_absences(world: &World, account: &Account, copies: &[u64]) -> Result<()
     let has_forgotten = world.saw(&[CheckpointDamage])
         && (world.clickhouse().has_crashed || !world.witness.loss_causes.lock().unwrap().is_empty());
     require!(
-        has_forgotten || missing.len() as u64 <= excused,
+        has_forgotten || world.has_lost_both_copies() || missing.len() as u64 <= excused,
         "{excused} rows are accounted for, and these are missing: {missing:?}"
     );
 
@@ -121,7 +136,7 @@ fn judge_absences(world: &World, account: &Account, copies: &[u64]) -> Result<()
         let untaken = nats.expired.iter().filter(|id| is_absent(id) && !owed.contains(id));
         let untaken = untaken.filter(|id| !world.messages[**id].is_offline).count() as u64;
         require!(
-            untaken <= expired + excused || world.saw(&[Expiry]) && missed_the_start(world, account),
+            untaken <= expired + excused || account.has_begun_late,
             "{untaken} messages expired untaken, and {expired} are counted"
         );
     }
@@ -130,17 +145,13 @@ fn judge_absences(world: &World, account: &Account, copies: &[u64]) -> Result<()
     Ok(())
 }
 
-/// What expired before our first connection was never ours to count.
-fn missed_the_start(world: &World, _: &Account) -> bool {
-    let snapshot = Snapshot::read(world.stage.disk.clone(), Path::new(DIR));
-    snapshot.is_ok_and(|snapshot| crate::source::Source::decode(&snapshot.tail.source).start.0 > 1)
-}
-
 fn judge_doubles(world: &World, account: &Account, copies: &[u64]) -> Result<(), String> {
     use Mishap::*;
     let doubled = Vec::from_iter((0..copies.len()).filter(|id| copies[*id] > 1));
     let has_lost_tokens = world.clickhouse().has_crashed || world.saw(&[TokensForgotten, CheckpointDamage]);
     let excused = match world.setup.shape.level() {
+        // Neither the log nor the stream can then say which messages the damage held.
+        _ if world.saw(&[SegmentDamage]) && world.has_stream_gone_back() => u64::MAX,
         Level::ExactlyOnce => 0,
         Level::Deduplicated if !has_lost_tokens => account.facts.possibly_doubled_rows,
         _ => u64::MAX,
