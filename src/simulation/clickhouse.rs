@@ -17,6 +17,7 @@ use crate::clickhouse::{
 
 /// A part is on the disk, and on the other replica, this long after its insert.
 pub const WRITEBACK: Duration = Duration::from_secs(5);
+pub const LONGEST_INSERT: Duration = Duration::from_secs(8);
 /// Or shards: a batch can fail between any two.
 const PARTITIONS: usize = 3;
 const WINDOW: usize = 12;
@@ -289,7 +290,10 @@ impl ClickHouse {
                 error(Class::Strained, Landed::Unknown, "killed while inserting")
             }
             _ => {
-                self.running.push((self.stage.now() + self.stage.millis(..8000), insert));
+                self.running.push((
+                    self.stage.now() + self.stage.millis(..LONGEST_INSERT.as_millis() as u64),
+                    insert,
+                ));
                 error(Class::Strained, Landed::Unknown, "stalled")
             }
         }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use spool_wal::simulation::Fault;
 
-use super::clickhouse::Obstacle;
+use super::clickhouse::{LONGEST_INSERT, Obstacle};
 use super::daemon::DIR;
 use super::stage::Stage;
 use super::world::World;
@@ -144,9 +144,10 @@ impl World {
         self.clickhouse().obstacle = None;
     }
 
-    /// The page cache hides decay until the next boot.
+    /// The page cache hides decay until the next boot, which no abandoned insert outlasts.
     fn damage(&mut self, path: &Path) {
         self.cut_power();
+        self.stage.pass(LONGEST_INSERT);
         let Some(mut bytes) = self.stage.disk.contents(path).filter(|bytes| !bytes.is_empty()) else {
             return;
         };

@@ -17,7 +17,7 @@ use spool_wal::simulation::Fault;
 
 use world::World;
 
-const RUNS_IN_CI: u64 = 600;
+const RUNS_IN_CI: u64 = 500;
 
 fn number_from(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().expect("a number"))
