@@ -1,6 +1,6 @@
 //! A disk in memory that knows written from durable.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -30,7 +30,7 @@ pub struct SimulatedDisk(Mutex<State>);
 struct File {
     cached: Vec<u8>,
     durable: Vec<u8>,
-    dirty: BTreeSet<usize>,
+    dirty: Vec<usize>,
     name_is_durable: bool,
 }
 
