@@ -220,6 +220,10 @@ impl Monitor {
         let now = Instant::now();
         let mut heard = lock(&self.heard);
         heard.subjects.note(group, now);
+        // JetStream is asked only every few seconds, and until then these would show twice.
+        if let Some(view) = &mut heard.stream {
+            view.pending_messages = view.pending_messages.saturating_sub(group.len() as u64);
+        }
         heard.history.hour(now_ms()).received_rows += group.len() as u64;
         heard.stir(Unsaved::Routine);
         if heard.weighed.is_some_and(|at| now - at < WEIGH_EVERY) || group.raw_bytes() > LARGEST_WEIGHED_BYTES

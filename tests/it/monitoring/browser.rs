@@ -7,7 +7,7 @@ use base64::Engine;
 use spool_rig::{Value, json, wait_until_ok};
 use tempfile::TempDir;
 
-const FLAGS: [&str; 10] = [
+const FLAGS: [&str; 11] = [
     "--headless",
     "--disable-gpu",
     "--disable-quic",
@@ -17,6 +17,7 @@ const FLAGS: [&str; 10] = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--no-proxy-server",
+    "--hide-scrollbars",
     "--remote-debugging-pipe",
 ];
 

@@ -8,6 +8,13 @@ use spool_rig::{Answer, Fault, Message, json, wait_until_ok};
 use super::{Piped, Site, wait_for_status};
 use crate::{plant, spool};
 
+#[track_caller]
+fn assert_ends_quietly(Piped(child): &mut Piped, what: &str) {
+    let ended = wait_until_ok(&format!("{what} ends"), || child.try_wait().unwrap().ok_or("it still runs"));
+    let said = io::read_to_string(child.stderr.take().unwrap()).unwrap();
+    assert!(ended.success() && said.is_empty(), "{what} ended with {ended}: {said}");
+}
+
 #[test]
 fn colour_is_for_a_terminal_that_wants_it_and_a_closed_pipe_is_no_error() {
     let mut site = Site::new();
@@ -27,8 +34,10 @@ fn colour_is_for_a_terminal_that_wants_it_and_a_closed_pipe_is_no_error() {
 
     for args in ["inspect", "inspect --json", "inspect --watch", "dump", "dump --follow"] {
         let mut command = site.daemon.command(&args.split(' ').chain(["spool"]).collect::<Vec<_>>());
-        let output = command.stdout(io::pipe().unwrap().1).output().unwrap();
-        assert!(output.status.success() && output.stderr.is_empty(), "{args}: {output:?}");
+        let (reader, writer) = io::pipe().unwrap();
+        drop(reader);
+        let mut unread = Piped(command.stdout(writer).stderr(Stdio::piped()).spawn().unwrap());
+        assert_ends_quietly(&mut unread, args);
     }
 
     let mut watch = Piped::start(site.daemon.command(&["inspect", "spool", "--watch"]));
@@ -36,8 +45,7 @@ fn colour_is_for_a_terminal_that_wants_it_and_a_closed_pipe_is_no_error() {
     assert!(lines.next().unwrap().contains("2,000 rows waiting"));
     site.publish(1);
     assert!(lines.take(1_000).any(|line| line.contains("2,001 rows waiting")));
-    let ended = wait_until_ok("it ends", || watch.0.try_wait().unwrap().ok_or("it still runs"));
-    assert!(ended.success());
+    assert_ends_quietly(&mut watch, "inspect --watch");
 }
 
 #[test]
