@@ -76,7 +76,14 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         monitor.attach(running.facts());
         pipelines.push(running);
     }
-    board.orphans(check::orphans(&config));
+    let orphans = check::orphans(&config);
+    for (name, facts) in &orphans {
+        let rows = facts.backlog_rows + facts.dead_rows;
+        tracing::warn!(
+            "pipeline {name} is not in the config, and holds {rows} rows. Put it back until it has drained."
+        );
+    }
+    board.orphans(orphans);
     let pipelines = Arc::new(pipelines);
     let watched = pipelines.clone();
     board.set_health(Box::new(move || watched.iter().all(Pipeline::is_working)));

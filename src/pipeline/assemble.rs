@@ -38,7 +38,11 @@ pub enum Reach<'a> {
 /// This host and the pipeline's folder, as its consumer's description names them.
 pub fn place(pipeline: &config::Pipeline) -> String {
     let dir = std::path::absolute(&pipeline.dir).unwrap_or_else(|_| pipeline.dir.clone());
-    format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), dir.display())
+    // Boxes made from one image often share a hostname. The machine id is not to be shown, hence the hash.
+    let machine = std::fs::read_to_string("/etc/machine-id")
+        .map(|id| format!(" ({:08x})", xxhash_rust::xxh64::xxh64(id.trim().as_bytes(), 0) as u32));
+    let host = rustix::system::uname();
+    format!("{}:{}{}", host.nodename().to_string_lossy(), dir.display(), machine.unwrap_or_default())
 }
 
 /// Tokens must differ between boxes that boot alike, so the seed is the kernel's.

@@ -42,7 +42,7 @@ impl Message {
     /// The noise keeps frames from shrinking to nothing, so that segments roll.
     fn payload(&self, id: usize, noise: &mut fastrand::Rng) -> Vec<u8> {
         let Self { is_bad, is_offline, .. } = self;
-        let noise: String = (0..noise.usize(..120)).map(|_| noise.alphanumeric()).collect();
+        let noise: String = (0..noise.usize(..10)).map(|_| format!("{:016x}", noise.u64(..))).collect();
         format!(r#"{{"id":{id},"bad":{is_bad},"offline":{is_offline},"noise":"{noise}"}}"#).into_bytes()
     }
 
