@@ -20,13 +20,12 @@ pub fn parse<'a>(
     let is_short = names_and_numbers.iter().filter(|&&byte| byte == b'.').count() == 6;
     let mut tokens = names_and_numbers.split(|&byte| byte == b'.').skip(if is_short { 2 } else { 4 });
     let mut next = || number(tokens.next()?);
-    let (deliveries, sequence, number, timestamp_ns, pending) = (next()?, next()?, next()?, next()?, next()?);
+    let (deliveries, sequence, number, timestamp_ns, _pending) = (next()?, next()?, next()?, next()?, next()?);
     let identity = Identity { sequence: Sequence(sequence), timestamp_ns: timestamp_ns as i64 };
     Some(Delivery {
         record: Record { identity, subject, headers, payload },
         number,
         is_redelivery: deliveries > 1,
-        pending,
         reply,
     })
 }
@@ -99,7 +98,7 @@ mod tests {
         {
             let delivery = parse(reply, b"", b"", b"").unwrap();
             assert_eq!(delivery.record.identity, Identity { sequence: Sequence(70), timestamp_ns: -5 });
-            assert_eq!((delivery.number, delivery.pending, delivery.is_redelivery), (9, 3, true));
+            assert_eq!((delivery.number, delivery.is_redelivery), (9, true));
         }
         for reply in [
             "_INBOX.1",

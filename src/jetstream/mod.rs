@@ -73,8 +73,6 @@ pub struct Delivery<'a> {
     /// Counts this consumer's deliveries from 1.
     pub number: u64,
     pub is_redelivery: bool,
-    /// How many messages wait behind it.
-    pub pending: u64,
     pub reply: &'a str,
 }
 

@@ -359,7 +359,7 @@ impl JetStream for Connection {
                 }
                 let (record, reply) =
                     (nats.slots[sequence as usize - 1].message.record(), sequence.to_string());
-                if take(Delivery { record, number, is_redelivery, pending: 0, reply: &reply }).is_break() {
+                if take(Delivery { record, number, is_redelivery, reply: &reply }).is_break() {
                     break;
                 }
             }

@@ -5,6 +5,7 @@ mod damage;
 mod experiments;
 mod imports;
 mod jetstream;
+mod lifecycle;
 mod manual;
 mod monitoring;
 mod plants;
