@@ -41,8 +41,8 @@ pub struct Ledger {
     pub unconfirmed: Option<Range<Offset>>,
 
     pub table: Option<SeenTable>,
-    /// When ClickHouse started, by its own clock. Tells of a restart that happened while we were down.
-    pub server_started_at: Option<i64>,
+    /// ClickHouse's host, and when it started by its own clock. Tells of a restart while we were down.
+    pub server_start: Option<(String, i64)>,
     /// Rows that we store cannot be seen, so their absence means nothing.
     pub is_blind: bool,
     /// The last repair request that became a plan, so that it never becomes two.

@@ -14,6 +14,7 @@ use super::look::{self, Fate};
 use super::plan::{Plan, Purpose};
 use super::survey::Survey;
 use super::{Context, Trouble, Work};
+use crate::clickhouse::Landed;
 
 const BUSY_PULSE: Duration = Duration::from_secs(2);
 const IDLE_PULSE: Duration = Duration::from_secs(10);
@@ -134,7 +135,7 @@ impl Work {
             if before.home != statement.home {
                 // Looking for them here would copy them here.
                 ledger.unconfirm(ledger.settled.offset..ledger.delivered);
-                (ledger.settled, ledger.server_started_at) = (ledger.delivered_mark(), None);
+                (ledger.settled, ledger.server_start) = (ledger.delivered_mark(), None);
                 self.settling.doubt();
                 self.is_wary = true;
                 context.remark(&format!(
@@ -152,14 +153,21 @@ impl Work {
 
     pub(super) fn heed_news(&mut self, context: &mut Context) -> Result<(), Trouble> {
         let mut news = context.link.take_news();
-        let started_at = context.link.last_pulse().map(|(pulse, _)| pulse.started_at);
-        let before = self.store.ledger.server_started_at;
+        let start = context.link.last_pulse().map(|(pulse, _)| (pulse.host.clone(), pulse.started_at));
+        let before = self.store.ledger.server_start.clone();
         let is_first = !std::mem::replace(&mut self.settling.has_met_server, true);
-        if is_first && before.zip(started_at).is_some_and(|(before, now)| before.abs_diff(now) > 1) {
+        let differs = |(before, now): (&(String, i64), &(String, i64))| {
+            before.0 != now.0 || before.1.abs_diff(now.1) > 1
+        };
+        if is_first && before.as_ref().zip(start.as_ref()).is_some_and(differs) {
             news = News::Restarted;
         }
         if news != News::None {
             self.settling.doubt();
+            if let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.tries.is_confirmed) {
+                // Rows that the next look misses may then be lost, not hidden.
+                attempt.tries.landed = Landed::Unknown;
+            }
         }
         if news == News::Restarted {
             let can_look = self.can_recheck(context)?;
@@ -191,7 +199,7 @@ impl Work {
             }
         }
         if news == News::Restarted || before.is_none() {
-            self.store.ledger.server_started_at = started_at;
+            self.store.ledger.server_start = start;
             self.store.save(Durability::Cached)?;
         }
         Ok(())

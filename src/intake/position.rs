@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use spool_wal::{Identity, Sequence};
 
 const MAX_SPANS: usize = 32;
+/// A longer one between two messages is taken for a step of the clock. A week.
+const LONGEST_SILENCE_NS: i64 = 7 * 86_400 * 1_000_000_000;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Position {
@@ -82,7 +84,9 @@ impl Span {
 impl Position {
     /// Begins after `before`. The messages from `first` up to it count as held.
     pub fn after(first: Identity, before: Identity) -> Self {
-        let spans = Vec::from_iter((first.sequence <= before.sequence).then(|| Span::between(first, before)));
+        // An empty stream begins at 0, which is no message, and which no later stream could deny.
+        let is_any = Sequence(0) < first.sequence && first.sequence <= before.sequence;
+        let spans = Vec::from_iter(is_any.then(|| Span::between(first, before)));
         Self { newest: before, spans, ..Self::default() }
     }
 
@@ -133,10 +137,11 @@ impl Position {
         }
         let single = Span::between(oldest, oldest);
         match self.spans.last_mut() {
-            // Across a step of the clock, it would cover times that are yet to come.
+            // Across a step of the clock, it would cover times that a clock may yet show.
             Some(span)
                 if span.last < oldest
-                    && span.last.timestamp_ns <= oldest.timestamp_ns
+                    && (0..LONGEST_SILENCE_NS)
+                        .contains(&oldest.timestamp_ns.saturating_sub(span.last.timestamp_ns))
                     && oldest.sequence - span.first.sequence < capacity as u64 =>
             {
                 *span = span.join(single);
@@ -298,6 +303,13 @@ mod tests {
         let mut position = Position::default();
         take(&mut position, &stream((0..100).map(|tick| tick * 10)));
         assert_eq!(take(&mut position, &stream((0..100).map(|tick| tick * 10 + 1))).len(), 100);
+    }
+
+    #[test]
+    fn a_stream_that_was_empty_at_first_and_is_made_again_in_the_past_is_all_new() {
+        let mut position = Position::after(Identity::default(), Identity::default());
+        take(&mut position, &stream(1000..1100));
+        assert_eq!(take(&mut position, &stream(1..6)).len(), 5);
     }
 
     #[test]

@@ -20,7 +20,8 @@ pub fn parse<'a>(
     let is_short = names_and_numbers.iter().filter(|&&byte| byte == b'.').count() == 6;
     let mut tokens = names_and_numbers.split(|&byte| byte == b'.').skip(if is_short { 2 } else { 4 });
     let mut next = || number(tokens.next()?);
-    let (deliveries, sequence, number, timestamp_ns, _pending) = (next()?, next()?, next()?, next()?, next()?);
+    let (deliveries, sequence, number, timestamp_ns, _pending) =
+        (next()?, next()?, next()?, next()?, next()?);
     let identity = Identity { sequence: Sequence(sequence), timestamp_ns: timestamp_ns as i64 };
     Some(Delivery {
         record: Record { identity, subject, headers, payload },

@@ -209,6 +209,7 @@ impl ClickHouse {
 
     /// Other writers have filled the window, or a replicated table's hour is over.
     pub fn forget_tokens(&mut self) {
+        self.running.retain(|_| self.shape.replicas == 1);
         self.table.window.clear();
         self.view.window.clear();
     }

@@ -15,6 +15,7 @@ use crate::jetstream::{
 };
 
 pub const CONSUMER: &str = "spool";
+const FIRST_ERA: i64 = 1000;
 const ERA_NS: i64 = 1_000_000_000_000_000;
 
 pub struct Nats {
@@ -77,8 +78,8 @@ impl Nats {
             consumers: BTreeMap::new(),
             synced: Default::default(),
             torn: None,
-            clock_offset_ns: 1000 * ERA_NS,
-            era: 1000,
+            clock_offset_ns: FIRST_ERA * ERA_NS,
+            era: FIRST_ERA,
             boots: 0,
             down_until: Duration::ZERO,
             acknowledged: BTreeSet::new(),
@@ -149,11 +150,9 @@ impl Nats {
         let kept = if self.stage.one_in(2) { 0 } else { self.stage.roll(..=self.slots.len() as u64) };
         self.slots.truncate(kept as usize);
         self.consumers.clear();
-        if self.stage.one_in(2) {
-            self.era -= 1;
-        }
-        self.clock_offset_ns =
-            if self.stage.one_in(2) { self.era } else { self.era + 2 * self.boots as i64 } * ERA_NS;
+        // Either way, to a time that the clock has not shown before.
+        self.era = FIRST_ERA + self.stage.pick(&[-1, 1]) * self.boots as i64;
+        self.clock_offset_ns = self.era * ERA_NS;
         self.sync();
     }
 
