@@ -36,6 +36,8 @@ pub enum Event<'a> {
     Loss(&'a Loss),
     /// Something that happened once and cost no row, as a sentence: a restart of ClickHouse, a repair.
     Remark(&'a str),
+    /// The same, for damage to the disk.
+    Damage(&'a str),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,13 +5,14 @@ use std::io::IsTerminal;
 use std::sync::Arc;
 
 use anyhow::bail;
+use bytesize::ByteSize;
 use spool_wal::FileSystem;
 
 use super::holder::{self, Errand};
 use super::target::{Pipelines, Target};
 use super::{Outcome, say};
-use crate::flusher::{Request, Snapshot};
-use crate::pipeline::Reach;
+use crate::flusher::{Ledger, Request, Snapshot};
+use crate::pipeline::{Budget, Reach};
 use crate::status;
 
 #[derive(clap::Subcommand)]
@@ -83,11 +84,27 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         say(&format!("{name}: sending {rows} dead letters again"));
         let request = Request::RetryDead { until: before.dead.tail.end };
         Errand::new("dead retry", &config, pipeline, Reach::Both(runtime.handle())).ask(&request)?;
-        let left = holder::snapshot(pipeline)?.ledger.dead_rows();
+        let after = holder::snapshot(pipeline)?.ledger;
+        let left = after.dead_rows();
         status::print(format_args!("{name}: retried {rows} dead letters; {left} are dead now"))?;
-        has_dead |= left > 0;
+        if after.unconfirmed != before.unconfirmed {
+            say(&format!(
+                "{name}: some were not sent, because the table has their payloads. Those may be other \
+                 messages': `spool verify --repair` will tell"
+            ));
+        }
+        has_dead |= tell_of_loss(name, &before, &after) || left > 0;
     }
     Ok(Outcome::wrong_if(has_dead))
+}
+
+/// Returns whether there was any.
+fn tell_of_loss(name: &str, before: &Ledger, after: &Ledger) -> bool {
+    let rows = after.lost_rows.saturating_sub(before.lost_rows);
+    if rows > 0 {
+        say(&format!("{name}: {rows} rows were lost meanwhile. `spool inspect` names them, and says why"));
+    }
+    rows > 0
 }
 
 fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
@@ -123,18 +140,30 @@ fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
 
 pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
     let (config, chosen) = pipelines.load()?;
-    let mut has_skipped = false;
+    let (mut has_skipped, mut has_lost) = (false, false);
     for pipeline in &chosen {
-        let before = holder::snapshot(pipeline)?.ledger;
+        let snapshot = holder::snapshot(pipeline)?;
+        let (name, before) = (&pipeline.name, &snapshot.ledger);
         let Some(plan) = before.plan.as_ref().filter(|_| before.is_paused_on_plan) else { continue };
+        // Segments are not filled to the brim, and a burial keeps two in reserve.
+        let (bytes, room) = (snapshot.planned_bytes()?, Budget::of(&config, pipeline).dead.max_bytes / 2);
+        anyhow::ensure!(
+            bytes <= room,
+            "{name}: the batch takes {}, and the dead letters have room for {}, so nothing was skipped. \
+             Raise spool.max_size and restart the daemon, or mend the cause.",
+            ByteSize(bytes),
+            ByteSize(room)
+        );
         Errand::new("skip", &config, pipeline, Reach::Nothing).ask(&Request::Skip { token: plan.token })?;
-        let rows = holder::snapshot(pipeline)?.ledger.dead.tail.end - before.dead.tail.end;
-        status::print(format_args!("{}: moved {rows} rows to the dead letters", pipeline.name))?;
+        let after = holder::snapshot(pipeline)?.ledger;
+        let rows = after.dead.tail.end - before.dead.tail.end;
+        status::print(format_args!("{name}: moved {rows} rows to the dead letters"))?;
+        has_lost |= tell_of_loss(name, before, &after);
         has_skipped = true;
     }
     anyhow::ensure!(
         has_skipped,
         "no pipeline is paused on a batch, so nothing was skipped. `spool inspect` says what each is doing."
     );
-    Ok(Outcome::Fine)
+    Ok(Outcome::wrong_if(has_lost))
 }

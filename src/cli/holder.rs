@@ -42,7 +42,7 @@ impl Observer for Watcher {
             Event::Condition(Side::Flusher, now) => {
                 self.condition.lock().unwrap_or_else(PoisonError::into_inner).clone_from(now)
             }
-            Event::Remark(sentence) => say(sentence),
+            Event::Remark(sentence) | Event::Damage(sentence) => say(sentence),
             _ => {}
         }
     }

@@ -180,7 +180,7 @@ fn classify(code: u32, text: &str) -> (Class, Landed) {
         6 | 25..=27 | 38 | 41 | 53 | 69 | 70 | 72 | 117 | 128 | 131 | 153 | 321 | 349 | 376 | 395 | 407 => {
             (Class::Row, Landed::Others)
         }
-        469 | 563 | 675 | 676 | 691 => (Class::Row, Landed::Others),
+        190 | 469 | 563 | 675 | 676 | 691 => (Class::Row, Landed::Others),
         16 | 44 | 47 | 60 | 62 | 81 | 115 | 164 | 192..=195 | 291 | 452 | 497 | 516 => {
             (Class::Operator, Landed::Nothing)
         }

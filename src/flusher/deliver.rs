@@ -146,7 +146,13 @@ impl Work {
 
         let absent = attempt.absent(plan);
         match attempt.tries.next_step(!absent.is_empty(), plan.statement.can_look()) {
-            Step::Look => self.look(context, plan, attempt)?,
+            Step::Look => match self.look(context, plan, attempt) {
+                // The plan's table or columns are gone, so the next step replaces it.
+                Err(Trouble::ClickHouse(error)) if !is_current && error.class == Class::Operator => {
+                    attempt.refusal = Some(error)
+                }
+                looked => looked?,
+            },
             Step::Send => return self.send(context, plan, attempt, &absent),
             Step::Screen { from } => self.screen(context, plan, attempt, &absent.within(from..u64::MAX))?,
             Step::RenewToken if !self.store.ledger.is_blind => {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Identity, Offset, Tail};
+use spool_wal::{Identity, Offset, Sequence, Tail};
 
 use super::plan::{Extent, Plan, Purpose, Rules};
 use crate::clickhouse::Level;
@@ -175,6 +175,21 @@ impl Ledger {
             let known = self.unconfirmed.take().unwrap_or(offsets.clone());
             self.unconfirmed = Some(known.start.min(offsets.start)..known.end.max(offsets.end));
         }
+    }
+
+    /// Offsets among which the delivered messages with these sequences lie. Exact if a stretch skips no sequence.
+    pub fn offsets_around(&self, first: Sequence, last: Sequence) -> Range<Offset> {
+        let touched =
+            self.trail.iter().filter(|near| near.first.sequence <= last && first <= near.last.sequence);
+        let ranges = touched.map(|Stretch { offsets, first: oldest, last: newest, .. }| {
+            let start = Offset(offsets.end.0.saturating_sub((newest.sequence - first).saturating_add(1)));
+            let end = offsets.start + (last - oldest.sequence) + 1;
+            Some(start.max(offsets.start)..end.min(offsets.end))
+                .filter(|range| !range.is_empty())
+                .unwrap_or(offsets.clone())
+        });
+        let all = ranges.reduce(|one, other| one.start.min(other.start)..one.end.max(other.end));
+        all.unwrap_or(Offset(0)..self.delivered)
     }
 
     pub fn plan_for(&self, purpose: Purpose) -> Option<&Plan> {

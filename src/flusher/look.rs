@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use spool_wal::Sequence;
+
 use super::Trouble;
 use super::batch::Batch;
 use super::keys::Keys;
@@ -49,8 +51,8 @@ pub fn past_ttl(server: &dyn Server, table: &Table, batch: &Batch, keys: &Keys) 
 #[derive(Debug, Default)]
 pub struct Fate {
     pub found: Keys,
-    /// They were found by payload, which an earlier message may have had too.
-    pub is_unsure: bool,
+    /// Their first and last sequence, if they were found by payload, which an earlier message may have had too.
+    pub unsure: Option<(Sequence, Sequence)>,
     /// They will be sent though they may be there.
     pub possibly_doubled_rows: u64,
 }
@@ -84,7 +86,9 @@ pub fn fate(
     // Payloads repeat, so one that is found may be another message's. Only the whole batch, each
     // payload as often as expected, is taken as proof: a double is better than a loss.
     Ok(if copies == expected {
-        Fate { found: keys.clone(), is_unsure: true, ..Fate::default() }
+        let sequences = batch.collect(keys, false, |_, row| row.record.identity.sequence)?;
+        let unsure = sequences.iter().copied().min().zip(sequences.iter().copied().max());
+        Fate { found: keys.clone(), unsure, ..Fate::default() }
     } else {
         let seen =
             copies.iter().zip(&expected).map(|(copies, expected)| u64::from(*copies.min(expected))).sum();

@@ -19,7 +19,10 @@ impl Work {
     pub(super) fn make_room(&mut self, context: &mut Context) -> Result<(), Trouble> {
         let (log, dead) = (self.store.log.clone(), self.store.dead.clone());
         self.store.remove(&log, Offset(0)..self.store.ledger.settled.offset)?;
-        self.store.remove(&dead, Offset(0)..self.store.ledger.dead.settled)?;
+        let marks = &self.store.ledger.dead;
+        let unneeded =
+            if dead.used_bytes() > dead.limits().max_bytes { marks.delivered } else { marks.settled };
+        self.store.remove(&dead, Offset(0)..unneeded)?;
         // The checkpoint must know of each segment, or the loss of the last would go unseen.
         let named = self.store.ledger.tail.end;
         if self.store.end() > named && log.newest_start().is_some_and(|start| start >= named) {

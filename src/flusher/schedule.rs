@@ -15,7 +15,7 @@ use super::look::{self, Fate};
 use super::plan::{Extent, Origin, Plan, Purpose, Rules, Tries};
 use super::{Context, IDLE_WAIT, Trouble, Work};
 use crate::clickhouse::Statement;
-use crate::event::{Loss, LossCause};
+use crate::event::{Event, Loss, LossCause};
 use crate::source::Source;
 
 /// Beyond this, the oldest hole is given up: the checkpoint must stay small.
@@ -167,10 +167,10 @@ impl Work {
             ),
         };
         let rows = (offsets.end - offsets.start).saturating_sub(accounted);
-        context.remark(&format!(
+        context.observer.observe(Event::Damage(&format!(
             "{rows} rows are damaged or missing in the log: sequences {} to {} of stream {} are to be fetched again",
             stretch.first.sequence, stretch.last.sequence, stretch.source.stream
-        ));
+        )));
         self.store.ledger.holes.push(Hole { offsets, rows, extent: Extent { origin, keys, rules }, tried });
         if self.store.ledger.holes.len() > MAX_HOLES {
             self.close_hole();
@@ -252,6 +252,8 @@ impl Work {
             }
             let more = look::fate(server, statement, &batch, &tried, sent, None)?;
             fate.found.add_all(&more.found);
+            let both = fate.unsure.into_iter().chain(more.unsure);
+            fate.unsure = both.reduce(|one, other| (one.0.min(other.0), one.1.max(other.1)));
             fate.possibly_doubled_rows += more.possibly_doubled_rows;
         }
         self.begin(context, Purpose::Retry, extent, batch, fate)?;
@@ -299,8 +301,11 @@ impl Work {
         let Some(plan) = &mut ledger.plan else { return };
         plan.found.add_all(&fate.found);
         ledger.possibly_doubled_rows += fate.possibly_doubled_rows;
-        if fate.is_unsure && plan.purpose == Purpose::Backlog {
-            let offsets = Offset(plan.extent.keys.start)..Offset(plan.cut);
+        if let Some((first, last)) = fate.unsure {
+            let offsets = match plan.purpose {
+                Purpose::Backlog => Offset(plan.extent.keys.start)..Offset(plan.cut),
+                _ => ledger.offsets_around(first, last),
+            };
             ledger.unconfirm(offsets);
         }
     }

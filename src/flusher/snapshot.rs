@@ -6,7 +6,9 @@ use std::sync::Arc;
 use spool_wal::{Checkpoint, Disk, Offset, Reader, Result, Segment, Tail};
 
 use super::dead::{self, Letter};
+use super::keys::Keys;
 use super::ledger::Ledger;
+use super::plan::Origin;
 use crate::facts::{BatchFacts, Facts};
 use crate::source::Source;
 
@@ -41,6 +43,21 @@ impl Snapshot {
     pub fn of(disk: Arc<dyn Disk>, dir: &Path, ledger: Ledger, tail: Option<Tail>) -> Self {
         let tail = tail.filter(|tail| tail.end >= ledger.tail.end).unwrap_or_else(|| ledger.tail.clone());
         Self { ledger, tail, disk, dir: dir.to_owned() }
+    }
+
+    /// About how much of the log the plan's batch takes. Zero for a batch from elsewhere.
+    pub fn planned_bytes(&self) -> Result<u64> {
+        let Some(plan) = self.ledger.plan.as_ref().filter(|plan| plan.extent.origin == Origin::Log) else {
+            return Ok(0);
+        };
+        let rows = Keys::of(plan.batch().keys).without(&plan.set_aside).without(&plan.found);
+        let (mut reader, mut bytes) = (Reader::new(self.disk.clone(), &self.dir), 0);
+        reader.seek(Offset(plan.extent.keys.start))?;
+        while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start.0 < plan.cut) {
+            let ours = rows.within(frame.offsets().start.0..frame.offsets().end.0).count();
+            bytes += frame.stored_bytes() as u64 * ours / frame.count().max(1);
+        }
+        Ok(bytes)
     }
 
     pub fn dead_reader(&self) -> Reader {
@@ -103,10 +120,7 @@ impl Snapshot {
             table: ledger.table.as_ref().map(|table| table.name.clone()),
             guarantee: ledger.level(),
             batch: ledger.plan.as_ref().map(|plan| BatchFacts {
-                rows: super::keys::Keys::of(plan.batch().keys)
-                    .without(&plan.set_aside)
-                    .without(&plan.found)
-                    .count(),
+                rows: Keys::of(plan.batch().keys).without(&plan.set_aside).without(&plan.found).count(),
                 token: plan.token.to_string(),
                 server: plan.server.clone(),
                 in_doubt: true,

@@ -1,7 +1,7 @@
 //! The flusher's own files, the checkpoint and the dead letters, and the deleting of segments.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use spool_wal::{Checkpoint, Disk, Durability, Group, Identity, Limits, Log, Offset, Result, Writer};
@@ -20,6 +20,8 @@ pub struct Store {
     pub dead: Arc<Log>,
     checkpoint: Checkpoint,
     dead_writer: Writer,
+    disk: Arc<dyn Disk>,
+    dead_dir: PathBuf,
     discarded: Discarded,
     discarded_file: Checkpoint,
     observer: Arc<dyn Observer>,
@@ -51,8 +53,18 @@ impl Store {
         let has_new_limit =
             std::mem::replace(&mut ledger.log_limit_bytes, log.limits().max_bytes) != ledger.log_limit_bytes;
         let discarded = Discarded::decode(discarded.as_deref());
-        let mut store =
-            Self { ledger, log, dead, checkpoint, dead_writer, discarded, discarded_file, observer };
+        let mut store = Self {
+            ledger,
+            log,
+            dead,
+            checkpoint,
+            dead_writer,
+            disk: disk.clone(),
+            dead_dir: dead::dir(dir),
+            discarded,
+            discarded_file,
+            observer,
+        };
         if has_new_limit {
             store.save(Durability::Synced)?;
         }
@@ -121,7 +133,8 @@ impl Store {
 
         // A retry buries again before it frees anything, so other burials leave room for that.
         let limits = self.dead.limits();
-        let spare_bytes = if plan.purpose == Purpose::Retry { 0 } else { 2 * limits.segment_bytes };
+        let is_retry = plan.purpose == Purpose::Retry;
+        let spare_bytes = if is_retry { 0 } else { 2 * limits.segment_bytes };
         while self.dead.used_bytes() + spare_bytes > limits.max_bytes && self.free_dead_segment()? {}
         let could_fit = (group.raw_bytes() as u64) < 8 * limits.max_bytes;
         let is_kept = loop {
@@ -129,7 +142,7 @@ impl Store {
                 Ok(_) => break true,
                 Err(error) if !error.is_full() => return Err(error),
                 Err(_) if could_fit && (self.free_delivered_segments()? || self.free_dead_segment()?) => {}
-                Err(_) => break false,
+                Err(_) => break is_retry && self.bury_beyond_limit(&group, &source, &note)?,
             }
         };
         self.ledger.dead.tail = self.dead_writer.tail().clone();
@@ -143,6 +156,25 @@ impl Store {
         let identities: Vec<_> = group.records().map(|record| record.identity).collect();
         self.forget(&identities, identities.len() as u64, &window.source.stream, LossCause::DeadLettersFull)?;
         self.save(Durability::Synced)
+    }
+
+    /// A letter that is refused again must not be lost for want of room beside its own first copy,
+    /// which goes as soon as the retry has passed it. Returns whether the disk had the room.
+    fn bury_beyond_limit(&mut self, group: &Group, source: &[u8], note: &[u8]) -> Result<bool> {
+        let limits = self.dead.limits();
+        self.reopen_dead(Limits { max_bytes: limits.max_bytes.saturating_mul(2), ..limits })?;
+        let is_kept = match self.dead_writer.append(group, source, |_| note.to_vec()) {
+            Err(error) if !error.is_full() => return Err(error),
+            appended => appended.is_ok(),
+        };
+        self.reopen_dead(limits)?;
+        Ok(is_kept)
+    }
+
+    fn reopen_dead(&mut self, limits: Limits) -> Result<()> {
+        self.dead = Log::new(self.disk.clone(), &self.dead_dir, limits);
+        self.dead_writer = Writer::open(self.dead.clone(), self.dead_writer.tail())?;
+        Ok(())
     }
 
     /// Deletes segments that are delivered but not settled. Returns whether there were any.

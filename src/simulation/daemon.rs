@@ -65,7 +65,7 @@ impl Observer for Witness {
                 stage.tell(format_args!("synced (sequence, id) {:?}", Vec::from_iter(rows)));
             }
             Event::Buried { rows, .. } => stage.tell(format_args!("{rows} dead letters")),
-            Event::Remark(sentence) => stage.tell(format_args!("{sentence}")),
+            Event::Remark(sentence) | Event::Damage(sentence) => stage.tell(format_args!("{sentence}")),
             _ => {}
         }
     }

@@ -285,13 +285,15 @@ impl Observer for Monitor {
                     error!(pipeline, rows = loss.rows, "lost {text}");
                 }
             }
-            Event::Remark(text) => {
+            Event::Remark(text) | Event::Damage(text) => {
                 let (mut heard, text) = (lock(&self.heard), words::clip(text));
                 heard.record(Kind::Remark, None, &text);
                 let is_allowed = heard.other_lines.take(Instant::now());
                 drop(heard);
-                if is_allowed {
-                    info!(pipeline, "{text}");
+                match event {
+                    _ if !is_allowed => {}
+                    Event::Damage(_) => warn!(pipeline, "{text}"),
+                    _ => info!(pipeline, "{text}"),
                 }
             }
         }

@@ -1,6 +1,8 @@
 //! The SELECTs of a dry run. They hold what an INSERT computes and no more, so that they refuse no row
 //! that it would take.
 
+use std::collections::HashMap;
+
 use super::ddl;
 use super::definition::{Definition, Expiry};
 use crate::clickhouse::client::EXTERNAL;
@@ -37,6 +39,7 @@ pub fn dry_run(mapping: Mapping, target: &Definition, store: &Definition, with_i
         let words = string(&format!("Constraint {} is violated: {condition}", identifier(&name)));
         format!("throwIf(NOT ifNull({condition},0),{words})")
     }));
+    computed.extend(nested_checks(target, &mapping));
     let keys = ddl::list(&store.sorting_key).into_iter().map(|key| ddl::before(key, &["DESC"]));
     let indexes = store.indexes().into_iter().filter(|_| with_indexes).map(|(expression, _)| expression);
     let others = keys.chain(ddl::list(&store.partition_key)).chain(indexes).chain(store.ttl_times());
@@ -48,6 +51,23 @@ pub fn dry_run(mapping: Mapping, target: &Definition, store: &Definition, with_i
         expired: (!expired.is_empty()).then(|| select(&format!("if({},1,0)", expired.join(" OR ")))),
         mapping,
     }
+}
+
+/// The arrays `n.a` and `n.b` are one Nested column to the server, and must be equally long.
+fn nested_checks(table: &Definition, mapping: &Mapping) -> Vec<String> {
+    let is_array =
+        |name: &&String| table.column(name).is_some_and(|column| column.type_name.starts_with("Array("));
+    let (mut firsts, mut checks) = (HashMap::new(), Vec::new());
+    for name in mapping.columns.iter().filter(is_array) {
+        let Some((nest, _)) = name.split_once('.') else { continue };
+        let first = *firsts.entry(nest).or_insert(name);
+        if first != name {
+            let (first, name) = (identifier(first), identifier(name));
+            let words = string(&format!("The arrays {first} and {name} differ in length"));
+            checks.push(format!("throwIf(length({first})!=length({name}),{words})"));
+        }
+    }
+    checks
 }
 
 fn alias(column: &Column) -> String {

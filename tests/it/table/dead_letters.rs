@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use spool_rig::telemetry::TABLE;
-use spool_rig::{Telemetry, wait_until};
+use spool_rig::{Answer, Fault, Telemetry, wait_until};
 
 use super::*;
 
@@ -57,7 +57,7 @@ fn of_100_000_rows_exactly_the_100_bad_are_dead_until_they_are_retried() {
     plant.wait_for_exactly(100_000);
 }
 
-/// `SPOOL_TEST_ROWS=100000` gives the time that the manual reports.
+/// `SPOOL_TEST_ROWS=100000` runs it at full scale.
 #[test]
 fn every_fourth_row_may_be_bad_and_a_retry_needs_no_daemon() {
     let rows = std::env::var("SPOOL_TEST_ROWS").map_or(600, |text| text.parse().expect("a number"));
@@ -182,4 +182,66 @@ fn skip_frees_a_pipeline_from_one_batch_and_a_retry_doubles_none_of_it() {
         plant.daemon.run(&["dead", "retry", "--pipeline", name]).expect_code(0);
         plant.expect_all_once(name, 400);
     }
+}
+
+#[test]
+fn a_retry_that_finds_only_an_earlier_message_with_its_payload_leaves_that_to_verify() {
+    let mut plant = plant();
+    let proxy = plant.proxy();
+    let alike = || [Message::new("opex.v1.telemetry.cnc-1", Telemetry::run("a").message(0).payload)];
+    plant.daemon.start();
+    plant.nats.publish(alike());
+    plant.wait_for_delivery("default", 1);
+    proxy.set(Fault::AnswerInserts(Answer::exception(500, 54_321, "Something new")));
+    plant.nats.publish(alike());
+    plant.wait_for_status("default", "is paused", |status| status["state"] == "paused");
+    plant.daemon.run(&["skip"]).expect_code(0);
+    proxy.set(Fault::Pass);
+
+    assert_says(plant.daemon.run(&["dead", "retry"]).expect_code(0).stderr, "verify --repair");
+    assert_has(&plant.status("default"), json!({"dead_rows": 0, "unconfirmed_rows": 1}));
+    assert_has(&plant.report("default", &["verify", "--repair"], 0), json!({"repaired_rows": 1}));
+    assert_eq!(plant.clickhouse.count().rows, 2);
+}
+
+#[test]
+fn neither_a_retry_nor_a_skip_loses_rows_for_want_of_room() {
+    let mut plant = plant();
+    let proxy = plant.proxy();
+    let mut noise = vec![0; 1 << 20];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    plant.daemon.set("spool.max_size", "16MiB").start();
+    plant.nats.publish([Message::new("opex.v1.telemetry.cnc-1", noise)]);
+    plant.wait_for_delivery("default", 1);
+    for _ in 0..3 {
+        plant.daemon.run(&["dead", "retry"]).expect_code(1);
+        assert_has(&plant.status("default"), json!({"dead_rows": 1, "lost_rows": 0}));
+    }
+    let dead_bytes = || spool_rig::directory_bytes(&plant.daemon.dir().join("default/dead"));
+    wait_until("the first copies have gone", || dead_bytes() < 2 << 20);
+
+    proxy.set(Fault::AnswerInserts(Answer::exception(500, 54_321, "Something new")));
+    plant.nats.publish(Telemetry::run("a").with_noise(1 << 19).take(1));
+    plant.wait_for_status("default", "is paused", |status| status["state"] == "paused");
+    // An eighth of this, less the reserve, is too little for that row.
+    plant.daemon.set("pipelines.default.max_size", "4MiB");
+    assert_says(plant.daemon.run(&["skip"]).expect_code(1).stderr, "have room for");
+    assert_has(&plant.status("default"), json!({"backlog_rows": 1, "lost_rows": 0}));
+}
+
+#[test]
+fn nested_arrays_of_different_lengths_make_one_dead_letter() {
+    let mut plant = plant();
+    plant.sql(format!(
+        "CREATE TABLE opex.nest (n Nested(a UInt8, b UInt8)) ENGINE = MergeTree ORDER BY tuple() {WINDOW}"
+    ));
+    let columns = json!({"n.a": "a", "n.b": "b"});
+    plant.daemon.set("clickhouse.sink_table", "nest").set("clickhouse.columns", columns).start();
+
+    let rows = [r#"{"a":[1],"b":[2]}"#, r#"{"a":[1,2],"b":[3]}"#, r#"{"a":[],"b":[]}"#];
+    plant.nats.publish(rows.map(|row| Message::new("opex.v1.telemetry.cnc-1", row)));
+
+    assert_has(&plant.wait_for_delivery("default", 3), json!({"dead_rows": 1}));
+    assert_says(plant.report("default", &["dead", "list"], 0), "differ in length");
+    assert_eq!(plant.clickhouse.number("SELECT count() FROM opex.nest"), 2);
 }

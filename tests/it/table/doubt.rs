@@ -188,3 +188,22 @@ fn a_backlog_follows_the_config_to_another_address_or_table() {
     plant.wait_for_delivery("renamed", 1_200);
     assert_eq!((plant.rows_in("renamed").rows, plant.rows_in("other")), (0, Count::exactly(1_200)));
 }
+
+#[test]
+fn a_batch_in_doubt_is_looked_for_under_the_new_name_of_its_table() {
+    let mut plant = plant();
+    plant.add_identity_columns();
+    let proxy = plant.proxy();
+    proxy.set(Fault::LoseReplyThenRefuse);
+    plant.publish(700);
+    plant.daemon.start();
+    proxy.wait_for_faults(1);
+    plant.daemon.kill();
+
+    plant.sql("RENAME TABLE opex.telemetry TO opex.renamed");
+    proxy.set(Fault::Pass);
+    plant.daemon.set("clickhouse.sink_table", "renamed").start();
+
+    plant.wait_for_delivery("default", 700);
+    assert_eq!(plant.rows_in("renamed"), Count::exactly(700));
+}

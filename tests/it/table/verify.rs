@@ -215,6 +215,9 @@ fn rows_that_were_dropped_for_room_or_wait_in_a_hole_are_not_missing() {
         status["damaged_rows"] != 0 && status["backlog_rows"] == status["damaged_rows"]
     });
     assert_ne!(status["lost_rows"], 0);
+    assert!(
+        plant.daemon.log().lines().any(|line| line.contains("WARN") && line.contains("rows are damaged"))
+    );
     let report = plant.report("default", &["verify"], 0);
     let mut unchecked = report["unchecked"].as_array().unwrap().iter();
     let hole = unchecked.find(|rows| rows["reason"].to_string().contains("damaged"));
