@@ -98,7 +98,8 @@ pub fn put(
             replace(link, stream_name, wanted)?
         }
     };
-    if let Some(guard) = &guard {
+    // A consumer in memory goes when the server restarts, so its guard stays.
+    if let Some(guard) = guard.filter(|_| !config.mem_storage) {
         link.delete_consumer(stream_name, &guard.durable_name)?;
     }
     if config.filter_subjects != wanted.filter_subjects {

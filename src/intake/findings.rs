@@ -99,6 +99,18 @@ pub fn findings(
     findings
 }
 
+/// For a consumer that had to be made in memory.
+pub fn torn_consumer(nats: &config::Nats) -> Finding {
+    let config::Nats { stream, consumer, .. } = nats;
+    Finding {
+        warning: true,
+        message: format!("NATS cannot use the files of consumer {consumer}, so it is kept in memory"),
+        fix: Some(format!(
+            "Delete streams/{stream}/obs/{consumer} in the server's store, and restart spool."
+        )),
+    }
+}
+
 /// How near the oldest of the `pending` messages is to being removed: 1 means now.
 pub fn expiry_ratio(stream: &StreamInfo, pending: u64, oldest_ns: Option<i64>) -> f64 {
     let (config, state) = (&stream.config, &stream.state);

@@ -332,8 +332,9 @@ impl Connection {
             self.check_none_is_ours(self.run.next_sequence()..consumer.delivered.stream_seq + 1, settings)?;
         }
         let pending = consumer.num_pending.saturating_add(consumer.num_ack_pending);
-        let findings =
+        let mut findings =
             findings(&settings.nats, &stream, self.link.server(), parts.handoff.log.limits().max_bytes);
+        findings.extend(consumer.config.mem_storage.then(|| findings::torn_consumer(&settings.nats)));
         parts.observer.observe(Event::Findings(Side::Intake, &findings));
 
         let next = journal.missed().accounted.max(Sequence(stream.state.first_seq - Sequence(1))) + 1;

@@ -138,7 +138,7 @@ pub struct ConsumerConfig {
     pub inactive_threshold_ns: i64,
     #[serde(skip_serializing)]
     pub headers_only: bool,
-    #[serde(skip_serializing)]
+    #[serde(skip_serializing_if = "is_default")]
     pub mem_storage: bool,
     #[serde(skip_serializing)]
     pub deliver_subject: String,
@@ -230,6 +230,13 @@ pub struct Refusal {
     pub err_code: u32,
     #[serde(default)]
     description: String,
+}
+
+impl Refusal {
+    /// Its code is the one for any consumer that cannot be created.
+    pub fn is_about_consumer_files(&self) -> bool {
+        self.description.contains("error creating store for consumer")
+    }
 }
 
 impl From<Refusal> for Error {

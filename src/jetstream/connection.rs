@@ -195,6 +195,11 @@ impl JetStream for Connection {
             {
                 self.create_consumer(stream, &ConsumerConfig { max_ack_pending: 0, ..config.clone() })
             }
+            // A power cut can leave files that the server will neither load nor delete. The log knows
+            // our position, so a consumer without files serves.
+            Err(refusal) if refusal.is_about_consumer_files() && !config.mem_storage => {
+                self.create_consumer(stream, &ConsumerConfig { mem_storage: true, ..config.clone() })
+            }
             answer => Ok(answer?.config),
         }
     }

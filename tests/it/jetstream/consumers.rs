@@ -9,7 +9,8 @@ use crate::{on_each_nats_version, spool};
 
 on_each_nats_version!(
     a_consumer_is_taken_over_at_its_ack_floor,
-    a_consumer_that_is_meddled_with_is_put_right
+    a_consumer_that_is_meddled_with_is_put_right,
+    a_consumer_whose_files_are_torn_is_replaced,
 );
 
 /// Receives `messages` as another program would.
@@ -74,6 +75,33 @@ fn a_consumer_that_is_meddled_with_is_put_right(version: NatsVersion) {
         assert_ne!(consumer(&plant)["config"][setting], value);
     }
     assert_eq!(plant.daemon.inspect()["losses"], json!([]));
+}
+
+fn a_consumer_whose_files_are_torn_is_replaced(version: NatsVersion) {
+    let mut plant = quick_plant(version);
+    plant.daemon.start();
+    plant.publish(100);
+    plant.wait_for_exactly(100);
+
+    plant.nats.stop();
+    let files = plant.nats.messages_dir(STREAM).with_file_name("obs").join(CONSUMER);
+    std::fs::write(files.join("meta.inf"), "").unwrap();
+    std::fs::write(files.join("o.dat"), [0; 10]).unwrap();
+    for published in [200, 300] {
+        plant.nats.kill();
+        plant.nats.start();
+        plant.publish(100);
+        plant.wait_for_exactly(published);
+    }
+
+    if version == NatsVersion::Newest {
+        plant.daemon.wait_for_log(&format!("Delete streams/{STREAM}/obs/{CONSUMER}"));
+        std::fs::remove_dir_all(files).unwrap();
+        plant.daemon.restart();
+        plant.publish(100);
+        plant.wait_for_exactly(400);
+    }
+    assert!(consumer(&plant)["config"]["mem_storage"].is_null());
 }
 
 #[test]
