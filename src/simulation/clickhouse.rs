@@ -267,6 +267,10 @@ impl ClickHouse {
             return Err(self.mishap(insert));
         }
         self.commit(&insert);
+        if self.may_die_inserting && self.stage.one_in(20) {
+            // The 200 is already on its way.
+            self.cut_power(insert.server);
+        }
         match self.shape.has_view && self.obstacle == Some(Obstacle::FailingView) {
             true => Err(error(Class::Operator, Landed::Unknown, "while pushing to view")),
             false => Ok(()),
