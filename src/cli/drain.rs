@@ -4,15 +4,15 @@ use std::path::PathBuf;
 
 use anyhow::bail;
 use indicatif::{ProgressBar, ProgressStyle};
-use spool_wal::Offset;
+use spool_wal::{FileSystem, Offset, Segment};
 
 use super::holder::{self, Errand, OwnFlusher};
 use super::target::Pipelines;
 use super::{Outcome, Usage, say};
 use crate::clickhouse::Level;
-use crate::flusher::Request;
+use crate::flusher::{Request, Snapshot};
 use crate::pipeline::{self, Reach};
-use crate::status;
+use crate::{config, status};
 
 #[derive(clap::Args)]
 pub struct DrainArgs {
@@ -65,6 +65,7 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
     }
     for pipeline in &chosen {
         let name = &pipeline.name;
+        check_beginning(pipeline)?;
         let before = pipeline::read_facts(&pipeline.dir)?;
         let mut own = OwnFlusher::new(&lock, &config, pipeline, Reach::ClickHouse(runtime.handle()))?;
         let bar = progress_bar(name, before.backlog_rows);
@@ -85,8 +86,9 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         say(&format!("{name}: {rows} rows delivered to {table}"));
         if after.dead_rows > 0 {
             say(&format!(
-                "{name}: {} rows are dead letters in this copy: keep it, and see `spool dead list`",
-                after.dead_rows
+                "{name}: {} rows are dead letters in this copy: keep it, and see `spool dead list {}`",
+                after.dead_rows,
+                config.dir.display()
             ));
         }
         if after.guarantee != Some(Level::ExactlyOnce) {
@@ -95,13 +97,23 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
                  fresh copy would store these rows again unless they are released first"
             ));
         }
+        if after.lost_rows > before.lost_rows {
+            bail!(
+                "{name}: {} rows could be neither delivered nor kept in this copy. Release nothing: \
+                 mend what `spool inspect {}` names, and copy again",
+                after.lost_rows - before.lost_rows,
+                config.dir.display()
+            );
+        }
         // The box may still have what this copy lacks, and must not release it.
         let end = ledger.holes.first().map_or(ledger.delivered, |hole| hole.offsets.start);
         if after.damaged_rows > 0 {
             is_incomplete = true;
             say(&format!(
-                "{name}: {} rows of this copy are damaged, and the offset stops before them: copy again",
-                after.damaged_rows
+                "{name}: {} rows of this copy are damaged, and the offset stops before them: copy again. \
+                 If `spool inspect --deep` finds the damage on the box too, releasing through {} gives them up",
+                after.damaged_rows,
+                ledger.delivered.0.saturating_sub(1)
             ));
         }
         if let Some(last) = end.0.checked_sub(1) {
@@ -110,6 +122,15 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         }
     }
     Ok(Outcome::wrong_if(is_incomplete))
+}
+
+/// Without the checkpoint, segments that were not copied look as if they had been delivered.
+fn check_beginning(pipeline: &config::Pipeline) -> anyhow::Result<()> {
+    let first = Segment::list(&FileSystem, &pipeline.dir)?.first().map(|segment| segment.first_offset);
+    if first > Some(Offset(0)) && Snapshot::read_ledger(&FileSystem, &pipeline.dir)?.is_none() {
+        bail!("{}: this copy has no checkpoint, and may lack its first rows: copy again", pipeline.name);
+    }
+    Ok(())
 }
 
 pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
@@ -134,5 +155,12 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
         "{}: released {rows} rows; {} are waiting",
         pipeline.name, after.backlog_rows
     ))?;
+    if after.lost_rows > before.lost_rows {
+        say(&format!(
+            "{}: {} damaged rows are counted as lost",
+            pipeline.name,
+            after.lost_rows - before.lost_rows
+        ));
+    }
     Ok(Outcome::Fine)
 }

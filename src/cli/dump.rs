@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(short, long)]
     follow: bool,
     /// Only subjects that match, such as `plant.*.alarms` or `plant.>`
-    #[arg(long, value_name = "PATTERN")]
+    #[arg(long, value_name = "PATTERN", value_parser = crate::config::parse_subject)]
     subject: Option<String>,
     /// Only this stream sequence and later ones
     #[arg(long, value_name = "SEQUENCE")]
@@ -52,8 +52,12 @@ pub struct Args {
 /// In nanoseconds since 1970. A time without an offset is this box's local time.
 fn parse_time(text: &str) -> Result<i128, String> {
     let local = || jiff::tz::TimeZone::system().to_timestamp(text.parse()?);
-    let ago =
-        || Some(Timestamp::now().as_nanosecond() - humantime::parse_duration(text).ok()?.as_nanos() as i128);
+    let ago = || {
+        Some(
+            Timestamp::now().as_nanosecond()
+                - crate::config::parse_duration(text, std::time::Duration::MAX).ok()?.as_nanos() as i128,
+        )
+    };
     let time = text.parse::<Timestamp>().or_else(|_| local());
     time.ok()
         .map(Timestamp::as_nanosecond)

@@ -203,6 +203,9 @@ fn proxy(text: &str) -> Result<Option<secrecy::SecretString>, String> {
 }
 
 fn rate(text: &str) -> Result<u64, String> {
+    if text.ends_with("b/s") {
+        return Err("b/s may mean bits; write bytes, such as 32kB for a link of 256 kbit/s".into());
+    }
     match units::size(text.strip_suffix("/s").or(text.strip_suffix("/S")).unwrap_or(text))? {
         ..1000 => Err("write at least 1kB, or remove the key for no limit".into()),
         bytes => Ok(bytes),

@@ -27,8 +27,9 @@ use secrecy::{ExposeSecret, SecretString};
 
 pub use error::Error;
 pub use model::*;
-pub use nats::overlap as subjects_overlap;
+pub use nats::{overlap as subjects_overlap, subject as parse_subject};
 pub use resolve::DEFAULT_DIR;
+pub use units::duration as parse_duration;
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 

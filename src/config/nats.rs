@@ -83,6 +83,9 @@ fn subjects(nats: &Section) -> Result<Vec<String>, Error> {
     let mut subjects: Vec<String> = Vec::new();
     for item in nats.get("subjects").map(|field| field.items()).unwrap_or_default() {
         let subject = item.parse(subject)?;
+        if subject.contains(',') {
+            return Err(item.error("has a comma; write several subjects as a list: [a.b, a.c]"));
+        }
         if let Some(index) = subjects.iter().position(|earlier| overlap(earlier, &subject)) {
             return Err(item.error(format!(
                 "items {} and {} can match the same message, which JetStream refuses; remove or narrow one",

@@ -116,7 +116,6 @@ impl Work {
         if ledger.plan.as_ref().is_some_and(|plan| is_overtaken(plan.purpose)) {
             (ledger.plan, self.attempt, self.prepared, self.is_wary) = (None, None, None, true);
         }
-        ledger.holes.retain(|hole| hole.offsets.end > until);
         while self.store.ledger.delivered < until {
             let mut extent = self.backlog_from(self.store.ledger.delivered, &Default::default());
             extent = Extent {
@@ -126,6 +125,12 @@ impl Work {
             };
             let batch =
                 context.loader.load(&extent, Some(Limit { rows: u64::MAX, ..context.settings.batch }))?;
+            if let Some(gap) = batch.gaps.first() {
+                let stretch = self.open_hole(context, gap, None, 0, None);
+                self.store.ledger.pass(stretch);
+                self.store.ledger.pass_dropped();
+                continue;
+            }
             for part in &batch.parts {
                 let (keys, first, last) = part.ends(&batch.range)?;
                 let (offsets, source) = (Offset(keys.start)..Offset(keys.end), (*part.source).clone());
@@ -141,6 +146,10 @@ impl Work {
             }
             self.store.ledger.delivered = Offset(batch.range.end);
             self.store.ledger.pass_dropped();
+        }
+        // No copy can be trusted to have had what is damaged here.
+        while self.store.ledger.holes.first().is_some_and(|hole| hole.offsets.end <= until) {
+            self.close_hole();
         }
         let ledger = &mut self.store.ledger;
         if ledger.holes.is_empty() {

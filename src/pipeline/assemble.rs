@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use spool_wal::{FileSystem, Log, Tail, Writer};
+use spool_wal::{FileSystem, Limits, Log, Tail, Writer};
 use tokio::runtime::Handle;
 
 use super::budget::Budget;
@@ -96,7 +96,11 @@ impl Assembly {
         let pipeline = &self.pipeline;
         let settings = flusher::Settings {
             dir: pipeline.dir.clone(),
-            dead_limits: self.budget.dead,
+            // The box frees what a copy has refused, so the copy must keep all of it.
+            dead_limits: match reach {
+                Reach::ClickHouse(_) => Limits { max_bytes: 1 << 50, ..self.budget.dead },
+                _ => self.budget.dead,
+            },
             batch: Limit {
                 rows: pipeline.clickhouse.batch_rows.min(MAX_BATCH_ROWS) as u64,
                 bytes: self.budget.batch_bytes,

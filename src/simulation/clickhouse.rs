@@ -221,6 +221,7 @@ impl ClickHouse {
 
     /// Young parts and young tokens are lost, each without regard to the other.
     pub fn cut_power(&mut self, server: usize) {
+        self.running.clear();
         let (stage, now) = (&self.stage, self.stage.now());
         for target in [&mut self.table, &mut self.view] {
             target.parts.retain(|part| part.server != server || part.safe_from <= now || stage.one_in(2));

@@ -122,7 +122,9 @@ fn judge_absences(world: &World, account: &Account, copies: &[u64]) -> Result<()
         + if world.saw(&[SegmentDamage]) { expired } else { 0 };
     // The checkpoint is where rows that had left the backlog were accounted for.
     let has_forgotten = world.saw(&[CheckpointDamage])
-        && (world.clickhouse().has_crashed || !world.witness.loss_causes.lock().unwrap().is_empty());
+        && (world.setup.shape.has_view && world.saw(&[Obstacle])
+            || world.clickhouse().has_crashed
+            || !world.witness.loss_causes.lock().unwrap().is_empty());
     require!(
         has_forgotten || world.has_lost_both_copies() || missing.len() as u64 <= excused,
         "{excused} rows are accounted for, and these are missing: {missing:?}"

@@ -204,7 +204,7 @@ fn sources<'a>(
         return Err(absent(name, "Correct clickhouse.columns, or the table."));
     }
 
-    let makes_rows = |source: &Source| matches!(source, Source::Sql(sql) if sql.contains("arrayJoin("));
+    let makes_rows = |source: &Source| matches!(source, Source::Sql(sql) if sql.split_whitespace().collect::<String>().contains("arrayJoin("));
     if let Some((name, _)) = chosen.iter().find(|(_, source)| makes_rows(source)) {
         return Err(format!(
             "the SQL for column {name:?} uses arrayJoin, but a message must become one row of {table_name}. \

@@ -120,3 +120,51 @@ fn a_damaged_copy_releases_only_what_arrived() {
     office.drain("good stick").expect_code(0);
     assert_eq!(plant.clickhouse.count(), Count::exactly(2_500));
 }
+
+#[test]
+fn a_copy_that_may_lack_its_beginning_is_refused() {
+    let mut plant = plant();
+    let office = Office::of(&plant);
+    plant.daemon.set("clickhouse.enabled", false).set("spool.max_size", "16MiB").start();
+    plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
+    spool_more(&mut plant, 1_500);
+    let copy = office.copy(&plant, "pulled stick").join("default");
+    std::fs::remove_file(copy.join(plant.daemon.segments("default")[0].file_name().unwrap())).unwrap();
+    std::fs::remove_file(copy.join("checkpoint")).unwrap();
+
+    let drained = office.drain("pulled stick").expect_code(1);
+    assert!(drained.stdout.is_empty() && drained.stderr.contains("copy again"), "{drained:?}");
+}
+
+#[test]
+fn a_copy_keeps_every_row_that_is_refused() {
+    let mut plant = plant();
+    plant.clickhouse.query("ALTER TABLE opex.telemetry ADD CONSTRAINT small CHECK length(raw) < 1000");
+    let mut office = Office::of(&plant);
+    office.desk.set("spool.max_size", "16MiB");
+    plant.daemon.set("clickhouse.enabled", false).start();
+    plant.telemetry = plant.telemetry.clone().with_noise(200 << 10);
+    spool_more(&mut plant, 30);
+    office.copy(&plant, "stick");
+
+    office.drain("stick").expect_code(0);
+    assert_eq!(office.desk.run_bare(&["dump", "--dead", "stick"]).json_lines().len(), 30);
+}
+
+#[test]
+fn rows_that_are_damaged_on_the_box_are_released_as_a_named_loss() {
+    let mut plant = plant();
+    let office = Office::of(&plant);
+    plant.daemon.set("clickhouse.enabled", false).set("spool.max_size", "16MiB").start();
+    plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
+    spool_more(&mut plant, 2_500);
+    plant.daemon.stop();
+    std::fs::remove_file(&plant.daemon.segments("default")[1]).unwrap();
+    office.copy(&plant, "stick");
+
+    assert!(office.drain("stick").expect_code(1).stderr.contains("releasing through 2499"));
+    plant.daemon.run(&["release", "--through", "2499"]).expect_code(0);
+    let (account, stored) = (plant.daemon.inspect(), plant.clickhouse.count().rows);
+    assert!(stored < 2_500);
+    assert_eq!((&account["lost_rows"], &account["backlog_rows"]), (&json!(2_500 - stored), &json!(0)));
+}
