@@ -5,7 +5,7 @@
 //! 2. After a failed write or sync, the writer does nothing more. A new one must recover the log.
 //! 3. An offset that has been durable is never used again, so a gap in offsets counts a loss.
 //! 4. Damage costs the frames that it touches, and no others.
-//! 5. Segments never take more than [`Limits::max_bytes`].
+//! 5. Segments never take more than [`Limits::max_bytes`], once those from under a higher limit have gone.
 //! 6. A [`Reader`] takes no lock and never writes, so any process may read a live log.
 //!
 //! # What it assumes of the disk

@@ -194,6 +194,22 @@ fn a_frame_that_can_never_fit_is_told_from_a_full_log() {
 }
 
 #[test]
+fn a_segment_larger_than_a_lowered_limit_gets_one_successor_and_can_then_be_deleted() {
+    let disk = SimulatedDisk::new(1);
+    let roomy = Limits { max_bytes: 1 << 20, segment_bytes: 2 * LIMITS.max_bytes, ..LIMITS };
+    append(&mut Writer::open(Log::new(disk.clone(), dir(), roomy), &Tail::default()).unwrap()).unwrap();
+
+    let (log, mut writer) = open(&disk).unwrap();
+    while append(&mut writer).is_ok() {}
+    assert!(matches!(append(&mut writer), Err(Error::Full)));
+    assert_eq!(log.used_bytes(), roomy.segment_bytes + 4096);
+
+    log.remove(Offset(0), writer.tail().end).unwrap();
+    while append(&mut writer).is_ok() {}
+    assert_eq!(log.used_bytes(), LIMITS.max_bytes);
+}
+
+#[test]
 fn opening_costs_the_same_whatever_the_backlog() {
     let calls_to_open = |segments: u64| {
         let (disk, log, mut writer) = filled(0);

@@ -168,11 +168,16 @@ impl Writer {
         let bytes = limits
             .segment_bytes
             .max((segment::HEADER_BYTES + frame_bytes).next_multiple_of(PAGE_BYTES as u64));
-        // The newest segment is never deleted.
-        if self.active.map_or(0, |active| active.segment.bytes) + bytes > limits.max_bytes {
+        // The newest segment is never deleted. One that was made under a higher limit and leaves no
+        // room for another must be given a successor all the same, or it would stay for ever.
+        let newest_bytes = self.active.map_or(0, |active| active.segment.bytes);
+        let is_outsized = newest_bytes + limits.segment_bytes > limits.max_bytes;
+        let counted_bytes = if is_outsized { limits.segment_bytes } else { newest_bytes };
+        if counted_bytes + bytes > limits.max_bytes {
             return Err(Error::NeverFits { bytes: frame_bytes });
         }
-        if self.log.used_bytes() + bytes > limits.max_bytes {
+        let older_bytes = self.log.used_bytes().saturating_sub(newest_bytes);
+        if older_bytes + counted_bytes + bytes > limits.max_bytes || is_outsized && older_bytes > 0 {
             return Err(Error::Full);
         }
         let number = self.active.map_or(0, |active| active.segment.number + 1);

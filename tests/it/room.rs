@@ -89,6 +89,22 @@ fn a_share_too_small_for_the_largest_message_is_named_before_one_comes() {
 }
 
 #[test]
+fn a_segment_that_is_larger_than_a_lowered_share_does_not_stop_intake() {
+    let mut plant = small_plant();
+    plant.daemon.set("spool.max_size", "1GiB").start();
+    plant.publish(10);
+    plant.wait_for_exactly(10);
+
+    let idle = json!({"consumer": "idle", "subjects": ["opex.v1.telemetry.idle"]});
+    plant.daemon.set("pipelines.default.nats.consumer", CONSUMER).set("pipelines.idle.nats", idle);
+    plant.daemon.set("spool.max_size", "16MiB").restart();
+    plant.publish(ROWS / 3);
+
+    plant.wait_for_exactly(10 + ROWS / 3);
+    assert!(plant.daemon.disk_bytes() <= CAP_BYTES);
+}
+
+#[test]
 fn a_backlog_follows_a_new_server_table_batch_size_stream_and_cap() {
     let mut plant = small_plant();
     plant.clickhouse.stop();
