@@ -148,16 +148,25 @@ fn the_identity_columns_may_be_added_while_a_batch_is_in_doubt() {
 
         for (name, ..) in &cases {
             plant.expect_all_once(name, 1_000);
-            assert_has(&plant.status(name), json!({"guarantee": "exactly-once"}));
+        }
+        // A slow reading of the table outlives a cut, so the columns may be noticed only at the next.
+        let load = plant.load(20);
+        for (name, ..) in &cases {
+            plant.wait_for_status(name, "has noticed", |status| status["guarantee"] == "exactly-once");
+        }
+        let rows = 1_000 + load.stop() + 1;
+        plant.publish(1);
+        for (name, ..) in &cases {
+            plant.expect_all_once(name, rows);
             let newest = format!("SELECT max(nats_sequence) FROM opex.{name}");
-            assert_eq!(plant.clickhouse.number(&newest), 1_000);
+            assert_eq!(plant.clickhouse.number(&newest), rows);
         }
         // A start looks for every unsettled row, and must not take the zeros of the old ones for absence.
         plant.daemon.restart();
         plant.publish(1);
         for (name, ..) in &cases {
-            plant.expect_all_once(name, 1_001);
-            assert_has(&plant.report(name, &["verify"], 0), json!({"stored_rows": 1_001}));
+            plant.expect_all_once(name, rows + 1);
+            assert_has(&plant.report(name, &["verify"], 0), json!({"stored_rows": rows + 1}));
         }
     }
 }
