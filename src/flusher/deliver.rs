@@ -376,7 +376,7 @@ impl Work {
         plan.token = context.new_token();
         self.store.ledger.plan = Some(plan.clone());
         self.store.save(Durability::Synced)?;
-        (attempt.tries, attempt.renewed_rows, attempt.hold) = (Tries::none(false), absent.count(), None);
+        (attempt.tries, attempt.renewed_rows, attempt.hold) = (Tries::none(true), absent.count(), None);
         Ok(())
     }
 

@@ -181,6 +181,7 @@ impl Work {
     /// Ends the oldest hole. What was not restored is lost.
     pub(super) fn close_hole(&mut self) {
         let hole = self.store.ledger.holes.remove(0);
+        self.settling.hole_closed();
         if let (1.., Origin::Stream { source, left, right }) = (hole.rows, hole.extent.origin) {
             let first = if left.sequence < right.sequence { left } else { Identity::default() };
             let inside = |side: Identity, sequence| {

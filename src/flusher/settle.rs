@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use spool_wal::{Durability, Offset};
 
+use super::deliver::Attempt;
 use super::keys::Keys;
 use super::ledger::{Ledger, Mark, SeenTable, Sent, Stretch};
 use super::link::News;
@@ -30,6 +31,8 @@ pub struct Settling {
     /// The unsettled rows must be looked for, from the beginning.
     is_in_doubt: bool,
     survey: Survey,
+    /// A survey has passed over a hole, some of whose rows had been restored.
+    has_passed_restored: bool,
     has_met_server: bool,
     last_sight_test: Instant,
 }
@@ -48,6 +51,7 @@ impl Settling {
             waits: VecDeque::new(),
             is_in_doubt: true,
             survey: Survey::default(),
+            has_passed_restored: false,
             has_met_server: false,
             last_sight_test: now,
         }
@@ -56,6 +60,10 @@ impl Settling {
     pub fn doubt(&mut self) {
         self.is_in_doubt = true;
         self.restart_wait();
+    }
+
+    pub fn hole_closed(&mut self) {
+        self.is_in_doubt |= std::mem::take(&mut self.has_passed_restored);
     }
 
     pub fn restart_wait(&mut self) {
@@ -164,9 +172,12 @@ impl Work {
         }
         if news != News::None {
             self.settling.doubt();
-            if let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.tries.is_confirmed) {
-                // Rows that the next look misses may then be lost, not hidden.
-                attempt.tries.landed = Landed::Unknown;
+            if let Some(Attempt { tries, .. }) = &mut self.attempt {
+                // What a look has seen may be gone, and rows that the next one misses may be lost, not hidden.
+                tries.owes_look = true;
+                if tries.is_confirmed {
+                    tries.landed = Landed::Unknown;
+                }
             }
         }
         if news == News::Restarted {
@@ -281,8 +292,9 @@ impl Work {
         }
         self.settling.survey.advance(&chunk)?;
         for (offsets, _) in std::mem::take(&mut self.settling.survey.unreachable) {
-            if !self.store.ledger.holes.iter().any(|hole| hole.offsets == offsets) {
-                self.store.ledger.unconfirm(offsets);
+            match self.store.ledger.holes.iter().find(|hole| hole.offsets == offsets) {
+                Some(hole) => self.settling.has_passed_restored |= hole.rows < offsets.end - offsets.start,
+                None => self.store.ledger.unconfirm(offsets),
             }
         }
         Ok(true)

@@ -106,7 +106,9 @@ impl Rewind<'_> {
         } else {
             None
         };
-        let before = stored.map_or(Identity { sequence, ..state.last() }, |message| message.identity);
+        // Its time must be no earlier than those that we pass over, and else no later than those that we take.
+        let timestamp_ns = if start > state.first_seq { state.last().timestamp_ns } else { 0 };
+        let before = stored.map_or(Identity { sequence, timestamp_ns }, |message| message.identity);
         let journal = self.journal.state_mut();
         journal.source = Source { stream: nats.stream.clone(), subjects: nats.subjects.clone(), start };
         journal.position = Position::after(state.first(), before);
