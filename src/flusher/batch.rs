@@ -24,6 +24,8 @@ pub struct Batch {
     pub loaded: Keys,
     /// Those of them that the rules drop.
     pub filtered: Keys,
+    /// They are from a stream that has gone back, so some may be newer messages in the place of ours.
+    pub is_forked: bool,
 }
 
 /// A frame, some or all of whose records are in a batch.

@@ -185,6 +185,7 @@ fn fetch(
         (keys.start.max(stream.state.first_seq.0).max(1), keys.end.min(stream.state.last_seq.0 + 1));
     let (mut group, mut at) = (Group::default(), start);
     let mut previous_ns = i64::MIN;
+    batch.is_forked = is_right_denied;
     if is_right_denied && start > left.sequence.0 + 1 {
         let before = link.messages(&source.stream, &[Sequence(start - 1)])?.pop().flatten();
         previous_ns = before.map_or(previous_ns, |message| message.identity.timestamp_ns);

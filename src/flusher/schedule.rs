@@ -97,7 +97,7 @@ impl Work {
         let mut fate = Fate::default();
         let statement = &context.table()?.statement;
         let is_forgotten = self.store.ledger.delivered < self.store.ledger.forgotten_until;
-        self.is_wary |= is_forgotten;
+        self.is_wary |= is_forgotten || self.goes_back(&batch)?;
         if is_forgotten && (!statement.by_identity || statement.feeds_views) {
             let rows = batch.wanted().without(&self.store.left_out(&batch, &batch.wanted())?.surely);
             // Views' targets get the benefit of the doubt here, or all that the log keeps would be doubled.
@@ -113,6 +113,19 @@ impl Work {
             attempt.block = block;
         }
         Ok(())
+    }
+
+    /// Whether `batch` goes back among the sequences of unsettled rows. A repair from the stream may have sent it.
+    fn goes_back(&self, batch: &Batch) -> std::io::Result<bool> {
+        let ledger = &self.store.ledger;
+        let unsettled = ledger.trail.iter().filter(|stretch| stretch.offsets.end > ledger.settled.offset);
+        let highest = unsettled.map(|stretch| stretch.last.sequence).max();
+        for part in &batch.parts {
+            if Some(part.ends(&batch.range)?.1.sequence) <= highest {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Notes that a gap's rows must come from the stream, and returns what the trail is to say of them.

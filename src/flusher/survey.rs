@@ -146,6 +146,7 @@ impl Survey {
                     *after = Some(part.ends(&batch.range)?.2);
                 }
             }
+            Bounds::Stream { .. } if batch.is_forked => {}
             Bounds::Stream { rows_left, .. } => *rows_left = rows_left.saturating_sub(batch.loaded.count()),
             Bounds::None => {}
         }

@@ -60,6 +60,7 @@ pub struct ClickHouse {
     view: Target,
     /// Inserts that their client has given up on, and when they will commit.
     running: Vec<(Duration, Insert)>,
+    abandoned_at: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -186,6 +187,7 @@ impl ClickHouse {
             table: Target::default(),
             view: Target::default(),
             running: Vec::new(),
+            abandoned_at: None,
         }
     }
 
@@ -209,9 +211,16 @@ impl ClickHouse {
 
     /// Other writers have filled the window, or a replicated table's hour is over.
     pub fn forget_tokens(&mut self) {
-        self.running.retain(|_| self.shape.replicas == 1);
-        self.table.window.clear();
-        self.view.window.clear();
+        if self.may_lose_tokens() {
+            self.table.window.clear();
+            self.view.window.clear();
+        }
+    }
+
+    /// The promise assumes that a token outlasts an insert that was abandoned on another replica.
+    fn may_lose_tokens(&self) -> bool {
+        self.shape.replicas == 1
+            || self.abandoned_at.is_none_or(|at| at + 4 * LONGEST_INSERT < self.stage.now())
     }
 
     pub fn restart(&mut self, server: usize) {
@@ -221,11 +230,11 @@ impl ClickHouse {
 
     /// Young parts and young tokens are lost, each without regard to the other.
     pub fn cut_power(&mut self, server: usize) {
-        self.running.clear();
+        let lost_tokens = if self.may_lose_tokens() { [0, 0, 2, WINDOW] } else { [0; 4] };
         let (stage, now) = (&self.stage, self.stage.now());
         for target in [&mut self.table, &mut self.view] {
             target.parts.retain(|part| part.server != server || part.safe_from <= now || stage.one_in(2));
-            target.window.truncate(target.window.len().saturating_sub(stage.pick(&[0, 0, 2, WINDOW])));
+            target.window.truncate(target.window.len().saturating_sub(stage.pick(&lost_tokens)));
         }
         self.has_crashed = true;
         self.restart(server);
@@ -296,6 +305,7 @@ impl ClickHouse {
                 error(Class::Strained, Landed::Unknown, "killed while inserting")
             }
             _ => {
+                self.abandoned_at = Some(self.stage.now());
                 self.running.push((
                     self.stage.now() + self.stage.millis(..LONGEST_INSERT.as_millis() as u64),
                     insert,
