@@ -131,9 +131,12 @@ impl Work {
                     self.store.lose(Loss { cause: LossCause::Damage, rows, stream, first, last });
                 }
             }
-            // What has become unreadable since must be looked for again, in the stream.
-            Purpose::Repair if !batch.gaps.is_empty() => self.settling.doubt(),
-            Purpose::Repair => {}
+            Purpose::Repair => {
+                // What the log or the stream has lost since must be looked for again, or reported.
+                if !Keys::of(done.clone()).without(&rest.found).without(&batch.loaded).is_empty() {
+                    self.settling.doubt();
+                }
+            }
         }
 
         rest.extent.keys.start = done.end;
