@@ -97,6 +97,13 @@ struct Run {
 }
 
 impl Run {
+    fn leads_to(&self, next: &Self) -> bool {
+        self.is_exact
+            && next.is_exact
+            && self.last.sequence + 1 == next.first.sequence
+            && self.last.timestamp_ns <= next.first.timestamp_ns
+    }
+
     fn covers(&self, row: Identity) -> bool {
         let (a, b) = (self.first.timestamp_ns, self.last.timestamp_ns);
         (self.first.sequence..=self.last.sequence).contains(&row.sequence)
@@ -113,22 +120,18 @@ impl Discarded {
         bytes.and_then(spool_wal::decode).unwrap_or_default()
     }
 
+    /// Letters are listed one by one while there is room. A run would also cover the message that
+    /// takes a letter's place when the stream goes back under a clock that repeats itself.
     pub fn add(&mut self, row: Identity) {
-        match self.0.last_mut() {
-            Some(run)
-                if run.last.sequence + 1 == row.sequence && run.last.timestamp_ns <= row.timestamp_ns =>
-            {
-                run.last = row
-            }
-            _ => self.0.push(Run { first: row, last: row, is_exact: true }),
-        }
+        self.0.push(Run { first: row, last: row, is_exact: true });
         if self.0.len() > MAX_DISCARDED_RUNS {
-            let second = self.0.remove(1);
-            let first = &mut self.0[0];
-            *first = Run {
-                first: first.first.min(second.first),
-                last: first.last.max(second.last),
-                is_exact: false,
+            let unbroken = self.0.windows(2).position(|pair| pair[0].leads_to(&pair[1]));
+            let later = self.0.remove(unbroken.unwrap_or(0) + 1);
+            let run = &mut self.0[unbroken.unwrap_or(0)];
+            *run = Run {
+                first: run.first.min(later.first),
+                last: run.last.max(later.last),
+                is_exact: unbroken.is_some(),
             };
         }
     }
@@ -169,11 +172,12 @@ pub fn left_out(
             }
         }
     }
-    let near: Vec<_> = discarded
+    let (singles, near): (Vec<&Run>, Vec<_>) = discarded
         .0
         .iter()
         .filter(|run| run.first.sequence <= highest.sequence && run.last.sequence >= lowest.sequence)
-        .collect();
+        .partition(|run| run.first == run.last);
+    dead.extend(singles.iter().map(|run| run.first));
     for &(key, row) in rows {
         let covering = || near.iter().filter(|run| run.covers(row));
         if dead.contains(&row) || covering().any(|run| run.is_exact) {
@@ -183,4 +187,37 @@ pub fn left_out(
         }
     }
     Ok(left_out)
+}
+
+#[cfg(test)]
+mod tests {
+    use spool_wal::Sequence;
+
+    use super::*;
+
+    fn row(sequence: u64, timestamp_ns: i64) -> Identity {
+        Identity { sequence: Sequence(sequence), timestamp_ns }
+    }
+
+    fn is_surely_discarded(discarded: &Discarded, row: Identity) -> bool {
+        discarded.0.iter().any(|run| run.is_exact && run.covers(row))
+    }
+
+    #[test]
+    fn a_message_that_takes_a_discarded_letters_place_is_not_taken_for_it() {
+        let mut discarded = Discarded::default();
+        (1..=3).for_each(|sequence| discarded.add(row(sequence, 100 * sequence as i64)));
+        assert!(is_surely_discarded(&discarded, row(2, 200)));
+        assert!(!is_surely_discarded(&discarded, row(2, 201)));
+    }
+
+    #[test]
+    fn a_long_unbroken_run_stays_exact_and_scattered_letters_stay_few() {
+        let mut discarded = Discarded::default();
+        (1..=10_000).for_each(|sequence| discarded.add(row(sequence, sequence as i64)));
+        assert!(is_surely_discarded(&discarded, row(5, 5)));
+        (6000..12_000).for_each(|half| discarded.add(row(2 * half, 2 * half as i64)));
+        assert_eq!(discarded.0.len(), MAX_DISCARDED_RUNS);
+        assert!(!is_surely_discarded(&discarded, row(12_001, 12_001)));
+    }
 }

@@ -154,6 +154,7 @@ impl Store {
             return Ok(());
         }
         let identities: Vec<_> = group.records().map(|record| record.identity).collect();
+        identities.iter().for_each(|identity| self.discarded.add(*identity));
         self.forget(&identities, identities.len() as u64, &window.source.stream, LossCause::DeadLettersFull)?;
         self.save(Durability::Synced)
     }
@@ -217,8 +218,8 @@ impl Store {
         self.save(Durability::Synced)
     }
 
+    /// Stores the list of the discarded, and counts `rows` as lost. `identities` hold the first and the last.
     fn forget(&mut self, identities: &[Identity], rows: u64, stream: &str, cause: LossCause) -> Result<()> {
-        identities.iter().for_each(|identity| self.discarded.add(*identity));
         self.discarded_file.store(&spool_wal::encode(&self.discarded), Durability::Synced)?;
         let (first, last) = (identities.iter().min(), identities.iter().max());
         let (first, last) = (first.copied().unwrap_or_default(), last.copied().unwrap_or_default());
