@@ -1,9 +1,10 @@
 //! The log between intake and the flusher, with hints about timing. No row's safety rests on a hint.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Condvar, Mutex};
 use spool_wal::{Log, Offset};
 
 const ARRIVALS_KEPT: usize = 1024;
@@ -28,12 +29,8 @@ impl Handoff {
         Arc::new(Self { log, hints: Mutex::default(), changed: Condvar::new() })
     }
 
-    fn hints(&self) -> MutexGuard<'_, Hints> {
-        self.hints.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn tell(&self, change: impl FnOnce(&mut Hints)) {
-        let mut hints = self.hints();
+        let mut hints = self.hints.lock();
         change(&mut hints);
         hints.news = true;
         self.changed.notify_all();
@@ -45,8 +42,9 @@ impl Handoff {
 
     /// Returns early if there has been news since the last call.
     pub fn wait(&self, longest: Duration) {
-        let waited = self.changed.wait_timeout_while(self.hints(), longest, |hints| !hints.news);
-        waited.unwrap_or_else(PoisonError::into_inner).0.news = false;
+        let mut hints = self.hints.lock();
+        self.changed.wait_while_for(&mut hints, |hints| !hints.news, longest);
+        hints.news = false;
     }
 
     pub fn appended(&self, first: Offset, arrived: Instant) {
@@ -60,7 +58,7 @@ impl Handoff {
 
     /// When the frame that holds `offset` began to arrive. `None` if that was long ago.
     pub fn arrival(&self, offset: Offset) -> Option<Instant> {
-        let arrivals = &self.hints().arrivals;
+        let arrivals = &self.hints.lock().arrivals;
         let later = arrivals.partition_point(|(first, _)| *first <= offset);
         Some(arrivals.get(later.checked_sub(1)?)?.1)
     }
@@ -71,7 +69,7 @@ impl Handoff {
     }
 
     pub fn burst_end(&self) -> Offset {
-        self.hints().burst_end
+        self.hints.lock().burst_end
     }
 
     /// Intake has just failed to find room.
@@ -80,6 +78,6 @@ impl Handoff {
     }
 
     pub fn take_starved(&self) -> bool {
-        std::mem::take(&mut self.hints().starved)
+        std::mem::take(&mut self.hints.lock().starved)
     }
 }

@@ -45,7 +45,7 @@ pub use lock::Lock;
 pub use log::{Limits, Log};
 pub use reader::{Damage, Reader};
 pub use record::{Identity, Offset, Record, Sequence};
-pub use section::{decode, encode};
+pub use section::{decode, encode, put_string, put_varint};
 pub use segment::Segment;
 pub use writer::{Synced, Writer};
 

@@ -76,7 +76,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     (used == bytes.len()).then_some(value)
 }
 
-pub(crate) fn put_varint(out: &mut Vec<u8>, mut value: u64) {
+/// Appends `value` as LEB128, which is also how ClickHouse spells a count.
+pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
         out.push(value as u8 | 0x80);
         value >>= 7;
@@ -96,7 +97,8 @@ pub(crate) fn take_varint(input: &mut &[u8]) -> Option<u64> {
     None
 }
 
-pub(crate) fn put_string(out: &mut Vec<u8>, bytes: &[u8]) {
+/// Appends `bytes` behind their length, which is also how ClickHouse spells a String.
+pub fn put_string(out: &mut Vec<u8>, bytes: &[u8]) {
     put_varint(out, bytes.len() as u64);
     out.extend_from_slice(bytes);
 }

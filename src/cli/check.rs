@@ -109,7 +109,10 @@ fn nearest_existing(dir: &Path) -> &Path {
 pub fn disk_findings(config: &Config) -> Vec<Finding> {
     const TMPFS: u32 = 0x0102_1994;
     const RAMFS: u32 = 0x8584_58f6;
-    let Ok(disk) = rustix::fs::statfs(nearest_existing(&config.dir)) else { return Vec::new() };
+    let dir = nearest_existing(&config.dir);
+    let (Ok(disk), Some(free)) = (rustix::fs::statfs(dir), crate::status::free_bytes(dir)) else {
+        return Vec::new();
+    };
     let warn = |message, fix: &str| Finding { warning: true, message, fix: Some(fix.into()) };
     let mut findings = Vec::new();
     if [TMPFS, RAMFS].contains(&(disk.f_type as u32)) {
@@ -118,7 +121,6 @@ pub fn disk_findings(config: &Config) -> Vec<Finding> {
             "Set spool.dir to a directory on a disk.",
         ));
     }
-    let free = disk.f_bavail.saturating_mul(disk.f_frsize as u64);
     let unused = |pipeline: &config::Pipeline| {
         pipeline.share_bytes.saturating_sub(pipeline::disk_bytes(&pipeline.dir))
     };

@@ -1,9 +1,10 @@
 //! Changing a spool from a command: through the daemon if there is one, else by holding the lock ourselves.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use parking_lot::Mutex;
 use spool_wal::{FileSystem, Lock};
 
 use super::say;
@@ -39,9 +40,7 @@ struct Watcher {
 impl Observer for Watcher {
     fn observe(&self, event: Event<'_>) {
         match event {
-            Event::Condition(Side::Flusher, now) => {
-                self.condition.lock().unwrap_or_else(PoisonError::into_inner).clone_from(now)
-            }
+            Event::Condition(Side::Flusher, now) => self.condition.lock().clone_from(now),
             Event::Remark(sentence) | Event::Damage(sentence) => say(sentence),
             _ => {}
         }
@@ -70,8 +69,7 @@ impl OwnFlusher {
     /// Fails if the pipeline pauses, or stays cut off.
     pub fn step(&mut self) -> anyhow::Result<()> {
         let wait = self.flusher.step();
-        let Condition { state, reason, fix } =
-            self.watcher.condition.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let Condition { state, reason, fix } = self.watcher.condition.lock().clone();
         let (reason, fix) = (reason.unwrap_or_default(), fix.unwrap_or_default());
         match (state, self.troubled_since) {
             (State::Paused, _) => bail!("{}. {fix}", reason.trim_end_matches('.')),

@@ -4,7 +4,7 @@ use std::error::Error as _;
 use std::io::{self, ErrorKind};
 use std::iter;
 
-use super::link::{Failure, Reply};
+use super::http::{Failure, Reply};
 use super::mapping::Mapping;
 use super::server::{Class, Error, Landed, Statement};
 use super::sql::identifier;

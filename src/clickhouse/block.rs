@@ -8,11 +8,12 @@ use std::cell::RefCell;
 use std::{io, mem};
 
 use bytes::Bytes;
+use spool_wal::{put_string, put_varint};
 use zstd::zstd_safe::{self, CCtx};
 
 use super::mapping::Input;
 use super::server::Row;
-use super::values::{Encoder, put_count, put_string};
+use super::values::Encoder;
 
 /// A column's values are compressed once they reach this size.
 const STAGING_BYTES: usize = 256 << 10;
@@ -100,8 +101,8 @@ impl BlockBuilder {
             column.flush()?;
         }
         let (mut chunks, mut header) = (Vec::new(), Vec::new());
-        put_count(&mut header, self.fields.len());
-        put_count(&mut header, self.rows);
+        put_varint(&mut header, self.fields.len() as u64);
+        put_varint(&mut header, self.rows as u64);
         for (name, place) in &self.fields {
             let column = &self.columns[*place];
             put_string(&mut header, name.as_bytes());
@@ -118,7 +119,7 @@ impl Column {
         self.rows += 1;
         let payload = row.record.payload;
         if self.input == Input::Payload && payload.len() >= STAGING_BYTES {
-            put_count(&mut self.staged, payload.len());
+            put_varint(&mut self.staged, payload.len() as u64);
             self.flush()?;
             for piece in payload.chunks(STAGING_BYTES) {
                 self.frames.push(compress(piece)?);

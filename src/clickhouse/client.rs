@@ -1,11 +1,12 @@
 //! [`Server`] over HTTP.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use reqwest::header::{self, HeaderMap, HeaderValue};
 use spool_wal::Identity;
 use tokio::runtime::Handle;
@@ -14,7 +15,7 @@ use url::Url;
 use super::answer::Asked;
 use super::block::{Block, compress};
 use super::dry_run::Screening;
-use super::link::{Failure, Link, Reply, Request};
+use super::http::{Failure, Http, Reply, Request};
 use super::server::{Class, Error, Landed, Pulse, Row, Server, Statement, Table, Token};
 use super::settings::{OFF_WHILE_READING, Parameters, Profile};
 use super::throttle::Throttle;
@@ -51,7 +52,7 @@ pub struct Client {
 /// for long enough to ask it all again and then send rows.
 #[derive(Default)]
 struct Session {
-    link: Option<Link>,
+    http: Option<Http>,
     since: Option<Instant>,
     profile: Option<Arc<Profile>>,
     answers: HashMap<String, Option<Rows>>,
@@ -117,10 +118,6 @@ impl Client {
         Asked { url: &self.shown_url, user: self.config.user.as_deref().unwrap_or("default"), insert }
     }
 
-    fn session(&self) -> MutexGuard<'_, Session> {
-        self.session.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Runs one call of [`Server`] on a session that is neither old nor has seen a refusal.
     pub(super) fn call<T>(&self, work: impl FnOnce(&Profile) -> Result<T, Error>) -> Result<T, Error> {
         let unsent = |error: Error| {
@@ -128,7 +125,7 @@ impl Client {
             Error { class, landed: Landed::Nothing, ..error }
         };
         let result = self.profile().map_err(unsent).and_then(|profile| work(&profile));
-        let mut session = self.session();
+        let mut session = self.session.lock();
         if result.as_ref().is_err_and(|error| error.class != Class::Row) && !session.is_cut {
             session.profile = None;
         }
@@ -137,21 +134,21 @@ impl Client {
 
     fn profile(&self) -> Result<Arc<Profile>, Error> {
         {
-            let mut session = self.session();
+            let mut session = self.session.lock();
             if let Some(profile) = session.profile.clone()
                 && session.since.is_some_and(|since| since.elapsed() < MEMORY)
             {
                 if session.is_cut {
-                    session.link = Some(Link::open(&self.config, &self.url, session.link.as_ref())?);
+                    session.http = Some(Http::open(&self.config, &self.url, session.http.as_ref())?);
                 }
                 return Ok(profile);
             }
-            let link = Link::open(&self.config, &self.url, session.link.as_ref())?;
-            *session = Session { link: Some(link), since: Some(Instant::now()), ..Session::default() };
+            let http = Http::open(&self.config, &self.url, session.http.as_ref())?;
+            *session = Session { http: Some(http), since: Some(Instant::now()), ..Session::default() };
         }
         let rows = self.read_settings()?;
         let profile = Arc::new(Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?);
-        self.session().profile = Some(profile.clone());
+        self.session.lock().profile = Some(profile.clone());
         Ok(profile)
     }
 
@@ -185,11 +182,11 @@ impl Client {
         question: &str,
         ask: impl FnOnce() -> Result<Rows, Error>,
     ) -> Result<Option<Rows>, Error> {
-        if let Some(answer) = self.session().answers.get(question) {
+        if let Some(answer) = self.session.lock().answers.get(question) {
             return Ok(answer.clone());
         }
         let answer = unless_refused(ask())?;
-        self.session().answers.insert(question.to_owned(), answer.clone());
+        self.session.lock().answers.insert(question.to_owned(), answer.clone());
         Ok(answer)
     }
 
@@ -218,8 +215,8 @@ impl Client {
         let is_heavy = query.effort == Effort::Heavy;
         let stores_rows = matches!(query.data, Data::Insert(_, [_, ..]));
         let stopping = |landed| Error::new(Class::Transient, landed, "spool is stopping");
-        let link = self.session().link.clone().ok_or_else(|| stopping(Landed::Nothing))?;
-        let sending = link.send(self.request(query)?, self.throttle.clone());
+        let http = self.session.lock().http.clone().ok_or_else(|| stopping(Landed::Nothing))?;
+        let sending = http.send(self.request(query)?, self.throttle.clone());
         let task = self.runtime.spawn(async {
             let started = Instant::now();
             (sending.await, started.elapsed())
@@ -233,7 +230,7 @@ impl Client {
             Ok(_) if stores_rows && took < PATIENCE => self.stalls.store(0, Relaxed),
             _ => {}
         }
-        let mut session = self.session();
+        let mut session = self.session.lock();
         session.is_cut = result.is_err();
         session.was_cut |= result.is_err();
         result.map_err(|failure| asked.failure(&failure))
@@ -271,7 +268,7 @@ impl Client {
             }
         }
         if sql.len() > DEFAULT_MAX_QUERY_BYTES / 2
-            && let Some(profile) = &self.session().profile
+            && let Some(profile) = &self.session.lock().profile
         {
             profile.set(&mut parameters, "max_query_size", &(2 * sql.len()).to_string());
         }
@@ -327,7 +324,7 @@ impl Server for Client {
             parse(self.rows(SQL, profile.for_catalog(), Effort::Light)?)
                 .ok_or_else(|| self.asked(None).garbled())
         })?;
-        let mut session = self.session();
+        let mut session = self.session.lock();
         if session.was_cut
             && session.since.is_some_and(|since| pulse.uptime_seconds <= since.elapsed().as_secs())
         {
@@ -338,13 +335,13 @@ impl Server for Client {
 
     fn describe(&self) -> Result<Table, Error> {
         self.call(|profile| {
-            let was_cut = std::mem::take(&mut self.session().was_cut);
-            if let Some(table) = self.session().slow_table.clone().filter(|_| was_cut) {
+            let was_cut = std::mem::take(&mut self.session.lock().was_cut);
+            if let Some(table) = self.session.lock().slow_table.clone().filter(|_| was_cut) {
                 return Ok(table);
             }
             let began = Instant::now();
             let table = describe::describe(self, profile)?;
-            self.session().slow_table = (began.elapsed() > SLOW_DESCRIPTION).then(|| table.clone());
+            self.session.lock().slow_table = (began.elapsed() > SLOW_DESCRIPTION).then(|| table.clone());
             Ok(table)
         })
     }

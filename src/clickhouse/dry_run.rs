@@ -4,8 +4,6 @@
 //! the error clear the rows before it. That only narrows the search: a row is named when a run has failed
 //! in which every other row was cleared.
 
-use std::sync::{MutexGuard, PoisonError};
-
 use super::client::{Client, Data, Effort, Query};
 use super::mapping::{self, Input};
 use super::server::{Class, Error, Row, Table};
@@ -43,11 +41,11 @@ pub fn first_refused(
     let Some(dry_run) = &table.dry_run else { return Ok(None) };
     let search = Search::new(client, profile, table, &dry_run.refused)?;
     let mut cleared = Vec::new();
-    let span = search.screening().span;
+    let span = search.client.screening.lock().span;
     let words = search.until_refused(rows, span, &mut cleared)?;
     // Bad rows tend to come in a rhythm: all of them, or one machine's in turn. If the next is as far away
     // as this one was, it is the last row of the first run, and that one run names it.
-    search.screening().span = match words {
+    search.client.screening.lock().span = match words {
         Some(_) if cleared.len() < BLOCK_ROWS => cleared.len() + 1,
         Some(_) => cleared.len() * 2,
         None => span.saturating_mul(2),
@@ -103,10 +101,6 @@ impl<'a> Search<'a> {
         Ok(Self { client, profile, fingerprint: table.fingerprint, sql, inputs, parameters })
     }
 
-    fn screening(&self) -> MutexGuard<'_, Screening> {
-        self.client.screening.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Adds each row's result to `results`, up to the first row that is refused.
     fn until_refused(
         &self,
@@ -121,7 +115,7 @@ impl<'a> Search<'a> {
             let (bytes, block_rows) = (data.len(), if count > MAX_SINGLY_ROWS { BLOCK_ROWS } else { 1 });
             let run = match self.run(data, count, block_rows) {
                 Err(error) if error.class == Class::TooLarge && count > 1 => {
-                    self.screening().run_bytes = bytes / 2;
+                    self.client.screening.lock().run_bytes = bytes / 2;
                     continue;
                 }
                 run => run?,
@@ -151,7 +145,7 @@ impl<'a> Search<'a> {
 
     /// An error that needs no row to appear is the table's or ours, whatever its code.
     fn prove_innocent_without_rows(&self) -> Result<(), Error> {
-        if self.screening().proven == Some(self.fingerprint) {
+        if self.client.screening.lock().proven == Some(self.fingerprint) {
             return Ok(());
         }
         if let Some(words) = self.run(Vec::new(), 0, 1)?.refusal {
@@ -160,13 +154,14 @@ impl<'a> Search<'a> {
                 "Correct clickhouse.columns, or the table.",
             ));
         }
-        self.screening().proven = Some(self.fingerprint);
+        self.client.screening.lock().proven = Some(self.fingerprint);
         Ok(())
     }
 
     /// As many of `rows` as fit in one run, and at least one.
     fn encode(&self, rows: &[Row<'_>]) -> (Vec<u8>, usize) {
-        let (mut data, mut encoder, limit) = (Vec::new(), Encoder::default(), self.screening().run_bytes);
+        let (mut data, mut encoder, limit) =
+            (Vec::new(), Encoder::default(), self.client.screening.lock().run_bytes);
         for (index, row) in rows.iter().enumerate() {
             let start = data.len();
             self.inputs.iter().for_each(|&input| encoder.put(&mut data, input, row));

@@ -9,7 +9,7 @@ pub mod block;
 mod client;
 mod describe;
 mod dry_run;
-mod link;
+mod http;
 mod look;
 pub mod mapping;
 mod server;

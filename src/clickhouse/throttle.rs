@@ -1,8 +1,8 @@
 //! `max_bytes_per_second`.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// Idle time that may be made up for, so that the pause between two batches does not lower the rate.
@@ -28,7 +28,7 @@ impl Throttle {
     /// Books the link for `bytes`, and says when they may go. `None` if there is no limit.
     pub fn book(&self, bytes: usize) -> Option<Instant> {
         let takes = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second? as f64);
-        let mut free_at = self.free_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut free_at = self.free_at.lock();
         let now = Instant::now();
         let start = (*free_at).max(now.checked_sub(CREDIT).unwrap_or(now));
         *free_at = start + takes;

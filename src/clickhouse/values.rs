@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use spool_wal::put_string;
+
 use super::mapping::Input;
 use super::server::Row;
 
@@ -64,20 +66,6 @@ impl Encoder {
 fn put_json_string(out: &mut Vec<u8>, text: &[u8]) {
     // Writing a string to memory cannot fail.
     let _ = serde_json::to_writer(out, &String::from_utf8_lossy(text));
-}
-
-pub fn put_string(out: &mut Vec<u8>, text: &[u8]) {
-    put_count(out, text.len());
-    out.extend_from_slice(text);
-}
-
-/// LEB128.
-pub fn put_count(out: &mut Vec<u8>, mut count: usize) {
-    while count >= 0x80 {
-        out.push(count as u8 | 0x80);
-        count >>= 7;
-    }
-    out.push(count as u8);
 }
 
 /// The columns of `input()` or of an external table that holds `inputs`.

@@ -4,9 +4,9 @@ use spool_wal::{Durability, Offset};
 
 use super::batch::Batch;
 use super::deliver::Attempt;
+use super::fetch::Edge;
 use super::keys::Keys;
 use super::ledger::{Sent, Stretch};
-use super::load::Side;
 use super::plan::{Origin, Plan, Purpose, Tries};
 use super::{Context, Trouble, Work};
 use crate::event::{Loss, LossCause};
@@ -56,7 +56,7 @@ impl Work {
                 continue;
             }
             let before = batch.parts.iter().find(|part| part.keys().end == gap.keys.start);
-            let left = before.map(|part| Side {
+            let left = before.map(|part| Edge {
                 identity: part.frame.last(),
                 source: &part.source,
                 is_inside: false,

@@ -79,19 +79,24 @@ impl Part {
             .try_for_each(|(key, record)| visit(key, Row { stream: &self.source.stream, record })))
     }
 
-    /// The first and the last of its records within `range`, with their keys.
+    /// The first and the last of a log's records within `range`, with their keys.
     pub fn ends(&self, range: &Range<u64>) -> io::Result<(Range<u64>, Identity, Identity)> {
         let own = self.keys();
         let keys = own.start.max(range.start)..own.end.min(range.end);
-        if keys == own {
-            return Ok((keys, self.frame.first(), self.frame.last()));
+        let last = if keys.end == own.end { self.frame.last() } else { self.first_from(keys.end - 1)? };
+        Ok((keys, self.first_from(range.start)?, last))
+    }
+
+    /// Its first record at or after `key`.
+    pub fn first_from(&self, key: u64) -> io::Result<Identity> {
+        let mut first = (key <= self.keys().start).then(|| self.frame.first());
+        if first.is_none() {
+            let _ = self.visit(&Keys::of(key..u64::MAX), false, &mut |_, row| {
+                first = Some(row.record.identity);
+                ControlFlow::Break(())
+            })?;
         }
-        let mut ends = None;
-        let _ = self.visit(&Keys::of(keys.clone()), false, &mut |_, row| {
-            ends.get_or_insert((row.record.identity, row.record.identity)).1 = row.record.identity;
-            ControlFlow::Continue(())
-        })?;
-        ends.map(|(first, last)| (keys, first, last)).ok_or_else(malformed)
+        first.ok_or_else(malformed)
     }
 }
 

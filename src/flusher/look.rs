@@ -57,6 +57,12 @@ pub struct Fate {
     pub possibly_doubled_rows: u64,
 }
 
+impl Fate {
+    fn unknown(keys: &Keys) -> Self {
+        Self { possibly_doubled_rows: keys.count(), ..Self::default() }
+    }
+}
+
 /// A row in the table says nothing of its views' targets, and a double is better than a loss.
 pub fn can_tell_fate(statement: &Statement, sent: Sent) -> bool {
     let can_find = sent == Sent::WithIdentity && statement.by_identity || statement.payload_column.is_some();
@@ -71,11 +77,25 @@ pub fn fate(
     sent: Sent,
     after: Option<Token>,
 ) -> Result<Fate, Trouble> {
-    if keys.is_empty() || !can_tell_fate(statement, sent) {
-        return Ok(Fate { possibly_doubled_rows: keys.count(), ..Fate::default() });
+    if !can_tell_fate(statement, sent) {
+        Ok(Fate::unknown(keys))
+    } else if sent == Sent::WithIdentity && statement.by_identity {
+        Ok(Fate { found: present(server, statement, batch, keys, after)?, ..Fate::default() })
+    } else {
+        by_payload(server, statement, batch, keys, after)
     }
-    if sent == Sent::WithIdentity && statement.by_identity {
-        return Ok(Fate { found: present(server, statement, batch, keys, after)?, ..Fate::default() });
+}
+
+/// What the table's payloads say of `keys`, whatever its views hold. This is a full scan.
+pub fn by_payload(
+    server: &dyn Server,
+    statement: &Statement,
+    batch: &Batch,
+    keys: &Keys,
+    after: Option<Token>,
+) -> Result<Fate, Trouble> {
+    if keys.is_empty() || statement.payload_column.is_none() {
+        return Ok(Fate::unknown(keys));
     }
     let mut expected = HashMap::<u64, u32>::new();
     for hash in batch.collect(keys, true, |_, row| payload_hash(row.record.payload))? {

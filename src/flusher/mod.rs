@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `plan`, `ledger`, `store`, `dead` | What is on disk |
 //! | `schedule` | Which rows become the next plan |
-//! | `deliver`, `advance` | Taking a plan through its steps, with `load`, `look` and `batch` |
+//! | `deliver`, `advance` | Taking a plan through its steps, with `load`, `fetch`, `look` and `batch` |
 //! | `settle` | Believing ClickHouse, or looking again with a `survey` |
 //! | `room` | Deleting segments |
 //! | `link`, `pace` | Which server, and how much at once |
@@ -17,6 +17,7 @@ mod batch;
 mod causes;
 mod dead;
 mod deliver;
+mod fetch;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod keys;

@@ -126,9 +126,7 @@ impl Work {
             let batch =
                 context.loader.load(&extent, Some(Limit { rows: u64::MAX, ..context.settings.batch }))?;
             if let Some(gap) = batch.gaps.first() {
-                let stretch = self.open_hole(context, gap, None, 0, None);
-                self.store.ledger.pass(stretch);
-                self.store.ledger.pass_dropped();
+                self.pass_gap(context, gap, None);
                 continue;
             }
             for part in &batch.parts {

@@ -8,13 +8,12 @@ use spool_wal::{Durability, Identity, Offset, Sequence};
 use super::batch::{Batch, Gap};
 use super::dead::Burial;
 use super::deliver::Attempt;
+use super::fetch::{Edge, locate};
 use super::keys::Keys;
 use super::ledger::{Hole, Sent, Stretch};
-use super::load::{Side, locate};
 use super::look::{self, Fate};
 use super::plan::{Extent, Origin, Plan, Purpose, Rules, Tries};
 use super::{Context, IDLE_WAIT, Trouble, Work};
-use crate::clickhouse::Statement;
 use crate::event::{Event, Loss, LossCause};
 use crate::source::Source;
 
@@ -88,9 +87,7 @@ impl Work {
             // Segments before the first are more likely delivered than lost: the checkpoint may be old.
             let is_before_log = self.store.log.start().is_some_and(|start| gap.keys.start < start.0);
             let tried = is_before_log.then_some(Sent::WithoutIdentity);
-            let stretch = self.open_hole(context, gap, None, 0, tried);
-            self.store.ledger.pass(stretch);
-            self.store.ledger.pass_dropped();
+            self.pass_gap(context, gap, tried);
             return Ok(self.store.save(Durability::Synced)?);
         }
 
@@ -101,8 +98,7 @@ impl Work {
         if is_forgotten && (!statement.by_identity || statement.feeds_views) {
             let rows = batch.wanted().without(&self.store.left_out(&batch, &batch.wanted())?.surely);
             // Views' targets get the benefit of the doubt here, or all that the log keeps would be doubled.
-            let statement = Statement { feeds_views: false, ..statement.clone() };
-            fate = look::fate(context.link.server(), &statement, &batch, &rows, Sent::WithoutIdentity, None)?;
+            fate = look::by_payload(context.link.server(), statement, &batch, &rows, None)?;
             if fate.found.is_empty() && !rows.is_empty() {
                 // Each of these looks is a full scan, so the first that fails is the last.
                 self.store.ledger.forgotten_until = Offset(0);
@@ -121,11 +117,18 @@ impl Work {
         let unsettled = ledger.trail.iter().filter(|stretch| stretch.offsets.end > ledger.settled.offset);
         let highest = unsettled.map(|stretch| stretch.last.sequence).max();
         for part in &batch.parts {
-            if Some(part.ends(&batch.range)?.1.sequence) <= highest {
+            if Some(part.first_from(batch.range.start)?.sequence) <= highest {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// Moves the delivered mark over a gap that begins there, and leaves a hole in its place.
+    pub(super) fn pass_gap(&mut self, context: &Context, gap: &Gap, tried: Option<Sent>) {
+        let stretch = self.open_hole(context, gap, None, 0, tried);
+        self.store.ledger.pass(stretch);
+        self.store.ledger.pass_dropped();
     }
 
     /// Notes that a gap's rows must come from the stream, and returns what the trail is to say of them.
@@ -134,7 +137,7 @@ impl Work {
         &mut self,
         context: &Context,
         gap: &Gap,
-        left: Option<Side<'_>>,
+        left: Option<Edge<'_>>,
         accounted: u64,
         tried: Option<Sent>,
     ) -> Stretch {
@@ -147,15 +150,15 @@ impl Work {
             .find(|next| (gap.keys.start + 1..=gap.keys.end).contains(&next.offsets.start.0));
         let (end, right) = match (dropped, &gap.next) {
             (Some(next), _) => {
-                (next.offsets.start, Side { identity: next.first, source: &next.source, is_inside: false })
+                (next.offsets.start, Edge { identity: next.first, source: &next.source, is_inside: false })
             }
             (None, Some((identity, source))) if gap.keys.end <= tail.end.0 => {
-                (Offset(gap.keys.end), Side { identity: *identity, source, is_inside: false })
+                (Offset(gap.keys.end), Edge { identity: *identity, source, is_inside: false })
             }
-            _ => (tail.end, Side { identity: tail.last, source: &tail_source, is_inside: true }),
+            _ => (tail.end, Edge { identity: tail.last, source: &tail_source, is_inside: true }),
         };
         let offsets = Offset(gap.keys.start)..end;
-        let delivered = ledger.trail.last().map(|last| Side {
+        let delivered = ledger.trail.last().map(|last| Edge {
             identity: last.last,
             source: &last.source,
             is_inside: false,
@@ -164,7 +167,7 @@ impl Work {
         let (origin, keys) = locate(&(offsets.start.0..offsets.end.0), left, right);
 
         let rules = ledger.plan.as_ref().map_or(&context.rules, |plan| &plan.extent.rules).clone();
-        let at = |sequence, side: Option<Side<'_>>| Identity {
+        let at = |sequence, side: Option<Edge<'_>>| Identity {
             sequence: Sequence(sequence),
             timestamp_ns: side.map_or(0, |side| side.identity.timestamp_ns),
         };

@@ -181,37 +181,45 @@ impl Work {
             }
         }
         if news == News::Restarted {
-            let can_look = self.can_recheck(context)?;
-            let (ledger, attempt) = (&mut self.store.ledger, self.attempt.as_ref());
-            let settled = ledger.settled.offset;
-            let is_beyond_looking = |stretch: &&Stretch| {
-                stretch.sent == Sent::WithoutIdentity || !can_look && stretch.sent != Sent::Never
-            };
-            let mut ranges: Vec<_> = ledger
-                .trail
-                .iter()
-                .filter(is_beyond_looking)
-                .map(|stretch| stretch.offsets.start.max(settled)..stretch.offsets.end)
-                .collect();
-            // It may have kept the token of a batch in doubt and lost the rows.
-            let is_tried = |plan: &&Plan| attempt.is_none_or(|attempt| attempt.tried_at_all(plan).is_some());
-            let doubted = ledger.plan.as_ref().filter(|plan| !plan.statement.can_look()).filter(is_tried);
-            let is_retry = |plan: &Plan| plan.purpose == Purpose::Retry;
-            if doubted.is_some_and(is_retry) || !can_look && ledger.dead.settled < ledger.dead.delivered {
-                // A dead letter does not say where in the log it lay.
-                ranges = Vec::from_iter(ledger.trail.iter().map(|stretch| stretch.offsets.clone()));
-            }
-            let backlog = doubted.filter(|plan| plan.purpose == Purpose::Backlog);
-            ranges.extend(backlog.map(|plan| Offset(plan.extent.keys.start)..Offset(plan.cut)));
-            let rows: u64 = ranges.iter().map(|range| range.end - range.start).sum();
-            ranges.into_iter().for_each(|range| ledger.unconfirm(range));
-            if rows > 0 {
-                context.remark(&format!("ClickHouse has restarted, and {rows} recent rows are unconfirmed: `spool verify` will tell"));
-            }
+            self.unconfirm_beyond_looking(context)?;
         }
         if news == News::Restarted || before.is_none() {
             self.store.ledger.server_start = start;
             self.store.save(Durability::Cached)?;
+        }
+        Ok(())
+    }
+
+    /// After a restart of the server, counts the unsettled rows that no look can find as unconfirmed.
+    fn unconfirm_beyond_looking(&mut self, context: &Context) -> Result<(), Trouble> {
+        let can_look = self.can_recheck(context)?;
+        let (ledger, attempt) = (&mut self.store.ledger, self.attempt.as_ref());
+        let settled = ledger.settled.offset;
+        let is_beyond_looking = |stretch: &&Stretch| {
+            stretch.sent == Sent::WithoutIdentity || !can_look && stretch.sent != Sent::Never
+        };
+        let mut ranges: Vec<_> = ledger
+            .trail
+            .iter()
+            .filter(is_beyond_looking)
+            .map(|stretch| stretch.offsets.start.max(settled)..stretch.offsets.end)
+            .collect();
+        // It may have kept the token of a batch in doubt and lost the rows.
+        let is_tried = |plan: &&Plan| attempt.is_none_or(|attempt| attempt.tried_at_all(plan).is_some());
+        let doubted = ledger.plan.as_ref().filter(|plan| !plan.statement.can_look()).filter(is_tried);
+        let is_retry = |plan: &Plan| plan.purpose == Purpose::Retry;
+        if doubted.is_some_and(is_retry) || !can_look && ledger.dead.settled < ledger.dead.delivered {
+            // A dead letter does not say where in the log it lay.
+            ranges = Vec::from_iter(ledger.trail.iter().map(|stretch| stretch.offsets.clone()));
+        }
+        let backlog = doubted.filter(|plan| plan.purpose == Purpose::Backlog);
+        ranges.extend(backlog.map(|plan| Offset(plan.extent.keys.start)..Offset(plan.cut)));
+        let rows: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+        ranges.into_iter().for_each(|range| ledger.unconfirm(range));
+        if rows > 0 {
+            context.remark(&format!(
+                "ClickHouse has restarted, and {rows} recent rows are unconfirmed: `spool verify` will tell"
+            ));
         }
         Ok(())
     }

@@ -7,8 +7,9 @@ use spool_wal::{Identity, Offset};
 
 use super::Trouble;
 use super::batch::Batch;
+use super::fetch::{Edge, locate};
 use super::ledger::{Ledger, Mark, Sent, Stretch};
-use super::load::{Limit, Loader, Side, locate};
+use super::load::{Limit, Loader};
 use super::plan::{Extent, Origin, Rules};
 
 #[derive(Default)]
@@ -121,7 +122,7 @@ impl Survey {
         match &mut leg.bounds {
             Bounds::Log { stretch, after } => {
                 if let Some(gap) = batch.gaps.first() {
-                    let side = |identity, is_inside| Side { identity, source: &stretch.source, is_inside };
+                    let side = |identity, is_inside| Edge { identity, source: &stretch.source, is_inside };
                     let left = after.map_or(side(stretch.first, true), |after| side(after, false));
                     let next = gap.next.as_ref().filter(|_| gap.keys.end < stretch.offsets.end.0);
                     let right = next.map_or(side(stretch.last, true), |(next, _)| side(*next, false));

@@ -6,11 +6,12 @@ mod files;
 mod mailbox;
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use spool_wal::FileSystem;
 use tokio::runtime::Handle;
 
@@ -53,7 +54,7 @@ impl Pipeline {
         let (for_missed, for_intake, for_flusher) = (shared.clone(), shared.clone(), shared.clone());
         let intake = shared
             .assembly
-            .intake(take_over, Box::new(move |missed| for_missed.seen().missed.clone_from(missed)));
+            .intake(take_over, Box::new(move |missed| for_missed.seen.lock().missed.clone_from(missed)));
         let is_enabled = shared.assembly.pipeline.clickhouse.enabled;
         let flusher = shared.assembly.flusher(if is_enabled { Reach::Both(runtime) } else { Reach::Nothing });
         let threads = [
@@ -66,7 +67,7 @@ impl Pipeline {
     pub fn facts(&self) -> Box<dyn Fn() -> Facts + Send + Sync> {
         let (shared, last) = (self.shared.clone(), Mutex::new(Facts::default()));
         Box::new(move || {
-            let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut last = last.lock();
             // While the disk fails, the pipeline's condition says so and the counts stand still.
             if let Ok(facts) = shared.facts() {
                 *last = facts;
@@ -78,7 +79,7 @@ impl Pipeline {
     /// Whether both threads are alive, whatever the servers do.
     pub fn is_working(&self) -> bool {
         !self.threads.iter().any(JoinHandle::is_finished)
-            && self.shared.seen().steps.iter().all(|step| step.elapsed() < LONGEST_STEP)
+            && self.shared.seen.lock().steps.iter().all(|step| step.elapsed() < LONGEST_STEP)
     }
 
     pub fn ask_to_stop(&self) {
@@ -93,14 +94,10 @@ impl Pipeline {
 }
 
 impl Shared {
-    fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn run_intake(&self, mut intake: Intake) {
         while !self.is_stopping.load(Ordering::Relaxed) {
             let wait = intake.step();
-            self.seen().steps[0] = Instant::now();
+            self.seen.lock().steps[0] = Instant::now();
             if !wait.is_zero() {
                 thread::park_timeout(wait);
             }
@@ -123,12 +120,12 @@ impl Shared {
 
     fn show(&self, flusher: &Flusher) {
         let ledger = flusher.ledger().map(|ledger| (Arc::new(ledger.clone()), flusher.is_in_doubt()));
-        let mut seen = self.seen();
+        let mut seen = self.seen.lock();
         (seen.ledger, seen.steps[1]) = (ledger, Instant::now());
     }
 
     fn facts(&self) -> anyhow::Result<Facts> {
-        let (seen, dir) = (self.seen().clone(), &self.assembly.pipeline.dir);
+        let (seen, dir) = (self.seen.lock().clone(), &self.assembly.pipeline.dir);
         let Some((ledger, is_in_doubt)) = seen.ledger else { return read_facts(dir) };
         let snapshot =
             Snapshot::of(Arc::new(FileSystem), dir, (*ledger).clone(), self.assembly.handoff.log.tail());

@@ -3,10 +3,11 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tracing::warn;
 
 use super::changes::Allowance;
@@ -14,7 +15,7 @@ use super::metrics::Metrics;
 use super::model::{Overall, PipelineStatus, Status};
 use super::monitor::{Monitor, Unsaved};
 use super::store::Store;
-use super::{http, lock, socket};
+use super::{http, socket};
 use crate::facts::Facts;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -57,13 +58,13 @@ impl Board {
     pub fn monitor(&self, name: &str, share_bytes: u64) -> Arc<Monitor> {
         let instruments = self.metrics.instruments(name);
         let monitor = Arc::new(Monitor::new(name, self.spool_dir.join(name), share_bytes, instruments));
-        lock(&self.monitors).push(monitor.clone());
+        self.monitors.lock().push(monitor.clone());
         monitor
     }
 
     /// Folders with a backlog that the config no longer names.
     pub fn orphans(&self, orphans: Vec<(String, Facts)>) {
-        *lock(&self.orphans) = orphans;
+        *self.orphans.lock() = orphans;
     }
 
     /// `is_healthy` must not wait for anything.
@@ -88,7 +89,7 @@ impl Board {
         });
 
         let (board, (finish, finishing), (done, finished)) = (self.clone(), mpsc::channel(), mpsc::channel());
-        *lock(&self.historian) = Some((finish, finished));
+        *self.historian.lock() = Some((finish, finished));
         spawn("history", move || {
             board.keep_history(&finishing);
             drop(done);
@@ -97,7 +98,7 @@ impl Board {
 
     /// Saves the history, unless that takes more than a second.
     pub fn close(&self) {
-        let Some((finish, finished)) = lock(&self.historian).take() else { return };
+        let Some((finish, finished)) = self.historian.lock().take() else { return };
         drop(finish);
         let _ = finished.recv_timeout(CLOSE_WITHIN);
         socket::remove(&self.spool_dir);
@@ -121,7 +122,7 @@ impl Board {
     }
 
     fn monitors(&self) -> Vec<Arc<Monitor>> {
-        lock(&self.monitors).clone()
+        self.monitors.lock().clone()
     }
 
     fn status(&self) -> Status {
@@ -129,7 +130,7 @@ impl Board {
         (status.running, status.uptime_seconds) = (true, Some(self.started.elapsed().as_secs()));
         let free_bytes = status.filesystem_free_bytes;
         status.pipelines.extend(self.monitors().iter().map(|monitor| monitor.status(free_bytes)));
-        for (name, facts) in lock(&self.orphans).iter() {
+        for (name, facts) in self.orphans.lock().iter() {
             status.pipelines.push(PipelineStatus::from_files(name, Overall::Orphaned, facts.clone()));
         }
         status.judge();

@@ -25,16 +25,11 @@ mod words;
 pub use board::Board;
 pub use causes::dead_causes;
 pub use logging::init_logging;
-pub use model::{DamagedBytes, DeepRead, Overall, PipelineStatus, Status};
+pub use model::{DamagedBytes, DeepRead, Overall, PipelineStatus, Status, free_bytes};
 pub use report::report;
 pub use socket::ask_daemon;
 pub use store::{STORE_COMMAND, StoreArgs, read_history, run_store};
 pub use terminal::{ignore_closed_pipe, print, print_json, printable, printable_json};
-
-/// A panic elsewhere must not blind the operator.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// Only ever shown: no decision rests on the wall clock.
 fn now_ms() -> i64 {

@@ -1,9 +1,10 @@
 //! One pipeline's events, turned into its status, its history and its lines in the log.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use spool_wal::{Frame, Group, Tail};
 use tracing::{error, info, warn};
 
@@ -14,7 +15,7 @@ use super::metrics::Instruments;
 use super::model::{DeadCause, Overall, PipelineStatus, SideStatus};
 use super::subjects::Subjects;
 use super::trend::{Sample, Trend};
-use super::{lock, now_ms, words};
+use super::{now_ms, words};
 use crate::event::{Condition, Event, Finding, Observer, Side, State, StreamView};
 use crate::facts::Facts;
 use crate::flusher::cause_kind;
@@ -107,22 +108,22 @@ impl Monitor {
 
     /// `facts` may read the disk. It is never called on the data path.
     pub fn attach(&self, facts: Box<dyn Fn() -> Facts + Send + Sync>) {
-        *lock(&self.facts) = Some(facts.into());
+        *self.facts.lock() = Some(facts.into());
     }
 
     fn facts(&self) -> Option<Facts> {
-        let source = lock(&self.facts).clone();
+        let source = self.facts.lock().clone();
         source.map(|read| read())
     }
 
     pub(super) fn status(&self, filesystem_free_bytes: Option<u64>) -> PipelineStatus {
         let (facts, now) = (self.facts().unwrap_or_default(), Instant::now());
-        let mut causes = lock(&self.dead_causes);
-        let version = [facts.dead_rows, lock(&self.heard).burials];
+        let mut causes = self.dead_causes.lock();
+        let version = [facts.dead_rows, self.heard.lock().burials];
         if causes.0 != version {
             *causes = (version, if facts.dead_rows > 0 { dead_causes(&self.dir) } else { Vec::new() });
         }
-        let mut heard = lock(&self.heard);
+        let mut heard = self.heard.lock();
         let [intake, flusher] = heard.sides.each_ref().map(|watch| SideStatus {
             condition: Condition {
                 reason: watch.condition.reason.as_deref().map(words::without_values),
@@ -157,7 +158,7 @@ impl Monitor {
         }
         let uptime = self.started.elapsed();
         let unchanged = {
-            let mut heard = lock(&self.heard);
+            let mut heard = self.heard.lock();
             if !heard.trend.is_due(uptime) {
                 return;
             }
@@ -165,27 +166,27 @@ impl Monitor {
             heard.trend.samples.back().copied().filter(|last| !stirred && last.backlog_rows == 0)
         };
         if let Some(sample) = unchanged.or_else(|| Some(Sample::of(&self.facts()?))) {
-            lock(&self.heard).trend.push(sample, uptime);
+            self.heard.lock().trend.push(sample, uptime);
         }
     }
 
     pub(super) fn unsaved(&self) -> Unsaved {
-        lock(&self.heard).unsaved
+        self.heard.lock().unsaved
     }
 
     pub(super) fn history_to_save(&self) -> History {
-        let mut heard = lock(&self.heard);
+        let mut heard = self.heard.lock();
         heard.unsaved = Unsaved::Nothing;
         heard.history(Instant::now())
     }
 
     pub(super) fn follow(&self, earlier: History) {
-        lock(&self.heard).history.follow(earlier);
+        self.heard.lock().history.follow(earlier);
     }
 
     fn log_change(&self, side: Side) {
         let (state, line) = {
-            let watch = &mut lock(&self.heard).sides[side as usize];
+            let watch = &mut self.heard.lock().sides[side as usize];
             (watch.condition.state, watch.line(Instant::now()))
         };
         let (Some(line), pipeline) = (line, self.name.as_str()) else { return };
@@ -198,7 +199,7 @@ impl Monitor {
     }
 
     fn hear_findings(&self, side: Side, findings: &[Finding]) {
-        let mut heard = lock(&self.heard);
+        let mut heard = self.heard.lock();
         if heard.findings[side as usize] == findings {
             return;
         }
@@ -218,7 +219,7 @@ impl Monitor {
 
     fn hear_sync(&self, group: &Group) {
         let now = Instant::now();
-        let mut heard = lock(&self.heard);
+        let mut heard = self.heard.lock();
         heard.subjects.note(group, now);
         // JetStream is asked only every few seconds, and until then these would show twice.
         if let Some(view) = &mut heard.stream {
@@ -233,7 +234,7 @@ impl Monitor {
         heard.weighed = Some(now);
         drop(heard);
         if let Ok(frame) = Frame::pack(group, &[], &Tail::default()) {
-            let (disk, payload) = &mut lock(&self.heard).disk_and_payload_bytes;
+            let (disk, payload) = &mut self.heard.lock().disk_and_payload_bytes;
             *disk = *disk * 0.9 + (frame.stored_bytes() + FRAME_EXTRA_BYTES) as f64;
             *payload = *payload * 0.9 + frame.payload_bytes().end as f64;
         }
@@ -246,7 +247,7 @@ impl Observer for Monitor {
         self.instruments.count(&event);
         match event {
             Event::Condition(side, condition) => {
-                if lock(&self.heard).set_condition(side, condition) {
+                if self.heard.lock().set_condition(side, condition) {
                     self.log_change(side);
                 }
             }
@@ -254,19 +255,19 @@ impl Observer for Monitor {
             Event::Stream(mut view) => {
                 // JSON has no word for NaN.
                 view.expiry_ratio = if view.expiry_ratio.is_finite() { view.expiry_ratio } else { 0.0 };
-                lock(&self.heard).stream = Some(view);
+                self.heard.lock().stream = Some(view);
             }
             Event::Synced { group, .. } if group.is_empty() => {}
             Event::Synced { group, .. } => self.hear_sync(group),
             Event::Inserted { rows, wire_bytes, took } => {
-                let (mut heard, at_ms) = (lock(&self.heard), now_ms());
+                let (mut heard, at_ms) = (self.heard.lock(), now_ms());
                 heard.history.hour(at_ms).inserted_rows += rows;
                 heard.history.batch(Batch { at_ms, rows, wire_bytes, took_ms: took.as_millis() as u64 });
                 heard.stir(Unsaved::Routine);
             }
             Event::Failed(_) => {}
             Event::Buried { rows, cause } => {
-                let (mut heard, cause) = (lock(&self.heard), words::clip(&cause_kind(cause)));
+                let (mut heard, cause) = (self.heard.lock(), words::clip(&cause_kind(cause)));
                 heard.burials += 1;
                 heard.history.hour(now_ms()).dead_rows += rows;
                 heard.record(Kind::DeadLetters, None, &cause);
@@ -277,7 +278,7 @@ impl Observer for Monitor {
                 }
             }
             Event::Loss(loss) => {
-                let (mut heard, text) = (lock(&self.heard), words::loss(loss));
+                let (mut heard, text) = (self.heard.lock(), words::loss(loss));
                 heard.record(Kind::Loss, None, &text);
                 let is_allowed = heard.loss_lines.take(Instant::now());
                 drop(heard);
@@ -286,7 +287,7 @@ impl Observer for Monitor {
                 }
             }
             Event::Remark(text) | Event::Damage(text) => {
-                let (mut heard, text) = (lock(&self.heard), words::clip(text));
+                let (mut heard, text) = (self.heard.lock(), words::clip(text));
                 heard.record(Kind::Remark, None, &text);
                 let is_allowed = heard.other_lines.take(Instant::now());
                 drop(heard);

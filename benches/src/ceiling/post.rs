@@ -5,6 +5,7 @@ use std::sync::mpsc;
 
 use bytes::Bytes;
 use spool_rig::{ClickHouse, block_on};
+use spool_wal::{put_string, put_varint};
 
 use super::consume::Sink;
 use crate::site::TABLE;
@@ -35,8 +36,7 @@ impl Packer {
 
 impl Sink for Packer {
     fn payload(&mut self, payload: &[u8]) {
-        put_count(&mut self.column, payload.len());
-        self.column.extend_from_slice(payload);
+        put_string(&mut self.column, payload);
         self.rows += 1;
     }
 
@@ -46,14 +46,6 @@ impl Sink for Packer {
         self.pieces.send(piece).expect("the poster outlives us");
         self.column.clear();
     }
-}
-
-fn put_count(out: &mut Vec<u8>, mut count: usize) {
-    while count >= 0x80 {
-        out.push(count as u8 | 0x80);
-        count >>= 7;
-    }
-    out.push(count as u8);
 }
 
 /// Waits for one piece, and makes a body of as many as are there and fit. `None` at the end.
@@ -67,7 +59,7 @@ pub fn next_body(pieces: &mpsc::Receiver<Piece>) -> Option<Bytes> {
         }
     }
     let mut header = vec![1];
-    put_count(&mut header, rows);
+    put_varint(&mut header, rows as u64);
     header.extend(b"\x03raw\x06String");
     frames.insert(0, zstd::bulk::compress(&header, 1).expect("compress"));
     Some(frames.concat().into())

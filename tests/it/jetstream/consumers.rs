@@ -4,7 +4,7 @@ use futures_util::StreamExt;
 use spool_rig::telemetry::{CONSUMER, STREAM};
 use spool_rig::{Daemon, NatsVersion, Plant, Value, async_nats, block_on, json, wait_for, wait_until};
 
-use super::{behind_its_back, consumer, quick_plant, wait_until_pulling};
+use super::{behind_its_back, consumer, quick_plant, stopped_behind_a_filter, wait_until_pulling};
 use crate::{on_each_nats_version, spool};
 
 on_each_nats_version!(
@@ -199,13 +199,7 @@ fn the_consumer_of_another_spool_is_named_and_left_alone_until_it_is_taken_over(
 
 #[test]
 fn a_changed_filter_applies_from_the_present_position() {
-    let mut plant = quick_plant(NatsVersion::Default);
-    plant.daemon.set("nats.subjects", json!(["opex.v1.telemetry.cnc-4"])).start();
-    plant.publish(100);
-    plant.wait_for_exactly(25);
-
-    plant.daemon.stop();
-    plant.publish(100);
+    let mut plant = stopped_behind_a_filter();
     plant.daemon.unset("nats.subjects").start();
 
     plant.wait_for_exactly(125);

@@ -8,7 +8,7 @@ use spool_rig::{
     ClickHouse, Message, Nats, NatsVersion, Plant, Telemetry, Value, copy_directory, json, wait_for,
 };
 
-use super::{behind_its_back, quick_plant, wait_until_pulling};
+use super::{behind_its_back, quick_plant, stopped_behind_a_filter, wait_until_pulling};
 use crate::{on_each_nats_version, spool};
 
 on_each_nats_version!(
@@ -159,13 +159,7 @@ fn messages_that_are_removed_untaken_are_counted_exactly() {
 
 #[test]
 fn behind_a_filter_removed_messages_are_an_upper_bound() {
-    let mut plant = quick_plant(NatsVersion::Default);
-    plant.daemon.set("nats.subjects", json!(["opex.v1.telemetry.cnc-4"])).start();
-    plant.publish(100);
-    plant.wait_for_exactly(25);
-
-    plant.daemon.stop();
-    plant.publish(100);
+    let mut plant = stopped_behind_a_filter();
     plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
     plant.publish(100);
     plant.daemon.start();

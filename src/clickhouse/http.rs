@@ -3,12 +3,13 @@
 use std::convert::Infallible;
 use std::io::Read;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use reqwest::header::{self, HeaderMap, HeaderValue};
 use reqwest::{Body, Certificate, Identity, Proxy, redirect, retry};
 use secrecy::ExposeSecret;
@@ -56,8 +57,8 @@ pub enum Failure {
 }
 
 #[derive(Clone)]
-pub struct Link {
-    http: reqwest::Client,
+pub struct Http {
+    client: reqwest::Client,
     login: HeaderMap,
     pems: Arc<Pems>,
 }
@@ -68,10 +69,10 @@ struct Pems {
     identity: Option<Vec<u8>>,
 }
 
-impl Link {
+impl Http {
     /// Reads the password and the TLS files. Loading the system's CA store is slow, so the `earlier`
-    /// link's client is kept if those files are as they were.
-    pub fn open(config: &config::ClickHouse, url: &Url, earlier: Option<&Link>) -> Result<Self, Error> {
+    /// one's client is kept if those files are as they were.
+    pub fn open(config: &config::ClickHouse, url: &Url, earlier: Option<&Http>) -> Result<Self, Error> {
         let mut pems = Pems::default();
         if let Some(tls) = &config.tls {
             pems.authorities = tls.ca_file.as_deref().map(|file| read_pem("ca_file", file)).transpose()?;
@@ -80,11 +81,11 @@ impl Link {
                 pems.identity = Some(both.join(&b'\n'));
             }
         }
-        let http = match earlier {
-            Some(earlier) if *earlier.pems == pems => earlier.http.clone(),
+        let client = match earlier {
+            Some(earlier) if *earlier.pems == pems => earlier.client.clone(),
             _ => http_client(config, url, &pems)?,
         };
-        Ok(Self { http, login: login(config)?, pems: Arc::new(pems) })
+        Ok(Self { client, login: login(config)?, pems: Arc::new(pems) })
     }
 
     /// Gives up when nothing has moved for a while, or the whole has taken far too long.
@@ -95,7 +96,7 @@ impl Link {
         }
         let watchdog = Arc::new(Watchdog::new(patience));
         let length: usize = body.iter().map(Bytes::len).sum();
-        let sending = (self.http.post(url).headers(self.login).headers(headers))
+        let sending = (self.client.post(url).headers(self.login).headers(headers))
             .header(header::CONTENT_LENGTH, length)
             .body(paced(body, throttle, watchdog.clone()))
             .send();
@@ -122,14 +123,14 @@ impl Watchdog {
 
     fn feed(&self, moved_at: Instant, bytes_sent: usize) {
         let buffered = Duration::from_secs_f64(bytes_sent as f64 / SLOWEST_BYTES_PER_SECOND);
-        *self.deadline.lock().unwrap_or_else(PoisonError::into_inner) =
+        *self.deadline.lock() =
             self.last_deadline.min(moved_at + self.patience + buffered.min(self.patience));
     }
 
     async fn watch<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let starved = async {
             loop {
-                let deadline = *self.deadline.lock().unwrap_or_else(PoisonError::into_inner);
+                let deadline = *self.deadline.lock();
                 if deadline <= Instant::now() {
                     break;
                 }
