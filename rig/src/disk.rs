@@ -67,6 +67,14 @@ impl ScratchDisk {
         &self.mount_point
     }
 
+    /// Adds mount options, until the next power cut.
+    #[track_caller]
+    pub fn remount(&self, options: &str) {
+        self.open_own_filesystem();
+        run(Command::new("mount").args(["-o", &format!("remount,{options}")]).arg(&self.mount_point))
+            .expect("remount");
+    }
+
     /// Makes all that has been written durable, as the kernel does every half minute.
     #[track_caller]
     pub fn write_back(&self) {

@@ -56,6 +56,11 @@ impl Group {
         records(self.first, &self.envelopes, Some(&self.payloads))
     }
 
+    /// The same with empty payloads, which spares a walk through most of its memory.
+    pub fn envelopes(&self) -> impl Iterator<Item = Record<'_>> {
+        records(self.first, &self.envelopes, None)
+    }
+
     /// Empties it for the next group.
     pub fn clear(&mut self) {
         self.envelopes.clear();

@@ -18,7 +18,7 @@ const EVIDENCE_FILES: usize = 8;
 pub struct Limits {
     /// For all segments together.
     pub max_bytes: u64,
-    /// For each segment. A frame that is larger gets a segment of its own size.
+    /// The most for each segment, unless a single frame is larger.
     pub segment_bytes: u64,
     /// For copies of damaged bytes, beside `max_bytes`.
     pub evidence_bytes: u64,

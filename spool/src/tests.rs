@@ -327,3 +327,17 @@ fn files_match_the_golden_bytes() {
         assert_eq!(bytes[..written_length(&bytes)], std::fs::read(golden).unwrap());
     }
 }
+
+#[test]
+fn large_frames_leave_little_of_a_segment_unused() {
+    let limits = Limits { max_bytes: 64 << 20, segment_bytes: 1 << 20, ..LIMITS };
+    let log = Log::new(SimulatedDisk::new(1), dir(), limits);
+    let mut writer = Writer::open(log.clone(), &Tail::default()).unwrap();
+    let (mut group, mut payload) = (Group::default(), vec![0; 256 << 10]);
+    fastrand::Rng::with_seed(1).fill(&mut payload);
+    group.push(&Record { payload: &payload, ..Record::default() });
+    for _ in 0..12 {
+        writer.append(&group, &[], |_| Vec::new()).unwrap();
+    }
+    assert!(log.used_bytes() < 13 * payload.len() as u64, "{} bytes", log.used_bytes());
+}

@@ -165,9 +165,7 @@ impl Writer {
 
     fn allocate(&self, frame_bytes: u64) -> Result<Active> {
         let limits = self.log.limits();
-        let bytes = limits
-            .segment_bytes
-            .max((segment::HEADER_BYTES + frame_bytes).next_multiple_of(PAGE_BYTES as u64));
+        let bytes = fitted_bytes(limits.segment_bytes, frame_bytes);
         // The newest segment is never deleted. One that was made under a higher limit and leaves no
         // room for another must be given a successor all the same, or it would stay for ever.
         let newest_bytes = self.active.map_or(0, |active| active.segment.bytes);
@@ -201,4 +199,13 @@ impl Writer {
         let path = segment.path(&self.log.dir);
         self.log.disk.write(&path, start, &self.buffer, Durability::Synced).doing("write", &path)
     }
+}
+
+/// The size of a segment that opens with a frame of `frame_bytes`. Those that follow tend to be alike,
+/// and a remainder too small for one of them would be wasted.
+fn fitted_bytes(usual_bytes: u64, frame_bytes: u64) -> u64 {
+    let in_pages =
+        |frames_bytes: u64| (segment::HEADER_BYTES + frames_bytes).next_multiple_of(PAGE_BYTES as u64);
+    let whole_frames = usual_bytes / frame_bytes * frame_bytes;
+    in_pages(whole_frames + usual_bytes / 64).min(usual_bytes).max(in_pages(frame_bytes))
 }

@@ -11,8 +11,8 @@ use crate::clickhouse::{Block, BlockBuilder, Row, Statement};
 use crate::config::{DropRule, filter};
 use crate::source::Source;
 
-/// Smaller frames compress better together than they did alone.
-const SPLICE_ROWS: u64 = 200;
+/// Frames with less payload compress better together than they did alone.
+const SPLICE_BYTES: u64 = 32 << 10;
 
 #[derive(Default)]
 pub struct Batch {
@@ -58,6 +58,12 @@ impl Part {
             true => self.frame.first().sequence.0..self.frame.last().sequence.0.saturating_add(1),
             false => self.frame.offsets().start.0..self.frame.offsets().end.0,
         }
+    }
+
+    /// Of the whole frame, uncompressed.
+    pub fn payload_bytes(&self) -> u64 {
+        let totals = self.frame.payload_bytes();
+        totals.end - totals.start
     }
 
     fn visit(
@@ -169,7 +175,7 @@ impl Batch {
         let mut builder = BlockBuilder::new(&statement.fields);
         for part in &self.parts {
             let is_whole =
-                part.frame.count() >= SPLICE_ROWS && !part.is_by_sequence && keys.covers(part.keys());
+                part.payload_bytes() >= SPLICE_BYTES && !part.is_by_sequence && keys.covers(part.keys());
             let packed = part.frame.packed_payloads().filter(|_| is_whole);
             let is_spliced = packed.is_some();
             if let Some(packed) = packed {

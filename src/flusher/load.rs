@@ -136,7 +136,7 @@ impl Cursor {
                 part.unpacked = part.frame.unpack();
             }
             stored_bytes += rows * row_bytes;
-            raw_bytes += part.frame.payload_bytes().end - part.frame.payload_bytes().start;
+            raw_bytes += part.payload_bytes();
             batch.range.end += rows;
             batch.loaded.add_run(at..at + rows);
             batch.parts.push(part.clone());

@@ -187,7 +187,7 @@ impl Journal {
         };
         let synced = self.writer.append(group, &spool_wal::encode(&self.state.source), note)?;
         self.unsaved = Unsaved::Nothing;
-        group.records().for_each(|record| self.remember(record.identity));
+        group.envelopes().for_each(|record| self.remember(record.identity));
         Ok(synced)
     }
 }

@@ -3,6 +3,7 @@
 //! The log, not the consumer, knows our position. Each connection rewinds the consumer to it and then
 //! demands an unbroken run of deliveries. Whatever else happens, the answer is a new connection.
 
+mod burst;
 mod consumer;
 mod findings;
 #[cfg(any(test, fuzzing))]
@@ -221,14 +222,14 @@ impl Connection {
         }
         if is_due(&self.run) {
             let has_burst_ended =
-                !self.run.is_full() && self.run.burst_ends().is_some_and(|end| end <= clock.now());
+                !self.run.is_full() && self.run.burst.ends().is_some_and(|end| end <= clock.now());
             self.commit(journal, settings, parts)?;
             parts.observer.observe(Event::Condition(Side::Intake, &Condition::of(State::Flowing)));
             if has_burst_ended {
-                self.run.end_burst();
+                self.run.burst.end();
                 parts.handoff.end_burst(journal.end());
             }
-            self.run.resume(clock.now());
+            self.run.burst.resume(clock.now());
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use spool_wal::{Group, Sequence, Synced};
 
 use super::Settings;
+use super::burst::{self, Burst};
 use super::position::{Position, Replay};
 use super::rewind::{Rewound, expiry_cause};
 use crate::event::LossCause;
@@ -13,10 +14,6 @@ use crate::jetstream::{AckPolicy, ConsumerConfig, Delivery, Error, JetStream, Pu
 
 const PULL_MESSAGES: usize = 5000;
 const PULL_EXPIRES: Duration = Duration::from_secs(2);
-
-/// This many messages with no pause between them are a burst, whose tail does not wait for the interval.
-const BURST_MESSAGES: usize = 1000;
-const BURST_PAUSE: Duration = Duration::from_millis(25);
 
 pub struct Run {
     pub pull: Pull,
@@ -45,8 +42,7 @@ pub struct Run {
     max_unacknowledged: usize,
     max_group_bytes: usize,
 
-    burst_messages: usize,
-    last_heard: Instant,
+    pub burst: Burst,
     is_first_group: bool,
     has_taken_any: bool,
 }
@@ -83,8 +79,7 @@ impl Run {
             unacknowledged: 0,
             max_unacknowledged: PULL_MESSAGES.min(window.div_ceil(4)),
             max_group_bytes: settings.group_bytes,
-            burst_messages: 0,
-            last_heard: now,
+            burst: Burst::new(now),
             is_first_group: true,
             has_taken_any: false,
         }
@@ -110,11 +105,7 @@ impl Run {
         if self.unacknowledged > before {
             let now = now();
             self.arrived.get_or_insert(now);
-            if self.burst_messages < BURST_MESSAGES && now > self.last_heard + BURST_PAUSE {
-                self.burst_messages = 0;
-            }
-            self.burst_messages += self.unacknowledged - before;
-            self.last_heard = now;
+            self.burst.heard(now);
         }
         self.broken.take().map_or(received, Err)
     }
@@ -131,6 +122,7 @@ impl Run {
         }
         self.next_number += 1;
         self.unacknowledged += 1;
+        self.burst.add(delivery);
 
         // With AckAll, the newest message speaks for the rest.
         let acknowledges_each = self.consumer.ack_policy == AckPolicy::Explicit;
@@ -165,28 +157,14 @@ impl Run {
         self.unacknowledged >= self.max_unacknowledged || self.group.raw_bytes() >= self.max_group_bytes
     }
 
-    /// When a burst that has gone quiet counts as over.
-    pub fn burst_ends(&self) -> Option<Instant> {
-        (self.burst_messages >= BURST_MESSAGES).then(|| self.last_heard + BURST_PAUSE)
-    }
-
-    pub fn end_burst(&mut self) {
-        self.burst_messages = 0;
-    }
-
-    /// Time spent syncing is no pause in the burst: nobody was listening.
-    pub fn resume(&mut self, now: Instant) {
-        self.last_heard = now;
-    }
-
     pub fn has_taken_any(&self) -> bool {
         self.has_taken_any
     }
 
     /// When the group must be synced, full or not. A connection's first has waited long enough already.
     pub fn due(&self, sync_interval: Duration) -> Option<Instant> {
-        let wait = if self.is_first_group { sync_interval.min(BURST_PAUSE) } else { sync_interval };
-        self.arrived.map(|arrived| arrived + wait).into_iter().chain(self.burst_ends()).min()
+        let wait = if self.is_first_group { sync_interval.min(burst::PAUSE) } else { sync_interval };
+        self.arrived.map(|arrived| arrived + wait).into_iter().chain(self.burst.ends()).min()
     }
 
     /// The sequence after the last delivery.

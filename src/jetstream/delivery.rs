@@ -14,30 +14,40 @@ pub fn parse<'a>(
     headers: &'a [u8],
     payload: &'a [u8],
 ) -> Option<Delivery<'a>> {
-    let names_and_numbers = reply.as_bytes().strip_prefix(b"$JS.ACK.")?;
+    let mut rest = reply.as_bytes().strip_prefix(b"$JS.ACK.")?;
     // Before the numbers stand the stream and the consumer. The long form puts a domain and an account
     // before those, and may add tokens at the end.
-    let is_short = names_and_numbers.iter().filter(|&&byte| byte == b'.').count() == 6;
-    let mut tokens = names_and_numbers.split(|&byte| byte == b'.').skip(if is_short { 2 } else { 4 });
-    let mut next = || number(tokens.next()?);
-    let (deliveries, sequence, number, timestamp_ns, _pending) =
-        (next()?, next()?, next()?, next()?, next()?);
+    let is_short = rest.iter().filter(|&&byte| byte == b'.').count() == 6;
+    for _ in 0..if is_short { 2 } else { 4 } {
+        rest = &rest[rest.iter().position(|&byte| byte == b'.')? + 1..];
+    }
+    let mut next = || take_number(&mut rest);
+    let (deliveries, sequence, number, timestamp_ns, pending) = (next()?, next()?, next()?, next()?, next()?);
     let identity = Identity { sequence: Sequence(sequence), timestamp_ns: timestamp_ns as i64 };
     Some(Delivery {
         record: Record { identity, subject, headers, payload },
         number,
         is_redelivery: deliveries > 1,
+        has_more: pending > 0,
         reply,
     })
 }
 
-/// A clock before 1970 gives a negative timestamp, which wraps.
-fn number(token: &[u8]) -> Option<u64> {
-    let digits = token.strip_prefix(b"-").unwrap_or(token);
-    let value = digits.iter().try_fold(0_u64, |value, &digit| {
-        value.checked_mul(10)?.checked_add(digit.is_ascii_digit().then(|| digit - b'0')?.into())
-    })?;
-    (!digits.is_empty()).then_some(if digits.len() < token.len() { value.wrapping_neg() } else { value })
+/// Takes one token and its dot, in one pass. A clock before 1970 gives a negative timestamp, which wraps.
+fn take_number(rest: &mut &[u8]) -> Option<u64> {
+    /// So many cannot overflow, and every `i64` has no more.
+    const MAX_DIGITS: usize = 19;
+    let unsigned = rest.strip_prefix(b"-");
+    let token = unsigned.unwrap_or(rest);
+    let (mut value, mut digits) = (0_u64, 0);
+    for digit in token.iter().take(MAX_DIGITS).take_while(|byte| byte.is_ascii_digit()) {
+        (value, digits) = (value * 10 + u64::from(digit - b'0'), digits + 1);
+    }
+    *rest = match &token[digits..] {
+        [b'.', after @ ..] | after @ [] if digits > 0 => after,
+        _ => return None,
+    };
+    Some(if unsigned.is_some() { value.wrapping_neg() } else { value })
 }
 
 /// The client does not keep the order of names, so they are sorted to be the same on every delivery.
@@ -99,7 +109,7 @@ mod tests {
         {
             let delivery = parse(reply, b"", b"", b"").unwrap();
             assert_eq!(delivery.record.identity, Identity { sequence: Sequence(70), timestamp_ns: -5 });
-            assert_eq!((delivery.number, delivery.is_redelivery), (9, true));
+            assert_eq!((delivery.number, delivery.is_redelivery, delivery.has_more), (9, true, true));
         }
         for reply in [
             "_INBOX.1",

@@ -73,6 +73,8 @@ pub struct Delivery<'a> {
     /// Counts this consumer's deliveries from 1.
     pub number: u64,
     pub is_redelivery: bool,
+    /// Whether the stream had more for us when it sent this one.
+    pub has_more: bool,
     pub reply: &'a str,
 }
 

@@ -358,7 +358,8 @@ impl JetStream for Connection {
                 }
                 let (record, reply) =
                     (nats.slots[sequence as usize - 1].message.record(), sequence.to_string());
-                if take(Delivery { record, number, is_redelivery, reply: &reply }).is_break() {
+                let has_more = sequence < nats.slots.len() as u64;
+                if take(Delivery { record, number, is_redelivery, has_more, reply: &reply }).is_break() {
                     break;
                 }
             }

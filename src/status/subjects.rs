@@ -30,7 +30,7 @@ struct Seen {
 impl Subjects {
     /// Runs for every row, and allocates only for a new subject.
     pub fn note(&mut self, group: &Group, now: Instant) {
-        for record in group.records() {
+        for record in group.envelopes() {
             let hash = xxhash_rust::xxh64::xxh64(record.subject, 0);
             let timestamp_ns = record.identity.timestamp_ns;
             if let Some(seen) = self.by_hash.get_mut(&hash) {

@@ -1,4 +1,4 @@
-//! What a quiet box costs: three daemons side by side, each on an ext4 image of its own.
+//! What a quiet box costs: four daemons side by side, each on an ext4 image of its own.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use crate::site::{Site, Table, log_dir};
 use crate::usage::Usage;
 
 const ROWS_PER_SECOND: u64 = 4;
+const IDLE: usize = 3;
 /// For the first segment, the history and the file system's journal to have been written.
 const WARM_UP: Duration = Duration::from_secs(12);
 
@@ -67,18 +68,19 @@ pub fn run(options: &Options, report: &mut Report) {
             &"",
         ]);
     }
-    let site = Site::new(&options.binary, 3, &Value::Null, Table::ExactlyOnce);
-    let mut boxes = [(0, None), (1, Some(10)), (2, None)]
+    let site = Site::new(&options.binary, 4, &Value::Null, Table::ExactlyOnce);
+    let mut boxes = [(0, None), (1, Some(10)), (2, Some(10)), (IDLE as u64, None)]
         .map(|(pipeline, seconds)| EdgeBox::start(&site, pipeline, seconds));
+    boxes[2].disk.remount("lazytime");
     let published = Published::default();
-    // The third has work once, and then no more.
+    // The last has work once, and then no more.
     let once = Shape::Telemetry
-        .messages(1 << 20, 3)
-        .filter(|message| message.subject.starts_with(&rows::subject_prefix(2)));
+        .messages(1 << 20, 4)
+        .filter(|message| message.subject.starts_with(&rows::subject_prefix(IDLE as u64)));
     site.nats.publish(published.counting(once.take(100)));
     wait_until("the first rows are stored", || site.stored_rows() == 100);
     let load =
-        Load::start(&site.nats, published.counting(Shape::Telemetry.messages(0, 2)), 2 * ROWS_PER_SECOND);
+        Load::start(&site.nats, published.counting(Shape::Telemetry.messages(0, 3)), 3 * ROWS_PER_SECOND);
 
     sleep(WARM_UP);
     let (before, started) = (boxes.each_mut().map(EdgeBox::read), Instant::now());
@@ -104,7 +106,13 @@ pub fn run(options: &Options, report: &mut Report) {
         value("taken in the log", boxes[index].log_bytes_per_row(), "bytes a row", Target::None);
         value("sent to ClickHouse", mib_a_day(sent), "MiB a day", Target::None);
     }
-    let idle_share = after[2].usage.cpu.saturating_sub(before[2].usage.cpu).as_secs_f64() / seconds;
-    value("Idle, written to the device", written(2) as f64, "bytes", Target::AtMost(0.0));
+    value(
+        "Written to the device, 10 s and `lazytime`",
+        mib_a_day(written(2)),
+        "MiB a day",
+        Target::AtMost(200.0),
+    );
+    let idle_share = after[IDLE].usage.cpu.saturating_sub(before[IDLE].usage.cpu).as_secs_f64() / seconds;
+    value("Idle, written to the device", written(IDLE) as f64, "bytes", Target::AtMost(0.0));
     value("Idle, CPU", idle_share * 100.0, "% of a core", Target::AtMost(0.5));
 }
