@@ -1,12 +1,18 @@
 //! What a pipeline's files say, whether they were read from disk or from a running pipeline.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::clickhouse::Level;
 use crate::event::Loss;
 
+/// Reads them from a running pipeline. It may wait for the disk, so it is never called on the data path.
+pub type FactsSource = Arc<dyn Fn() -> anyhow::Result<Facts> + Send + Sync>;
+
 /// `received_rows` is always the sum of the five counts that follow it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Facts {
     pub received_rows: u64,
     pub delivered_rows: u64,
@@ -17,8 +23,8 @@ pub struct Facts {
 
     /// Payload bytes as published.
     pub backlog_bytes: u64,
-    /// The stream timestamp of the oldest waiting row, in nanoseconds since 1970.
-    pub oldest_waiting_ns: Option<i64>,
+    /// The stream timestamp of the oldest waiting row, in milliseconds since 1970.
+    pub oldest_waiting_at_ms: Option<i64>,
     /// The part of the backlog whose frames are damaged, and which must be fetched from the stream.
     pub damaged_rows: u64,
     /// Confirmed by ClickHouse, and still kept in case it takes that back.
@@ -39,10 +45,10 @@ pub struct Facts {
     /// Everything in the pipeline's folder.
     pub disk_bytes: u64,
     pub segments: u64,
-    /// The segments that hold waiting rows. Intake stops when this reaches `log_limit_bytes`.
+    /// The segments that hold waiting rows. Intake stops when this reaches `backlog_limit_bytes`.
     pub backlog_disk_bytes: u64,
     /// The part of the pipeline's share that is for segments. `None` if no flusher has run yet.
-    pub log_limit_bytes: Option<u64>,
+    pub backlog_limit_bytes: Option<u64>,
 
     pub stream: Option<String>,
     /// As `database.table`, when it was last seen.

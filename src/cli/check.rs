@@ -38,14 +38,14 @@ struct Report {
 #[derive(Serialize)]
 struct Check {
     part: &'static str,
-    result: Verdict,
+    result: Grade,
     message: String,
     fix: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+enum Grade {
     Ok,
     Note,
     /// Rows are at risk, but it runs.
@@ -55,13 +55,13 @@ enum Verdict {
 }
 
 impl Report {
-    fn add(&mut self, part: &'static str, result: Verdict, message: String, fix: Option<String>) {
+    fn add(&mut self, part: &'static str, result: Grade, message: String, fix: Option<String>) {
         self.checks.push(Check { part, result, message, fix });
     }
 
     fn add_findings(&mut self, part: &'static str, findings: Vec<Finding>) {
         for Finding { warning, message, fix } in findings {
-            self.add(part, if warning { Verdict::Warning } else { Verdict::Note }, message, fix);
+            self.add(part, if warning { Grade::Warning } else { Grade::Note }, message, fix);
         }
     }
 
@@ -84,10 +84,10 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let mut reports = Vec::new();
     for pipeline in &chosen {
         let mut report = Report { name: pipeline.name.clone(), ..Report::default() };
-        config.notices.iter().for_each(|notice| report.add("config", Verdict::Note, notice.clone(), None));
+        config.notices.iter().for_each(|notice| report.add("config", Grade::Note, notice.clone(), None));
         check_disk(&config, pipeline, &mut report);
         if let Err(error) = check_nats(&config, pipeline, &mut report) {
-            report.add("nats", Verdict::Error, error.message, error.fix);
+            report.add("nats", Grade::Error, error.message, error.fix);
         }
         check_clickhouse(&pipeline.clickhouse, runtime.handle(), &mut report);
         reports.push(report);
@@ -97,7 +97,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         false => status::print(reports.iter().map(Report::text).collect::<Vec<_>>().join("\n").trim_end())?,
     }
     Ok(Outcome::wrong_if(
-        reports.iter().flat_map(|report| &report.checks).any(|check| check.result == Verdict::Error),
+        reports.iter().flat_map(|report| &report.checks).any(|check| check.result == Grade::Error),
     ))
 }
 
@@ -153,18 +153,15 @@ fn check_disk(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
     let (dir, existing) = (pipeline.dir.display(), nearest_existing(&pipeline.dir));
     let fix = Some("Give spool's user that directory, or set another spool.dir.".to_owned());
     match (access(existing, Access::WRITE_OK | Access::EXEC_OK), pipeline::read_facts(&pipeline.dir)) {
-        (Err(error), _) => report.add(
-            "disk",
-            Verdict::Error,
-            format!("cannot write in {}: {error}", existing.display()),
-            fix,
-        ),
-        (_, Err(error)) => report.add("disk", Verdict::Error, format!("{error:#}"), fix),
+        (Err(error), _) => {
+            report.add("disk", Grade::Error, format!("cannot write in {}: {error}", existing.display()), fix)
+        }
+        (_, Err(error)) => report.add("disk", Grade::Error, format!("{error:#}"), fix),
         (_, Ok(facts)) => {
             let (used, share) = (ByteSize(facts.disk_bytes), ByteSize(pipeline.share_bytes));
             report.add(
                 "disk",
-                Verdict::Ok,
+                Grade::Ok,
                 format!("{dir} uses {used} of {share}; {} rows are waiting", facts.backlog_rows),
                 None,
             );
@@ -178,7 +175,7 @@ fn check_disk(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
         );
         report.add(
             "disk",
-            Verdict::Warning,
+            Grade::Warning,
             message,
             Some("Put it back into the config until it has drained.".into()),
         );
@@ -197,7 +194,7 @@ fn check_nats(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
         "stream {} holds {} messages; consumer {} {waiting}",
         nats.stream, stream.state.messages, nats.consumer
     );
-    report.add("nats", Verdict::Ok, message, None);
+    report.add("nats", Grade::Ok, message, None);
     report.add_findings(
         "nats",
         intake::findings(nats, &stream, link.server(), Budget::of(config, pipeline).log.max_bytes),
@@ -209,14 +206,14 @@ fn check_nats(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
 fn check_clickhouse(config: &config::ClickHouse, runtime: &Handle, report: &mut Report) {
     const PART: &str = "clickhouse";
     if !config.enabled {
-        return report.add(PART, Verdict::Note, "switched off: rows are only spooled".into(), None);
+        return report.add(PART, Grade::Note, "switched off: rows are only spooled".into(), None);
     }
     let mut first_home = None;
     for client in Client::new(config, runtime.clone()) {
         let table = match client.pulse().and_then(|_| client.describe()) {
             Ok(table) => table,
             Err(error) => {
-                report.add(PART, Verdict::Error, error.message, error.fix);
+                report.add(PART, Grade::Error, error.message, error.fix);
                 continue;
             }
         };
@@ -228,7 +225,7 @@ fn check_clickhouse(config: &config::ClickHouse, runtime: &Handle, report: &mut 
             client.url(),
             statement.level.name()
         );
-        report.add(PART, Verdict::Ok, message, None);
+        report.add(PART, Grade::Ok, message, None);
         report.add_findings(PART, table.findings.clone());
         report.guarantee = Some(report.guarantee.map_or(statement.level, |level| level.min(statement.level)));
         if *first_home.get_or_insert_with(|| statement.home.clone()) != statement.home {
@@ -238,7 +235,7 @@ fn check_clickhouse(config: &config::ClickHouse, runtime: &Handle, report: &mut 
             );
             report.add(
                 PART,
-                Verdict::Warning,
+                Grade::Warning,
                 message,
                 Some("List only replicas of one replicated table.".into()),
             );

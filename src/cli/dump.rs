@@ -8,10 +8,12 @@ use std::time::Duration;
 use base64::Engine;
 use jiff::Timestamp;
 use serde::Serialize;
+use serde_json::value::RawValue;
 use spool_wal::{FileSystem, Offset, Reader, Record};
 
 use super::target::Target;
 use super::{Outcome, say};
+use crate::clickhouse::Encoder;
 use crate::config::filter::subject_matches;
 use crate::flusher::Snapshot;
 use crate::source::Source;
@@ -84,8 +86,8 @@ struct Line<'a> {
     subject: &'a str,
     sequence: u64,
     timestamp: String,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    headers: Vec<(&'a str, &'a str)>,
+    /// As in the column `nats_headers`.
+    headers: &'a RawValue,
     #[serde(skip_serializing_if = "Option::is_none")]
     payload: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -188,8 +190,7 @@ impl Cursor<'_> {
         if !self.args.selects(record) {
             return Ok(());
         }
-        let (payload, headers) =
-            (str::from_utf8(record.payload).ok(), String::from_utf8_lossy(record.headers));
+        let (payload, mut encoder) = (str::from_utf8(record.payload).ok(), Encoder::default());
         let line = Line {
             pipeline: self.name,
             offset,
@@ -197,7 +198,7 @@ impl Cursor<'_> {
             subject: &String::from_utf8_lossy(record.subject),
             sequence: record.identity.sequence.0,
             timestamp: format!("{:.9}", Timestamp::from_nanosecond(record.identity.timestamp_ns.into())?),
-            headers: headers.lines().map(|line| line.split_once(": ").unwrap_or((line, ""))).collect(),
+            headers: serde_json::from_slice(encoder.headers_as_json(record.headers))?,
             payload,
             payload_base64: payload
                 .is_none()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use parking_lot::Mutex;
 use spool_wal::{FileSystem, Lock};
 
@@ -117,6 +117,10 @@ impl<'a> Errand<'a> {
             let (mut moved, mut looked) = (Instant::now(), Instant::now());
             while !self.try_to_hold()? {
                 if !self.mailbox.waiting().contains(&id) {
+                    ensure!(
+                        !self.mailbox.take_refusal(id),
+                        "the daemon does not understand this request. Restart it, so that it is of the same release."
+                    );
                     return Ok(());
                 }
                 std::thread::sleep(POLL);

@@ -1,6 +1,8 @@
 //! `spool init`: a first config, and a table for it.
 
+use std::fs::File;
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -39,7 +41,13 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let text = starter::config_text(&Starter { stream, nats_url, clickhouse_url, database, table, dir });
     let config = config::parse(text.as_bytes(), Path::new("."), &|_| None)
         .map_err(|error| Usage(format!("these arguments make a bad config: {error}")))?;
-    match std::fs::File::create_new(path) {
+    let holds_login = nats_url.contains('@') || clickhouse_url.contains('@');
+    match File::options()
+        .write(true)
+        .create_new(true)
+        .mode(if holds_login { 0o600 } else { 0o666 })
+        .open(path)
+    {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("{} exists, and was left alone. Name another file with --config.", path.display());
         }

@@ -40,7 +40,7 @@ enum LogFormat {
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let config = args.file.load()?;
-    status::init_logging(args.log_format == LogFormat::Json, args.log_level);
+    let _logging = status::init_logging(args.log_format == LogFormat::Json, args.log_level)?;
     let runtime = super::runtime()?;
     let _context = runtime.enter();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

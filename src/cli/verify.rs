@@ -5,6 +5,7 @@ use std::fmt::Write;
 use anyhow::{anyhow, bail};
 use indicatif::ProgressBar;
 use serde::Serialize;
+use serde_json::json;
 use spool_wal::Lock;
 use tokio::runtime::Handle;
 
@@ -43,7 +44,7 @@ struct Verified {
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let ((config, chosen), runtime) = (args.pipelines.load()?, super::runtime()?);
-    let (mut all, mut has_failed) = (Vec::new(), false);
+    let (mut all, mut failures) = (Vec::new(), Vec::new());
     for pipeline in &chosen {
         let name = &pipeline.name;
         if pipeline.clickhouse.table.is_empty() {
@@ -57,16 +58,17 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
                     "error: {name}: {error:#}{}",
                     fix.map(|fix| format!(". {fix}")).unwrap_or_default()
                 ));
-                has_failed = true;
+                failures.push(json!({"name": name, "error": format!("{error:#}")}));
             }
         }
     }
     if args.json {
-        status::print_json(&serde_json::json!({"pipelines": all}))?;
+        let entries = all.iter().map(|verified| json!(verified)).chain(failures.iter().cloned());
+        status::print_json(&json!({"pipelines": Vec::from_iter(entries)}))?;
     } else {
         all.iter().try_for_each(|verified| status::print(verified.text()))?;
     }
-    Ok(Outcome::wrong_if(has_failed || all.iter().any(Verified::is_wrong)))
+    Ok(Outcome::wrong_if(!failures.is_empty() || all.iter().any(Verified::is_wrong)))
 }
 
 fn verify(

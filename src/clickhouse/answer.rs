@@ -18,7 +18,7 @@ impl Error {
         let mut chars = message.as_ref().chars().map(|c| if c.is_control() { ' ' } else { c });
         let mut message: String = chars.by_ref().take(MAX_MESSAGE_CHARS).collect();
         message.extend(chars.next().map(|_| '…'));
-        Self { class, landed, message, fix: None }
+        Self { class, landed, message, fix: None, code: None }
     }
 
     /// For what is found wrong before any row is sent.
@@ -152,7 +152,10 @@ impl Asked<'_> {
                 let words = words.lines().next().unwrap_or_default();
                 self.error(class, landed, &format!("refuses the login: {words} (code {code})"))
             }
-            _ => self.error(class, landed, &format!("says: {words} (code {code})")),
+            _ => Error {
+                code: Some(code),
+                ..self.error(class, landed, &format!("says: {words} (code {code})"))
+            },
         };
         let advice = (class == Class::Operator).then(|| advice(code).to_owned());
         Error { fix: grant_fix.or(advice), ..error }

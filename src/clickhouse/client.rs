@@ -154,13 +154,14 @@ impl Client {
 
     /// A profile can spoil this very question with a limit or a cache, and may also forbid switching them off.
     fn read_settings(&self) -> Result<Rows, Error> {
-        const FORBIDDEN: [&str; 3] = ["(code 115)", "(code 164)", "(code 452)"];
+        /// An unknown setting, a read-only profile, a constraint.
+        const FORBIDDEN: [u32; 3] = [115, 164, 452];
         let sql = Profile::query();
         let (limits, cache) = OFF_WHILE_READING.split_at(2);
         for names in [&OFF_WHILE_READING, limits, cache] {
             let parameters = names.iter().map(|&name| (name.to_owned(), "0".to_owned())).collect();
             match self.rows(&sql, parameters, Effort::Light) {
-                Err(error) if FORBIDDEN.iter().any(|code| error.message.ends_with(code)) => {}
+                Err(error) if error.code.is_some_and(|code| FORBIDDEN.contains(&code)) => {}
                 rows => return rows,
             }
         }
@@ -287,7 +288,7 @@ impl Client {
 pub(super) fn unless_refused<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
     match result {
         Ok(value) => Ok(Some(value)),
-        Err(error) if error.class == Class::Operator && error.message.contains(" says: ") => Ok(None),
+        Err(error) if error.class == Class::Operator && error.code.is_some() => Ok(None),
         Err(error) => Err(error),
     }
 }

@@ -24,3 +24,4 @@ pub use block::{Block, BlockBuilder};
 pub use client::Client;
 pub use mapping::Input;
 pub use server::*;
+pub use values::Encoder;

@@ -164,6 +164,8 @@ pub struct Error {
     pub message: String,
     /// What the operator can do about it.
     pub fix: Option<String>,
+    /// ClickHouse's, if it took our login and then refused the query itself.
+    pub code: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

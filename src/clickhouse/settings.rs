@@ -250,3 +250,20 @@ fn is_as_good(name: &str, value: &str) -> bool {
 fn only_if(condition: bool, pins: Pins) -> Pins {
     if condition { pins } else { &[] }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_config_refuses_each_setting_that_an_insert_would_override() {
+        let groups = [STORING, VIEWS, SHARDS, ASYNCHRONOUS, EVERY_ROW, CAUTIOUS, mapping::SETTINGS];
+        let is_accepted = |name: &&str| {
+            let text = format!("nats: {{stream: S}}\nclickhouse: {{sink_table: t, settings: {{{name}: 1}}}}");
+            crate::config::parse(text.as_bytes(), std::path::Path::new("."), &|_| None).is_ok()
+        };
+        let groups = groups.into_iter().chain([DEDUPLICATING, DEDUPLICATING_SELECT, DEDUPLICATING_VIEWS]);
+        let names = groups.flatten().map(|(name, _)| *name).chain(["max_threads"]);
+        assert_eq!(Vec::from_iter(names.filter(is_accepted)), ["max_threads"]);
+    }
+}

@@ -29,7 +29,7 @@ impl Encoder {
     }
 
     /// Names are sorted, and the values of a repeated name keep their order.
-    fn headers_as_json(&mut self, lines: &[u8]) -> &[u8] {
+    pub fn headers_as_json(&mut self, lines: &[u8]) -> &[u8] {
         self.headers.clear();
         let mut start = 0;
         for line in lines.split(|&byte| byte == b'\n') {

@@ -25,9 +25,13 @@ pub const KEYS: &[&str] = &[
 ];
 pub const BATCH_KEYS: &[&str] = &["sink_batch_rows", "sink_batch_interval_ms", "on_full", "max_backlog_rows"];
 
-/// Settings that could make an insert lose or double rows, or make a look-up miss them.
+/// Settings that could make an insert lose, double or misread rows, or make a look-up miss them.
 const PINNED: &[&str] = &[
+    "additional_result_filter",
+    "additional_table_filters",
     "async_insert",
+    "cast_keep_nullable",
+    "date_time_output_format",
     "deduplicate_blocks_in_dependent_materialized_views",
     "deduplicate_insert",
     "deduplicate_insert_select",
@@ -39,13 +43,18 @@ const PINNED: &[&str] = &[
     "materialized_views_ignore_errors",
     "max_partitions_per_insert_block",
     "offset",
+    "precise_float_parsing",
+    "prefer_column_name_to_alias",
     "read_overflow_mode",
     "result_overflow_mode",
     "send_progress_in_http_headers",
+    "short_circuit_function_evaluation",
+    "skip_unavailable_shards",
     "timeout_overflow_mode",
     "use_query_cache",
     "use_strict_insert_block_limits",
     "wait_end_of_query",
+    "wait_for_async_insert",
 ];
 /// Settings travel in the query string, where these names mean something else.
 const REQUEST_PARAMETERS: &[&str] = &[
@@ -169,9 +178,9 @@ fn settings(clickhouse: &Section) -> Result<BTreeMap<String, String>, Error> {
                 return Err(field.error(message).for_key(&layer.key));
             }
             if PINNED.contains(&lowercase.as_str()) {
-                return Err(
-                    field.error("spool pins this setting, so that no row is lost or doubled; remove it")
-                );
+                return Err(field.error(
+                    "spool pins this setting, so that no row is lost, doubled or misread; remove it",
+                ));
             }
             if REQUEST_PARAMETERS.contains(&lowercase.as_str()) || lowercase.starts_with("param_") {
                 return Err(field.error(

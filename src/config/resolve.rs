@@ -88,8 +88,8 @@ fn check_name(name: &str) -> Result<(), &'static str> {
             "a pipeline's name is its folder's: use up to 64 of a-z A-Z 0-9 _ - . and begin with neither . nor -",
         );
     }
-    if name.eq_ignore_ascii_case("history") {
-        return Err("spool keeps its history in a folder of this name; choose another");
+    if ["history", "lock", "status.sock"].iter().any(|ours| name.eq_ignore_ascii_case(ours)) {
+        return Err("spool keeps a file or folder of its own under this name; choose another");
     }
     if PIPELINE_KEYS.contains(&name) {
         return Err("is a key, where a pipeline's name belongs; indent it under a name");

@@ -10,7 +10,7 @@ use super::ledger::Sent;
 use super::link::News;
 use super::look::{self, Fate, WINDOW_BYTES, WINDOW_ROWS};
 use super::plan::{Plan, Purpose, Step, Tries};
-use super::{Context, Trouble, Work};
+use super::{Context, Trouble, Work, cause_kind};
 use crate::clickhouse::{Block, Class, Error, Input, Landed, Level, Statement};
 use crate::clock::backoff;
 use crate::event::{Condition, Event, Failure, State};
@@ -21,6 +21,7 @@ const LONGEST_UPLOAD_WAIT: Duration = Duration::from_secs(5);
 const CUTS_BEFORE_SHRINKING: (u32, u32) = (3, 8);
 /// So that a screening stays short between chances to stop.
 const GUILTY_PER_STEP: usize = 64;
+const SCREENING_STEP: Duration = Duration::from_secs(1);
 
 /// The plan's batch in memory, and how it has fared.
 pub struct Attempt {
@@ -131,7 +132,14 @@ impl Work {
                 "a batch is in doubt on {}, and {url} does not share that server's table",
                 plan.server
             );
-            return Err(Error { class: Class::Transient, landed: Landed::Nothing, message, fix: None }.into());
+            return Err(Error {
+                class: Class::Transient,
+                landed: Landed::Nothing,
+                message,
+                fix: None,
+                code: None,
+            }
+            .into());
         } else if !is_home || is_untried || attempt.refusal.is_some() {
             self.replace(context, plan, attempt)?;
             return Ok(Duration::ZERO);
@@ -324,7 +332,7 @@ impl Work {
                     class: Class::Operator,
                     message: format!(
                         "ClickHouse refuses a batch in which no row is at fault: {}",
-                        refusal.message
+                        cause_kind(&refusal.message)
                     ),
                     fix: Some(
                         "Mend the table, or move the batch to the dead letters with `spool skip`.".into(),
@@ -336,8 +344,9 @@ impl Work {
         }
         let window = attempt.batch.window(keys, WINDOW_ROWS, WINDOW_BYTES.min(self.store.burial_bytes()))?;
         let (rows, mut guilty, mut at) = (window.rows(), Vec::new(), 0);
-        let mut outcome = Ok(());
-        while at < rows.len() && guilty.len() < GUILTY_PER_STEP && outcome.is_ok() {
+        let (mut outcome, deadline) = (Ok(()), context.clock.now() + SCREENING_STEP);
+        let is_over = |guilty_rows| guilty_rows >= GUILTY_PER_STEP || context.clock.now() > deadline;
+        while at < rows.len() && outcome.is_ok() && !is_over(guilty.len()) {
             // Where bad rows are dense, small dry runs find them as soon and upload less.
             let slice = &rows[at..rows.len().min(at + attempt.dry_run_rows)];
             match context.link.server().first_refused(context.table()?, slice) {
@@ -347,10 +356,14 @@ impl Work {
                     at += index + 1;
                 }
                 Ok(_) => {
-                    attempt.dry_run_rows = (4 * attempt.dry_run_rows).min(WINDOW_ROWS);
+                    attempt.dry_run_rows = (2 * attempt.dry_run_rows).min(WINDOW_ROWS);
                     at += slice.len();
                 }
-                Err(error) => outcome = Err(error),
+                Err(error) => {
+                    // A thin link may be cut before a dry run of this size ever ends.
+                    attempt.dry_run_rows = slice.len().div_ceil(4);
+                    outcome = Err(error);
+                }
             }
         }
         if !guilty.is_empty() {

@@ -106,7 +106,7 @@ impl Snapshot {
             // Rows that were dropped or set aside are taken to be of the average size.
             backlog_bytes: (u128::from(logged_bytes) * u128::from(backlog_rows)
                 / u128::from(logged_rows.max(1))) as u64,
-            oldest_waiting_ns: head.map(|(timestamp_ns, _)| timestamp_ns),
+            oldest_waiting_at_ms: head.map(|(timestamp_ns, _)| timestamp_ns / 1_000_000),
             damaged_rows: ledger.damaged_rows(),
             unsettled_rows: (ledger.delivered - ledger.settled.offset).min(rest),
             unconfirmed_rows: ledger.unconfirmed.as_ref().map_or(0, |range| range.end - range.start),
@@ -115,7 +115,7 @@ impl Snapshot {
             losses: ledger.losses.clone(),
             segments: segments.len() as u64,
             backlog_disk_bytes: segments[first_needed..].iter().map(|segment| segment.bytes).sum(),
-            log_limit_bytes: Some(ledger.log_limit_bytes).filter(|bytes| *bytes > 0),
+            backlog_limit_bytes: Some(ledger.log_limit_bytes).filter(|bytes| *bytes > 0),
             stream: Some(Source::decode(&self.tail.source).stream).filter(|stream| !stream.is_empty()),
             table: ledger.table.as_ref().map(|table| table.name.clone()),
             guarantee: ledger.level(),

@@ -27,6 +27,15 @@ impl Mailbox {
         self.dir.join(format!("{id:020}.json"))
     }
 
+    fn refusal_path(&self, id: u64) -> PathBuf {
+        self.path(id).with_extension("refused")
+    }
+
+    /// Whether the holder did not understand a request that no longer waits. It says so once.
+    pub fn take_refusal(&self, id: u64) -> bool {
+        std::fs::remove_file(self.refusal_path(id)).is_ok()
+    }
+
     /// The requests that wait, oldest first.
     pub fn waiting(&self) -> Vec<u64> {
         let files = FileSystem.list(&self.dir).unwrap_or_default();
@@ -87,11 +96,27 @@ impl Mailbox {
                 match serde_json::from_slice(&bytes) {
                     Ok(request) => self.open.push((id, request)),
                     Err(error) => {
-                        tracing::warn!("ignoring the request {}: {error}", self.path(id).display());
-                        self.withdraw(id);
+                        tracing::warn!("refusing the request {}: {error}", self.path(id).display());
+                        let _ = std::fs::rename(self.path(id), self.refusal_path(id));
                     }
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_of_a_later_release_is_refused_and_not_taken_for_done() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut mailbox = Mailbox::new(dir.path());
+        mailbox.post(1, &Request::EndRepairs).unwrap();
+        std::fs::write(mailbox.path(2), r#"{"unheard_of":{}}"#).unwrap();
+        mailbox.read();
+        assert_eq!(mailbox.waiting(), [1]);
+        assert_eq!([1, 2].map(|id| mailbox.take_refusal(id)), [false, true]);
     }
 }

@@ -20,7 +20,7 @@ pub use budget::{Budget, history_bytes};
 pub use files::{disk_bytes, folders, is_pipeline, read_facts};
 pub use mailbox::Mailbox;
 
-use crate::facts::Facts;
+use crate::facts::{Facts, FactsSource};
 use crate::flusher::{Flusher, Ledger, Snapshot};
 use crate::intake::{Intake, Missed};
 
@@ -64,15 +64,12 @@ impl Pipeline {
         Ok(Self { shared, threads })
     }
 
-    pub fn facts(&self) -> Box<dyn Fn() -> Facts + Send + Sync> {
-        let (shared, last) = (self.shared.clone(), Mutex::new(Facts::default()));
-        Box::new(move || {
-            let mut last = last.lock();
-            // While the disk fails, the pipeline's condition says so and the counts stand still.
-            if let Ok(facts) = shared.facts() {
-                *last = facts;
-            }
-            last.clone()
+    pub fn facts(&self) -> FactsSource {
+        let (shared, last) = (self.shared.clone(), Mutex::new(None));
+        // While the disk fails, the pipeline's condition says so and the counts stand still.
+        Arc::new(move || match (shared.facts(), &mut *last.lock()) {
+            (Ok(facts), last) => Ok(Facts::clone(last.insert(facts))),
+            (Err(error), last) => last.clone().ok_or(error),
         })
     }
 

@@ -172,7 +172,7 @@ impl Target {
 }
 
 fn error(class: Class, landed: Landed, message: &str) -> Error {
-    Error { class, landed, message: message.to_owned(), fix: None }
+    Error { class, landed, message: message.to_owned(), fix: None, code: None }
 }
 
 impl ClickHouse {

@@ -71,9 +71,9 @@ pub struct PipelineStatus {
     pub flusher: Option<SideStatus>,
     pub findings: Vec<Finding>,
     pub jetstream: Option<StreamView>,
-    pub share_bytes: Option<u64>,
+    pub disk_limit_bytes: Option<u64>,
     /// `None` unless the backlog is growing.
-    pub seconds_until_full: Option<u64>,
+    pub time_to_full_seconds: Option<u64>,
     pub subjects: Vec<SubjectStatus>,
     /// There are more subjects than we follow.
     pub subjects_truncated: bool,

@@ -1,7 +1,6 @@
 //! One pipeline's events, turned into its status, its history and its lines in the log.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -17,7 +16,7 @@ use super::subjects::Subjects;
 use super::trend::{Sample, Trend};
 use super::{now_ms, words};
 use crate::event::{Condition, Event, Finding, Observer, Side, State, StreamView};
-use crate::facts::Facts;
+use crate::facts::{Facts, FactsSource};
 use crate::flusher::cause_kind;
 
 /// How often a group is packed a second time, to learn what a payload byte costs on disk.
@@ -27,8 +26,6 @@ const LARGEST_WEIGHED_BYTES: usize = 8 << 20;
 const FRAME_EXTRA_BYTES: usize = 80;
 /// A flusher that flows and yet leaves a row this long is falling behind.
 const BEHIND_AFTER_MS: i64 = 300_000;
-
-type FactsSource = Arc<dyn Fn() -> Facts + Send + Sync>;
 
 pub struct Monitor {
     pub(super) name: String,
@@ -106,18 +103,19 @@ impl Monitor {
         }
     }
 
-    /// `facts` may read the disk. It is never called on the data path.
-    pub fn attach(&self, facts: Box<dyn Fn() -> Facts + Send + Sync>) {
-        *self.facts.lock() = Some(facts.into());
+    pub fn attach(&self, facts: FactsSource) {
+        *self.facts.lock() = Some(facts);
     }
 
-    fn facts(&self) -> Option<Facts> {
+    fn facts(&self) -> anyhow::Result<Facts> {
         let source = self.facts.lock().clone();
-        source.map(|read| read())
+        source.map_or(Ok(Facts::default()), |read| read())
     }
 
     pub(super) fn status(&self, filesystem_free_bytes: Option<u64>) -> PipelineStatus {
-        let (facts, now) = (self.facts().unwrap_or_default(), Instant::now());
+        let (facts, now) = (self.facts(), Instant::now());
+        let unreadable = facts.as_ref().err().map(|error| format!("{error:#}"));
+        let facts = facts.unwrap_or_default();
         let mut causes = self.dead_causes.lock();
         let version = [facts.dead_rows, self.heard.lock().burials];
         if causes.0 != version {
@@ -135,14 +133,19 @@ impl Monitor {
         PipelineStatus {
             name: self.name.clone(),
             state: Overall::from(intake.condition.state).max(flusher.condition.state.into()),
-            seconds_until_full: heard.seconds_until_full(&facts, filesystem_free_bytes, now - self.started),
+            time_to_full_seconds: heard.time_to_full_seconds(
+                &facts,
+                filesystem_free_bytes,
+                now - self.started,
+            ),
             dead_causes: causes.1.clone(),
             facts,
+            unreadable,
             intake: Some(intake),
             flusher: Some(flusher),
             findings: heard.findings.concat(),
             jetstream: heard.stream,
-            share_bytes: Some(self.share_bytes),
+            disk_limit_bytes: Some(self.share_bytes),
             subjects: heard.subjects.list(Duration::from_secs(listening), now),
             subjects_truncated: heard.subjects.truncated,
             samples: heard.trend.samples.iter().copied().collect(),
@@ -165,7 +168,7 @@ impl Monitor {
             let stirred = std::mem::take(&mut heard.stirred);
             heard.trend.samples.back().copied().filter(|last| !stirred && last.backlog_rows == 0)
         };
-        if let Some(sample) = unchanged.or_else(|| Some(Sample::of(&self.facts()?))) {
+        if let Some(sample) = unchanged.or_else(|| Some(Sample::of(&self.facts().ok()?))) {
             self.heard.lock().trend.push(sample, uptime);
         }
     }
@@ -359,12 +362,12 @@ impl Heard {
         history
     }
 
-    fn seconds_until_full(&self, facts: &Facts, free_bytes: Option<u64>, uptime: Duration) -> Option<u64> {
+    fn time_to_full_seconds(&self, facts: &Facts, free_bytes: Option<u64>, uptime: Duration) -> Option<u64> {
         let [intake, flusher] = self.sides.each_ref().map(|watch| watch.condition.state);
         if intake == State::Full {
             return Some(0);
         }
-        let is_behind = facts.oldest_waiting_ns.is_some_and(|ns| now_ms() - ns / 1_000_000 > BEHIND_AFTER_MS);
+        let is_behind = facts.oldest_waiting_at_ms.is_some_and(|at_ms| now_ms() - at_ms > BEHIND_AFTER_MS);
         let (disk, payload) = self.disk_and_payload_bytes;
         if (flusher == State::Flowing && !is_behind) || payload == 0.0 {
             return None;
@@ -373,7 +376,7 @@ impl Heard {
         // Segments are preallocated, so their size overstates what a small backlog takes.
         let used = facts.backlog_disk_bytes.min((facts.backlog_bytes as f64 * cost) as u64);
         let on_disk = free_bytes.map_or(u64::MAX, |free| free.saturating_add(facts.disk_bytes));
-        let room = facts.log_limit_bytes?.min(on_disk).saturating_sub(used);
+        let room = facts.backlog_limit_bytes?.min(on_disk).saturating_sub(used);
         Some((room as f64 / (self.trend.growth(facts.backlog_bytes, uptime)? * cost)) as u64)
     }
 }

@@ -107,7 +107,8 @@ impl Report {
             );
         }
 
-        let share = pipeline.share_bytes.map(|share| format!(" of {}", bytes(share))).unwrap_or_default();
+        let share =
+            pipeline.disk_limit_bytes.map(|share| format!(" of {}", bytes(share))).unwrap_or_default();
         let mut disk = format!("{}{share}, {}", bytes(facts.disk_bytes), count(facts.segments, "segment"));
         if facts.backlog_rows > 0 {
             disk += &format!("; {} of payloads waiting", bytes(facts.backlog_bytes));

@@ -49,9 +49,9 @@ impl Store {
 
     /// A store that cannot be read is set aside, or deleted if there is no room to keep it.
     pub fn load(&mut self) -> Histories {
-        let (store, aside) = (self.dir.join("sled"), self.dir.join("broken"));
-        if !self.dir.is_dir() || size(&self.dir) + OVERHEAD_BYTES > self.allowed_bytes {
-            remove(&self.dir);
+        let [store, aside] = self.folders();
+        if !self.fits(0) {
+            self.clear();
         }
         // Opening writes, and the last of a disk belongs to the rows.
         if !store.exists() || !self.has_room() {
@@ -79,9 +79,8 @@ impl Store {
             return;
         }
         // Each save is the whole history, so starting afresh loses nothing.
-        if self.failures > 0 || size(&self.dir) + 2 * input.len() as u64 + OVERHEAD_BYTES > self.allowed_bytes
-        {
-            remove(&self.dir);
+        if self.failures > 0 || !self.fits(2 * input.len() as u64) {
+            self.clear();
         }
         match run_child(&self.dir.join("sled"), Some(input), DAEMON_PATIENCE) {
             Ok(_) => self.failures = 0,
@@ -95,6 +94,20 @@ impl Store {
                 self.failures += 1;
             }
         }
+    }
+
+    /// The store, and one that was set aside. Whatever else lies beside them is not ours.
+    fn folders(&self) -> [PathBuf; 2] {
+        ["sled", "broken"].map(|name| self.dir.join(name))
+    }
+
+    fn fits(&self, more_bytes: u64) -> bool {
+        let used_bytes: u64 = self.folders().iter().map(|folder| size(folder)).sum();
+        used_bytes + more_bytes + OVERHEAD_BYTES <= self.allowed_bytes
+    }
+
+    fn clear(&self) {
+        self.folders().iter().for_each(|folder| remove(folder));
     }
 
     fn has_room(&self) -> bool {

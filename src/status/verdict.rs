@@ -35,11 +35,14 @@ pub enum Tone {
 impl Verdict {
     pub fn of(pipeline: &PipelineStatus, now_ms: i64) -> Self {
         if let Some(error) = &pipeline.unreadable {
+            let fix = pipeline.sides().find_map(|(_, side)| side.condition.fix.as_deref());
+            let fix =
+                fix.unwrap_or("Run this as the user that owns the spool, and check the disk (`dmesg`).");
             return Self {
                 tone: Tone::Bad,
                 headline: "Unreadable.".into(),
                 detail: sentence(error),
-                next: vec!["Run this as the user that owns the spool, and check the disk (`dmesg`).".into()],
+                next: vec![fix.into()],
             };
         }
         let (tone, headline) = headline(pipeline);
@@ -76,7 +79,7 @@ fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
 /// How far behind it is, why, and for how long that can go on.
 fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
     let facts = &pipeline.facts;
-    let oldest_ms = facts.oldest_waiting_ns.map(|ns| ns / 1_000_000);
+    let oldest_ms = facts.oldest_waiting_at_ms;
     let since = oldest_ms.map(|ms| format!(" since {}", time(ms, now_ms))).unwrap_or_default();
     let is_fresh = oldest_ms.is_none_or(|ms| now_ms.saturating_sub(ms) < ON_THEIR_WAY_MS);
     let mut said = vec![match (facts.backlog_rows, pipeline.state) {
@@ -117,7 +120,7 @@ fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
         Overall::Orphaned => said.push("The config no longer names this pipeline.".into()),
         _ => {}
     }
-    if let Some(seconds) = pipeline.seconds_until_full.filter(|_| pipeline.state != Overall::Full) {
+    if let Some(seconds) = pipeline.time_to_full_seconds.filter(|_| pipeline.state != Overall::Full) {
         said.push(match seconds {
             ..YEAR_SECONDS => format!("Disk full in about {}.", duration(seconds)),
             _ => "Disk full in more than a year.".into(),
@@ -223,7 +226,7 @@ mod tests {
     fn an_outage_is_safe_and_says_for_how_long() {
         let facts = Facts { received_rows: 1_200_000, backlog_rows: 1_200_000, ..Facts::default() };
         let mut pipeline = live(Condition::because(State::CutOff, "connection refused"), facts);
-        pipeline.seconds_until_full = Some(3 * 86_400);
+        pipeline.time_to_full_seconds = Some(3 * 86_400);
         let verdict = Verdict::of(&pipeline, 0);
         assert_eq!((verdict.tone, verdict.headline.as_str()), (Tone::Warning, "Safe."));
         assert_eq!(

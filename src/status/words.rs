@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use crate::event::{Loss, LossCause};
+use crate::flusher::cause_kind;
 
 /// For a server's words, which can quote a whole query.
 const MAX_TEXT_BYTES: usize = 600;
@@ -55,11 +56,10 @@ pub fn clip(text: &str) -> String {
 /// A view that fails on a row can quote it, and payloads are not for everyone who can see the status.
 pub fn without_values(reason: &str) -> String {
     let markers = ["Cannot parse", "Cannot read", "Cannot convert", "Unknown element", "Column values"];
-    let value = markers.iter().filter_map(|marker| reason.find(marker)).min();
-    let Some(start) = value.and_then(|at| Some(at + reason[at..].find('\'')?)) else { return reason.into() };
-    // If it was clipped, its last quote may lie within the value.
-    let end = reason.rfind('\'').filter(|end| *end > start && !reason.ends_with('…'));
-    format!("{}…{}", &reason[..start], end.map_or("", |end| &reason[end + 1..]))
+    let Some(start) = markers.iter().filter_map(|marker| reason.find(marker)).min() else {
+        return reason.into();
+    };
+    format!("{}{}", &reason[..start], cause_kind(&reason[start..]))
 }
 
 pub fn sentence(text: &str) -> String {
@@ -93,9 +93,10 @@ mod tests {
     }
 
     #[test]
-    fn a_quoted_value_is_left_out_and_a_quoted_name_is_not() {
+    fn a_value_is_left_out_and_a_quoted_name_is_not() {
         assert_eq!(without_values(r"Cannot parse string 'it\'s' as UInt8"), "Cannot parse string … as UInt8");
         assert_eq!(without_values(r"Cannot parse string 'it\'s lo…"), "Cannot parse string …");
+        assert_eq!(without_values("view v: Cannot parse IPv4 secret: bad"), "view v: Cannot parse IPv4 …");
         assert_eq!(without_values("Missing column 'raw'"), "Missing column 'raw'");
     }
 

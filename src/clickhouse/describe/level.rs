@@ -66,7 +66,7 @@ pub struct Survey<'a> {
 }
 
 #[derive(Debug)]
-pub struct Verdict {
+pub struct Rating {
     pub level: Level,
     pub by_identity: bool,
     pub by_payload: bool,
@@ -83,12 +83,12 @@ pub fn feeds_views(target: &Definition, catalog: &Catalog) -> bool {
 }
 
 /// Fails for a table that would lose rows.
-pub fn judge(survey: &Survey<'_>) -> Result<Verdict, Error> {
+pub fn judge(survey: &Survey<'_>) -> Result<Rating, Error> {
     let mut judge = Judge { survey, level: Level::ExactlyOnce, findings: Vec::new(), seen: Vec::new() };
     judge.server();
     judge.deduplication(survey.target, &survey.filled)?;
     let (by_identity, by_payload) = judge.looks();
-    Ok(Verdict { level: judge.level, by_identity, by_payload, findings: judge.findings })
+    Ok(Rating { level: judge.level, by_identity, by_payload, findings: judge.findings })
 }
 
 struct Judge<'a> {

@@ -2,7 +2,7 @@
 
 use super::definition::{Catalog, Definition, Name};
 use super::home;
-use super::level::{Sight, Survey, Verdict, Windows, judge};
+use super::level::{Rating, Sight, Survey, Windows, judge};
 use crate::clickhouse::Level;
 use crate::clickhouse::mapping::Column;
 
@@ -23,7 +23,7 @@ fn table(engine: &str, settings: &str) -> Definition {
     }
 }
 
-fn verdict(target: &Definition, change: impl FnOnce(&mut Survey<'_>)) -> Verdict {
+fn rating(target: &Definition, change: impl FnOnce(&mut Survey<'_>)) -> Rating {
     let catalog = Catalog::new();
     let mut survey = Survey {
         target,
@@ -42,53 +42,49 @@ fn verdict(target: &Definition, change: impl FnOnce(&mut Survey<'_>)) -> Verdict
 }
 
 #[track_caller]
-fn assert_verdict(verdict: Verdict, level: Level, words: &str) {
-    assert!(verdict.level == level && format!("{:?}", verdict.findings).contains(words), "{verdict:?}");
+fn assert_rating(rating: Rating, level: Level, words: &str) {
+    assert!(rating.level == level && format!("{:?}", rating.findings).contains(words), "{rating:?}");
 }
 
 #[test]
 fn a_replicated_table_deduplicates_unless_told_not_to() {
     for engine in ["ReplicatedMergeTree", "SharedMergeTree"] {
-        let judged = |settings| verdict(&table(engine, settings), |_| ());
-        assert_verdict(judged("a = 1"), Level::ExactlyOnce, "token after 3600 s");
-        assert_verdict(
+        let judged = |settings| rating(&table(engine, settings), |_| ());
+        assert_rating(judged("a = 1"), Level::ExactlyOnce, "token after 3600 s");
+        assert_rating(
             judged("replicated_deduplication_window = 0"),
             Level::AtLeastOnce,
             "no deduplication window",
         );
-        assert_verdict(judged("replicated_deduplication_window_seconds = 0"), Level::AtLeastOnce, "at once");
+        assert_rating(judged("replicated_deduplication_window_seconds = 0"), Level::AtLeastOnce, "at once");
     }
     let summing = table("ReplicatedSummingMergeTree", "a = 1");
-    assert_verdict(verdict(&summing, |_| ()), Level::Deduplicated, "does not keep rows");
+    assert_rating(rating(&summing, |_| ()), Level::Deduplicated, "does not keep rows");
 }
 
 #[test]
 fn a_look_that_could_miss_rows_is_not_used() {
     let table = table("ReplicatedMergeTree", "a = 1");
-    let lagging = verdict(&table, |survey| survey.sight.sync_replica = false);
-    let hidden = verdict(&table, |survey| survey.sight.policy = Some("p".to_owned()));
+    let lagging = rating(&table, |survey| survey.sight.sync_replica = false);
+    let hidden = rating(&table, |survey| survey.sight.policy = Some("p".to_owned()));
     assert!(!lagging.by_identity && !hidden.by_identity);
-    assert_verdict(lagging, Level::Deduplicated, "GRANT SYSTEM SYNC REPLICA ON d.t TO u");
-    assert_verdict(hidden, Level::Deduplicated, "row policy p");
+    assert_rating(lagging, Level::Deduplicated, "GRANT SYSTEM SYNC REPLICA ON d.t TO u");
+    assert_rating(hidden, Level::Deduplicated, "row policy p");
 }
 
 #[test]
 fn a_timestamp_that_drops_nanoseconds_is_no_identity() {
     let mut table = table("ReplicatedMergeTree", "a = 1");
     table.columns[1].type_name = "DateTime64(3)".to_owned();
-    assert_verdict(
-        verdict(&table, |_| ()),
-        Level::Deduplicated,
-        "MODIFY COLUMN nats_timestamp DateTime64(9)",
-    );
+    assert_rating(rating(&table, |_| ()), Level::Deduplicated, "MODIFY COLUMN nats_timestamp DateTime64(9)");
 }
 
 #[test]
 fn the_servers_age_and_defaults_count() {
     let table = table("MergeTree", "a = 1");
-    assert_verdict(verdict(&table, |_| ()), Level::AtLeastOnce, "non_replicated_deduplication_window");
-    let old = verdict(&table, |survey| (survey.windows.plain, survey.version) = (10, "23.10.1.1"));
-    assert_verdict(old, Level::ExactlyOnce, "is old");
+    assert_rating(rating(&table, |_| ()), Level::AtLeastOnce, "non_replicated_deduplication_window");
+    let old = rating(&table, |survey| (survey.windows.plain, survey.version) = (10, "23.10.1.1"));
+    assert_rating(old, Level::ExactlyOnce, "is old");
 }
 
 #[test]

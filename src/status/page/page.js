@@ -78,9 +78,9 @@ function flow(pipeline, received, delivered) {
     return h(`div.link.${tone}`, h("span", word), h("i"), h("small", note));
   };
   const filled = h("div");
-  const limit = pipeline.log_limit_bytes;
+  const limit = pipeline.backlog_limit_bytes;
   filled.style.width = `${limit && pipeline.backlog_rows ? (100 * pipeline.backlog_disk_bytes) / limit : 0}%`;
-  const share = pipeline.share_bytes ? ` of ${bytes(pipeline.share_bytes)}` : "";
+  const share = pipeline.disk_limit_bytes ? ` of ${bytes(pipeline.disk_limit_bytes)}` : "";
   const pending = pipeline.jetstream ? number(pipeline.jetstream.pending_messages) : "–";
   return h("div.flow",
     stage("JetStream", pending, "not yet taken", h("small", pipeline.stream)),

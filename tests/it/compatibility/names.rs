@@ -105,17 +105,23 @@ fn add_fields_and_metrics(names: &mut Names) {
     plant.wait_until_drained();
     add_fields(names, "json verify ", &run(&plant.daemon, "verify --json").json());
     let status = || serde_json::from_str::<Value>(&plant.daemon.get("/status.json").body).unwrap();
-    wait_until("the daemon has seen the stream", || status()["pipelines"][0]["jetstream"].is_object());
-    let mut status = status();
-    // What these hold depends on the moment and the machine.
-    for list in ["findings", "samples", "history"] {
-        status["pipelines"][0][list] = Value::Null;
-    }
-    add_fields(names, "json status ", &status);
+    wait_until("the daemon has something to say of each kind", || {
+        let pipeline = status()["pipelines"][0].take();
+        ["/jetstream", "/findings/0", "/samples/0"]
+            .iter()
+            .all(|part| pipeline.pointer(part).is_some_and(Value::is_object))
+    });
+    add_fields(names, "json status ", &status());
 
     for line in plant.daemon.get("/metrics").body.lines().filter(|line| line.starts_with("spool_")) {
         let (name, labels) = line.split_once(['{', ' ']).unwrap();
-        let labels = labels.split("\",").filter_map(|label| Some(label.split_once('=')?.0));
+        let labels =
+            labels.split("\",").filter_map(|label| label.split_once("=\"")).map(
+                |(label, value)| match label {
+                    "state" | "level" | "class" => format!("{label}={}", value.split('"').next().unwrap()),
+                    _ => label.to_owned(),
+                },
+            );
         names.insert(format!("metric {name}{{{}}}", Vec::from_iter(BTreeSet::from_iter(labels)).join(",")));
     }
 }

@@ -76,3 +76,20 @@ fn an_insert_that_stalls_is_given_up_and_sent_again() {
     proxy.set(Fault::Pass);
     plant.wait_for_exactly(100);
 }
+
+#[test]
+fn a_bad_row_is_found_over_a_link_that_is_cut_sooner_than_a_full_dry_run_ends() {
+    let (mut plant, proxy, rows) = plant_with_backlog(1_500);
+    plant.nats.publish(crate::status::refused_rows(1));
+    plant.daemon.set("clickhouse.enabled", false).start();
+    plant.wait_until_acknowledged();
+    proxy.set(Fault::ThinLink {
+        bytes_per_second: 100_000,
+        delay: Duration::ZERO,
+        cut_every: Some(Duration::from_secs(3)),
+    });
+    plant.daemon.set("clickhouse.enabled", true).restart();
+
+    plant.wait_for_exactly(rows);
+    assert_eq!(plant.daemon.inspect()["dead_rows"], 1);
+}

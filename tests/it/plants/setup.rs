@@ -92,3 +92,13 @@ fn an_ambiguous_or_absurd_config_is_refused_by_name() {
         assert!(said.contains(words), "{said}");
     }
 }
+
+#[test]
+fn init_keeps_a_password_from_other_users() {
+    use std::os::unix::fs::PermissionsExt;
+    let daemon = Daemon::new(spool());
+    daemon
+        .run_bare(&["init", "--config", "new.yaml", "--nats-url", "nats://plant:secret@127.0.0.1"])
+        .expect_code(0);
+    assert_eq!(fs::metadata(daemon.home().join("new.yaml")).unwrap().permissions().mode() & 0o077, 0);
+}

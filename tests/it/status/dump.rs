@@ -31,7 +31,7 @@ fn it_selects_by_sequence_time_and_subject() {
     let published = site.telemetry.message(6);
     assert_eq!(all[6]["payload"].as_str().unwrap().as_bytes(), published.payload);
     assert_eq!(all[6]["subject"], published.subject);
-    assert_eq!(all[6]["headers"], json!([["Nats-Msg-Id", "a-6"]]));
+    assert_eq!(all[6]["headers"], json!({"Nats-Msg-Id": ["a-6"]}));
     assert_eq!((all[40].get("payload"), &all[40]["payload_base64"]), (None, &json!("/wA=")));
 
     let time = |sequence: usize| all[sequence - 1]["timestamp"].as_str().unwrap();

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use spool_rig::{Daemon, Fault, wait_until};
 
-use super::wait_for_status;
+use super::{Site, wait_for_status};
 use crate::plant;
 
 fn overwrite(path: &Path, byte: &mut dyn FnMut() -> u8) {
@@ -26,6 +26,7 @@ fn a_store_that_is_deleted_zeroed_or_noise_costs_only_the_history() {
     let mut plant = plant();
     let proxy = plant.proxy();
     let history = plant.daemon.dir().join("history");
+    let store = history.join("sled");
     let mut random = fastrand::Rng::with_seed(6);
     plant.daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", 50).start();
 
@@ -41,7 +42,7 @@ fn a_store_that_is_deleted_zeroed_or_noise_costs_only_the_history() {
             "deleted" => fs::remove_dir_all(&history).unwrap(),
             "zeroed" => overwrite(&history, &mut || 0),
             "noise" => overwrite(&history, &mut || random.u8(..)),
-            "a file" => fs::remove_dir_all(&history).and_then(|()| fs::write(&history, "x")).unwrap(),
+            "a file" => fs::remove_dir_all(&store).and_then(|()| fs::write(&store, "x")).unwrap(),
             _ => {}
         }
         assert_eq!(remembers_an_outage(&plant.daemon), harm == "none", "{harm}");
@@ -56,4 +57,16 @@ fn a_store_that_is_deleted_zeroed_or_noise_costs_only_the_history() {
             _ => {}
         }
     }
+}
+
+#[test]
+fn a_strangers_files_in_a_folder_named_history_are_left_alone() {
+    let mut site = Site::new();
+    let history = site.daemon.dir().join("history");
+    fs::create_dir_all(&history).unwrap();
+    fs::write(history.join("2025.csv"), vec![b'x'; 1 << 20]).unwrap();
+    site.daemon.set("spool.max_size", "16MiB").start();
+    site.publish(1);
+    site.daemon.stop();
+    assert_eq!(fs::metadata(history.join("2025.csv")).unwrap().len(), 1 << 20);
 }

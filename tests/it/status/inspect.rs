@@ -139,3 +139,13 @@ fn it_never_fails_while_segments_are_rolled_and_deleted() {
     plant.wait_for_exactly(load.stop());
     assert!(plant.daemon.segments("default").len() < segments.len() / 2, "segments were deleted");
 }
+
+#[test]
+fn a_daemon_that_cannot_read_its_files_does_not_call_them_empty() {
+    let mut site = super::Site::new();
+    std::fs::create_dir_all(site.daemon.dir().join("default/checkpoint")).unwrap();
+    site.daemon.start();
+    let status = super::wait_for_status(&site.daemon, "/state", "paused");
+    assert!(status["unreadable"].as_str().unwrap().contains("checkpoint"), "{status:#}");
+    assert_eq!(status["verdict"]["headline"], "Unreadable.");
+}

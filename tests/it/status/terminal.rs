@@ -72,3 +72,20 @@ fn no_control_character_from_a_publisher_or_a_server_is_printed() {
     }
     assert_eq!(plant.daemon.run(&["dump"]).json()["payload"], HOSTILE, "JSON keeps its meaning");
 }
+
+#[test]
+fn a_log_that_nobody_reads_stops_neither_intake_nor_the_end() {
+    let mut site = super::Site::new();
+    let (_unread, pipe) = std::io::pipe().unwrap();
+    let mut filler = pipe.try_clone().unwrap();
+    std::thread::spawn(move || std::io::copy(&mut std::io::repeat(b'x'), &mut filler));
+    let mut command = site.daemon.command(&["run", "--config", "spool.yaml"]);
+    let mut daemon = super::Piped(command.stderr(pipe).spawn().unwrap());
+
+    site.publish(100);
+    rustix::process::kill_process(rustix::process::Pid::from_child(&daemon.0), rustix::process::Signal::TERM)
+        .unwrap();
+    spool_rig::wait_for("its exit code", Some(0), || {
+        daemon.0.try_wait().unwrap().and_then(|status| status.code())
+    });
+}
