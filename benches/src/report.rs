@@ -17,6 +17,10 @@ impl Samples {
         self.0.push(value);
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn quantile(&self, share: f64) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);

@@ -147,6 +147,7 @@ pub fn start_until_ready(daemon: &mut Daemon) -> Duration {
     let started = Instant::now();
     daemon.spawn(&[]);
     wait_until_ok("spool is ready", || {
+        assert!(daemon.process().is_running(), "spool has ended by itself");
         let answer =
             daemon.port().is_listening().then(|| daemon.get("/readyz")).ok_or("it does not listen")?;
         if answer.status == 200 { Ok::<_, String>(started.elapsed()) } else { Err(answer.body) }

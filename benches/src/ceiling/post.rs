@@ -48,10 +48,21 @@ impl Sink for Packer {
     }
 }
 
-/// Waits for one piece, and makes a body of as many as are there and fit. `None` at the end.
-pub fn next_body(pieces: &mpsc::Receiver<Piece>) -> Option<Bytes> {
+/// Whether a body takes only the pieces that are there, or waits until it is full.
+#[derive(Clone, Copy)]
+pub enum Batching {
+    Eager,
+    Full,
+}
+
+/// `None` at the end.
+pub fn next_body(pieces: &mpsc::Receiver<Piece>, batching: Batching) -> Option<Bytes> {
+    let more = std::iter::from_fn(|| match batching {
+        Batching::Eager => pieces.try_recv().ok(),
+        Batching::Full => pieces.recv().ok(),
+    });
     let (mut rows, mut raw_bytes, mut frames) = (0, 0, Vec::new());
-    for piece in std::iter::once(pieces.recv().ok()?).chain(pieces.try_iter()) {
+    for piece in std::iter::once(pieces.recv().ok()?).chain(more) {
         (rows, raw_bytes) = (rows + piece.rows, raw_bytes + piece.raw_bytes);
         frames.push(piece.frame);
         if rows >= BLOCK_ROWS || raw_bytes >= BLOCK_BYTES {

@@ -31,7 +31,7 @@ pub fn run(options: &Options, report: &mut Report) {
             let (packing, all) = append(dir.path(), &groups);
             writing.push(rate(all - packing));
             whole.push(rate(all));
-            plain.push(rate(write_plainly(dir.path())));
+            plain.push(rate(write_plainly(dir.path(), group_rows < 100)));
             let mut logged = Tally::default();
             logged.add_log(dir.path());
             assert_eq!(logged, published, "the log is not what was appended");
@@ -78,8 +78,8 @@ fn append(dir: &Path, groups: &[Group]) -> (Duration, Duration) {
     (packing, started.elapsed())
 }
 
-/// Into one file that is open and allocated beforehand.
-fn write_plainly(dir: &Path) -> Duration {
+/// Into one file that is open and allocated beforehand, and zeroed too where the log zeroes ahead.
+fn write_plainly(dir: &Path, is_zeroed: bool) -> Duration {
     let segments = spool_wal::Segment::list(&FileSystem, dir).expect("list the segments");
     let lengths: Vec<_> = rows::frames(dir).map(|frame| frame.stored_bytes()).collect();
     let read =
@@ -87,6 +87,12 @@ fn write_plainly(dir: &Path) -> Duration {
     let bytes = segments.iter().flat_map(read).collect::<Vec<u8>>();
     let file = File::create(dir.join("plain")).expect("create a file");
     fallocate(&file, FallocateFlags::empty(), 0, bytes.len() as u64).expect("allocate");
+    if is_zeroed {
+        // Page by page, or the page cache would take one large write as folios that are synced whole.
+        for position in (0..bytes.len() as u64).step_by(4096) {
+            file.write_all_at(&[0; 4096], position).expect("write");
+        }
+    }
     settle_disk();
     let (started, mut position) = (Instant::now(), 0);
     for length in lengths {

@@ -4,14 +4,14 @@
 //! hold the plant's records.
 
 use std::fs::File;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use spool_rig::telemetry::CONSUMER;
 use spool_rig::{Daemon, json};
 
 use crate::Options;
 use crate::report::{Report, Samples, Target};
-use crate::rows::Shape;
+use crate::rows::{Published, Shape, Tally};
 use crate::site::{self, Site, Table, settle_disk, start_until_ready};
 use crate::usage::Usage;
 
@@ -20,7 +20,6 @@ const BULK_MESSAGE_BYTES: usize = 64 << 10;
 const STEP_MIB: u64 = 128;
 /// Nearly two segments, so that the last is long.
 const NEWEST_ROWS: u64 = 300_000;
-const DRAIN_FOR: Duration = Duration::from_secs(3);
 
 pub fn run(options: &Options, report: &mut Report) {
     let stream = json!({"storage": "memory", "max_bytes": (2 * STEP_MIB) << 20});
@@ -38,7 +37,10 @@ pub fn run(options: &Options, report: &mut Report) {
         let seen = full.command(&["inspect", "--json"]).arg(full.dir()).output().expect("run spool inspect");
         inspect.push(started.elapsed().as_secs_f64() * 1000.0);
         let seen: spool_rig::Value = String::from_utf8_lossy(&seen.stdout).parse().expect("JSON");
-        assert_eq!(seen["pipelines"][0]["backlog_rows"], published, "the backlog is not what was published");
+        assert_eq!(
+            seen["pipelines"][0]["backlog_rows"], published.rows,
+            "the backlog is not what was published"
+        );
     }
     for _ in 0..rounds {
         for (daemon, seconds) in [(&mut empty, &mut without), (&mut full, &mut with_backlog)] {
@@ -48,7 +50,7 @@ pub fn run(options: &Options, report: &mut Report) {
         }
     }
     start_until_ready(&mut full);
-    std::thread::sleep(DRAIN_FOR);
+    site.check_table(published);
     let peak = Usage::of(full.process().pid()).peak_memory_mib.max(filling_mib);
 
     let size = format!("{} MiB", options.backlog_mib);
@@ -65,15 +67,15 @@ pub fn run(options: &Options, report: &mut Report) {
     report.value("Peak memory, filling and draining it", &Samples::one(peak), "MiB", Target::AtMost(64.0));
 }
 
-/// Returns the rows published, and the daemon's peak memory in MiB.
-fn fill(site: &Site, daemon: &mut Daemon, backlog_mib: u64) -> (u64, f64) {
+/// Returns what was published, and the daemon's peak memory in MiB.
+fn fill(site: &Site, daemon: &mut Daemon, backlog_mib: u64) -> (Tally, f64) {
     daemon
         .set("spool.max_size", format!("{}MiB", backlog_mib + 1024))
         .set("clickhouse.enabled", false)
         .start();
-    let mut published = 0;
-    let mut publish = |shape: Shape, rows: u64| {
-        published = site.nats.publish(shape.messages(published, 1).take(rows as usize));
+    let published = Published::default();
+    let publish = |shape: Shape, rows: u64| {
+        site.nats.publish(published.counting(shape.messages(published.tally().rows, 1).take(rows as usize)));
         site.nats.wait_until_acknowledged(&site::stream(0), CONSUMER);
     };
     for _ in 0..backlog_mib.div_ceil(STEP_MIB) {
@@ -83,7 +85,7 @@ fn fill(site: &Site, daemon: &mut Daemon, backlog_mib: u64) -> (u64, f64) {
     let peak = Usage::of(daemon.process().pid()).peak_memory_mib;
     daemon.stop();
     daemon.unset("clickhouse.enabled");
-    (published, peak)
+    (published.tally(), peak)
 }
 
 /// Drops a spool's segments from the page cache, as a reboot would.

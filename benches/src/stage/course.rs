@@ -14,7 +14,7 @@ use spool_rig::{Daemon, Port, Proxy, Value, telemetry};
 use tempfile::TempDir;
 
 use crate::ceiling::consume::{self, Discard, Job};
-use crate::ceiling::post::{Packer, Piece, Poster, next_body};
+use crate::ceiling::post::{Batching, Packer, Piece, Poster, next_body};
 use crate::report::Samples;
 use crate::rows::{Published, Shape, Tally};
 use crate::site::{self, Site, Table, log_dir, seconds_until, settle_disk};
@@ -178,12 +178,12 @@ impl Course {
 
     pub fn prepare_bodies(&self) -> Vec<Bytes> {
         let (sender, pieces) = mpsc::channel();
+        self.delete_consumers(consume::CONSUMER);
         self.pack(sender);
-        std::iter::from_fn(|| next_body(&pieces)).collect()
+        std::iter::from_fn(|| next_body(&pieces, Batching::Full)).collect()
     }
 
     fn pack(&self, pieces: mpsc::Sender<Piece>) {
-        self.delete_consumers(consume::CONSUMER);
         self.consume_each(|job| job.on_socket(&self.site.nats, &mut Packer::new(pieces.clone())));
     }
 
@@ -206,12 +206,13 @@ impl Course {
     }
 
     /// Consumes on one thread and posts on another, with no bound on the memory between them.
-    pub fn end_to_end_in_memory(&self, table: Table) -> f64 {
+    pub fn end_to_end_in_memory(&self, table: Table, batching: Batching) -> f64 {
+        self.delete_consumers(consume::CONSUMER);
         self.time_poster(table, |poster| {
             let (sender, pieces) = mpsc::channel();
             thread::scope(|scope| {
                 scope.spawn(|| self.pack(sender));
-                std::iter::from_fn(|| next_body(&pieces)).for_each(|body| poster.post(body));
+                std::iter::from_fn(|| next_body(&pieces, batching)).for_each(|body| poster.post(body));
             });
         })
     }

@@ -24,6 +24,7 @@ pub fn run(options: &Options) {
         "Its CPU, ms a second for each box",
         "Most active parts",
         "Inserts delayed or refused",
+        "Seconds of rows not yet stored",
     ]);
     for seconds in INTERVAL_SECONDS {
         measure(options, seconds, &mut report);
@@ -64,7 +65,9 @@ fn measure(options: &Options, interval_seconds: u64, report: &mut Report) {
         parts.push(site.clickhouse.number("SELECT count() FROM system.parts WHERE active") as f64);
         sleep(Duration::from_secs(2));
     }
-    let (after, seconds) = (read(), started.elapsed().as_secs_f64());
+    let (mut after, seconds) = (read(), started.elapsed().as_secs_f64());
+    after[1] -= (parts.len() + 2) as f64; // Our own questions.
+    let behind = load.published().saturating_sub(site.stored_rows());
     let [inserts, selects, cores] = std::array::from_fn(|index| (after[index] - before[index]) / seconds);
     load.stop();
     site.check_table(published.tally());
@@ -77,5 +80,6 @@ fn measure(options: &Options, interval_seconds: u64, report: &mut Report) {
         &figure(cores * 1000.0 / count as f64),
         &parts.max(),
         &events("'DelayedInserts', 'RejectedInserts'"),
+        &figure(behind as f64 / (count * ROWS_PER_SECOND) as f64),
     ]);
 }

@@ -9,7 +9,7 @@ use spool_rig::{Daemon, Load, json};
 
 use super::course::Course;
 use crate::Options;
-use crate::report::{MIB, Report, Samples, figure};
+use crate::report::{MIB, Report, Samples, Target, figure};
 use crate::rows::{Published, Shape};
 use crate::site::{Site, Table, start_until_ready};
 use crate::usage::Usage;
@@ -41,6 +41,7 @@ struct Soak {
 struct Period {
     kills: [u32; 3],
     memory_mib: Samples,
+    peak_memory_mib: f64,
     open_files: Samples,
 }
 
@@ -52,9 +53,11 @@ pub fn run(options: &Options) {
 
     // The stream keeps minutes of messages, not all of them, and ids only for as long as a retry needs.
     let stream =
-        json!({"max_bytes": 8_u64 << 30, "duplicate_window": Duration::from_secs(45).as_nanos() as u64});
+        json!({"max_bytes": 4_u64 << 30, "duplicate_window": Duration::from_secs(45).as_nanos() as u64});
     let site = Site::new(&options.binary, 1, &stream, Table::ExactlyOnce);
     let (mut daemon, published) = (site.daemon([0]), Published::default());
+    // ClickHouse never lives for the default here, so no row would settle and no segment be deleted.
+    daemon.set("spool.retain", "10s");
     start_until_ready(&mut daemon);
     let load = Load::start(&site.nats, published.counting(Shape::Telemetry.messages(0, 1)), rate);
     let (started, longest_calm) = (Instant::now(), LONGEST_CALM.min(time / PERIODS));
@@ -93,15 +96,24 @@ pub fn run(options: &Options) {
     soak.daemon.stop();
     soak.daemon.run(&["drain"]).expect_code(0);
     soak.site.check_table(published.tally());
-    println!("\nExact: {rows} rows, {} a second, each stored once.", figure(rows as f64 / seconds));
+    println!("\nExact: {rows} rows, each stored once.");
+    judge(&periods, rows as f64 / seconds / rate as f64);
+}
+
+fn judge(periods: &[Period], share_of_rate: f64) {
+    let mut report = Report::new(&["", "Early", "Late", "Result", "Target"]);
     let (early, late) = (&periods[SPARED.start as usize + 1], &periods[SPARED.end as usize - 1]);
-    println!(
-        "Early and late in one life of the daemon: {} and {} MiB, {} and {} open files.",
-        figure(early.memory_mib.median()),
-        figure(late.memory_mib.median()),
-        early.open_files.median(),
-        late.open_files.median(),
-    );
+    for (name, early, late) in [
+        ("MiB of memory in one life of the daemon", early.memory_mib.median(), late.memory_mib.median()),
+        ("Open files in that life", early.open_files.median(), late.open_files.median()),
+    ] {
+        let growth = Samples::one(late / early);
+        report.derived(name, (&figure(early), &figure(late)), &growth, "", Target::AtMost(1.15));
+    }
+    let peak = periods.iter().map(|period| period.peak_memory_mib).fold(0.0, f64::max);
+    report.value("Peak memory", &Samples::one(peak), "MiB", Target::AtMost(64.0));
+    report.value("Published", &Samples::one(share_of_rate), "of the rate", Target::AtLeast(0.9));
+    report.print();
 }
 
 fn full_speed(options: &Options) -> u64 {
@@ -116,6 +128,7 @@ impl Soak {
             assert!(self.daemon.process().is_running(), "spool has ended by itself");
             let usage = Usage::of(self.daemon.process().pid());
             period.memory_mib.push(usage.memory_mib);
+            period.peak_memory_mib = period.peak_memory_mib.max(usage.peak_memory_mib);
             period.open_files.push(usage.open_files as f64);
             if Instant::now() >= end {
                 return period;

@@ -80,7 +80,7 @@ pub fn run(options: &Options) {
 fn measure(options: &Options, case: &Case, report: &mut Report) {
     let _pinned = (case.twist == Twist::OneCore).then(OneCore::pin);
     let scratch = TempDir::new().expect("make a directory");
-    let rows = (options.rows.unwrap_or(200_000) as f64 * case.size) as u64;
+    let rows = (options.rows.unwrap_or(600_000) as f64 * case.size) as u64;
     let rounds = options.rounds.unwrap_or(if case.size > 2.0 { 1 } else { 3 });
     let mut course = Course::new(&options.binary, case.shape, rows, case.pipelines);
     course.preload = (case.twist == Twist::SlowSync).then(|| slow_sync_library(scratch.path()));
@@ -92,9 +92,7 @@ fn measure(options: &Options, case: &Case, report: &mut Report) {
         intakes.push(course.intake());
     }
     let backlog = course.backlog();
-    let frames = (0..case.pipelines).flat_map(|pipeline| rows::frames(&log_dir(&backlog, pipeline)));
-    let disk_share =
-        frames.map(|frame| frame.stored_bytes() as f64).sum::<f64>() / course.published.bytes as f64;
+    let disk_share = spool_rig::directory_bytes(&backlog) as f64 / course.published.bytes as f64;
     if case.twist == Twist::ManySegments {
         split_segments(&log_dir(&backlog, 0));
     }

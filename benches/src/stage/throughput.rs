@@ -2,6 +2,7 @@
 
 use super::course::{Course, Run};
 use crate::Options;
+use crate::ceiling::post::Batching;
 use crate::report::{MIB, Report, Samples, Target, figure};
 use crate::rows::Shape;
 use crate::site::Table;
@@ -71,11 +72,13 @@ fn drain(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
 }
 
 fn end_to_end(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
-    let (mut runs, mut in_memory) = (Vec::new(), Samples::default());
+    let (mut runs, mut eager, mut full) = (Vec::new(), Samples::default(), Samples::default());
     for _ in 0..rounds {
-        in_memory.push(course.end_to_end_in_memory(Table::Deduplicated));
+        eager.push(course.end_to_end_in_memory(Table::Deduplicated, Batching::Eager));
         runs.push(course.end_to_end(Table::Deduplicated));
+        full.push(course.end_to_end_in_memory(Table::Deduplicated, Batching::Full));
     }
+    let in_memory = if eager.median() > full.median() { eager } else { full };
     report.ratio(
         "End to end",
         &Run::rates(&runs),

@@ -15,6 +15,8 @@ const ROWS_PER_SECOND: u64 = 4;
 const IDLE: usize = 3;
 /// For the first segment, the history and the file system's journal to have been written.
 const WARM_UP: Duration = Duration::from_secs(12);
+/// Long enough for the slowest log to zero ahead once.
+const WATCH: Duration = Duration::from_mins(15);
 
 struct EdgeBox {
     daemon: Daemon,
@@ -84,7 +86,7 @@ pub fn run(options: &Options, report: &mut Report) {
 
     sleep(WARM_UP);
     let (before, started) = (boxes.each_mut().map(EdgeBox::read), Instant::now());
-    sleep(options.time.unwrap_or(Duration::from_secs(60)));
+    sleep(options.time.unwrap_or(WATCH));
     let (after, seconds) = (boxes.each_mut().map(EdgeBox::read), started.elapsed().as_secs_f64());
     load.stop();
     site.check_table(published.tally());
