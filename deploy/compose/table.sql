@@ -1,6 +1,7 @@
 CREATE TABLE IF NOT EXISTS default.telemetry
 (
     raw String CODEC(ZSTD(1)),
+    nats_stream LowCardinality(String),
     nats_subject LowCardinality(String),
     nats_sequence UInt64 CODEC(Delta, ZSTD(1)),
     nats_timestamp DateTime64(9) CODEC(Delta, ZSTD(1))

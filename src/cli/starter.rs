@@ -83,6 +83,7 @@ pub fn table_sql(database: &str, table: &str) -> String {
         "CREATE TABLE {database}.{table}
 (
     raw String CODEC(ZSTD(1)),
+    nats_stream LowCardinality(String),
     nats_subject LowCardinality(String),
     nats_sequence UInt64 CODEC(Delta, ZSTD(1)),
     nats_timestamp DateTime64(9) CODEC(Delta, ZSTD(1)),

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use reqwest::header::{self, HeaderMap, HeaderValue};
-use spool_wal::Identity;
 use tokio::runtime::Handle;
 use url::Url;
 
@@ -16,7 +15,7 @@ use super::answer::Asked;
 use super::block::{Block, compress};
 use super::dry_run::Screening;
 use super::http::{Failure, Http, Reply, Request};
-use super::server::{Class, Error, Landed, Pulse, Row, Server, Statement, Table, Token};
+use super::server::{Class, Error, Landed, Pulse, Row, Server, Sought, Statement, Table, Token};
 use super::settings::{OFF_WHILE_READING, Parameters, Profile};
 use super::throttle::Throttle;
 use super::{describe, dry_run, look};
@@ -369,10 +368,10 @@ impl Server for Client {
     fn count_identities(
         &self,
         statement: &Statement,
-        identities: &[Identity],
+        sought: &[Sought],
         after: Option<Token>,
     ) -> Result<Vec<u32>, Error> {
-        self.call(|profile| look::Look::begin(self, profile, statement, after)?.identities(identities))
+        self.call(|profile| look::Look::begin(self, profile, statement, after)?.identities(sought))
     }
 
     fn count_payloads(

@@ -5,11 +5,10 @@
 
 use std::collections::HashMap;
 
-use spool_wal::Identity;
 use xxhash_rust::xxh64::xxh64;
 
 use super::client::{Client, Data, EXTERNAL, Effort, Query};
-use super::server::{Error, Statement, Token};
+use super::server::{Error, Sought, Statement, Tiebreaker, Token, payload_hash};
 use super::settings::{Parameters, Profile};
 use super::sql::identifier;
 
@@ -47,23 +46,52 @@ impl<'a> Look<'a> {
         Ok(Self { client, statement, table, parameters })
     }
 
-    pub fn identities(&self, identities: &[Identity]) -> Result<Vec<u32>, Error> {
-        let mut sorted = identities.to_vec();
+    pub fn identities(&self, sought: &[Sought]) -> Result<Vec<u32>, Error> {
+        let mut sorted = sought.to_vec();
         sorted.sort_unstable();
         sorted.dedup();
         let stretches = stretches(&sorted);
         let mut counts = HashMap::with_capacity(sorted.len());
         let mut unsettled = Vec::new();
         for (&stretch, found) in stretches.iter().zip(self.summarize(&stretches)?) {
-            if found == summary(stretch) {
-                counts.extend(stretch.iter().map(|identity| (key(identity), 1)));
+            let keys = stretch.iter().map(|message| self.key(message));
+            if found == summary(keys.clone()) {
+                counts.extend(keys.map(|key| (key, 1)));
             } else if found.rows > 0 {
                 unsettled.extend_from_slice(stretch);
             }
         }
-        let keys = unsettled.iter().map(key).collect();
-        counts.extend(self.count(&key_sql(), &bounds_sql(&unsettled), keys, Effort::Heavy)?);
-        Ok(identities.iter().map(|identity| counts.get(&key(identity)).copied().unwrap_or(0)).collect())
+        let keys = unsettled.iter().flat_map(|message| self.keys(message)).collect();
+        counts.extend(self.count(&self.key_sql(), &bounds_sql(&unsettled), keys, Effort::Heavy)?);
+        let copies = |message| self.keys(message).filter_map(|key| counts.get(&key)).sum();
+        Ok(sought.iter().map(copies).collect())
+    }
+
+    /// What [`Self::key_sql`] gives for the row that `message` would become today.
+    fn key(&self, message: &Sought) -> u64 {
+        identity_hash(message)
+            ^ match self.statement.tiebreaker {
+                Some(Tiebreaker::Stream) => message.stream_hash,
+                Some(Tiebreaker::Payload) => message.payload_hash,
+                None => 0,
+            }
+    }
+
+    /// That key, and the key of its row if that is older than the tiebreaker's column and so has it empty.
+    fn keys(&self, message: &Sought) -> impl Iterator<Item = u64> {
+        let key = self.key(message);
+        let older = self.statement.tiebreaker.map(|_| identity_hash(message) ^ payload_hash(b""));
+        older.filter(|older| *older != key).into_iter().chain([key])
+    }
+
+    fn key_sql(&self) -> String {
+        let identity = format!(
+            "xxHash64(concat(reinterpretAsFixedString(nats_sequence),reinterpretAsFixedString({NANOSECONDS})))"
+        );
+        match self.statement.tiebreaker.map(Tiebreaker::column) {
+            Some(column) => format!("bitXor({identity},xxHash64(CAST(ifNull({column},''),'String')))"),
+            None => identity,
+        }
     }
 
     pub fn payloads(&self, hashes: &[u64]) -> Result<Vec<u32>, Error> {
@@ -80,21 +108,21 @@ impl<'a> Look<'a> {
     }
 
     /// What the table holds within the bounds of each stretch, other writers' rows included.
-    fn summarize(&self, stretches: &[&[Identity]]) -> Result<Vec<Summary>, Error> {
+    fn summarize(&self, stretches: &[&[Sought]]) -> Result<Vec<Summary>, Error> {
         if stretches.is_empty() {
             return Ok(Vec::new());
         }
-        let list = |value: fn(&[Identity]) -> String| {
+        let list = |value: fn(&[Sought]) -> String| {
             stretches.iter().map(|stretch| value(stretch)).collect::<Vec<_>>().join(",")
         };
-        let firsts = list(|stretch| stretch[0].sequence.to_string());
+        let firsts = list(|stretch| stretch[0].identity.sequence.to_string());
         let select = format!(
             "WITH CAST([{firsts}],'Array(UInt64)') AS _firsts,\
              indexOf(_firsts,roundDown(nats_sequence,_firsts)) AS _stretch \
              SELECT [toString(_stretch),toString(count()),toString(sum({key}))] AS r FROM {table} \
              WHERE {bounds} AND {NANOSECONDS} BETWEEN [{earliest}][_stretch] AND [{latest}][_stretch] \
              GROUP BY _stretch",
-            key = key_sql(),
+            key = self.key_sql(),
             table = self.table,
             bounds = bounds_sql(&stretches.concat()),
             earliest = list(|stretch| time_span(stretch).0.to_string()),
@@ -157,42 +185,37 @@ struct Summary {
     checksum: u64,
 }
 
-fn summary(stretch: &[Identity]) -> Summary {
-    Summary { rows: stretch.len() as u64, checksum: stretch.iter().map(key).fold(0, u64::wrapping_add) }
+fn summary(keys: impl ExactSizeIterator<Item = u64>) -> Summary {
+    Summary { rows: keys.len() as u64, checksum: keys.fold(0, u64::wrapping_add) }
 }
 
 /// A sequence that was used twice stays within one stretch.
-fn stretches(mut sorted: &[Identity]) -> Vec<&[Identity]> {
+fn stretches(mut sorted: &[Sought]) -> Vec<&[Sought]> {
     let rows = sorted.len().div_ceil(MAX_STRETCHES).max(MIN_STRETCH_ROWS);
     let mut stretches = Vec::new();
     while let Some(last) = sorted.get(rows - 1).or(sorted.last()) {
-        let (stretch, rest) = sorted.split_at(sorted.partition_point(|next| next.sequence <= last.sequence));
+        let (stretch, rest) =
+            sorted.split_at(sorted.partition_point(|next| next.identity.sequence <= last.identity.sequence));
         stretches.push(stretch);
         sorted = rest;
     }
     stretches
 }
 
-fn key(identity: &Identity) -> u64 {
+fn identity_hash(Sought { identity, .. }: &Sought) -> u64 {
     let both = u128::from(identity.sequence.0) | u128::from(identity.timestamp_ns.cast_unsigned()) << 64;
     xxh64(&both.to_le_bytes(), 0)
 }
 
-fn key_sql() -> String {
-    format!(
-        "xxHash64(concat(reinterpretAsFixedString(nats_sequence),reinterpretAsFixedString({NANOSECONDS})))"
-    )
-}
-
 /// Clocks jump, so the first and the last say nothing.
-fn time_span(identities: &[Identity]) -> (i64, i64) {
-    let times = identities.iter().map(|identity| identity.timestamp_ns);
+fn time_span(messages: &[Sought]) -> (i64, i64) {
+    let times = messages.iter().map(|message| message.identity.timestamp_ns);
     (times.clone().min().unwrap_or(0), times.max().unwrap_or(0))
 }
 
 /// In the plain form that lets an index on either column skip the rest of the table.
-fn bounds_sql(sorted: &[Identity]) -> String {
-    let sequence = |identity: Option<&Identity>| identity.map_or(0, |identity| identity.sequence.0);
+fn bounds_sql(sorted: &[Sought]) -> String {
+    let sequence = |message: Option<&Sought>| message.map_or(0, |message| message.identity.sequence.0);
     let time = |nanoseconds: i64| format!("fromUnixTimestamp64Nano(toInt64({nanoseconds}))");
     let (earliest, latest) = time_span(sorted);
     format!(

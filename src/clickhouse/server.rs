@@ -29,12 +29,12 @@ pub trait Server {
         meanwhile: &mut dyn FnMut(),
     ) -> Result<(), Error>;
 
-    /// How many rows the table holds for each identity. With `after`, fails as transient while the
+    /// How many rows the table holds for each message. With `after`, fails as transient while the
     /// insert under that token is still running.
     fn count_identities(
         &self,
         statement: &Statement,
-        identities: &[Identity],
+        sought: &[Sought],
         after: Option<Token>,
     ) -> Result<Vec<u32>, Error>;
 
@@ -62,6 +62,41 @@ pub fn payload_hash(payload: &[u8]) -> u64 {
 pub struct Row<'a> {
     pub stream: &'a str,
     pub record: Record<'a>,
+}
+
+/// A message as a look knows it: its identity, and a hash for each [`Tiebreaker`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sought {
+    pub identity: Identity,
+    pub stream_hash: u64,
+    pub payload_hash: u64,
+}
+
+impl From<Row<'_>> for Sought {
+    fn from(Row { stream, record }: Row<'_>) -> Self {
+        Self {
+            identity: record.identity,
+            stream_hash: payload_hash(stream.as_bytes()),
+            payload_hash: payload_hash(record.payload),
+        }
+    }
+}
+
+/// The column that tells our row from another stream's. Streams on one server share its clock, so two
+/// that are published to in step do make messages with the same identity.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Tiebreaker {
+    Stream,
+    Payload,
+}
+
+impl Tiebreaker {
+    pub fn column(self) -> &'static str {
+        match self {
+            Self::Stream => "nats_stream",
+            Self::Payload => "raw",
+        }
+    }
 }
 
 /// Names a batch to ClickHouse: its deduplication token, and the id of its query.
@@ -124,12 +159,18 @@ pub struct Statement {
     pub feeds_views: bool,
     /// The replica must catch up before a look.
     pub replicated: bool,
+    pub tiebreaker: Option<Tiebreaker>,
 }
 
 impl Statement {
     /// With views, a row in the table says nothing of their targets, so only the token can end a doubt.
     pub fn can_look(&self) -> bool {
         self.by_identity && !self.feeds_views
+    }
+
+    /// Whether a look by identity needs [`Sought::payload_hash`].
+    pub fn compares_payloads(&self) -> bool {
+        self.tiebreaker == Some(Tiebreaker::Payload)
     }
 }
 

@@ -8,7 +8,7 @@ use super::Trouble;
 use super::batch::Batch;
 use super::keys::Keys;
 use super::ledger::Sent;
-use crate::clickhouse::{Server, Statement, Table, Token, payload_hash};
+use crate::clickhouse::{Server, Sought, Statement, Table, Token, payload_hash};
 
 pub const WINDOW_ROWS: usize = 2000;
 pub const WINDOW_BYTES: usize = 2 << 20;
@@ -24,9 +24,9 @@ pub fn present(
     if keys.is_empty() {
         return Ok(Keys::default());
     }
-    let (keys, identities): (Vec<_>, Vec<_>) =
-        batch.collect(keys, false, |key, row| (key, row.record.identity))?.into_iter().unzip();
-    let copies = server.count_identities(statement, &identities, after)?;
+    let rows = batch.collect(keys, statement.compares_payloads(), |key, row| (key, Sought::from(row)))?;
+    let (keys, sought): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+    let copies = server.count_identities(statement, &sought, after)?;
     Ok(keys.into_iter().zip(copies).filter(|(_, copies)| *copies > 0).map(|(key, _)| key).collect())
 }
 

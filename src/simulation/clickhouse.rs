@@ -11,8 +11,8 @@ use spool_wal::{Identity, Sequence};
 use super::stage::{Passage, Stage};
 use super::world::Message;
 use crate::clickhouse::{
-    Block, Class, Error, Input, Landed, Level, Pulse, Row, Server, Statement, Table, Token, block,
-    payload_hash,
+    Block, Class, Error, Input, Landed, Level, Pulse, Row, Server, Sought, Statement, Table, Tiebreaker,
+    Token, block, payload_hash,
 };
 
 /// A part is on the disk, and on the other replica, this long after its insert.
@@ -115,6 +115,7 @@ impl Shape {
             payload_column: Some("raw".into()),
             feeds_views: self.has_view,
             replicated: self.replicas > 1,
+            tiebreaker: Some(Tiebreaker::Payload),
         }
     }
 }
@@ -404,12 +405,14 @@ impl Server for Client {
     fn count_identities(
         &self,
         _: &Statement,
-        wanted: &[Identity],
+        sought: &[Sought],
         after: Option<Token>,
     ) -> Result<Vec<u32>, Error> {
         self.call(Class::Transient, |clickhouse| {
-            let copies = clickhouse.count(self.server, after, wanted, |row| row.identity)?;
-            let sequences = wanted.iter().map(|identity| identity.sequence.0);
+            let wanted =
+                Vec::from_iter(sought.iter().map(|message| (message.identity, message.payload_hash)));
+            let copies = clickhouse.count(self.server, after, &wanted, |row| (row.identity, row.hash))?;
+            let sequences = sought.iter().map(|message| message.identity.sequence.0);
             clickhouse.stage.tell(format_args!(
                 "clickhouse {}: look {:?}",
                 self.server,

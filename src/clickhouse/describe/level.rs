@@ -91,6 +91,20 @@ pub fn judge(survey: &Survey<'_>) -> Result<Rating, Error> {
     Ok(Rating { level: judge.level, by_identity, by_payload, findings: judge.findings })
 }
 
+/// Leaves the level as it is, since a table that one stream fills needs no tiebreaker.
+pub fn no_tiebreaker(table: &Definition, user: &str) -> Finding {
+    let (name, user) = (&table.name, typed(user));
+    let fix = match table.column("nats_stream") {
+        None => format!("ALTER TABLE {name} ADD COLUMN nats_stream LowCardinality(String)"),
+        Some(_) => format!("Make nats_stream a String with no default, which {user} may SELECT."),
+    };
+    let message = format!(
+        "if several streams of one NATS server fill {name}, spool may take another's row for its own, \
+         since it can read neither nats_stream nor raw"
+    );
+    Finding { warning: false, message, fix: Some(fix) }
+}
+
 struct Judge<'a> {
     survey: &'a Survey<'a>,
     level: Level,

@@ -16,7 +16,7 @@ use xxhash_rust::xxh64::xxh64;
 use super::client::{Client, Effort, Query, Rows, unless_refused};
 use super::look::sync_replica;
 use super::mapping::{Input, Mapping};
-use super::server::{Error, Finding, Statement, Table};
+use super::server::{Error, Finding, Statement, Table, Tiebreaker};
 use super::settings::Profile;
 use super::sql::{identifier, string};
 use super::values::structure;
@@ -56,23 +56,24 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
     let (sql, fields) = insert_sql(&target.name, &mapping);
     let feeds_views = level::feeds_views(target, catalog);
     let windows = reader.windows(catalog)?;
+    let (sight, tiebreaker) =
+        if store.keeps_rows() { reader.sight(target, &mapping)? } else { Default::default() };
     let verdict = level::judge(&Survey {
         target,
         catalog,
         filled: filled(target, &mapping, &client.config.columns),
         payload_column: mapping.payload_column(),
         windows,
-        sight: if store.keeps_rows() {
-            reader.sight(target, mapping.payload_column())?
-        } else {
-            Sight::default()
-        },
+        sight,
         stuck_for_tokens: profile.stuck_for_tokens(mapping.direct().is_none(), feeds_views),
         has_tokens: profile.value("insert_deduplication_token").is_some(),
         user: &profile.user,
         version: &profile.version,
     })?;
     findings.extend(verdict.findings);
+    if verdict.by_identity && tiebreaker.is_none() {
+        findings.push(level::no_tiebreaker(target, &profile.user));
+    }
     findings.extend(reader.rate_findings(catalog, windows, verdict.level)?);
     let statement = Statement {
         database: target.name.database.clone(),
@@ -85,6 +86,7 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
         payload_column: mapping.payload_column().filter(|_| verdict.by_payload).map(str::to_owned),
         feeds_views,
         replicated: target.is_replicated(),
+        tiebreaker,
     };
     let parameters = profile.for_insert(&statement, &client.config.settings)?;
     client.send_insert(&statement, parameters, &[], &mut || {}).map_err(not_a_rows_fault)?;
@@ -261,27 +263,38 @@ impl Reader<'_> {
         Ok(windows)
     }
 
-    fn sight(&self, table: &Definition, payload_column: Option<&str>) -> Result<Sight, Error> {
-        let name = table.name.quoted();
+    fn sight(&self, table: &Definition, mapping: &Mapping) -> Result<(Sight, Option<Tiebreaker>), Error> {
+        let (name, payload_column) = (table.name.quoted(), mapping.payload_column());
         let identity: Vec<&str> =
             IDENTITY.into_iter().filter(|column| table.column(column).is_some()).collect();
         let probe = |columns: &[&str]| {
             let columns: Vec<String> = columns.iter().map(|column| identifier(column)).collect();
             format!("SELECT [toString(ignore({}))] AS r FROM {name} LIMIT 0", columns.join(","))
         };
-        let both: Vec<&str> = identity.iter().copied().chain(payload_column).collect();
-        let reads_both = !both.is_empty() && unless_refused(self.rows(&probe(&both)))?.is_some();
-        let reads_identity = reads_both
-            || !identity.is_empty()
-                && payload_column.is_some()
-                && self.remembered(&probe(&identity))?.is_some();
-        Ok(Sight {
+        let tiebreakers = mapping.tiebreakers().iter().copied();
+        let others = tiebreakers.clone().map(|tiebreaker| tiebreaker.column()).chain(payload_column);
+        let all: Vec<&str> = identity.iter().copied().chain(others).collect();
+        let reads_all = !all.is_empty() && unless_refused(self.rows(&probe(&all)))?.is_some();
+        // Grants may be by column.
+        let reads = |other: Option<&str>| {
+            let columns: Vec<&str> = identity.iter().copied().chain(other).collect();
+            let is_part = !columns.is_empty() && all.iter().any(|column| !columns.contains(column));
+            Ok::<_, Error>(reads_all || is_part && self.remembered(&probe(&columns))?.is_some())
+        };
+        let (reads_identity, mut tiebreaker) = (reads(None)?, None);
+        for candidate in tiebreakers.filter(|_| reads_identity) {
+            if tiebreaker.is_none() && reads(Some(candidate.column()))? {
+                tiebreaker = Some(candidate);
+            }
+        }
+        let sight = Sight {
             identity: reads_identity,
-            payload: reads_both,
+            payload: payload_column.is_some() && reads(payload_column)?,
             sync_replica: table.is_replicated() && self.may_sync(&name)?,
             policy: if reads_identity { self.hiding_policy(&table.name)? } else { None },
             stuck: self.profile.stuck_for_look(),
-        })
+        };
+        Ok((sight, tiebreaker))
     }
 
     fn may_sync(&self, table: &str) -> Result<bool, Error> {

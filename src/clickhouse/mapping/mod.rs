@@ -13,6 +13,7 @@ mod types;
 
 use serde::{Deserialize, Serialize};
 
+use super::server::Tiebreaker;
 use crate::config::{ColumnSource, Columns};
 use select::Select;
 use types::Type;
@@ -108,6 +109,7 @@ pub struct Mapping {
     select: Select,
     direct: Option<Vec<(String, Input)>>,
     payload_column: Option<String>,
+    tiebreakers: Vec<Tiebreaker>,
 }
 
 impl Mapping {
@@ -137,7 +139,18 @@ impl Mapping {
                 && column.default_kind != "EPHEMERAL"
                 && Type::parse(&column.type_name).is_some_and(|kind| kind.is_string())
         });
+        // With a default, rows from before the column was added would look like another stream's.
+        let holds = |(tiebreaker, input): &(Tiebreaker, Input)| {
+            filled.iter().any(|(column, source)| {
+                column.name == tiebreaker.column()
+                    && matches!(source, Source::Input(held) if held == input)
+                    && column.default_kind.is_empty()
+                    && Type::parse(&column.type_name).is_some_and(|kind| kind.is_string())
+            })
+        };
+        let candidates = [(Tiebreaker::Stream, Input::Stream), (Tiebreaker::Payload, Input::Payload)];
         Ok(Self {
+            tiebreakers: candidates.into_iter().filter(holds).map(|(tiebreaker, _)| tiebreaker).collect(),
             inputs,
             columns: filled.iter().map(|(column, _)| column.name.clone()).collect(),
             select,
@@ -159,6 +172,11 @@ impl Mapping {
     /// The column that stores the bytes as published.
     pub fn payload_column(&self) -> Option<&str> {
         self.payload_column.as_deref()
+    }
+
+    /// Those that it fills, the cheaper to read first.
+    pub fn tiebreakers(&self) -> &[Tiebreaker] {
+        &self.tiebreakers
     }
 
     /// The part of a server's error that a person needs.

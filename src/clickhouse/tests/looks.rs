@@ -14,9 +14,10 @@ fn a_look_counts_our_rows_and_no_others() {
         send(&client, &table, token, &rows).unwrap();
     };
     let look = |identities: &[Identity]| {
+        let sought: Vec<_> = identities.iter().map(|&identity| row(identity, b"x").into()).collect();
         let look = || {
             let before = proxy.traffic().bytes;
-            let counts = client.count_identities(&table.statement, identities, Some(Token([1; 16])))?;
+            let counts = client.count_identities(&table.statement, &sought, Some(Token([1; 16])))?;
             Ok((counts, proxy.traffic().bytes - before))
         };
         once_the_id_is_free(look).unwrap()
@@ -52,6 +53,46 @@ fn a_look_counts_our_rows_and_no_others() {
 }
 
 #[test]
+fn a_row_of_another_stream_is_not_ours_and_one_from_before_the_tiebreaker_is() {
+    let grants = ["INSERT ON d.*", "SELECT(nats_sequence, nats_timestamp, nats_stream) ON d.t"];
+    let server = server(&[
+        user("narrow", "", &grants),
+        user("narrower", "", &["INSERT ON d.*", "SELECT(nats_sequence, nats_timestamp) ON d.t"]),
+    ]);
+    let ours = rows(&["a", "b", "c", ""]);
+    let twins = [1, 2].map(|sequence| Row { stream: "T", ..row(identity(sequence), b"theirs") });
+    for (added, user, tiebreaker) in [
+        ("raw String", "default", Some(Tiebreaker::Payload)),
+        ("raw Nullable(String)", "default", Some(Tiebreaker::Payload)),
+        ("raw String, ADD COLUMN nats_stream LowCardinality(String)", "default", Some(Tiebreaker::Stream)),
+        ("raw String, ADD COLUMN nats_stream String", "narrow", Some(Tiebreaker::Stream)),
+        ("raw String, ADD COLUMN nats_stream String DEFAULT '?'", "default", Some(Tiebreaker::Payload)),
+        ("raw String, ADD COLUMN nats_stream String", "narrower", None),
+    ] {
+        server.query("DROP TABLE IF EXISTS d.t SYNC");
+        server.query(&format!("CREATE TABLE d.t (body String, {IDENTITY}) {PLAIN}"));
+        let client =
+            client(&server.url(), "t", &format!("user: {user}, columns: {{body: {{sql: payload}}}}"));
+        send(&client, &client.describe().unwrap(), 1, &ours[2..3]).unwrap();
+        server.query(&format!("ALTER TABLE d.t ADD COLUMN {added}"));
+        let table = client.describe().unwrap();
+        send(&client, &table, 2, &[twins[0], twins[1], ours[1], ours[3]]).unwrap();
+
+        assert_eq!(
+            (table.statement.tiebreaker, table.statement.level),
+            (tiebreaker, Level::ExactlyOnce),
+            "{added}"
+        );
+        let is_told = table.findings.iter().any(|finding| finding.message.contains("several streams"));
+        assert_eq!(is_told, tiebreaker.is_none());
+        let look = |rows| client.count_identities(&table.statement, &sought(rows), None).unwrap();
+        if tiebreaker.is_some() {
+            assert_eq!((look(&ours), look(&ours[..1])), (vec![0, 1, 1, 1], vec![0]), "{added}");
+        }
+    }
+}
+
+#[test]
 fn a_look_waits_for_the_insert_that_is_still_running() {
     let server = server(&[]);
     server.query(&format!(
@@ -65,7 +106,7 @@ fn a_look_waits_for_the_insert_that_is_still_running() {
     let result = client.insert(&table.statement, token, &block.finish().unwrap(), &mut || {
         let running = format!("SELECT count() FROM system.processes WHERE query_id = '{token}'");
         wait_until("the insert runs", || server.number(&running) == 1);
-        let look = client.count_identities(&table.statement, &[identity(1)], Some(token));
+        let look = client.count_identities(&table.statement, &sought(&rows(&["a"])), Some(token));
         assert_error(look, Class::Transient, Landed::Unknown, "code 216");
         server.query(&format!("KILL QUERY WHERE query_id = '{token}'"));
     });

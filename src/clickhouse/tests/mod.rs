@@ -76,6 +76,10 @@ fn row(identity: Identity, payload: &[u8]) -> Row<'_> {
     Row { stream: "S", record: Record { identity, subject: b"a.b", headers: b"K: v\r\n", payload } }
 }
 
+fn sought(rows: &[Row<'_>]) -> Vec<Sought> {
+    rows.iter().copied().map(Sought::from).collect()
+}
+
 fn rows<T: AsRef<[u8]>>(payloads: &[T]) -> Vec<Row<'_>> {
     payloads.iter().zip(1..).map(|(payload, sequence)| row(identity(sequence), payload.as_ref())).collect()
 }

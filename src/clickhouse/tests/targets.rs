@@ -44,7 +44,7 @@ fn each_kind_of_target_gets_the_level_that_it_can_keep() {
             assert_eq!(server.number(&format!("SELECT count() FROM d.{store}")), 2, "{name}");
         }
         if table.statement.by_identity && stored_in.is_some() {
-            let counts = client.count_identities(&table.statement, &[1, 2, 3].map(identity), None);
+            let counts = client.count_identities(&table.statement, &sought(&rows(&["a", "b", "c"])), None);
             assert_eq!(counts.unwrap(), [1, 1, 0]);
         }
     }
@@ -130,6 +130,6 @@ fn a_profile_is_overridden_or_else_lowers_the_level_or_pauses() {
     for _ in 0..2 {
         send(&client("bent"), &table, 1, &rows(&[r#"{"n":1}"#; 3])).unwrap();
     }
-    let counts = client("bent").count_identities(&table.statement, &[1, 3, 4].map(identity), None);
-    assert_eq!(counts.unwrap(), [1, 1, 0]);
+    let counts = client("bent").count_identities(&table.statement, &sought(&rows(&[r#"{"n":1}"#; 4])), None);
+    assert_eq!(counts.unwrap(), [1, 1, 1, 0]);
 }

@@ -23,7 +23,7 @@ use super::plan::{Extent, Purpose};
 use super::request::Request;
 use super::snapshot::Snapshot;
 use super::survey::{Chunk, Survey};
-use crate::clickhouse::payload_hash;
+use crate::clickhouse::{Sought, payload_hash};
 use crate::jetstream::Connector;
 use payloads::Pages;
 
@@ -153,13 +153,14 @@ impl<'a> Verification<'a> {
         let place = Place { extent: extent.clone(), stream: part.source.stream.clone() };
         self.report.filtered_rows += batch.filtered.count();
 
-        let rows = batch.collect(&batch.wanted(), pages.is_some(), |key, row| {
-            let (sequence, hash) = (row.record.identity.sequence, payload_hash(row.record.payload));
-            (Entry { key, sequence, hash, copies: 0, basis: Basis::Identity }, row.record.identity)
+        let rows = batch.collect(&batch.wanted(), true, |key, row| {
+            let sought = Sought::from(row);
+            let (sequence, hash) = (sought.identity.sequence, sought.payload_hash);
+            (Entry { key, sequence, hash, copies: 0, basis: Basis::Identity }, sought)
         })?;
-        let (mut entries, identities): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+        let (mut entries, sought): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
         if self.tables.by_identity() {
-            let copies = self.tables.count_identities(&identities)?;
+            let copies = self.tables.count_identities(&sought)?;
             entries.iter_mut().zip(copies).for_each(|(entry, copies)| entry.copies = copies);
         }
         if !self.is_by_identity(*sent) {

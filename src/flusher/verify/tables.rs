@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use spool_wal::Identity;
-
-use crate::clickhouse::{Class, Error, Server, Statement, Table};
+use crate::clickhouse::{Class, Error, Server, Sought, Statement, Table};
 
 /// A long walk should outlast a dropped connection.
 const RETRY_WAITS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
@@ -51,8 +49,8 @@ impl Tables {
         self.homes.iter().all(|(_, table)| table.statement.payload_column.is_some())
     }
 
-    pub(super) fn count_identities(&self, identities: &[Identity]) -> Result<Vec<u32>, Error> {
-        self.sum(identities, &|server, statement, rows| server.count_identities(statement, rows, None))
+    pub(super) fn count_identities(&self, sought: &[Sought]) -> Result<Vec<u32>, Error> {
+        self.sum(sought, &|server, statement, rows| server.count_identities(statement, rows, None))
     }
 
     pub(super) fn count_payloads(&self, hashes: &[u64]) -> Result<Vec<u32>, Error> {

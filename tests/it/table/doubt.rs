@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use spool_rig::telemetry::table_sql;
+use spool_rig::telemetry::{STREAM, table_sql};
 use spool_rig::{Fault, Telemetry, wait_for};
 
 use super::*;
@@ -39,6 +39,26 @@ fn a_lost_reply_whose_token_other_writers_evict_doubles_nothing() {
         &plant.report("trusting", &["verify"], 1),
         json!({"duplicate_rows": doubled, "missing_rows": 0}),
     );
+}
+
+#[test]
+fn another_streams_row_with_the_same_identity_does_not_stand_in_for_ours() {
+    let mut plant = plant();
+    plant.publish(50);
+    plant.usual_case("shared", true);
+    let ours = plant.nats.api(&format!("STREAM.MSG.GET.{STREAM}"), &json!({"seq": 7}));
+    let foreign = String::from_utf8(Telemetry::run("foreign").message(0).payload.into()).unwrap();
+    plant.sql(format!(
+        "INSERT INTO opex.shared (raw, nats_sequence, nats_timestamp)
+         SELECT '{foreign}', 7, parseDateTime64BestEffort('{}', 9)",
+        ours["message"]["time"].as_str().unwrap()
+    ));
+
+    plant.daemon.start();
+    plant.wait_for_delivery("shared", 50);
+
+    assert_eq!(plant.clickhouse.count_by_run("opex.shared")["a"], Count::exactly(50));
+    assert_has(&plant.report("shared", &["verify"], 0), json!({"duplicate_rows": 0, "missing_rows": 0}));
 }
 
 #[test]
