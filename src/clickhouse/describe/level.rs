@@ -2,7 +2,8 @@
 
 use super::ddl;
 use super::definition::{Catalog, Definition, Name, typed};
-use crate::clickhouse::server::{Error, Finding, Level};
+use crate::clickhouse::mapping::Mapping;
+use crate::clickhouse::server::{Error, Finding, Level, Tiebreaker};
 use crate::clickhouse::settings::Stuck;
 
 pub const IDENTITY: [&str; 2] = ["nats_sequence", "nats_timestamp"];
@@ -91,18 +92,26 @@ pub fn judge(survey: &Survey<'_>) -> Result<Rating, Error> {
     Ok(Rating { level: judge.level, by_identity, by_payload, findings: judge.findings })
 }
 
+/// With a default, rows from before the column was added would look like another stream's.
+pub fn tiebreakers(mapping: &Mapping, store: &Definition) -> impl Iterator<Item = Tiebreaker> + Clone {
+    mapping.tiebreakers().iter().copied().filter(|tiebreaker| {
+        store.column(tiebreaker.column()).is_some_and(|column| column.default_kind.is_empty())
+    })
+}
+
 /// Leaves the level as it is, since a table that one stream fills needs no tiebreaker.
-pub fn no_tiebreaker(table: &Definition, user: &str) -> Finding {
+pub fn no_tiebreaker(table: &Definition, unreadable: Option<Tiebreaker>, user: &str) -> Finding {
     let (name, user) = (&table.name, typed(user));
-    let fix = match table.column("nats_stream") {
-        None => format!("ALTER TABLE {name} ADD COLUMN nats_stream LowCardinality(String)"),
-        Some(_) => format!("Make nats_stream a String with no default, which {user} may SELECT."),
+    let fix = match (unreadable.map(Tiebreaker::column), table.column("nats_stream")) {
+        (Some(column), _) => Some(format!("GRANT SELECT({column}) ON {name} TO {user}")),
+        (None, None) => Some(format!("ALTER TABLE {name} ADD COLUMN nats_stream LowCardinality(String)")),
+        (None, Some(_)) => None,
     };
     let message = format!(
         "if several streams of one NATS server fill {name}, spool may take another's row for its own, \
-         since it can read neither nats_stream nor raw"
+         since it can compare neither nats_stream nor raw"
     );
-    Finding { warning: false, message, fix: Some(fix) }
+    Finding { warning: false, message, fix }
 }
 
 struct Judge<'a> {

@@ -57,7 +57,7 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
     let feeds_views = level::feeds_views(target, catalog);
     let windows = reader.windows(catalog)?;
     let (sight, tiebreaker) =
-        if store.keeps_rows() { reader.sight(target, &mapping)? } else { Default::default() };
+        if store.keeps_rows() { reader.sight(target, store, &mapping)? } else { Default::default() };
     let verdict = level::judge(&Survey {
         target,
         catalog,
@@ -72,7 +72,11 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
     })?;
     findings.extend(verdict.findings);
     if verdict.by_identity && tiebreaker.is_none() {
-        findings.push(level::no_tiebreaker(target, &profile.user));
+        findings.push(level::no_tiebreaker(
+            target,
+            level::tiebreakers(&mapping, store).next(),
+            &profile.user,
+        ));
     }
     findings.extend(reader.rate_findings(catalog, windows, verdict.level)?);
     let statement = Statement {
@@ -263,7 +267,12 @@ impl Reader<'_> {
         Ok(windows)
     }
 
-    fn sight(&self, table: &Definition, mapping: &Mapping) -> Result<(Sight, Option<Tiebreaker>), Error> {
+    fn sight(
+        &self,
+        table: &Definition,
+        store: &Definition,
+        mapping: &Mapping,
+    ) -> Result<(Sight, Option<Tiebreaker>), Error> {
         let (name, payload_column) = (table.name.quoted(), mapping.payload_column());
         let identity: Vec<&str> =
             IDENTITY.into_iter().filter(|column| table.column(column).is_some()).collect();
@@ -271,7 +280,7 @@ impl Reader<'_> {
             let columns: Vec<String> = columns.iter().map(|column| identifier(column)).collect();
             format!("SELECT [toString(ignore({}))] AS r FROM {name} LIMIT 0", columns.join(","))
         };
-        let tiebreakers = mapping.tiebreakers().iter().copied();
+        let tiebreakers = level::tiebreakers(mapping, store);
         let others = tiebreakers.clone().map(|tiebreaker| tiebreaker.column()).chain(payload_column);
         let all: Vec<&str> = identity.iter().copied().chain(others).collect();
         let reads_all = !all.is_empty() && unless_refused(self.rows(&probe(&all)))?.is_some();

@@ -139,12 +139,10 @@ impl Mapping {
                 && column.default_kind != "EPHEMERAL"
                 && Type::parse(&column.type_name).is_some_and(|kind| kind.is_string())
         });
-        // With a default, rows from before the column was added would look like another stream's.
         let holds = |(tiebreaker, input): &(Tiebreaker, Input)| {
             filled.iter().any(|(column, source)| {
                 column.name == tiebreaker.column()
                     && matches!(source, Source::Input(held) if held == input)
-                    && column.default_kind.is_empty()
                     && Type::parse(&column.type_name).is_some_and(|kind| kind.is_string())
             })
         };

@@ -83,8 +83,9 @@ fn a_row_of_another_stream_is_not_ours_and_one_from_before_the_tiebreaker_is() {
             (tiebreaker, Level::ExactlyOnce),
             "{added}"
         );
-        let is_told = table.findings.iter().any(|finding| finding.message.contains("several streams"));
-        assert_eq!(is_told, tiebreaker.is_none());
+        let finding = table.findings.iter().find(|finding| finding.message.contains("several streams"));
+        let grant = tiebreaker.is_none().then_some("GRANT SELECT(nats_stream) ON d.t TO narrower");
+        assert_eq!(finding.and_then(|finding| finding.fix.as_deref()), grant);
         let look = |rows| client.count_identities(&table.statement, &sought(rows), None).unwrap();
         if tiebreaker.is_some() {
             assert_eq!((look(&ours), look(&ours[..1])), (vec![0, 1, 1, 1], vec![0]), "{added}");
