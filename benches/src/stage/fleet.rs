@@ -58,8 +58,11 @@ fn measure(options: &Options, interval_seconds: u64, report: &mut Report) {
     let events = |names| {
         site.clickhouse.number(&format!("SELECT sum(value) FROM system.events WHERE event IN ({names})"))
     };
-    let read =
-        || [events("'InsertQuery'") as f64, events("'SelectQuery'") as f64, Usage::of(pid).cpu.as_secs_f64()];
+    // A daemon also tries empty inserts. They make no part, and count with the other queries.
+    let read = || {
+        let [parts, queries] = ["'MergeTreeDataWriterBlocks'", "'Query'"].map(|name| events(name) as f64);
+        [parts, queries - parts, Usage::of(pid).cpu.as_secs_f64()]
+    };
     let (before, started, mut parts) = (read(), Instant::now(), Samples::default());
     while started.elapsed() < options.time.unwrap_or(Duration::from_secs(30)) {
         parts.push(site.clickhouse.number("SELECT count() FROM system.parts WHERE active") as f64);
@@ -68,14 +71,14 @@ fn measure(options: &Options, interval_seconds: u64, report: &mut Report) {
     let (mut after, seconds) = (read(), started.elapsed().as_secs_f64());
     after[1] -= (parts.len() + 2) as f64; // Our own questions.
     let behind = load.published().saturating_sub(site.stored_rows());
-    let [inserts, selects, cores] = std::array::from_fn(|index| (after[index] - before[index]) / seconds);
+    let [inserts, others, cores] = std::array::from_fn(|index| (after[index] - before[index]) / seconds);
     load.stop();
     site.check_table(published.tally());
     report.row(&[
         &format!("{interval_seconds} s"),
         &count,
         &figure(inserts),
-        &figure(selects),
+        &figure(others),
         &figure(cores),
         &figure(cores * 1000.0 / count as f64),
         &parts.max(),
