@@ -30,7 +30,7 @@ pub struct Options {
     /// How often each stage and its ceiling run [default: 5; stress: 3]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// Rows in each run [default: 600000]
+    /// Rows in each run [default: 3000000; append and stress: 600000]
     #[arg(long, value_parser = clap::value_parser!(u64).range(10_000..))]
     rows: Option<u64>,
     /// How long to watch [default: trickle 15m, latency 20s, fleet 30s for each interval, soak 30m]

@@ -24,14 +24,15 @@ pub fn run(options: &Options, report: &mut Report) {
     let rows = options.rows.unwrap_or(600_000);
     for (group_rows, count) in [(5000, rows / 5000), (4, rows / 500)] {
         let (groups, published) = groups(group_rows, count);
-        let [mut writing, mut whole, mut plain] = <[Samples; 3]>::default();
+        let [mut writing, mut whole, mut plain, mut paced] = <[Samples; 4]>::default();
         for _ in 0..options.rounds.unwrap_or(5) {
             let dir = TempDir::new().expect("make a directory");
             let rate = |took: Duration| count as f64 / took.as_secs_f64();
             let (packing, all) = append(dir.path(), &groups);
             writing.push(rate(all - packing));
             whole.push(rate(all));
-            plain.push(rate(write_plainly(dir.path(), group_rows < 100)));
+            plain.push(rate(write_plainly(dir.path(), group_rows < 100, Duration::ZERO)));
+            paced.push(rate(write_plainly(dir.path(), group_rows < 100, packing / count as u32)));
             let mut logged = Tally::default();
             logged.add_log(dir.path());
             assert_eq!(logged, published, "the log is not what was appended");
@@ -39,6 +40,7 @@ pub fn run(options: &Options, report: &mut Report) {
         let (name, beside) =
             (format!("Log append, synced, {group_rows} rows a frame"), ("write and fdatasync", &plain));
         report.ratio(&name, &writing, beside, RATE, Target::AtLeast(0.8));
+        report.ratio("", &writing, ("the same, pausing as if to compress", &paced), RATE, Target::None);
         report.ratio("with the time to compress them", &whole, beside, RATE, Target::None);
     }
 }
@@ -79,7 +81,8 @@ fn append(dir: &Path, groups: &[Group]) -> (Duration, Duration) {
 }
 
 /// Into one file that is open and allocated beforehand, and zeroed too where the log zeroes ahead.
-fn write_plainly(dir: &Path, is_zeroed: bool) -> Duration {
+/// A disk may sync more slowly after a `pause`, which is not counted itself.
+fn write_plainly(dir: &Path, is_zeroed: bool, pause: Duration) -> Duration {
     let segments = spool_wal::Segment::list(&FileSystem, dir).expect("list the segments");
     let lengths: Vec<_> = rows::frames(dir).map(|frame| frame.stored_bytes()).collect();
     let read =
@@ -94,11 +97,15 @@ fn write_plainly(dir: &Path, is_zeroed: bool) -> Duration {
         }
     }
     settle_disk();
-    let (started, mut position) = (Instant::now(), 0);
+    let (mut took, mut position) = (Duration::ZERO, 0);
     for length in lengths {
+        let resume = Instant::now() + pause;
+        while Instant::now() < resume {}
+        let started = Instant::now();
         file.write_all_at(&bytes[position..position + length], position as u64).expect("write");
         file.sync_data().expect("sync");
+        took += started.elapsed();
         position += length;
     }
-    started.elapsed()
+    took
 }

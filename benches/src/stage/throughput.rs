@@ -17,7 +17,7 @@ pub struct Parts {
 }
 
 pub fn run(options: &Options, parts: Parts, report: &mut Report) {
-    let course = Course::new(&options.binary, Shape::Telemetry, options.rows.unwrap_or(600_000), 1);
+    let course = Course::new(&options.binary, Shape::Telemetry, options.rows.unwrap_or(3_000_000), 1);
     let rounds = options.rounds.unwrap_or(5);
     let mut runs = if parts.intake { intake(&course, rounds, report) } else { Vec::new() };
     if parts.drain {
