@@ -45,12 +45,16 @@ pub fn run(command: &Command) -> anyhow::Result<Outcome> {
     }
 }
 
+fn letters(rows: u64) -> String {
+    status::count(rows, "dead letter")
+}
+
 fn list(target: &Target, json: bool) -> anyhow::Result<Outcome> {
     let (mut text, mut values) = (String::new(), Vec::new());
     for (name, dir) in target.folders()?.pipelines {
         let snapshot = Snapshot::read(Arc::new(FileSystem), &dir)?;
         let (rows, causes) = (snapshot.ledger.dead_rows(), snapshot.dead_causes()?);
-        writeln!(text, "{}: {rows} dead letters", status::printable(&name))?;
+        writeln!(text, "{}: {}", status::printable(&name), letters(rows))?;
         for cause in &causes {
             writeln!(text, "{:>9}  {}", cause.rows, status::printable(&cause.example))?;
             writeln!(text, "{:>9}  sequences {} to {}", "", cause.first_sequence, cause.last_sequence)?;
@@ -81,12 +85,12 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
             status::print(format_args!("{name}: no dead letters"))?;
             continue;
         }
-        say(&format!("{name}: sending {rows} dead letters again"));
+        say(&format!("{name}: sending {} again", letters(rows)));
         let request = Request::RetryDead { until: before.dead.tail.end };
         Errand::new("dead retry", &config, pipeline, Reach::Both(runtime.handle())).ask(&request)?;
         let after = holder::snapshot(pipeline)?.ledger;
         let left = after.dead_rows();
-        status::print(format_args!("{name}: retried {rows} dead letters; {left} are dead now"))?;
+        status::print(format_args!("{name}: retried {}, which leaves {left}", letters(rows)))?;
         if after.unconfirmed != before.unconfirmed {
             say(&format!(
                 "{name}: some were not sent, because the table has their payloads. Those may be other \
@@ -118,7 +122,7 @@ fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
             );
         }
         if rows > 0 {
-            say(&format!("{name}: {rows} dead letters will be discarded for good, and counted as lost"));
+            say(&format!("{name}: {} will be discarded for good, and counted as lost", letters(rows)));
             if !yes && std::io::stdin().is_terminal() {
                 say("Type yes to go on:");
                 if !std::io::stdin()
@@ -133,7 +137,7 @@ fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
             Errand::new("dead drop", &config, pipeline, Reach::Nothing)
                 .ask(&Request::DropDead { until: ledger.dead.tail.end })?;
         }
-        status::print(format_args!("{name}: discarded {rows} dead letters"))?;
+        status::print(format_args!("{name}: discarded {}", letters(rows)))?;
     }
     Ok(Outcome::Fine)
 }
@@ -157,7 +161,7 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         Errand::new("skip", &config, pipeline, Reach::Nothing).ask(&Request::Skip { token: plan.token })?;
         let after = holder::snapshot(pipeline)?.ledger;
         let rows = after.dead.tail.end - before.dead.tail.end;
-        status::print(format_args!("{name}: moved {rows} rows to the dead letters"))?;
+        status::print(format_args!("{name}: moved {} to the dead letters", status::count(rows, "row")))?;
         has_lost |= tell_of_loss(name, before, &after);
         has_skipped = true;
     }

@@ -24,7 +24,7 @@ fn volume(version: NatsVersion) {
     plant.daemon.stop();
 }
 
-/// `SPOOL_OUTAGE_SECONDS=93` makes the outage as long as the one that the README reports.
+/// `SPOOL_OUTAGE_SECONDS=93` makes the outage as long as in the first user's experiment.
 fn outage(version: NatsVersion) {
     let seconds = std::env::var("SPOOL_OUTAGE_SECONDS").map_or(1, |text| text.parse().expect("seconds"));
     let mut plant = plant_on(version);

@@ -51,7 +51,7 @@ fn of_100_000_rows_exactly_the_100_bad_are_dead_until_they_are_retried() {
     plant.sql(MEND);
     assert_says(
         plant.daemon.run(&["dead", "retry"]).expect_code(0).stdout,
-        "retried 100 dead letters; 0 are",
+        "retried 100 dead letters, which leaves 0",
     );
     assert_says(plant.daemon.run(&["dead", "retry"]).expect_code(0).stdout, "no dead letters");
     plant.wait_for_exactly(100_000);
@@ -115,7 +115,7 @@ fn screening_is_exact_when_it_is_killed_whatever_throws() {
         assert_eq!(plant.rows_in(name), Count::exactly(ROWS - BAD), "{name}");
         if *name == "constraint" {
             let in_vain = plant.daemon.run(&["dead", "retry", "--pipeline", name]).expect_code(1);
-            assert_says(in_vain.stdout, &format!("{BAD} are dead now"));
+            assert_says(in_vain.stdout, &format!("which leaves {BAD}"));
         }
         plant.sql(format!("ALTER TABLE opex.{name} {mend}"));
         plant.daemon.run(&["dead", "retry", "--pipeline", name]).expect_code(0);
