@@ -41,6 +41,10 @@ impl EdgeBox {
             daemon.set("spool.sync_interval", format!("{seconds}s"));
             daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", seconds * 1000);
         }
+        if pipeline == IDLE as u64 {
+            // Its last write is for the rows that settle, which must happen before the watch begins.
+            daemon.set("spool.retain", "5s");
+        }
         daemon.start();
         Self { daemon, proxy, disk, pipeline }
     }
