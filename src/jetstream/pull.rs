@@ -12,6 +12,9 @@ use super::{Delivery, Error, Pull, Result, delivery};
 /// A pull that expires is answered, which serves as a heartbeat. This is how late that may be.
 const GRACE: Duration = Duration::from_secs(3);
 
+/// After so long a silence, no delivery of an expired pull is still on its way.
+const LULL: Duration = Duration::from_millis(500);
+
 /// Twice the largest message that NATS can be configured to take.
 const MAX_PULL_BYTES: usize = 128 << 20;
 
@@ -108,8 +111,13 @@ impl Puller {
         if bytes > self.heard.0 + 16 * 1024 {
             self.heard.1 = Instant::now();
         }
+        let is_lull = bytes == self.heard.0 && self.heard.1.elapsed() > LULL;
         self.heard.0 = bytes;
-        if self.heard.1.elapsed() > pull.expires + GRACE {
+        // 2.9 drops a pull without a word if it expires between two deliveries.
+        if is_lull && self.window.1.elapsed() > pull.expires {
+            self.open.take_if(|open| !open.is_untouched);
+        }
+        if self.open.is_some() && self.heard.1.elapsed() > pull.expires + GRACE {
             return Err(Error::passing(format!("consumer {} has stopped answering", pull.consumer)));
         }
         Ok(())
@@ -161,5 +169,43 @@ impl Puller {
             self.open = None;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use spool_rig::{Message, Nats, NatsVersion, json};
+
+    use super::*;
+    use crate::config;
+
+    #[test]
+    fn a_pull_that_expires_between_two_deliveries_is_followed_by_another() {
+        let expires = Duration::from_millis(100);
+        let nats = Nats::builder().version(NatsVersion::V2_9).start();
+        nats.create_stream(&json!({"name": "S", "subjects": ["s"]}));
+        for _ in 0..3 {
+            nats.publish([Message::new("s", "row")]);
+            std::thread::sleep(expires * 3);
+        }
+        // Replayed at that pace, the messages outlast the pull, as they do on a busy server.
+        let consumer = json!({"durable_name": "c", "ack_policy": "all", "replay_policy": "original"});
+        nats.create_consumer("S", &consumer);
+
+        let yaml = format!("nats: {{url: '{}', stream: S}}\nclickhouse: {{sink_table: t}}", nats.url());
+        let config = config::parse(yaml.as_bytes(), Path::new("/"), &|_| None).unwrap();
+        let mut link = crate::jetstream::connector(&config.pipelines[0].nats)().unwrap();
+        let pull = Pull { stream: "S".into(), consumer: "c".into(), messages: 9, bytes: 9_000, expires };
+        let mut numbers = Vec::new();
+        while numbers.len() < 3 {
+            let mut take = |delivery: Delivery<'_>| {
+                numbers.push(delivery.number);
+                ControlFlow::Continue(())
+            };
+            link.receive(&pull, expires, &mut take).unwrap();
+        }
+        assert_eq!(numbers, [1, 2, 3]);
     }
 }
