@@ -69,7 +69,8 @@ pub const STREAM: Target = Target {
             login: NatsLogin::None,
             tls: None,
         };
-        findings(&nats, &stream, ServerInfo { can_reset: false, max_payload_bytes: usize::MAX }, 1 << 20);
+        let server = ServerInfo { can_reset: false, is_slow_to_filter: true, max_payload_bytes: usize::MAX };
+        findings(&nats, &stream, server, 1 << 20);
         rewind::expiry_cause(&nats.subjects, &stream);
         let ratio = findings::expiry_ratio(
             &stream,

@@ -29,7 +29,7 @@ use crate::event::{Condition, Event, Failure, Loss, LossCause, Observer, Side, S
 use crate::handoff::Handoff;
 use crate::jetstream::{self, Connector, ConsumerInfo, JetStream};
 use journal::Journal;
-use rewind::{Rewind, next_of_ours};
+use rewind::{Rewind, next_of_ours, shared_expiry_cause, takes_whole_stream};
 use run::Run;
 
 /// The longest that a step waits for NATS, so that a stop is noticed.
@@ -263,7 +263,8 @@ impl Connection {
             self.check_consumer()?;
             self.run.is_suspect = false;
         }
-        self.count_gaps(journal, parts)?;
+        self.drop_others_gaps(journal, settings)?;
+        self.count_gaps(journal, parts);
         let run = &self.run;
         let (first, began) = (journal.end(), parts.clock.now());
         let synced = journal.commit(&run.group)?;
@@ -274,20 +275,32 @@ impl Connection {
         Ok(synced)
     }
 
-    /// Counts the messages that expired between deliveries.
-    fn count_gaps(&mut self, journal: &mut Journal, parts: &Parts) -> jetstream::Result<()> {
-        let Run { gaps, pull, expiry_cause, .. } = &mut self.run;
-        let Some(cause) = expiry_cause.filter(|_| !gaps.is_empty()) else { return Ok(()) };
-        if cause == LossCause::PossiblyExpired {
-            // Behind a filter, what the stream still has was simply not ours.
-            let stream =
-                self.link.stream(&pull.stream)?.ok_or_else(|| jetstream::Error::no_stream(&pull.stream))?;
-            gaps.retain_mut(|gap| {
-                *gap = gap.start.max(journal.missed().accounted + 1)..gap.end.min(stream.state.first_seq);
-                gap.start < gap.end
-            });
+    /// Behind a filter, what the stream still has was simply not ours.
+    fn drop_others_gaps(&mut self, journal: &Journal, settings: &Settings) -> jetstream::Result<()> {
+        let config::Nats { stream: name, subjects, .. } = &settings.nats;
+        let Run { gaps, expiry_cause, .. } = &mut self.run;
+        let Some(first) = gaps.first().filter(|_| !subjects.is_empty()) else { return Ok(()) };
+        let stream = self.link.stream(name)?.ok_or_else(|| jetstream::Error::no_stream(name))?;
+        // It may have gained a subject since we connected, or still keep messages of one that it had.
+        if *expiry_cause == Some(LossCause::Expired)
+            && takes_whole_stream(subjects, &stream)
+            && (self.link.next_message(name, first.start, ">")?)
+                .is_none_or(|next| next.identity.sequence >= first.end)
+        {
+            return Ok(());
         }
-        if let (Some(first), Some(last)) = (gaps.first(), gaps.last()) {
+        *expiry_cause = shared_expiry_cause(&stream);
+        gaps.retain_mut(|gap| {
+            *gap = gap.start.max(journal.missed().accounted + 1)..gap.end.min(stream.state.first_seq);
+            expiry_cause.is_some() && gap.start < gap.end
+        });
+        Ok(())
+    }
+
+    /// Counts the messages that expired between deliveries.
+    fn count_gaps(&mut self, journal: &mut Journal, parts: &Parts) {
+        let Run { gaps, pull, expiry_cause, .. } = &mut self.run;
+        if let (Some(cause), Some(first), Some(last)) = (*expiry_cause, gaps.first(), gaps.last()) {
             let rows = gaps.iter().map(|gap| gap.end - gap.start).sum();
             let loss = Loss { rows, ..Loss::of_sequences(cause, &pull.stream, first.start..last.end) };
             parts.observer.observe(Event::Loss(&loss));
@@ -295,7 +308,6 @@ impl Connection {
             (parts.on_missed)(journal.missed());
             gaps.clear();
         }
-        Ok(())
     }
 
     fn check_none_is_ours(&mut self, skipped: Range<Sequence>, settings: &Settings) -> jetstream::Result<()> {

@@ -17,6 +17,8 @@ pub struct Rewound {
     pub stream: StreamInfo,
     pub consumer: ConsumerConfig,
     pub replay: Replay,
+    /// Our subject pattern, if the consumer was given no filter and each delivery must be held against it.
+    pub unenforced_filter: Option<String>,
 }
 
 pub struct Rewind<'a> {
@@ -61,9 +63,29 @@ impl Rewind<'_> {
         if self.take_undeliverable(&stream, &replay)? {
             replay = self.replay(&stream)?;
         }
-        let wanted = consumer::wanted(self.settings, self.journal.state().id, &stream, replay.start);
+        let mut wanted = consumer::wanted(self.settings, self.journal.state().id, &stream, replay.start);
+        let unenforced_filter =
+            self.can_spare_filter(&stream, &replay)?.then(|| std::mem::take(&mut wanted.filter_subject));
         let consumer = consumer::put(self.link, &nats.stream, &stream, existing, &wanted, replay.start)?;
-        Ok(Rewound { stream, consumer, replay })
+        Ok(Rewound { stream, consumer, replay, unenforced_filter })
+    }
+
+    /// Whether a server that is slow to filter need not, because all that its stream takes is ours.
+    ///
+    /// A message of another subject ends such a connection. The first to come must therefore be one
+    /// that we will store, or each connection would end at the same place.
+    fn can_spare_filter(&mut self, stream: &StreamInfo, replay: &Replay) -> jetstream::Result<bool> {
+        let (nats, state) = (&self.settings.nats, self.journal.state());
+        let is_needless = nats.subjects.len() == 1
+            && stream.config.retention == Retention::Limits
+            && takes_whole_stream(&nats.subjects, stream);
+        if !is_needless || !self.link.server().is_slow_to_filter {
+            return Ok(false);
+        }
+        Ok(self.link.next_message(&nats.stream, replay.start, ">")?.is_none_or(|first| {
+            state.source.takes(first.subject.as_bytes())
+                && !state.position.holds(first.identity, &mut replay.clone())
+        }))
     }
 
     fn replay(&mut self, stream: &StreamInfo) -> jetstream::Result<Replay> {
@@ -199,20 +221,25 @@ pub fn next_of_ours(
     Ok(first)
 }
 
-/// What it means if the stream begins beyond our position. Behind a filter, on a stream where other
-/// consumers remove their own messages, it means nothing.
-pub fn expiry_cause(subjects: &[String], stream: &StreamInfo) -> Option<LossCause> {
+/// Whether every message that the stream would take now is ours. It may have taken others before.
+pub fn takes_whole_stream(subjects: &[String], stream: &StreamInfo) -> bool {
     let config = &stream.config;
     let covers = |theirs: &String| {
         subjects.iter().any(|ours| {
             ours == theirs || ours.ends_with('>') && config::filter::subject_matches(ours, theirs.as_bytes())
         })
     };
-    if subjects.is_empty() || config.has_only_its_subjects() && config.subjects.iter().all(covers) {
-        Some(LossCause::Expired)
-    } else {
-        (config.retention == Retention::Limits).then_some(LossCause::PossiblyExpired)
-    }
+    subjects.is_empty() || config.has_only_its_subjects() && config.subjects.iter().all(covers)
+}
+
+/// What it means if the stream begins beyond our position.
+pub fn expiry_cause(subjects: &[String], stream: &StreamInfo) -> Option<LossCause> {
+    if takes_whole_stream(subjects, stream) { Some(LossCause::Expired) } else { shared_expiry_cause(stream) }
+}
+
+/// The same where some messages are not ours. If other consumers remove their own, it means nothing.
+pub fn shared_expiry_cause(stream: &StreamInfo) -> Option<LossCause> {
+    (stream.config.retention == Retention::Limits).then_some(LossCause::PossiblyExpired)
 }
 
 /// Each connection rewinds, so nothing ever waits for this. It only has to outlast a group.

@@ -9,6 +9,7 @@ use super::Settings;
 use super::burst::{self, Burst};
 use super::position::{Position, Replay};
 use super::rewind::{Rewound, expiry_cause};
+use crate::config::filter::subject_matches;
 use crate::event::LossCause;
 use crate::jetstream::{AckPolicy, ConsumerConfig, Delivery, Error, JetStream, Pull, Result};
 
@@ -20,6 +21,7 @@ pub struct Run {
     /// As it was when the run began. Any change may have cost deliveries.
     pub consumer: ConsumerConfig,
     pub expiry_cause: Option<LossCause>,
+    unenforced_filter: Option<String>,
     replay: Replay,
     next_number: u64,
     last_sequence: Sequence,
@@ -49,7 +51,7 @@ pub struct Run {
 
 impl Run {
     pub fn new(rewound: Rewound, settings: &Settings, accounted: Sequence, now: Instant) -> Self {
-        let Rewound { stream, consumer, replay } = rewound;
+        let Rewound { stream, consumer, replay, unenforced_filter } = rewound;
         let limited = |ours: usize, theirs: usize| if theirs > 0 { ours.min(theirs) } else { ours };
         let window = limited(settings.remembered_messages, consumer.max_ack_pending.max(0) as usize);
         Self {
@@ -65,6 +67,7 @@ impl Run {
             },
             consumer,
             expiry_cause: expiry_cause(&settings.nats.subjects, &stream),
+            unenforced_filter,
             last_sequence: Sequence(replay.start - Sequence(1)),
             replay,
             next_number: 1,
@@ -116,6 +119,11 @@ impl Run {
         let is_repeat = sequence <= self.last_sequence;
         if delivery.number != self.next_number || is_repeat && !delivery.is_redelivery {
             return Err(Error::passing("a delivery went missing, or someone else moved the consumer"));
+        }
+        if self.unenforced_filter.as_ref().is_some_and(|ours| !subject_matches(ours, record.subject)) {
+            return Err(Error::passing(
+                "the stream has messages of other subjects, so the consumer needs a filter",
+            ));
         }
         if self.next_number == 1 {
             self.skipped = self.last_sequence + 1..sequence;

@@ -156,6 +156,7 @@ impl JetStream for Connection {
     fn server(&self) -> ServerInfo {
         ServerInfo {
             can_reset: self.client.is_server_compatible(2, 14, 0),
+            is_slow_to_filter: !self.client.is_server_compatible(2, 10, 0),
             max_payload_bytes: self.client.server_info().max_payload,
         }
     }

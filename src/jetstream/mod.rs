@@ -54,6 +54,8 @@ pub trait JetStream: Send {
 pub struct ServerInfo {
     /// Older servers do not answer `CONSUMER.RESET` at all.
     pub can_reset: bool,
+    /// Behind a filter, 2.9 may count a consumer's whole backlog again for each delivery.
+    pub is_slow_to_filter: bool,
     pub max_payload_bytes: usize,
 }
 

@@ -31,12 +31,16 @@ pub struct Puller {
     /// Each pull has its own reply subject, so that a late word on an old one is not mistaken.
     count: u64,
     open: Option<Open>,
-    /// How many bytes had come in, and when that last changed.
-    heard: (u64, Instant),
+    /// When the last pull was sent.
+    pulled_at: Instant,
+    /// The last sign of life.
+    heard_at: Instant,
+    /// How many bytes had come in at the last heartbeat check.
+    heard_bytes: u64,
     /// The least that a pull asks for in bytes. It grows when the next message proves larger.
     least_bytes: usize,
-    /// The most that the link has earned, and when the last pull was sent.
-    window: (usize, Instant),
+    /// The most that the link has earned.
+    window_bytes: usize,
     headers: Vec<u8>,
 }
 
@@ -57,19 +61,22 @@ impl Puller {
             subscriber,
             count: 0,
             open: None,
-            heard: (0, Instant::now()),
+            pulled_at: Instant::now(),
+            heard_at: Instant::now(),
+            heard_bytes: 0,
             least_bytes: 0,
-            window: (FIRST_PULL_BYTES, Instant::now()),
+            window_bytes: FIRST_PULL_BYTES,
             headers: Vec::new(),
         })
     }
 
     pub async fn keep_open(&mut self, pull: &Pull) -> Result<()> {
         if self.open.is_none() {
-            let growth = if self.count > 0 && self.window.1.elapsed() < QUICK_PULL { 2 } else { 1 };
-            self.window = (pull.bytes.min(self.window.0 * growth), Instant::now());
+            let growth = if self.count > 0 && self.pulled_at.elapsed() < QUICK_PULL { 2 } else { 1 };
+            self.window_bytes = pull.bytes.min(self.window_bytes * growth);
+            self.pulled_at = Instant::now();
             self.count += 1;
-            let bytes = self.window.0.max(self.least_bytes);
+            let bytes = self.window_bytes.max(self.least_bytes);
             let request = serde_json::json!({
                 "batch": pull.messages, "max_bytes": bytes, "expires": pull.expires.as_nanos() as u64,
             });
@@ -78,7 +85,7 @@ impl Puller {
                 self.client.publish_with_reply(self.subject.clone(), reply, request.to_string().into());
             sent.await.map_err(Error::passing)?;
             self.open = Some(Open { messages: pull.messages, bytes, is_untouched: true });
-            self.heard.1 = Instant::now();
+            self.heard_at = Instant::now();
             // Lets the connection's task write it, so that the server sends while we sync.
             tokio::task::yield_now().await;
         }
@@ -95,7 +102,7 @@ impl Puller {
         while let Poll::Ready(message) = self.subscriber.poll_next_unpin(context) {
             let message = message.ok_or_else(|| Error::passing("the connection to NATS was closed"))?;
             if outcome.is_pending() {
-                (outcome, self.heard.1) = (Poll::Ready(Ok(())), Instant::now());
+                (outcome, self.heard_at) = (Poll::Ready(Ok(())), Instant::now());
             }
             if self.handle(&message, take)?.is_break() {
                 break;
@@ -108,16 +115,16 @@ impl Puller {
     pub fn check_heartbeat(&mut self, pull: &Pull) -> Result<()> {
         // A large message on a slow link is still a sign of life.
         let bytes = self.client.statistics().in_bytes.load(std::sync::atomic::Ordering::Relaxed);
-        if bytes > self.heard.0 + 16 * 1024 {
-            self.heard.1 = Instant::now();
+        if bytes > self.heard_bytes + 16 * 1024 {
+            self.heard_at = Instant::now();
         }
-        let is_lull = bytes == self.heard.0 && self.heard.1.elapsed() > LULL;
-        self.heard.0 = bytes;
+        let is_lull = bytes == self.heard_bytes && self.heard_at.elapsed() > LULL;
+        self.heard_bytes = bytes;
         // 2.9 drops a pull without a word if it expires between two deliveries.
-        if is_lull && self.window.1.elapsed() > pull.expires {
+        if is_lull && self.pulled_at.elapsed() > pull.expires {
             self.open.take_if(|open| !open.is_untouched);
         }
-        if self.open.is_some() && self.heard.1.elapsed() > pull.expires + GRACE {
+        if self.open.is_some() && self.heard_at.elapsed() > pull.expires + GRACE {
             return Err(Error::passing(format!("consumer {} has stopped answering", pull.consumer)));
         }
         Ok(())

@@ -22,6 +22,8 @@ pub struct Nats {
     stage: Arc<Stage>,
     retention: Retention,
     can_reset: bool,
+    /// What the stream says that it takes. It may hold others, as if it had once taken those too.
+    subjects: &'static str,
     /// By sequence, from 1.
     slots: Vec<Slot>,
     consumers: BTreeMap<String, Consumer>,
@@ -69,11 +71,12 @@ impl Consumer {
 }
 
 impl Nats {
-    pub fn new(stage: &Arc<Stage>, retention: Retention) -> Self {
+    pub fn new(stage: &Arc<Stage>, retention: Retention, subjects: &'static str) -> Self {
         Self {
             stage: stage.clone(),
             retention,
             can_reset: stage.one_in(2),
+            subjects,
             slots: Vec::new(),
             consumers: BTreeMap::new(),
             synced: Default::default(),
@@ -194,7 +197,7 @@ impl Nats {
             jiff::Timestamp::from_nanosecond(slot.message.identity.timestamp_ns.into()).unwrap()
         };
         let mut info = StreamInfo::default();
-        (info.config.retention, info.config.subjects) = (self.retention, vec!["plant.*".into()]);
+        (info.config.retention, info.config.subjects) = (self.retention, vec![self.subjects.into()]);
         let state = &mut info.state;
         if let Some(last) = self.slots.last() {
             (state.last_seq, state.last_ts) = (last.message.identity.sequence, time(last));
@@ -275,7 +278,8 @@ impl Connection {
 
 impl JetStream for Connection {
     fn server(&self) -> ServerInfo {
-        ServerInfo { can_reset: self.nats.lock().unwrap().can_reset, max_payload_bytes: 512 }
+        let can_reset = self.nats.lock().unwrap().can_reset;
+        ServerInfo { can_reset, is_slow_to_filter: !can_reset, max_payload_bytes: 512 }
     }
 
     fn stream(&mut self, _: &str) -> Result<Option<StreamInfo>> {

@@ -20,6 +20,8 @@ const CALM_TICKS: u32 = 3000;
 pub struct Setup {
     pub retention: Retention,
     pub has_subject_filter: bool,
+    /// Whether a limits stream claims to take no subject but ours.
+    pub is_stream_narrowed: bool,
     pub remembered_messages: usize,
     pub segments: u64,
     pub dead_segments: u64,
@@ -82,6 +84,7 @@ impl World {
                 Retention::Interest,
             ]),
             has_subject_filter: stage.one_in(4),
+            is_stream_narrowed: seed.is_multiple_of(2),
             remembered_messages: stage.pick(&[32, 128]),
             segments: stage.pick(&[4, 1000, 1000]),
             dead_segments: stage.pick(&[4, 1000, 1000, 1000]),
@@ -118,6 +121,7 @@ impl World {
         let setup = Setup {
             retention: Retention::WorkQueue,
             has_subject_filter: false,
+            is_stream_narrowed: false,
             remembered_messages: 128,
             segments: 4,
             dead_segments: 1000,
@@ -130,8 +134,10 @@ impl World {
     }
 
     fn of(stage: Arc<Stage>, setup: Setup) -> Self {
+        let is_narrowed = setup.is_stream_narrowed && setup.retention == Retention::Limits;
+        let subjects = if is_narrowed { "plant.ours" } else { "plant.*" };
         Self {
-            nats: Arc::new(Mutex::new(Nats::new(&stage, setup.retention))),
+            nats: Arc::new(Mutex::new(Nats::new(&stage, setup.retention, subjects))),
             clickhouse: Arc::new(Mutex::new(ClickHouse::new(&stage, setup.shape))),
             witness: Witness::new(&stage),
             daemon: None,

@@ -132,39 +132,25 @@ impl NatsClient {
     }
 
     /// Waits until the consumer exists, and has nothing undelivered or unacknowledged.
-    ///
-    /// Patience begins anew whenever the backlog shrinks: behind a filter, 2.9.10 can deliver very slowly.
     #[track_caller]
     pub fn wait_until_acknowledged(&self, stream: &str, consumer: &str) {
-        let mut least = u64::MAX;
-        loop {
-            least = wait_until_ok(&format!("{consumer} has acknowledged all of {stream}"), || {
-                let (undelivered, unacknowledged) = self.outstanding(stream, consumer)?;
-                let left = undelivered + unacknowledged;
-                ensure!(left < least, "{undelivered} are undelivered and {unacknowledged} unacknowledged");
-                Ok(left)
-            });
-            if least == 0 {
-                return;
+        wait_until_ok(&format!("{consumer} has acknowledged all of {stream}"), || {
+            let state = self.try_api(&format!("STREAM.INFO.{stream}"), &Value::Null)?["state"].take();
+            let info = self.consumer_info(stream, consumer)?;
+            let (undelivered, unacknowledged) = (&info["num_pending"], &info["num_ack_pending"]);
+            ensure!(
+                undelivered == 0 && unacknowledged == 0,
+                "{undelivered} are undelivered and {unacknowledged} unacknowledged"
+            );
+            // The server counts a message as pending a moment after it has confirmed it.
+            let unseen = info["delivered"]["stream_seq"].as_u64() < state["last_seq"].as_u64();
+            if unseen && state["messages"] != 0 {
+                std::thread::sleep(Duration::from_millis(100));
+                let again = self.consumer_info(stream, consumer)?;
+                ensure!(again["num_pending"] == 0 && again["num_ack_pending"] == 0, "more have arrived");
             }
-            std::thread::sleep(Duration::from_millis(20));
-        }
-    }
-
-    /// How many messages are undelivered, and how many unacknowledged.
-    fn outstanding(&self, stream: &str, consumer: &str) -> anyhow::Result<(u64, u64)> {
-        let counts = |info: &Value| {
-            info["num_pending"].as_u64().zip(info["num_ack_pending"].as_u64()).context("it has no state")
-        };
-        let state = self.try_api(&format!("STREAM.INFO.{stream}"), &Value::Null)?["state"].take();
-        let info = self.consumer_info(stream, consumer)?;
-        // The server counts a message as pending a moment after it has confirmed it.
-        let unseen = info["delivered"]["stream_seq"].as_u64() < state["last_seq"].as_u64();
-        if counts(&info)? == (0, 0) && unseen && state["messages"] != 0 {
-            std::thread::sleep(Duration::from_millis(100));
-            return counts(&self.consumer_info(stream, consumer)?);
-        }
-        counts(&info)
+            Ok(())
+        });
     }
 
     /// Publishes in order, and returns the last stream sequence once every message is confirmed.

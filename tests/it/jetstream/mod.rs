@@ -2,11 +2,15 @@
 
 mod consumers;
 mod streams;
+mod subjects;
 mod topologies;
+
+use std::io::Write;
+use std::net::TcpStream;
 
 use rustix::process::Signal;
 use spool_rig::telemetry::{CONSUMER, STREAM};
-use spool_rig::{NatsVersion, Plant, Value, json, wait_until};
+use spool_rig::{Message, NatsVersion, Plant, Value, json, wait_for, wait_until};
 
 fn quick_plant(version: NatsVersion) -> Plant {
     let mut plant = crate::plant_on(version);
@@ -39,4 +43,15 @@ fn stopped_behind_a_filter() -> Plant {
     plant.daemon.stop();
     plant.publish(100);
     plant
+}
+
+/// Client libraries refuse to send what the server is glad to store.
+fn publish_raw(plant: &Plant, headers: &[u8], Message { subject, payload, .. }: &Message) {
+    let last_sequence = || plant.nats.stream_info(STREAM)["state"]["last_seq"].as_u64().unwrap();
+    let before = last_sequence();
+    let (header_bytes, all_bytes) = (headers.len(), headers.len() + payload.len());
+    let head = format!("CONNECT {{\"headers\":true}}\r\nHPUB {subject} {header_bytes} {all_bytes}\r\n");
+    let mut socket = TcpStream::connect(plant.nats.port().address()).unwrap();
+    socket.write_all(&[head.as_bytes(), headers, payload, b"\r\n"].concat()).unwrap();
+    wait_for("the stream's last sequence", before + 1, last_sequence);
 }

@@ -1,14 +1,9 @@
 //! Streams of each kind, and streams that lose or change their past.
 
-use std::io::Write;
-use std::net::TcpStream;
-
 use spool_rig::telemetry::{STREAM, TABLE, stream_config};
-use spool_rig::{
-    ClickHouse, Message, Nats, NatsVersion, Plant, Telemetry, Value, copy_directory, json, wait_for,
-};
+use spool_rig::{ClickHouse, Nats, NatsVersion, Plant, Telemetry, Value, copy_directory, json, wait_for};
 
-use super::{behind_its_back, quick_plant, stopped_behind_a_filter, wait_until_pulling};
+use super::{behind_its_back, publish_raw, quick_plant, stopped_behind_a_filter, wait_until_pulling};
 use crate::{on_each_nats_version, spool};
 
 on_each_nats_version!(
@@ -223,15 +218,4 @@ fn neither_a_huge_message_nor_a_malformed_header_blocks_those_behind_it() {
         plant.wait_for_exactly(round * 43);
     }
     assert_eq!(plant.clickhouse.number(&format!("SELECT countIf(length(raw) > 6000000) FROM {TABLE}")), 2);
-}
-
-/// Client libraries refuse to send what the server is glad to store.
-fn publish_raw(plant: &Plant, headers: &[u8], Message { subject, payload, .. }: &Message) {
-    let last_sequence = || plant.nats.stream_info(STREAM)["state"]["last_seq"].as_u64().unwrap();
-    let before = last_sequence();
-    let (header_bytes, all_bytes) = (headers.len(), headers.len() + payload.len());
-    let head = format!("CONNECT {{\"headers\":true}}\r\nHPUB {subject} {header_bytes} {all_bytes}\r\n");
-    let mut socket = TcpStream::connect(plant.nats.port().address()).unwrap();
-    socket.write_all(&[head.as_bytes(), headers, payload, b"\r\n"].concat()).unwrap();
-    wait_for("the stream's last sequence", before + 1, last_sequence);
 }
