@@ -162,7 +162,7 @@ fn check_disk(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
             report.add(
                 "disk",
                 Grade::Ok,
-                format!("{dir} uses {used} of {share}; {} rows are waiting", facts.backlog_rows),
+                format!("{dir} uses {used} of {share}; {} waiting", status::count(facts.backlog_rows, "row")),
                 None,
             );
         }
@@ -170,8 +170,8 @@ fn check_disk(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
     report.add_findings("disk", disk_findings(config));
     for (name, facts) in orphans(config) {
         let message = format!(
-            "pipeline {name} is not in the config, and holds {} rows",
-            facts.backlog_rows + facts.dead_rows
+            "pipeline {name} is not in the config, and holds {}",
+            status::count(facts.backlog_rows + facts.dead_rows, "row")
         );
         report.add(
             "disk",
@@ -188,11 +188,13 @@ fn check_nats(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
     let stream = link.stream(&nats.stream)?.ok_or_else(|| jetstream::Error::no_stream(&nats.stream))?;
     let consumer = link.consumer(&nats.stream, &nats.consumer)?;
     let waiting = consumer.as_ref().map_or("will be created".into(), |info| {
-        format!("has {} pending", info.num_pending + info.num_ack_pending)
+        format!("has {} pending", status::number(info.num_pending + info.num_ack_pending))
     });
     let message = format!(
-        "stream {} holds {} messages; consumer {} {waiting}",
-        nats.stream, stream.state.messages, nats.consumer
+        "stream {} holds {}; consumer {} {waiting}",
+        nats.stream,
+        status::count(stream.state.messages, "message"),
+        nats.consumer
     );
     report.add("nats", Grade::Ok, message, None);
     report.add_findings(

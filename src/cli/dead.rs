@@ -90,7 +90,11 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         Errand::new("dead retry", &config, pipeline, Reach::Both(runtime.handle())).ask(&request)?;
         let after = holder::snapshot(pipeline)?.ledger;
         let left = after.dead_rows();
-        status::print(format_args!("{name}: retried {}, which leaves {left}", letters(rows)))?;
+        status::print(format_args!(
+            "{name}: retried {}, which leaves {}",
+            letters(rows),
+            status::number(left)
+        ))?;
         if after.unconfirmed != before.unconfirmed {
             say(&format!(
                 "{name}: some were not sent, because the table has their payloads. Those may be other \
@@ -106,7 +110,10 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
 fn tell_of_loss(name: &str, before: &Ledger, after: &Ledger) -> bool {
     let rows = after.lost_rows.saturating_sub(before.lost_rows);
     if rows > 0 {
-        say(&format!("{name}: {rows} rows were lost meanwhile. `spool inspect` names them, and says why"));
+        say(&format!(
+            "{name}: {} lost meanwhile. `spool inspect` says which, and why",
+            status::count(rows, "row")
+        ));
     }
     rows > 0
 }

@@ -10,9 +10,10 @@ use super::holder::{self, Errand, OwnFlusher};
 use super::target::Pipelines;
 use super::{Outcome, Usage, say};
 use crate::clickhouse::Level;
+use crate::config;
 use crate::flusher::{Request, Snapshot};
 use crate::pipeline::{self, Reach};
-use crate::{config, status};
+use crate::status::{self, count};
 
 #[derive(clap::Args)]
 pub struct DrainArgs {
@@ -83,11 +84,11 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         let (ledger, after) = (holder::snapshot(pipeline)?.ledger, pipeline::read_facts(&pipeline.dir)?);
         let (table, rows) =
             (after.table.unwrap_or_default(), after.delivered_rows.saturating_sub(before.delivered_rows));
-        say(&format!("{name}: {rows} rows delivered to {table}"));
+        say(&format!("{name}: {} delivered to {table}", count(rows, "row")));
         if after.dead_rows > 0 {
             say(&format!(
-                "{name}: {} rows are dead letters in this copy: keep it, and see `spool dead list {}`",
-                after.dead_rows,
+                "{name}: this copy has {}: keep it, and see `spool dead list {}`",
+                count(after.dead_rows, "dead letter"),
                 config.dir.display()
             ));
         }
@@ -99,9 +100,9 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         }
         if after.lost_rows > before.lost_rows {
             bail!(
-                "{name}: {} rows could be neither delivered nor kept in this copy. Release nothing: \
+                "{name}: {} could be neither delivered nor kept in this copy. Release nothing: \
                  mend what `spool inspect {}` names, and copy again",
-                after.lost_rows - before.lost_rows,
+                count(after.lost_rows - before.lost_rows, "row"),
                 config.dir.display()
             );
         }
@@ -110,9 +111,9 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         if after.damaged_rows > 0 {
             is_incomplete = true;
             say(&format!(
-                "{name}: {} rows of this copy are damaged, and the offset stops before them: copy again. \
+                "{name}: this copy has {}, and the offset stops before the damage: copy again. \
                  If `spool inspect --deep` finds the damage on the box too, releasing through {} gives them up",
-                after.damaged_rows,
+                count(after.damaged_rows, "damaged row"),
                 ledger.delivered.0.saturating_sub(1)
             ));
         }
@@ -141,9 +142,9 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
     let before = pipeline::read_facts(&pipeline.dir)?;
     if args.through >= before.received_rows {
         bail!(
-            "pipeline {} has received only {} rows, so offset {} is not from a copy of it. Nothing was released.",
+            "pipeline {} has received only {}, so offset {} is not from a copy of it. Nothing was released.",
             pipeline.name,
-            before.received_rows,
+            count(before.received_rows, "row"),
             args.through
         );
     }
@@ -152,14 +153,16 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
     let after = pipeline::read_facts(&pipeline.dir)?;
     let rows = after.delivered_rows.saturating_sub(before.delivered_rows);
     status::print(format_args!(
-        "{}: released {rows} rows; {} are waiting",
-        pipeline.name, after.backlog_rows
+        "{}: released {}, which leaves {} waiting",
+        pipeline.name,
+        count(rows, "row"),
+        status::number(after.backlog_rows)
     ))?;
     if after.lost_rows > before.lost_rows {
         say(&format!(
-            "{}: {} damaged rows are counted as lost",
+            "{}: {} counted as lost",
             pipeline.name,
-            after.lost_rows - before.lost_rows
+            count(after.lost_rows - before.lost_rows, "damaged row")
         ));
     }
     Ok(Outcome::Fine)

@@ -129,7 +129,8 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let damaged: Vec<_> = cursors.iter().filter(|cursor| cursor.unreadable_rows > 0).collect();
     for Cursor { name, unreadable_rows, .. } in &damaged {
         say(&format!(
-            "{name}: {unreadable_rows} rows are damaged and were left out. See `spool inspect --deep`."
+            "{name}: left out {}. See `spool inspect --deep`.",
+            status::count(*unreadable_rows, "damaged row")
         ));
     }
     Ok(Outcome::wrong_if(!damaged.is_empty()))
@@ -165,7 +166,11 @@ impl Cursor<'_> {
         let was_following = self.next.replace(end.max(snapshot.tail.end)).is_some();
         let missed_rows: u64 = gaps.iter().map(|gap| gap.end - gap.start).sum();
         if was_following && missed_rows > 0 {
-            say(&format!("{}: {missed_rows} rows had left the log before they could be printed", self.name));
+            say(&format!(
+                "{}: {} had left the log before being printed",
+                self.name,
+                status::count(missed_rows, "row")
+            ));
         }
 
         // Read afresh: a daemon may have delivered and deleted segments meanwhile.

@@ -78,9 +78,9 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     }
     let orphans = check::orphans(&config);
     for (name, facts) in &orphans {
-        let rows = facts.backlog_rows + facts.dead_rows;
+        let rows = status::count(facts.backlog_rows + facts.dead_rows, "row");
         tracing::warn!(
-            "pipeline {name} is not in the config, and holds {rows} rows. Put it back until it has drained."
+            "pipeline {name} is not in the config, and holds {rows}. Put it back until it has drained."
         );
     }
     board.orphans(orphans);

@@ -158,12 +158,14 @@ impl Verified {
     fn text(&self) -> String {
         let Self { name, table, repaired_rows, report } = self;
         let mut text = status::printable(&format!(
-            "{name}: {} rows stored in {table}, {} missing, {} doubled",
-            report.stored_rows, report.missing_rows, report.duplicate_rows
+            "{name}: {} stored in {table}, {} missing, {} doubled",
+            status::count(report.stored_rows, "row"),
+            status::number(report.missing_rows),
+            status::number(report.duplicate_rows)
         ));
         let mut line = |rows: u64, what: &str| {
             if rows > 0 {
-                let _ = write!(text, "\n{rows:>9}  {}", status::printable(what));
+                let _ = write!(text, "\n{:>9}  {}", status::number(rows), status::printable(what));
             }
         };
         line(*repaired_rows, "were missing, and have been sent again");

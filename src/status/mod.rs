@@ -30,7 +30,7 @@ pub use report::report;
 pub use socket::ask_daemon;
 pub use store::{STORE_COMMAND, StoreArgs, read_history, run_store};
 pub use terminal::{ignore_closed_pipe, print, print_json, printable, printable_json};
-pub use words::count;
+pub use words::{count, number};
 
 /// Only ever shown: no decision rests on the wall clock.
 fn now_ms() -> i64 {
