@@ -8,7 +8,7 @@ use spool_wal::{Identity, Sequence, Tail, Writer};
 
 use super::journal::{Journal, Missed, State};
 use super::position::Testimony;
-use super::{check_owner, findings, rewind};
+use super::{check_owner, expiry, findings};
 use crate::config::{self, NatsLogin, Start};
 use crate::event::{Loss, LossCause};
 use crate::jetstream::fuzz::answer;
@@ -71,7 +71,7 @@ pub const STREAM: Target = Target {
         };
         let server = ServerInfo { can_reset: false, is_slow_to_filter: true, max_payload_bytes: usize::MAX };
         findings(&nats, &stream, server, 1 << 20);
-        rewind::expiry_cause(&nats.subjects, &stream);
+        expiry::cause(&nats.subjects, &stream);
         let ratio = findings::expiry_ratio(
             &stream,
             stream.state.last().sequence.0,

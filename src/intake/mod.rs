@@ -5,6 +5,7 @@
 
 mod burst;
 mod consumer;
+mod expiry;
 mod findings;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -29,7 +30,7 @@ use crate::event::{Condition, Event, Failure, Loss, LossCause, Observer, Side, S
 use crate::handoff::Handoff;
 use crate::jetstream::{self, Connector, ConsumerInfo, JetStream};
 use journal::Journal;
-use rewind::{Rewind, next_of_ours, shared_expiry_cause, takes_whole_stream};
+use rewind::{Rewind, next_of_ours};
 use run::Run;
 
 /// The longest that a step waits for NATS, so that a stop is noticed.
@@ -279,21 +280,22 @@ impl Connection {
     fn drop_others_gaps(&mut self, journal: &Journal, settings: &Settings) -> jetstream::Result<()> {
         let config::Nats { stream: name, subjects, .. } = &settings.nats;
         let Run { gaps, expiry_cause, .. } = &mut self.run;
-        let Some(first) = gaps.first().filter(|_| !subjects.is_empty()) else { return Ok(()) };
-        let stream = self.link.stream(name)?.ok_or_else(|| jetstream::Error::no_stream(name))?;
-        // It may have gained a subject since we connected, or still keep messages of one that it had.
-        if *expiry_cause == Some(LossCause::Expired)
-            && takes_whole_stream(subjects, &stream)
-            && (self.link.next_message(name, first.start, ">")?)
-                .is_none_or(|next| next.identity.sequence >= first.end)
-        {
+        if gaps.is_empty() || subjects.is_empty() {
             return Ok(());
         }
-        *expiry_cause = shared_expiry_cause(&stream);
-        gaps.retain_mut(|gap| {
-            *gap = gap.start.max(journal.missed().accounted + 1)..gap.end.min(stream.state.first_seq);
-            expiry_cause.is_some() && gap.start < gap.end
-        });
+        let stream = self.link.stream(name)?.ok_or_else(|| jetstream::Error::no_stream(name))?;
+        // It may have gained a subject since we connected.
+        if *expiry_cause == Some(LossCause::Expired) {
+            *expiry_cause = expiry::cause(subjects, &stream);
+        }
+        match expiry_cause {
+            None => gaps.clear(),
+            Some(LossCause::Expired) => *gaps = expiry::without_kept(&mut *self.link, name, &stream, gaps)?,
+            Some(_) => gaps.retain_mut(|gap| {
+                *gap = gap.start.max(journal.missed().accounted + 1)..gap.end.min(stream.state.first_seq);
+                gap.start < gap.end
+            }),
+        }
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use spool_wal::{Group, Identity, Sequence};
 
 use super::journal::Journal;
 use super::position::{Position, Replay, Testimony};
-use super::{Settings, Trouble, consumer};
+use super::{Settings, Trouble, consumer, expiry};
 use crate::config::{self, Start};
 use crate::event::{Loss, LossCause};
 use crate::jetstream::{self, ConsumerConfig, ConsumerInfo, JetStream, Retention, Stored, StreamInfo};
@@ -78,7 +78,7 @@ impl Rewind<'_> {
         let (nats, state) = (&self.settings.nats, self.journal.state());
         let is_needless = nats.subjects.len() == 1
             && stream.config.retention == Retention::Limits
-            && takes_whole_stream(&nats.subjects, stream);
+            && expiry::takes_whole_stream(&nats.subjects, stream);
         if !is_needless || !self.link.server().is_slow_to_filter {
             return Ok(false);
         }
@@ -168,7 +168,7 @@ impl Rewind<'_> {
                 .map_or(state.last_seq + 1, |message| message.identity.sequence);
             Some(LossCause::CutTail)
         } else {
-            expiry_cause(&nats.subjects, stream)
+            expiry::cause(&nats.subjects, stream)
         };
         self.journal.has_cut_tail = false;
         if let Some(cause) = cause.filter(|_| end > next) {
@@ -219,27 +219,6 @@ pub fn next_of_ours(
         first = first.into_iter().chain(next).min_by_key(|message| message.identity);
     }
     Ok(first)
-}
-
-/// Whether every message that the stream would take now is ours. It may have taken others before.
-pub fn takes_whole_stream(subjects: &[String], stream: &StreamInfo) -> bool {
-    let config = &stream.config;
-    let covers = |theirs: &String| {
-        subjects.iter().any(|ours| {
-            ours == theirs || ours.ends_with('>') && config::filter::subject_matches(ours, theirs.as_bytes())
-        })
-    };
-    subjects.is_empty() || config.has_only_its_subjects() && config.subjects.iter().all(covers)
-}
-
-/// What it means if the stream begins beyond our position.
-pub fn expiry_cause(subjects: &[String], stream: &StreamInfo) -> Option<LossCause> {
-    if takes_whole_stream(subjects, stream) { Some(LossCause::Expired) } else { shared_expiry_cause(stream) }
-}
-
-/// The same where some messages are not ours. If other consumers remove their own, it means nothing.
-pub fn shared_expiry_cause(stream: &StreamInfo) -> Option<LossCause> {
-    (stream.config.retention == Retention::Limits).then_some(LossCause::PossiblyExpired)
 }
 
 /// Each connection rewinds, so nothing ever waits for this. It only has to outlast a group.

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use spool_wal::{Group, Sequence, Synced};
 
-use super::Settings;
 use super::burst::{self, Burst};
 use super::position::{Position, Replay};
-use super::rewind::{Rewound, expiry_cause};
+use super::rewind::Rewound;
+use super::{Settings, expiry};
 use crate::config::filter::subject_matches;
 use crate::event::LossCause;
 use crate::jetstream::{AckPolicy, ConsumerConfig, Delivery, Error, JetStream, Pull, Result};
@@ -66,7 +66,7 @@ impl Run {
                 ) as u64),
             },
             consumer,
-            expiry_cause: expiry_cause(&settings.nats.subjects, &stream),
+            expiry_cause: expiry::cause(&settings.nats.subjects, &stream),
             unenforced_filter,
             last_sequence: Sequence(replay.start - Sequence(1)),
             replay,

@@ -1,6 +1,6 @@
 //! `nats.subjects` names all that the stream takes, until the stream's own subjects change.
 
-use spool_rig::telemetry::{STREAM, SUBJECTS, stream_config};
+use spool_rig::telemetry::{STREAM, SUBJECTS};
 use spool_rig::{Message, NatsVersion, Plant, Value, json};
 
 use super::{behind_its_back, consumer, publish_raw, quick_plant, wait_until_pulling};
@@ -14,7 +14,7 @@ on_each_nats_version!(
 );
 
 fn set_stream_subjects(plant: &Plant, subjects: &[&str]) {
-    let mut config = stream_config();
+    let mut config = plant.nats.stream_info(STREAM)["config"].take();
     config["subjects"] = json!(subjects);
     plant.nats.api(&format!("STREAM.UPDATE.{STREAM}"), &config);
 }
@@ -62,9 +62,7 @@ fn a_subject_that_an_interest_stream_gains_and_nobody_wants_is_not_missed() {
     wait_until_pulling(&plant);
 
     behind_its_back(&mut plant, |plant| {
-        let mut config = plant.nats.stream_info(STREAM)["config"].take();
-        config["subjects"] = json!([SUBJECTS, OTHER]);
-        plant.nats.api(&format!("STREAM.UPDATE.{STREAM}"), &config);
+        set_stream_subjects(plant, &[SUBJECTS, OTHER]);
         publish_others_then_ours(plant);
     });
     expect_only_ours(&plant, 10);
@@ -82,4 +80,30 @@ fn nats_2_9_is_given_no_filter_that_it_does_not_need() {
     publish_others_then_ours(&mut plant);
     plant.wait_for_exactly(20);
     assert_eq!(consumer(&plant)["config"]["filter_subject"], SUBJECTS);
+}
+
+#[test]
+fn another_subjects_messages_neither_hide_a_loss_nor_add_to_it() {
+    for retention in ["limits", "workqueue"] {
+        let mut plant = quick_plant(NatsVersion::Default);
+        plant.recreate_stream(&json!({"retention": retention}));
+        set_stream_subjects(&plant, &[SUBJECTS, OTHER]);
+        plant.publish(10);
+        plant.daemon.start();
+        plant.wait_for_exactly(10);
+        plant.daemon.stop();
+
+        // Sequences 11 to 20, then 28 to 37, then 45 to 54 are ours.
+        plant.publish(10);
+        publish_others_then_ours(&mut plant);
+        publish_others_then_ours(&mut plant);
+        set_stream_subjects(&plant, &[SUBJECTS]);
+        for sequence in [15, 30, 50] {
+            plant.nats.api(&format!("STREAM.MSG.DELETE.{STREAM}"), &json!({"seq": sequence}));
+        }
+        plant.daemon.start();
+
+        plant.wait_for_exactly(37);
+        assert_eq!(plant.daemon.inspect()["expired_rows"], 3, "{retention}");
+    }
 }
