@@ -44,7 +44,9 @@ pub fn without_kept(
         let starts =
             Vec::from_iter(gaps.iter().map(|gap| stream.state.first_seq.max(gap.start).min(gap.end)));
         for ((gap, start), kept) in gaps.iter().zip(&starts).zip(link.messages(name, &starts)?) {
-            removed.push(gap.start..if kept.is_some() { *start } else { gap.end });
+            // What lies beyond its end has not expired: the stream has gone back since it delivered.
+            let is_removed = kept.is_none() && *start <= stream.state.last_seq;
+            removed.push(gap.start..if is_removed { gap.end } else { *start });
         }
     }
     removed.retain(|gap| !gap.is_empty());
