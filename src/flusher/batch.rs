@@ -1,5 +1,6 @@
 //! Rows in memory. They stay compressed, and are unpacked a frame at a time when they are needed.
 
+use std::collections::HashSet;
 use std::io;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -120,6 +121,15 @@ impl Batch {
             self.filtered = self.collect(&self.loaded, true, dropped)?.into_iter().flatten().collect();
         }
         Ok(())
+    }
+
+    /// Those of `keys` that are the same message as an earlier one. After damage to the checkpoint, a
+    /// message can be among the dead letters twice.
+    pub fn repeats(&self, keys: &Keys) -> io::Result<Keys> {
+        let mut seen = HashSet::new();
+        let repeats =
+            self.collect(keys, false, |key, row| (!seen.insert(row.record.identity)).then_some(key))?;
+        Ok(repeats.into_iter().flatten().collect())
     }
 
     /// Visits the rows of `keys` in order, until `visit` breaks.

@@ -1,6 +1,5 @@
 //! Which rows become the next plan.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use spool_wal::{Durability, Identity, Offset, Sequence};
@@ -253,11 +252,7 @@ impl Work {
         let batch = context.loader.load(&extent, Some(limit))?;
 
         let (server, statement) = (context.link.server(), &context.table()?.statement);
-        // A lost checkpoint brings back letters that were retried and buried again.
-        let mut seen = HashSet::new();
-        let repeats = batch
-            .collect(&batch.loaded, false, |key, row| (!seen.insert(row.record.identity)).then_some(key))?;
-        let mut fate = Fate { found: repeats.into_iter().flatten().collect(), ..Fate::default() };
+        let mut fate = Fate { found: batch.repeats(&batch.loaded)?, ..Fate::default() };
         for sent in [Sent::WithIdentity, Sent::WithoutIdentity] {
             let mut tried = Keys::default();
             for part in batch

@@ -288,6 +288,7 @@ impl Work {
         let mut missing =
             batch.wanted().without(&look::present(server, &table.statement, batch, &batch.wanted(), None)?);
         if !missing.is_empty() {
+            missing = missing.without(&batch.repeats(&missing)?);
             missing = missing.without(&self.store.left_out(batch, &missing)?.surely);
             missing = missing.without(&look::past_ttl(server, table, batch, &missing)?);
         }

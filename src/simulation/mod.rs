@@ -45,6 +45,18 @@ fn every_seed_keeps_the_promise() {
     println!("seeds {seeds:?} keep the promise");
 }
 
+/// Too rare for the fixed set to meet. A change to the models gives a seed another story.
+#[test]
+fn rare_meetings_of_faults_keep_the_promise() {
+    let stories = [
+        (2124, "the stream goes back before it is asked about another subject's messages"),
+        (18196, "ClickHouse loses a retried dead letter that had been buried twice"),
+    ];
+    for (seed, story) in stories {
+        assert_eq!(run(seed, false).1, Ok(()), "seed {seed}: {story}");
+    }
+}
+
 #[test]
 fn one_seed_replays_one_run() {
     let end = |seed| {
