@@ -207,7 +207,9 @@ impl Position {
         }
         let stepped_back = replay.previous_ns.is_some_and(|previous| message.timestamp_ns < previous);
         replay.previous_ns = replay.previous_ns.map(|_| message.timestamp_ns);
-        let is_held = !stepped_back && replay.believed.iter().any(|span| span.covers(message));
+        // A step of the clock that we have seen before began a span, whose first message we know exactly.
+        let is_held =
+            replay.believed.iter().any(|span| span.first == message || !stepped_back && span.covers(message));
         if !is_held {
             // What follows a message that we never had cannot be one of those that we had long ago.
             replay.believed.clear();
@@ -310,6 +312,20 @@ mod tests {
         let mut position = Position::after(Identity::default(), Identity::default());
         take(&mut position, &stream(1000..1100));
         assert_eq!(take(&mut position, &stream(1..6)).len(), 5);
+    }
+
+    #[test]
+    fn a_step_of_the_clock_that_we_have_passed_is_not_the_fork_of_a_later_rollback() {
+        let mut position = Position::default();
+        take(&mut position, &stream(1000..1003));
+        // Another subject's message has taken the third place, and the clock was set back.
+        let ours = |later: Vec<i64>| {
+            let mut stream = stream((1000..1003).chain(later));
+            stream.remove(2);
+            stream
+        };
+        take(&mut position, &ours((0..30).collect()));
+        assert_eq!(take(&mut position, &ours((0..5).chain(5000..5003).collect())), [9, 10, 11]);
     }
 
     #[test]
