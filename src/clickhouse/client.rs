@@ -365,6 +365,10 @@ impl Server for Client {
         result
     }
 
+    fn ensure_ended(&self, token: Token) -> Result<(), Error> {
+        self.call(|profile| look::ensure_ended(self, profile, token))
+    }
+
     fn count_identities(
         &self,
         statement: &Statement,

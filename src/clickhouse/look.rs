@@ -16,6 +16,14 @@ const MAX_STRETCHES: usize = 32;
 const MIN_STRETCH_ROWS: usize = 256;
 const NANOSECONDS: &str = "toUnixTimestamp64Nano(nats_timestamp)";
 
+/// The server refuses a `query_id` that is in use. This is a request of its own, so that the id is long
+/// free again when the next insert needs it.
+pub fn ensure_ended(client: &Client, profile: &Profile, token: Token) -> Result<(), Error> {
+    let mut parameters = profile.for_look()?;
+    parameters.push(("query_id".to_owned(), token.to_string()));
+    client.run(Query::new("SELECT 1", parameters, Effort::Light)).map(drop)
+}
+
 pub struct Look<'a> {
     client: &'a Client,
     statement: &'a Statement,
@@ -34,11 +42,7 @@ impl<'a> Look<'a> {
         let table = format!("{}.{}", identifier(&statement.database), identifier(&statement.table));
         let parameters = profile.for_look()?;
         if let Some(token) = after {
-            // The server refuses a query_id that is in use. This is a request of its own, so that the
-            // id is long free again when the next insert needs it.
-            let mut parameters = parameters.clone();
-            parameters.push(("query_id".to_owned(), token.to_string()));
-            client.run(Query::new("SELECT 1", parameters, Effort::Light))?;
+            ensure_ended(client, profile, token)?;
         }
         if statement.replicated {
             sync_replica(client, profile, &table)?;

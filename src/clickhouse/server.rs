@@ -29,8 +29,10 @@ pub trait Server {
         meanwhile: &mut dyn FnMut(),
     ) -> Result<(), Error>;
 
-    /// How many rows the table holds for each message. With `after`, fails as transient while the
-    /// insert under that token is still running.
+    /// Fails as transient while the insert under `token` is still running.
+    fn ensure_ended(&self, token: Token) -> Result<(), Error>;
+
+    /// How many rows the table holds for each message. With `after`, begins as [`Self::ensure_ended`] does.
     fn count_identities(
         &self,
         statement: &Statement,

@@ -21,6 +21,8 @@ impl Work {
             let loaded = context.loader.load(&plan.batch(), None);
             let Some(batch) = self.unless_stream_is_away(context, loaded)? else {
                 // The backlog must not wait for NATS. These rows will be looked for when they can be had.
+                // That look will not know the token, and must not overtake its insert.
+                context.link.server().ensure_ended(plan.token)?;
                 let ledger = &mut self.store.ledger;
                 if let Some(hole) = ledger.holes.first_mut().filter(|_| plan.purpose == Purpose::Restore) {
                     hole.rows = hole.rows.saturating_sub(plan.set_aside.count());

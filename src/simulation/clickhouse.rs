@@ -402,6 +402,10 @@ impl Server for Client {
         answer
     }
 
+    fn ensure_ended(&self, token: Token) -> Result<(), Error> {
+        self.call(Class::Transient, |clickhouse| clickhouse.is_running(self.server, Some(token)))
+    }
+
     fn count_identities(
         &self,
         _: &Statement,
