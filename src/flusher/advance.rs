@@ -115,7 +115,9 @@ impl Work {
             Purpose::Restore => {
                 if let Some(hole) = ledger.holes.first_mut() {
                     ledger.filtered_rows += filtered_rows.min(hole.rows);
-                    hole.rows = hole.rows.saturating_sub(batch.loaded.count());
+                    let mut accounted = rest.set_aside.within(done.clone());
+                    accounted.add_all(&batch.loaded);
+                    hole.rows = hole.rows.saturating_sub(accounted.count());
                     hole.extent.keys.start = done.end;
                     if hole.extent.keys.is_empty() {
                         self.close_hole();

@@ -221,22 +221,24 @@ impl Work {
         };
         let loaded = context.loader.load(&hole.extent, Some(context.pace.limit()));
         let Some(batch) = self.unless_stream_is_away(context, loaded)? else { return Ok(false) };
-        // Those that are dead letters already are not among the hole's rows.
-        let dead = self.store.left_out(&batch, &batch.wanted())?.surely;
+        let buried = self.store.left_out(&batch, &batch.wanted())?.surely;
         let statement = &context.table()?.statement;
-        let mut fate = match hole.tried {
+        let fate = match hole.tried {
             Some(sent) => look::fate(
                 context.link.server(),
                 statement,
                 &batch,
-                &batch.wanted().without(&dead),
+                &batch.wanted().without(&buried),
                 sent,
                 None,
             )?,
             None => Fate::default(),
         };
-        fate.found.add_all(&dead);
-        self.begin(context, Purpose::Restore, hole.extent, batch, fate)?;
+        if let Some(Hole { rows, offsets, .. }) = self.store.ledger.holes.first_mut() {
+            // The hole's count leaves dead letters out. Taken off again, they would hide as many lost rows.
+            *rows = rows.saturating_add(buried.count()).min(offsets.end - offsets.start);
+        }
+        self.begin(context, Purpose::Restore, hole.extent, batch, Fate { buried, ..fate })?;
         Ok(true)
     }
 
@@ -312,6 +314,7 @@ impl Work {
         let ledger = &mut self.store.ledger;
         let Some(plan) = &mut ledger.plan else { return };
         plan.found.add_all(&fate.found);
+        plan.set_aside.add_all(&fate.buried);
         ledger.possibly_doubled_rows += fate.possibly_doubled_rows;
         if let Some((first, last)) = fate.unsure {
             let offsets = match plan.purpose {
