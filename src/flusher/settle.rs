@@ -185,7 +185,8 @@ impl Work {
         }
         if news == News::Restarted || before.is_none() {
             self.store.ledger.server_start = start;
-            self.store.save(Durability::Cached)?;
+            // A power cut must not make us forget that a batch in doubt went to this server too.
+            self.store.save(Durability::Synced)?;
         }
         Ok(())
     }

@@ -51,6 +51,9 @@ fn rare_meetings_of_faults_keep_the_promise() {
     let stories = [
         (2124, "the stream goes back before it is asked about another subject's messages"),
         (18196, "ClickHouse loses a retried dead letter that had been buried twice"),
+        (207_356, "NATS is away at a start, while an insert of restored rows is still running"),
+        (232_096, "the spool loses power just after a batch in doubt has gone to the other replica"),
+        (239_407, "damage takes a batch of which some rows are dead letters, and one has expired"),
     ];
     for (seed, story) in stories {
         assert_eq!(run(seed, false).1, Ok(()), "seed {seed}: {story}");
