@@ -201,7 +201,8 @@ fn check_nats(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
         "nats",
         intake::findings(nats, &stream, link.server(), Budget::of(config, pipeline).log.max_bytes),
     );
-    let id = intake::spool_id(&mut Reader::new(Arc::new(FileSystem), &pipeline.dir)).unwrap_or(0);
+    let id = intake::JournalState::read(&mut Reader::new(Arc::new(FileSystem), &pipeline.dir))
+        .map_or(0, |state| state.id);
     consumer.map_or(Ok(()), |consumer| intake::check_owner(&consumer.config, id, &pipeline::place(pipeline)))
 }
 

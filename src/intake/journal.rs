@@ -69,11 +69,13 @@ impl Missed {
     }
 }
 
-/// The id that names this spool in its consumer's description, or 0.
-pub fn spool_id(reader: &mut Reader) -> Result<u64> {
-    let mut id = 0;
-    replay(reader, |_, note| id = note.and_then(|(_, state)| state).map_or(id, |state| state.id))?;
-    Ok(id)
+impl State {
+    /// As it was last written whole. The position may have moved on since.
+    pub fn read(reader: &mut Reader) -> Result<Self> {
+        let mut last = None;
+        replay(reader, |_, note| last = note.and_then(|(_, state)| state).or(last.take()))?;
+        Ok(last.unwrap_or_default())
+    }
 }
 
 fn note(frame: &Frame) -> Option<Note> {

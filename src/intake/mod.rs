@@ -22,7 +22,7 @@ use spool_wal::{Sequence, Synced, Tail};
 
 pub use consumer::check_owner;
 pub use findings::findings;
-pub use journal::{Missed, spool_id};
+pub use journal::{Missed, State as JournalState};
 
 use crate::clock::{Clock, backoff};
 use crate::config;

@@ -14,9 +14,8 @@ use crate::config::OnFull;
 use crate::event::LossCause;
 use crate::facts::Facts;
 use crate::flusher::Snapshot;
-use crate::intake::Missed;
+use crate::intake::{JournalState, Missed};
 use crate::jetstream::Retention;
-use crate::source::Source;
 
 /// What the files tell an operator.
 struct Account {
@@ -48,7 +47,7 @@ impl Account {
             facts: snapshot.facts()?,
             missed: Missed::read(&mut Reader::new(disk.clone(), dir))?,
             dead,
-            has_begun_late: Source::decode(&snapshot.tail.source).start.0 > 1,
+            has_begun_late: JournalState::read(&mut Reader::new(disk.clone(), dir))?.source.start.0 > 1,
         })
     }
 }
