@@ -186,7 +186,8 @@ impl Work {
         if news == News::Restarted || before.is_none() {
             self.store.ledger.server_start = start;
             // A power cut must not make us forget that a batch in doubt went to this server too.
-            self.store.save(Durability::Synced)?;
+            let has_plan = self.store.ledger.plan.is_some();
+            self.store.save(if has_plan { Durability::Synced } else { Durability::Cached })?;
         }
         Ok(())
     }

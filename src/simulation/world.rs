@@ -108,13 +108,13 @@ impl World {
     }
 
     /// A work queue and a table that only deduplicates: neither forgives anything.
-    pub fn plain() -> Self {
-        let Self { stage, setup, .. } = Self::new(0, false);
+    pub fn plain(seed: u64, replicas: usize) -> Self {
+        let Self { stage, setup, .. } = Self::new(seed, false);
         let shape = Shape {
             has_window: true,
             has_identity: false,
             has_view: false,
-            replicas: 1,
+            replicas,
             max_rows: usize::MAX,
             ..setup.shape
         };
@@ -186,6 +186,17 @@ impl World {
         }
     }
 
+    /// Takes the smallest steps, so as to stop just where `is_reached`.
+    pub fn step_until(&mut self, is_reached: impl Fn(&Self) -> bool) {
+        for _ in 0..CALM_TICKS {
+            if is_reached(self) {
+                return;
+            }
+            self.tick(Duration::from_millis(10), 1, 1);
+        }
+        panic!("the story has stalled");
+    }
+
     /// Ends every fault, and waits until all has drained and settled.
     pub fn calm(&mut self) -> Result<(), String> {
         self.stage.tell(format_args!("CALM"));
@@ -222,7 +233,7 @@ impl World {
         Err(format!("it does not drain: {:?}", self.witness.conditions.lock().unwrap()))
     }
 
-    fn publish(&mut self, count: u64) {
+    pub fn publish(&mut self, count: u64) {
         let (stage, mut nats) = (&self.stage, self.nats.lock().unwrap());
         let mut noise = fastrand::Rng::with_seed(stage.roll(..));
         for _ in 0..if nats.is_up() { count } else { 0 } {
