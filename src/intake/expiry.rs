@@ -32,7 +32,7 @@ pub fn cause(subjects: &[String], stream: &StreamInfo) -> Option<LossCause> {
 }
 
 /// Leaves out of `gaps` those where the stream still keeps messages, which are of a subject that it once had.
-/// A gap's first sequence within the stream speaks for the rest of it.
+/// The first such message speaks for the rest of its gap.
 pub fn without_kept(
     link: &mut dyn JetStream,
     name: &str,
@@ -45,8 +45,15 @@ pub fn without_kept(
             Vec::from_iter(gaps.iter().map(|gap| stream.state.first_seq.max(gap.start).min(gap.end)));
         for ((gap, start), kept) in gaps.iter().zip(&starts).zip(link.messages(name, &starts)?) {
             // What lies beyond its end has not expired: the stream has gone back since it delivered.
-            let is_removed = kept.is_none() && *start <= stream.state.last_seq;
-            removed.push(gap.start..if is_removed { gap.end } else { *start });
+            let end = if kept.is_some() || *start > stream.state.last_seq {
+                *start
+            } else if *start + 1 >= gap.end {
+                gap.end
+            } else {
+                let next = link.next_message(name, *start, ">")?;
+                next.map_or(gap.end, |next| next.identity.sequence.min(gap.end))
+            };
+            removed.push(gap.start..end);
         }
     }
     removed.retain(|gap| !gap.is_empty());

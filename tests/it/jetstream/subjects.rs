@@ -98,12 +98,12 @@ fn another_subjects_messages_neither_hide_a_loss_nor_add_to_it() {
         publish_others_then_ours(&mut plant);
         publish_others_then_ours(&mut plant);
         set_stream_subjects(&plant, &[SUBJECTS]);
-        for sequence in [15, 30, 50] {
+        for sequence in [15, 20, 30, 50] {
             plant.nats.api(&format!("STREAM.MSG.DELETE.{STREAM}"), &json!({"seq": sequence}));
         }
         plant.daemon.start();
 
-        plant.wait_for_exactly(37);
-        assert_eq!(plant.daemon.inspect()["expired_rows"], 3, "{retention}");
+        plant.wait_for_exactly(36);
+        assert_eq!(plant.daemon.inspect()["expired_rows"], 4, "{retention}");
     }
 }
