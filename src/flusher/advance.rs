@@ -21,11 +21,10 @@ impl Work {
             let loaded = context.loader.load(&plan.batch(), None);
             let Some(batch) = self.unless_stream_is_away(context, loaded)? else {
                 // The backlog must not wait for NATS. These rows will be looked for when they can be had.
-                // That look will not know the token, and must not overtake its insert.
-                context.link.server().ensure_ended(plan.token)?;
+                context.link.ensure_ended(plan.token)?;
                 let ledger = &mut self.store.ledger;
                 if let Some(hole) = ledger.holes.first_mut().filter(|_| plan.purpose == Purpose::Restore) {
-                    hole.rows = hole.rows.saturating_sub(plan.set_aside.count());
+                    hole.bury(plan.set_aside.count());
                     hole.tried = hole.tried.or(Some(Sent::with(plan.statement.by_identity)));
                 }
                 ledger.plan = None;
@@ -37,6 +36,7 @@ impl Work {
         }
         let batch = context.loader.load(&plan.batch(), None)?;
         if plan.purpose == Purpose::Backlog && !batch.gaps.is_empty() {
+            context.link.ensure_ended(plan.token)?;
             self.set_gaps_aside(context, &batch, Some(Sent::with(plan.statement.by_identity)));
             self.store.save(Durability::Synced)?;
         }
@@ -63,8 +63,8 @@ impl Work {
                 source: &part.source,
                 is_inside: false,
             });
-            let accounted = plan.set_aside.within(gap.keys.clone()).count();
-            let offsets = self.open_hole(context, gap, left, accounted, tried).offsets;
+            let buried_rows = plan.set_aside.within(gap.keys.clone()).count();
+            let offsets = self.open_hole(context, gap, left, buried_rows, tried).offsets;
             if let Some(plan) = &mut self.store.ledger.plan {
                 plan.set_aside.add_run(offsets.start.0..offsets.end.0);
                 plan.extent.keys.end = plan.extent.keys.end.max(offsets.end.0);
@@ -117,7 +117,7 @@ impl Work {
                     ledger.filtered_rows += filtered_rows.min(hole.rows);
                     let mut accounted = rest.set_aside.within(done.clone());
                     accounted.add_all(&batch.loaded);
-                    hole.rows = hole.rows.saturating_sub(accounted.count());
+                    hole.pass(accounted.count());
                     hole.extent.keys.start = done.end;
                     if hole.extent.keys.is_empty() {
                         self.close_hole();

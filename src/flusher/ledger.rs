@@ -74,6 +74,8 @@ pub struct Hole {
     pub offsets: Range<Offset>,
     /// Those not yet restored.
     pub rows: u64,
+    /// Those that became dead letters. They are not among `rows`, but the stream gives them too.
+    pub buried_rows: u64,
     /// What has not been fetched yet.
     pub extent: Extent,
     /// How a try that may have landed sent them, if there was one.
@@ -109,6 +111,21 @@ pub struct SeenTable {
 impl Sent {
     pub fn with(by_identity: bool) -> Self {
         if by_identity { Self::WithIdentity } else { Self::WithoutIdentity }
+    }
+}
+
+impl Hole {
+    pub fn bury(&mut self, rows: u64) {
+        self.rows = self.rows.saturating_sub(rows);
+        self.buried_rows = self.buried_rows.saturating_add(rows);
+    }
+
+    /// Notes that the stream has given `rows`. A letter that was retried cannot be told from the rest,
+    /// so the first count as the buried ones: a loss is rather overstated than hidden.
+    pub fn pass(&mut self, rows: u64) {
+        let buried = rows.min(self.buried_rows);
+        self.buried_rows -= buried;
+        self.rows = self.rows.saturating_sub(rows - buried);
     }
 }
 

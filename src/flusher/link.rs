@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::clickhouse::{Error, Pulse, Server, Table};
+use crate::clickhouse::{Error, Pulse, Server, Table, Token};
 use crate::clock::Clock;
 
 pub struct Link {
@@ -44,6 +44,12 @@ impl Link {
 
     pub fn server(&self) -> &dyn Server {
         &*self.servers[self.current]
+    }
+
+    /// Call it before a token in doubt is forgotten, or a later look may overtake its insert.
+    /// A command that runs with no server cannot ask.
+    pub fn ensure_ended(&self, token: Token) -> Result<(), Error> {
+        self.servers.get(self.current).map_or(Ok(()), |server| server.ensure_ended(token))
     }
 
     pub fn lists(&self, url: &str) -> bool {

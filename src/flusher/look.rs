@@ -51,8 +51,6 @@ pub fn past_ttl(server: &dyn Server, table: &Table, batch: &Batch, keys: &Keys) 
 #[derive(Debug, Default)]
 pub struct Fate {
     pub found: Keys,
-    /// They are dead letters, or were.
-    pub buried: Keys,
     /// Their first and last sequence, if they were found by payload, which an earlier message may have had too.
     pub unsure: Option<(Sequence, Sequence)>,
     /// They will be sent though they may be there.

@@ -131,13 +131,13 @@ impl Work {
     }
 
     /// Notes that a gap's rows must come from the stream, and returns what the trail is to say of them.
-    /// `left` is the record before it, if that is not the last delivered. `accounted` of its rows are dead letters.
+    /// `left` is the record before it, if that is not the last delivered. `buried_rows` of it are dead letters.
     pub(super) fn open_hole(
         &mut self,
         context: &Context,
         gap: &Gap,
         left: Option<Edge<'_>>,
-        accounted: u64,
+        buried_rows: u64,
         tried: Option<Sent>,
     ) -> Stretch {
         let ledger = &self.store.ledger;
@@ -181,12 +181,13 @@ impl Work {
                     && tried != Some(Sent::WithoutIdentity),
             ),
         };
-        let rows = (offsets.end - offsets.start).saturating_sub(accounted);
+        let rows = (offsets.end - offsets.start).saturating_sub(buried_rows);
         context.observer.observe(Event::Damage(&format!(
             "{rows} rows are damaged or missing in the log: sequences {} to {} of stream {} are to be fetched again",
             stretch.first.sequence, stretch.last.sequence, stretch.source.stream
         )));
-        self.store.ledger.holes.push(Hole { offsets, rows, extent: Extent { origin, keys, rules }, tried });
+        let extent = Extent { origin, keys, rules };
+        self.store.ledger.holes.push(Hole { offsets, rows, buried_rows, extent, tried });
         if self.store.ledger.holes.len() > MAX_HOLES {
             self.close_hole();
         }
@@ -223,7 +224,7 @@ impl Work {
         let Some(batch) = self.unless_stream_is_away(context, loaded)? else { return Ok(false) };
         let buried = self.store.left_out(&batch, &batch.wanted())?.surely;
         let statement = &context.table()?.statement;
-        let fate = match hole.tried {
+        let mut fate = match hole.tried {
             Some(sent) => look::fate(
                 context.link.server(),
                 statement,
@@ -234,11 +235,8 @@ impl Work {
             )?,
             None => Fate::default(),
         };
-        if let Some(Hole { rows, offsets, .. }) = self.store.ledger.holes.first_mut() {
-            // The hole's count leaves dead letters out. Taken off again, they would hide as many lost rows.
-            *rows = rows.saturating_add(buried.count()).min(offsets.end - offsets.start);
-        }
-        self.begin(context, Purpose::Restore, hole.extent, batch, Fate { buried, ..fate })?;
+        fate.found.add_all(&buried);
+        self.begin(context, Purpose::Restore, hole.extent, batch, fate)?;
         Ok(true)
     }
 
@@ -314,7 +312,6 @@ impl Work {
         let ledger = &mut self.store.ledger;
         let Some(plan) = &mut ledger.plan else { return };
         plan.found.add_all(&fate.found);
-        plan.set_aside.add_all(&fate.buried);
         ledger.possibly_doubled_rows += fate.possibly_doubled_rows;
         if let Some((first, last)) = fate.unsure {
             let offsets = match plan.purpose {

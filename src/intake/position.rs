@@ -207,7 +207,7 @@ impl Position {
         }
         let stepped_back = replay.previous_ns.is_some_and(|previous| message.timestamp_ns < previous);
         replay.previous_ns = replay.previous_ns.map(|_| message.timestamp_ns);
-        // A step of the clock that we have seen before began a span, whose first message we know exactly.
+        // Unless spans were joined, a step of the clock that we have passed began one, and is no fork.
         let is_held =
             replay.believed.iter().any(|span| span.first == message || !stepped_back && span.covers(message));
         if !is_held {

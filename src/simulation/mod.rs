@@ -9,13 +9,13 @@ mod faults;
 mod nats;
 mod oracle;
 mod stage;
+mod stories;
 mod world;
 
 use std::panic::catch_unwind;
 
 use spool_wal::simulation::Fault;
 
-use clickhouse::Obstacle;
 use world::World;
 
 const RUNS_IN_CI: u64 = 500;
@@ -46,44 +46,6 @@ fn every_seed_keeps_the_promise() {
     println!("seeds {seeds:?} keep the promise");
 }
 
-/// Too rare for the fixed set to meet. A change to the models gives a seed another story.
-#[test]
-fn rare_meetings_of_faults_keep_the_promise() {
-    let stories = [
-        (2124, "the stream goes back before it is asked about another subject's messages"),
-        (18196, "ClickHouse loses a retried dead letter that had been buried twice"),
-        (207_356, "NATS is away at a start, while an insert of restored rows is still running"),
-        (239_407, "damage takes a batch of which some rows are dead letters, and one has expired"),
-    ];
-    for (seed, story) in stories {
-        assert_eq!(run(seed, false).1, Ok(()), "seed {seed}: {story}");
-    }
-}
-
-#[test]
-fn a_power_cut_does_not_hide_that_a_batch_in_doubt_went_to_the_other_replica() {
-    let has_plan = |world: &World| {
-        let ledger = world.daemon.as_ref().and_then(|daemon| daemon.flusher.ledger());
-        ledger.map(|ledger| ledger.plan.is_some())
-    };
-    for seed in 0..20 {
-        let mut world = World::plain(seed, 2);
-        world.stage.pass(clickhouse::WRITEBACK);
-        world.clickhouse().shape.is_strict = false;
-        world.clickhouse().obstacle = Some(Obstacle::Impostor);
-        world.publish(6);
-        world.step_until(|world| {
-            has_plan(world) == Some(true) && world.daemon.as_ref().unwrap().flusher.is_in_doubt()
-        });
-        world.clickhouse().obstacle = None;
-        world.step_until(|world| has_plan(world) == Some(false));
-        world.cut_power();
-        world.step_until(|world| has_plan(world) == Some(false));
-        world.clickhouse().cut_power(1);
-        assert_eq!(world.calm().and_then(|()| oracle::judge(&world)), Ok(()), "seed {seed}");
-    }
-}
-
 #[test]
 fn one_seed_replays_one_run() {
     let end = |seed| {
@@ -112,7 +74,7 @@ fn any_disk_call_may_fail() {
 
 /// `None` if there were fewer calls than that.
 fn fail_nth_call(nth: u64, fault: Fault, is_in_recovery: bool) -> Option<Result<(), String>> {
-    let mut world = World::plain(0, 1);
+    let mut world = World::plain(0, |_| {});
     if is_in_recovery {
         world.work(10);
         world.cut_power();

@@ -108,17 +108,17 @@ impl World {
     }
 
     /// A work queue and a table that only deduplicates: neither forgives anything.
-    pub fn plain(seed: u64, replicas: usize) -> Self {
+    pub fn plain(seed: u64, adjust: impl FnOnce(&mut Setup)) -> Self {
         let Self { stage, setup, .. } = Self::new(seed, false);
         let shape = Shape {
             has_window: true,
             has_identity: false,
             has_view: false,
-            replicas,
+            replicas: 1,
             max_rows: usize::MAX,
             ..setup.shape
         };
-        let setup = Setup {
+        let mut setup = Setup {
             retention: Retention::WorkQueue,
             has_subject_filter: false,
             is_stream_narrowed: false,
@@ -130,6 +130,7 @@ impl World {
             bad_rows: 40,
             shape,
         };
+        adjust(&mut setup);
         Self::of(stage, setup)
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use spool_rig::telemetry::{STREAM, TABLE};
-use spool_rig::{Plant, Telemetry, Value, copy_directory, json, rounds, wait_until};
+use spool_rig::{Answer, Fault, Plant, Telemetry, Value, copy_directory, json, rounds, wait_until};
 
 const ROWS: u64 = 600;
 
@@ -144,6 +144,22 @@ fn damage_that_the_stream_cannot_heal_costs_its_own_frames_and_is_named() {
             assert!(readable == ROWS || contents(&backlog.dir()).keys().any(is_evidence));
         }
     }
+}
+
+#[test]
+fn a_skip_with_no_daemon_leaves_rows_that_only_the_stream_has_for_later() {
+    let mut backlog = Backlog::new("limits");
+    backlog.harm(Harm::DeleteEverySegment);
+    let (proxy, plant) = (backlog.plant.proxy(), &mut backlog.plant);
+    proxy.set(Fault::AnswerInserts(Answer::exception(500, 54_321, "Something new")));
+    plant.daemon.start();
+    wait_until("a batch is refused", || plant.daemon.inspect()["state"] == "paused");
+    plant.daemon.stop();
+
+    plant.daemon.run(&["skip"]).expect_code(0);
+
+    proxy.set(Fault::Pass);
+    assert_eq!(backlog.drain()["delivered_rows"], ROWS);
 }
 
 #[test]
