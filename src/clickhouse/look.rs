@@ -19,7 +19,7 @@ const NANOSECONDS: &str = "toUnixTimestamp64Nano(nats_timestamp)";
 /// The server refuses a `query_id` that is in use. This is a request of its own, so that the id is long
 /// free again when the next insert needs it.
 pub fn ensure_ended(client: &Client, profile: &Profile, token: Token) -> Result<(), Error> {
-    let mut parameters = profile.for_catalog();
+    let mut parameters = profile.for_query_id();
     parameters.push(("query_id".to_owned(), token.to_string()));
     client.run(Query::new("SELECT 1", parameters, Effort::Light)).map(drop)
 }

@@ -158,6 +158,11 @@ impl Profile {
         parameters
     }
 
+    /// For asking whether a `query_id` is in use, which must work where a look cannot.
+    pub fn for_query_id(&self) -> Parameters {
+        self.pin(self.for_catalog(), &[CAUTIOUS])
+    }
+
     pub fn for_look(&self) -> Result<Parameters, Error> {
         match self.stuck_for_look() {
             Some(stuck) => Err(Error::operator(stuck.message, stuck.fix)),

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use spool_rig::telemetry::{STREAM, table_sql};
-use spool_rig::{Fault, Telemetry, wait_for};
+use spool_rig::{Fault, Telemetry, wait_for, wait_until};
 
 use super::*;
 
@@ -39,6 +39,26 @@ fn a_lost_reply_whose_token_other_writers_evict_doubles_nothing() {
         &plant.report("trusting", &["verify"], 1),
         json!({"duplicate_rows": doubled, "missing_rows": 0}),
     );
+}
+
+#[test]
+fn an_insert_that_outlives_the_daemon_is_waited_for_and_not_cancelled() {
+    let mut plant =
+        plant_with_users(&user("eager", "<replace_running_query>1</replace_running_query>", "ALL ON *.*"));
+    plant.publish(50);
+    plant.usual_case("slow", true);
+    plant.sql("ALTER TABLE opex.slow ADD CONSTRAINT slow CHECK sleep(3) + length(raw) > 0");
+    plant.configure("slow", "user", "eager");
+    plant.daemon.start();
+    let inserts = "SELECT count() FROM system.processes WHERE query_kind = 'Insert' AND elapsed > 0.2";
+    wait_until("an insert runs", || plant.clickhouse.number(inserts) == 1);
+
+    plant.daemon.kill();
+    plant.daemon.start();
+
+    plant.expect_all_once("slow", 50);
+    let cancelled = "SELECT sum(value) FROM system.errors WHERE name = 'QUERY_WAS_CANCELLED'";
+    assert_eq!(plant.clickhouse.number(cancelled), 0);
 }
 
 #[test]
