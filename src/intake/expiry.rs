@@ -43,15 +43,11 @@ pub fn without_kept(
     for gaps in gaps.chunks(GAPS_AT_ONCE) {
         let starts =
             Vec::from_iter(gaps.iter().map(|gap| stream.state.first_seq.max(gap.start).min(gap.end)));
-        for ((gap, start), kept) in gaps.iter().zip(&starts).zip(link.messages(name, &starts)?) {
+        for ((gap, start), kept) in gaps.iter().zip(&starts).zip(link.next_messages(name, &starts, ">")?) {
             // What lies beyond its end has not expired: the stream has gone back since it delivered.
-            let end = if kept.is_some() || *start > stream.state.last_seq {
-                *start
-            } else if *start + 1 >= gap.end {
-                gap.end
-            } else {
-                let next = link.next_message(name, *start, ">")?;
-                next.map_or(gap.end, |next| next.identity.sequence.min(gap.end))
+            let end = match *start > stream.state.last_seq {
+                true => *start,
+                false => kept.map_or(gap.end, |kept| kept.identity.sequence.min(gap.end)),
             };
             removed.push(gap.start..end);
         }

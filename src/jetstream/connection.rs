@@ -171,8 +171,15 @@ impl JetStream for Connection {
         ))
     }
 
-    fn next_message(&mut self, stream: &str, from: Sequence, subject: &str) -> Result<Option<Stored>> {
-        self.driver.run(self.message(stream, json!({"seq": from, "next_by_subj": subject})))
+    fn next_messages(
+        &mut self,
+        stream: &str,
+        from: &[Sequence],
+        subject: &str,
+    ) -> Result<Vec<Option<Stored>>> {
+        self.driver.run(try_join_all(
+            from.iter().map(|from| self.message(stream, json!({"seq": from, "next_by_subj": subject}))),
+        ))
     }
 
     fn delete_message(&mut self, _: &Synced, stream: &str, sequence: Sequence) -> Result<()> {

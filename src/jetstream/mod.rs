@@ -27,8 +27,16 @@ pub trait JetStream: Send {
     fn stream(&mut self, stream: &str) -> Result<Option<StreamInfo>>;
     /// The message at each sequence, where the stream has one.
     fn messages(&mut self, stream: &str, sequences: &[Sequence]) -> Result<Vec<Option<Stored>>>;
-    /// The first message on `subject` at or after `from`.
-    fn next_message(&mut self, stream: &str, from: Sequence, subject: &str) -> Result<Option<Stored>>;
+    /// The first message on `subject` at or after each sequence.
+    fn next_messages(
+        &mut self,
+        stream: &str,
+        from: &[Sequence],
+        subject: &str,
+    ) -> Result<Vec<Option<Stored>>>;
+    fn next_message(&mut self, stream: &str, from: Sequence, subject: &str) -> Result<Option<Stored>> {
+        Ok(self.next_messages(stream, &[from], subject)?.pop().flatten())
+    }
     fn delete_message(&mut self, proof: &Synced, stream: &str, sequence: Sequence) -> Result<()>;
 
     fn consumer(&mut self, stream: &str, name: &str) -> Result<Option<ConsumerInfo>>;

@@ -292,11 +292,14 @@ impl JetStream for Connection {
         })
     }
 
-    fn next_message(&mut self, _: &str, from: Sequence, subject: &str) -> Result<Option<Stored>> {
-        let is_next = |message: &&Stored| {
-            message.identity.sequence >= from && subject_matches(subject, message.subject.as_bytes())
+    fn next_messages(&mut self, _: &str, from: &[Sequence], subject: &str) -> Result<Vec<Option<Stored>>> {
+        let next = |nats: &Nats, from: Sequence| {
+            let is_next = |message: &&Stored| {
+                message.identity.sequence >= from && subject_matches(subject, message.subject.as_bytes())
+            };
+            nats.kept().map(|slot| &slot.message).find(is_next).cloned()
         };
-        self.call(|nats| nats.kept().map(|slot| &slot.message).find(is_next).cloned())
+        self.call(|nats| from.iter().map(|&from| next(nats, from)).collect())
     }
 
     fn delete_message(&mut self, _: &Synced, _: &str, _: Sequence) -> Result<()> {
