@@ -39,15 +39,26 @@ pub fn without_kept(
     stream: &StreamInfo,
     gaps: &[Range<Sequence>],
 ) -> Result<Vec<Range<Sequence>>> {
+    let first_possible = |gap: &Range<Sequence>| stream.state.first_seq.max(gap.start).min(gap.end);
     let mut removed = Vec::new();
     for gaps in gaps.chunks(GAPS_AT_ONCE) {
-        let starts =
-            Vec::from_iter(gaps.iter().map(|gap| stream.state.first_seq.max(gap.start).min(gap.end)));
-        for ((gap, start), kept) in gaps.iter().zip(&starts).zip(link.next_messages(name, &starts, ">")?) {
+        // A search may bring back a whole message from beyond its gap, so only the wider ones get one.
+        let (mut single, mut wider) = (Vec::new(), Vec::new());
+        for gap in gaps {
+            match first_possible(gap) {
+                start if start == gap.end => {}
+                start if start + 1 == gap.end => single.push(start),
+                start => wider.push(start),
+            }
+        }
+        let answers = [link.messages(name, &single)?, link.next_messages(name, &wider, ">")?];
+        let kept = answers.iter().flatten().flatten().map(|message| message.identity.sequence);
+        for gap in gaps {
+            let start = first_possible(gap);
             // What lies beyond its end has not expired: the stream has gone back since it delivered.
-            let end = match *start > stream.state.last_seq {
-                true => *start,
-                false => kept.map_or(gap.end, |kept| kept.identity.sequence.min(gap.end)),
+            let end = match start > stream.state.last_seq {
+                true => start,
+                false => kept.clone().filter(|&kept| kept >= start).fold(gap.end, Sequence::min),
             };
             removed.push(gap.start..end);
         }
