@@ -22,8 +22,10 @@ const WAITING: Range<u64> = 130..530;
 
 /// The oldest release comes first.
 pub static FIXTURES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
-    if is_recording() {
-        record(&fixtures_dir().join(concat!("spool-", env!("CARGO_PKG_VERSION"), ".tar.gz")));
+    let present = fixtures_dir().join(concat!("spool-", env!("CARGO_PKG_VERSION"), ".tar.gz"));
+    // Recording a new name must not replace the archive of a version that was released.
+    if is_recording() && !present.exists() {
+        record(&present);
     }
     let files = fs::read_dir(fixtures_dir()).unwrap().map(|entry| entry.unwrap().path());
     let mut archives: Vec<_> = files.filter(|path| path.to_string_lossy().ends_with(".tar.gz")).collect();
