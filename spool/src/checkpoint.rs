@@ -8,12 +8,14 @@ use bytes::{Buf, BufMut, Bytes};
 use crate::FORMAT_VERSION;
 use crate::disk::{self, Disk, Durability};
 use crate::error::{Doing, Error, Result};
+use crate::marker::Markers;
 use crate::section::Section;
+use crate::unreadable::{self, Skip};
 
 const MAGIC: &[u8; 4] = b"SPCK";
 const HEADER_BYTES: usize = 28;
 const SLOT_BYTES: usize = 128 << 10;
-const NAME: &str = "checkpoint";
+pub(crate) const NAME: &str = "checkpoint";
 
 /// The file `checkpoint` in a directory.
 pub struct Checkpoint {
@@ -31,35 +33,70 @@ struct Slot {
     value: Bytes,
 }
 
+/// What the file holds, as far as it can be read.
+#[derive(Default)]
+struct Contents {
+    newest: Option<Slot>,
+    /// A page that was set aside has been stepped over.
+    is_partly_unread: bool,
+}
+
 impl Checkpoint {
     /// What the file takes on disk.
     pub const BYTES: u64 = 2 * SLOT_BYTES as u64;
 
     /// The newest whole value, without writing. `None` if the file is missing or holds none.
     pub fn read(disk: &dyn Disk, dir: &Path) -> Result<Option<Bytes>> {
-        Ok(newest_slot(disk, &dir.join(NAME))?.map(|slot| slot.value))
+        Ok(Contents::read(disk, &dir.join(NAME))?.newest.map(|slot| slot.value))
     }
 
     /// Creates the file if need be, and returns the newest value, having made sure that it is durable.
+    ///
+    /// A file that was [set aside](crate::Unreadable::set_aside) and still fails is not written to. It
+    /// is kept as `checkpoint.old`, and a new one gets the newest value that could be read.
     pub fn open(disk: Arc<dyn Disk>, dir: &Path) -> Result<(Self, Option<Bytes>)> {
         let path = dir.join(NAME);
-        let newest = newest_slot(&*disk, &path)?;
+        let Contents { newest, is_partly_unread } = Contents::read(&*disk, &path)?;
         let files = disk.list(dir).doing("list", dir)?;
-        if !files.iter().any(|(name, length)| name == NAME && *length >= Self::BYTES) {
-            disk::allocate(&*disk, &path, Self::BYTES)?;
-        }
         let mut checkpoint = Self { disk, path, generation: 0, free_slot: 0, poisoned: false };
-        match &newest {
-            Some(slot) => {
-                // In place: the other slot may be the only one that the disk really has.
-                checkpoint.write(slot.index, slot.generation, &slot.value, Durability::Synced)?;
-                (checkpoint.generation, checkpoint.free_slot) = (slot.generation, 1 - slot.index);
+        if is_partly_unread {
+            checkpoint.replace_file(newest.as_ref())?;
+        } else {
+            if !files.iter().any(|(name, length)| name == NAME && *length >= Self::BYTES) {
+                disk::allocate(&*checkpoint.disk, &checkpoint.path, Self::BYTES)?;
             }
-            // Some file systems need free space to write into space that was only reserved.
-            None => checkpoint.write_bytes(0, &vec![0; Self::BYTES as usize], Durability::Synced)?,
+            checkpoint.write_again(newest.as_ref())?;
         }
         checkpoint.disk.sync_dir(dir).doing("sync", dir)?;
+        for marker in Markers::among(&files).of(NAME) {
+            disk::remove(&*checkpoint.disk, &marker.path(dir))?;
+        }
         Ok((checkpoint, newest.map(|slot| slot.value)))
+    }
+
+    fn write_again(&mut self, newest: Option<&Slot>) -> Result<()> {
+        let Some(slot) = newest else {
+            // Some file systems need free space to write into space that was only reserved.
+            return self.write_bytes(0, &vec![0; Self::BYTES as usize], Durability::Synced);
+        };
+        // In place: the other slot may be the only one that the disk really has.
+        self.write(slot.index, slot.generation, &slot.value, Durability::Synced)?;
+        (self.generation, self.free_slot) = (slot.generation, 1 - slot.index);
+        Ok(())
+    }
+
+    fn replace_file(&mut self, newest: Option<&Slot>) -> Result<()> {
+        let path = self.path.clone();
+        self.path = path.with_extension("new");
+        disk::allocate(&*self.disk, &self.path, Self::BYTES)?;
+        self.write_again(None)?;
+        if newest.is_some() {
+            self.write_again(newest)?;
+        }
+        self.disk.rename(&path, &path.with_extension("old")).doing("rename", &path)?;
+        self.disk.rename(&self.path, &path).doing("rename", &self.path)?;
+        self.path = path;
+        Ok(())
     }
 
     /// Replaces the value. After a power cut, the value is this one or, unless this one was synced,
@@ -101,22 +138,40 @@ impl Checkpoint {
     }
 }
 
-fn newest_slot(disk: &dyn Disk, path: &Path) -> Result<Option<Slot>> {
-    let file = match disk::read(disk, path, 0, Checkpoint::BYTES as usize) {
-        Err(error) if error.is_not_found() => return Ok(None),
-        file => file?,
-    };
-    let mut newest: Option<Slot> = None;
-    for (index, bytes) in file.chunks(SLOT_BYTES).enumerate() {
-        let Some((version, generation, section)) = parse_slot(bytes) else { continue };
-        if version > FORMAT_VERSION {
-            return Err(Error::NewerFormat { path: path.to_owned(), version });
+impl Contents {
+    fn read(disk: &dyn Disk, path: &Path) -> Result<Self> {
+        let mut contents = Self::default();
+        for index in 0..2 {
+            let bytes = match contents.read_slot(disk, path, index) {
+                Err(error) if error.is_not_found() => break,
+                bytes => bytes?,
+            };
+            let Some((version, generation, section)) = parse_slot(&bytes) else { continue };
+            if version > FORMAT_VERSION {
+                return Err(Error::NewerFormat { path: path.to_owned(), version });
+            }
+            if contents.newest.as_ref().is_none_or(|slot| slot.generation < generation)
+                && let Some(value) = section.unpack()
+            {
+                contents.newest = Some(Slot { index, generation, value });
+            }
         }
-        if newest.as_ref().is_none_or(|slot| slot.generation < generation) {
-            newest = section.unpack().map(|value| Slot { index, generation, value }).or(newest);
+        Ok(contents)
+    }
+
+    /// Only as much as its header claims, so that a bad page in the unused rest costs nothing.
+    fn read_slot(&mut self, disk: &dyn Disk, path: &Path, index: usize) -> Result<Vec<u8>> {
+        let mut read = |length| {
+            let read = unreadable::read(disk, path, (index * SLOT_BYTES) as u64, length, Skip::SetAside)?;
+            self.is_partly_unread |= !read.skipped.is_empty();
+            Ok(read.bytes)
+        };
+        let header = read(HEADER_BYTES)?;
+        match header.get(12..16).filter(|_| header.starts_with(MAGIC)) {
+            Some(mut length) => read(SLOT_BYTES.min(HEADER_BYTES + length.get_u32_le() as usize)),
+            None => Ok(header),
         }
     }
-    Ok(newest)
 }
 
 fn parse_slot(bytes: &[u8]) -> Option<(u32, u64, Section)> {

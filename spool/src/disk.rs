@@ -36,6 +36,10 @@ pub trait Disk: Send + Sync {
     fn remove(&self, path: &Path) -> io::Result<()>;
     /// Makes the names in `dir` durable, and its own name too.
     fn sync_dir(&self, dir: &Path) -> io::Result<()>;
+    /// Gives a file another name in its directory, in the place of any file that has that name.
+    fn rename(&self, _from: &Path, _to: &Path) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
 }
 
 /// The real disk.
@@ -65,7 +69,7 @@ impl FileSystem {
     }
 }
 
-fn parent(path: &Path) -> &Path {
+pub(crate) fn parent(path: &Path) -> &Path {
     path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
@@ -113,6 +117,9 @@ impl Disk for FileSystem {
 
     fn allocate(&self, path: &Path, length: u64) -> io::Result<()> {
         let file = Self::create_file(path)?;
+        if length == 0 {
+            return Ok(());
+        }
         match rustix::io::retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, length)) {
             // Written zeros reserve the space as well, only more slowly.
             Err(Errno::OPNOTSUPP) => {
@@ -141,6 +148,10 @@ impl Disk for FileSystem {
         // The process that made the directory may have died before it synced the parent.
         File::open(parent(dir))?.sync_all()
     }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
 }
 
 /// Allocates, and tells a full disk from a broken one.
@@ -153,34 +164,18 @@ pub(crate) fn allocate(disk: &dyn Disk, path: &Path, length: u64) -> Result<()> 
     }
 }
 
-/// Reads up to `length` bytes. A page that the medium will not give up reads as zeros, so that it is
-/// damage like any other and does not block all that follows it.
+/// Reads up to `length` bytes, or fails.
 pub(crate) fn read(disk: &dyn Disk, path: &Path, position: u64, length: usize) -> Result<Vec<u8>> {
-    const TRIES: usize = 3;
-    let is_bad_medium = |error: &io::Error| Errno::from_io_error(error) == Some(Errno::IO);
     let mut bytes = vec![0; length];
-    let filled = match disk.read(path, position, &mut bytes) {
-        Err(error) if is_bad_medium(&error) => {
-            let mut filled = 0;
-            while filled < length {
-                let at = position + filled as u64;
-                let page_end = length.min(filled + PAGE_BYTES - at as usize % PAGE_BYTES);
-                let page = &mut bytes[filled..page_end];
-                match (0..TRIES).find_map(|_| disk.read(path, at, page).ok()) {
-                    Some(0) => break,
-                    Some(count) => filled += count,
-                    None => {
-                        // A disk that fails as a whole has not been damaged, and may come back.
-                        disk.list(parent(path)).doing("read", path)?;
-                        page.fill(0);
-                        filled = page_end;
-                    }
-                }
-            }
-            filled
-        }
-        result => result.doing("read", path)?,
-    };
+    let filled = disk.read(path, position, &mut bytes).doing("read", path)?;
     bytes.truncate(filled);
     Ok(bytes)
+}
+
+/// Deletes a file that may be gone already.
+pub(crate) fn remove(disk: &dyn Disk, path: &Path) -> Result<()> {
+    match disk.remove(path).doing("delete", path) {
+        Err(error) if error.is_not_found() => Ok(()),
+        result => result,
+    }
 }

@@ -3,10 +3,12 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
+
 /// A result of this crate.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Damage is no error: readers step over it and report it.
+/// Damage is no error: readers step over it and report it. A failed read is one.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Error {
@@ -36,6 +38,14 @@ impl Error {
     /// Whether it failed for want of room. Nothing was written, and the writer can go on.
     pub fn is_full(&self) -> bool {
         matches!(self, Self::Full | Self::NeverFits { .. } | Self::NoSpace(_))
+    }
+
+    /// The file that the medium would not give up. See [`Unreadable`](crate::Unreadable).
+    pub fn unreadable_file(&self) -> Option<&Path> {
+        // File systems that keep checksums have their own words for it.
+        const OF_THE_MEDIUM: [Errno; 4] = [Errno::IO, Errno::BADMSG, Errno::UCLEAN, Errno::NODATA];
+        let Self::Io { action: "read", path, cause } = self else { return None };
+        OF_THE_MEDIUM.contains(&Errno::from_io_error(cause)?).then_some(path)
     }
 
     pub(crate) fn is_not_found(&self) -> bool {

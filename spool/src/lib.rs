@@ -7,6 +7,8 @@
 //! 4. Damage costs the frames that it touches, and no others.
 //! 5. Segments never take more than [`Limits::max_bytes`], once those from under a higher limit have gone.
 //! 6. A [`Reader`] takes no lock and never writes, so any process may read a live log.
+//! 7. A failed read is an error, not damage. Recovery neither deletes nor overwrites bytes that it has
+//!    not read.
 //!
 //! # What it assumes of the disk
 //! A sync that succeeds has reached the medium. A power cut may tear, reorder or lose the writes
@@ -26,14 +28,17 @@ pub mod fuzz;
 mod group;
 mod lock;
 mod log;
+mod marker;
 mod reader;
 mod record;
+mod recovery;
 mod section;
 mod segment;
 #[cfg(any(test, feature = "simulation"))]
 pub mod simulation;
 #[cfg(test)]
 mod tests;
+mod unreadable;
 mod writer;
 
 pub use checkpoint::Checkpoint;
@@ -47,6 +52,7 @@ pub use reader::{Damage, Reader};
 pub use record::{Identity, Offset, Record, Sequence};
 pub use section::{decode, encode, put_string, put_varint};
 pub use segment::Segment;
+pub use unreadable::Unreadable;
 pub use writer::{Synced, Writer};
 
 /// The version of every file that this crate writes.

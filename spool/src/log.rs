@@ -1,12 +1,15 @@
 //! A log's segments and its durable end, shared by the thread that appends and the one that deletes.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::disk::{self, Disk, Durability};
 use crate::error::{Doing, Result};
-use crate::frame::Tail;
+use crate::frame::{Frame, Tail};
+use crate::marker::{Kind, Markers};
 use crate::reader::{Damage, Reader};
 use crate::record::Offset;
 use crate::segment::Segment;
@@ -30,23 +33,59 @@ pub struct Log {
     pub(crate) dir: PathBuf,
     limits: Limits,
     state: Mutex<State>,
+    /// How often recovery has cut it. Its readers must learn of that before they read on.
+    pub(crate) cut_count: Arc<AtomicU64>,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// The last one holds a good frame.
     pub segments: VecDeque<Segment>,
     pub tail: Option<Tail>,
+    /// Segments whose end recovery could not read, with the offset from which the log went on.
+    pub cut: Vec<(Segment, Offset)>,
+    /// Whether nothing more is wanted of what lies beyond those offsets.
+    pub are_cuts_released: bool,
+    kept_offsets: Vec<Range<Offset>>,
+}
+
+impl State {
+    /// Each segment but the newest, with the offset at which it ends.
+    fn finished(&self) -> impl Iterator<Item = (Segment, Offset)> {
+        let pairs = self.segments.iter().zip(self.segments.iter().skip(1));
+        pairs.map(|(segment, next)| (*segment, next.first_offset))
+    }
+
+    fn is_kept(&self, segment: Segment, end: Offset) -> bool {
+        let is_wanted = |offsets: &Range<Offset>| offsets.start < end && segment.first_offset < offsets.end;
+        let is_cut = self.cut.iter().any(|(cut, _)| *cut == segment);
+        self.kept_offsets.iter().any(is_wanted) || is_cut && !self.are_cuts_released
+    }
+
+    /// The segments that were cut before they began, and so are not among `segments`.
+    fn outside(&self) -> impl Iterator<Item = Segment> {
+        self.cut.iter().filter(|(segment, cut)| *cut < segment.first_offset).map(|(segment, _)| *segment)
+    }
 }
 
 impl Log {
     /// Touches nothing: a [`Writer`](crate::Writer) recovers it.
     pub fn new(disk: Arc<dyn Disk>, dir: &Path, limits: Limits) -> Arc<Self> {
-        Arc::new(Self { disk, dir: dir.to_owned(), limits, state: Mutex::default() })
+        Arc::new(Self {
+            disk,
+            dir: dir.to_owned(),
+            limits,
+            state: Mutex::default(),
+            cut_count: Arc::default(),
+        })
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The disk that it lies on.
+    pub fn disk(&self) -> &dyn Disk {
+        &*self.disk
     }
 
     /// What it was made with.
@@ -56,7 +95,7 @@ impl Log {
 
     /// Starts at its first frame.
     pub fn reader(&self) -> Reader {
-        Reader::new(self.disk.clone(), &self.dir)
+        Reader::new(self.disk.clone(), &self.dir).watching(&self.cut_count)
     }
 
     /// The end of what is durable. `None` until the log has been recovered.
@@ -66,7 +105,8 @@ impl Log {
 
     /// What its segments take.
     pub fn used_bytes(&self) -> u64 {
-        self.state().segments.iter().map(|segment| segment.bytes).sum()
+        let state = self.state();
+        state.segments.iter().copied().chain(state.outside()).map(|segment| segment.bytes).sum()
     }
 
     /// Where its oldest segment begins.
@@ -79,27 +119,108 @@ impl Log {
         self.state().segments.back().map(|segment| segment.first_offset)
     }
 
-    /// The end of the oldest finished segment that begins at or after `from`.
+    /// The end of the oldest finished segment that begins at or after `from`, and is not [kept](Self::keep).
     pub fn first_end(&self, from: Offset) -> Option<Offset> {
         let state = self.state();
-        let index = state.segments.partition_point(|segment| segment.first_offset < from);
-        state.segments.get(index + 1).map(|next| next.first_offset)
+        let mut later = state.finished().filter(|(segment, _)| segment.first_offset >= from);
+        later.find(|&(segment, end)| !state.is_kept(segment, end)).map(|(_, end)| end)
     }
 
-    /// Deletes the segments whose offsets all lie within `from..to`. The newest always stays.
+    /// Deletes the segments whose offsets all lie within `from..to`. The newest always stays, and so do
+    /// those that are [kept](Self::keep).
     pub fn remove(&self, from: Offset, to: Offset) -> Result<()> {
         let doomed: Vec<Segment> = {
-            let segments = &self.state().segments;
-            let pairs = segments.iter().zip(segments.iter().skip(1));
-            let within =
-                pairs.filter(|(segment, next)| from <= segment.first_offset && next.first_offset <= to);
-            within.map(|(segment, _)| *segment).collect()
+            let state = self.state();
+            let within = state.finished().filter(|&(segment, end)| from <= segment.first_offset && end <= to);
+            within
+                .filter(|&(segment, end)| !state.is_kept(segment, end))
+                .map(|(segment, _)| segment)
+                .collect()
         };
-        for segment in &doomed {
-            self.remove_file(&segment.path(&self.dir))?;
-            self.state().segments.retain(|other| other != segment);
+        self.remove_segments(&doomed)
+    }
+
+    fn remove_segments(&self, doomed: &[Segment]) -> Result<()> {
+        if doomed.is_empty() {
+            return Ok(());
         }
-        if doomed.is_empty() { Ok(()) } else { self.sync_dir() }
+        for segment in doomed {
+            self.remove_file(&segment.path(&self.dir))?;
+            let mut state = self.state();
+            state.segments.retain(|other| other != segment);
+            state.cut.retain(|(other, _)| other != segment);
+        }
+        // In this order, or a power cut could bring a segment back without its markers.
+        self.sync_dir()?;
+        self.remove_stray_markers()
+    }
+
+    /// Deletes the markers of segments that are gone.
+    pub(crate) fn remove_stray_markers(&self) -> Result<()> {
+        let files = self.disk.list(&self.dir).doing("list", &self.dir)?;
+        let mut stray = Markers::among(&files).0;
+        stray.retain(|marker| {
+            marker.file.ends_with(".seg") && files.iter().all(|(name, _)| *name != marker.file)
+        });
+        stray.iter().try_for_each(|marker| self.remove_file(&marker.path(&self.dir)))?;
+        if stray.is_empty() { Ok(()) } else { self.sync_dir() }
+    }
+
+    /// From now on spares the segments that hold any of `offsets`, in the place of those spared before.
+    pub fn keep(&self, offsets: Vec<Range<Offset>>) {
+        self.state().kept_offsets = offsets;
+    }
+
+    /// Whether nothing can be deleted but segments that are [kept](Self::keep) or
+    /// [cut](Self::cut_segments), and those take most of its room.
+    pub fn is_full_of_kept(&self) -> bool {
+        let state = self.state();
+        let older = state.finished().map(|(segment, _)| segment).chain(state.outside());
+        state.finished().all(|(segment, end)| state.is_kept(segment, end))
+            && older.map(|segment| segment.bytes).sum::<u64>() >= self.limits.max_bytes / 2
+    }
+
+    /// Whether a segment that holds any of `offsets` has pages that were set aside.
+    pub fn has_set_aside(&self, offsets: &Range<Offset>) -> Result<bool> {
+        let markers = Markers::list(&*self.disk, &self.dir)?;
+        let state = self.state();
+        let newest = state.segments.back().map(|newest| (*newest, Offset(u64::MAX)));
+        Ok(state.finished().chain(newest).any(|(segment, end)| {
+            let is_marked = markers.of(&segment.name()).any(|marker| matches!(marker.kind, Kind::Unread(_)));
+            is_marked && offsets.start < end && segment.first_offset < offsets.end
+        }))
+    }
+
+    /// The segments whose end recovery could not read, oldest first, each with the offset from which the
+    /// log went on. They are kept until they are released.
+    pub fn cut_segments(&self) -> Vec<(Segment, Offset)> {
+        let state = self.state();
+        state.cut.iter().filter(|_| !state.are_cuts_released).copied().collect()
+    }
+
+    /// Visits the frames that lie beyond the cut in a segment, and so are no part of the log. Returns
+    /// whether every page could be read.
+    pub fn read_beyond_cut(
+        &self,
+        (segment, cut): (Segment, Offset),
+        mut visit: impl FnMut(Frame) -> Result<()>,
+    ) -> Result<bool> {
+        let mut reader = Reader::new(self.disk.clone(), &self.dir).ignoring_cuts().past_read_errors();
+        reader.seek_segment(segment);
+        while let Some(frame) = reader.next_in(segment)? {
+            if frame.offsets().end > cut {
+                visit(frame)?;
+            }
+        }
+        Ok(reader.take_unread().is_empty())
+    }
+
+    /// Lets the segments that were cut be deleted like any other.
+    pub fn release_cuts(&self) -> Result<()> {
+        let outside: Vec<Segment> = self.state().outside().collect();
+        self.remove_segments(&outside)?;
+        self.state().are_cuts_released = true;
+        Ok(())
     }
 
     /// Copies damaged bytes to a `.bad` file. Evidence is never worth stopping for, so this may fail silently.
@@ -127,10 +248,7 @@ impl Log {
     }
 
     pub(crate) fn remove_file(&self, path: &Path) -> Result<()> {
-        match self.disk.remove(path).doing("delete", path) {
-            Err(error) if error.is_not_found() => Ok(()),
-            result => result,
-        }
+        disk::remove(&*self.disk, path)
     }
 
     pub(crate) fn sync_dir(&self) -> Result<()> {

@@ -3,15 +3,18 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 
 use crate::FORMAT_VERSION;
-use crate::disk::{self, Disk};
-use crate::error::{Error, Result};
+use crate::disk::Disk;
+use crate::error::{Doing, Error, Result};
 use crate::frame::{self, Frame, Header};
+use crate::marker::Markers;
 use crate::record::Offset;
 use crate::segment::{self, Segment};
+use crate::unreadable::{self, Skip};
 
 const WINDOW_BYTES: usize = 64 << 10;
 const MAX_DAMAGE_REPORTS: usize = 1000;
@@ -31,6 +34,12 @@ pub struct Reader {
     dir: PathBuf,
     /// As last listed: later ones may exist by now, and these may be gone.
     segments: Vec<Segment>,
+    markers: Markers,
+    /// How often the log has been cut in this process, and how often when it was last listed.
+    cuts: (Arc<AtomicU64>, u64),
+    ends_in_cut: bool,
+    ignores_cuts: bool,
+    skip: Skip,
     current: Option<Segment>,
     position: u64,
     /// Frames that end at or before this are passed over.
@@ -39,6 +48,7 @@ pub struct Reader {
     window_position: u64,
     damage: Vec<Damage>,
     unfinished: Option<Damage>,
+    unread: Vec<Damage>,
 }
 
 #[expect(
@@ -58,6 +68,11 @@ impl Reader {
             disk,
             dir: dir.to_owned(),
             segments: Vec::new(),
+            markers: Markers::default(),
+            cuts: Default::default(),
+            ends_in_cut: false,
+            ignores_cuts: false,
+            skip: Skip::SetAside,
             current: None,
             position: 0,
             wanted: None,
@@ -65,13 +80,42 @@ impl Reader {
             window_position: 0,
             damage: Vec::new(),
             unfinished: None,
+            unread: Vec::new(),
         }
+    }
+
+    /// Steps over every page that fails to read, set aside or not. For one who only looks, and says
+    /// [what was left out](Self::take_unread).
+    pub fn past_read_errors(self) -> Self {
+        Self { skip: Skip::Any, ..self }
+    }
+
+    /// Lists the segments again whenever `cuts` has changed.
+    pub(crate) fn watching(self, cuts: &Arc<AtomicU64>) -> Self {
+        Self { cuts: (cuts.clone(), cuts.load(Ordering::SeqCst)), ..self }
+    }
+
+    /// Takes a log that was cut as it lies on disk, with the frames that are no part of it.
+    pub(crate) fn ignoring_cuts(self) -> Self {
+        Self { ignores_cuts: true, ..self }
     }
 
     /// Lists the segments afresh.
     pub fn segments(&mut self) -> Result<&[Segment]> {
-        self.segments = Segment::list(&*self.disk, &self.dir)?;
+        let cuts = self.cuts.0.load(Ordering::SeqCst);
+        let files = self.disk.list(&self.dir).doing("list", &self.dir)?;
+        self.cuts.1 = cuts;
+        self.markers = if self.ignores_cuts { Markers::default() } else { Markers::among(&files) };
+        self.segments = Segment::among(&files);
+        self.ends_in_cut = self.segments.last().is_some_and(|last| self.markers.cut(&last.name()).is_some());
+        self.segments.retain(|segment| segment.is_in_log(&self.markers));
         Ok(&self.segments)
+    }
+
+    /// Whether, as it was last [listed](Self::segments), the log's end could not be read and nothing
+    /// had been appended since.
+    pub fn ends_in_cut(&self) -> bool {
+        self.ends_in_cut
     }
 
     /// From now on yields only frames that hold `offset` or later records.
@@ -95,6 +139,9 @@ impl Reader {
 
     /// The next good frame, or `None` if no more has been written yet.
     pub fn next_frame(&mut self) -> Result<Option<Frame>> {
+        if self.cuts.0.load(Ordering::SeqCst) != self.cuts.1 {
+            self.segments()?;
+        }
         loop {
             let Some(segment) = self.current else {
                 match self.segment_after(None)? {
@@ -140,6 +187,12 @@ impl Reader {
         std::mem::take(&mut self.damage)
     }
 
+    /// For each segment, the span of the pages that it has stepped over since the last call. They may
+    /// have been read ahead, and not needed.
+    pub fn take_unread(&mut self) -> Vec<Damage> {
+        std::mem::take(&mut self.unread)
+    }
+
     /// What follows the last good frame of the log: a write in progress, a torn one, or damage.
     pub fn unfinished(&self) -> Option<&Damage> {
         self.unfinished.as_ref()
@@ -170,7 +223,7 @@ impl Reader {
     }
 
     /// The next frame of `segment`. At its end, enters the next one if there is one.
-    fn next_in(&mut self, segment: Segment) -> Result<Option<Frame>> {
+    pub(crate) fn next_in(&mut self, segment: Segment) -> Result<Option<Frame>> {
         // A bad place is believed only on the second look, made after something later was seen to
         // exist. Until then it may be a write in progress.
         let mut beyond = None;
@@ -235,6 +288,11 @@ impl Reader {
         if self.wanted.is_some_and(|wanted| header.offsets().end <= wanted || header.offsets().is_empty()) {
             return Ok(Found::Unwanted { next });
         }
+        if !self.markers.0.is_empty()
+            && self.markers.cut(&segment.name()).is_some_and(|cut| header.offsets().end > cut)
+        {
+            return Ok(Found::Unwanted { next });
+        }
         // A length is given memory only if the file bears it out. The listed length may be old.
         if next > segment.bytes && self.bytes(segment, next - 1, 1)?.is_empty() {
             return Ok(Found::Nothing { search_from: next });
@@ -262,8 +320,7 @@ impl Reader {
                 written_end =
                     start + chunk.iter().rposition(|&byte| byte != 0).map_or(0, |index| index as u64 + 1);
             }
-            // An unreadable medium never says where the file ends.
-            if chunk.len() < WINDOW_BYTES || start > segment.bytes {
+            if chunk.len() < WINDOW_BYTES {
                 break;
             }
         }
@@ -274,13 +331,31 @@ impl Reader {
     fn bytes(&mut self, segment: Segment, position: u64, length: usize) -> Result<Bytes> {
         let window_end = self.window_position + self.window.len() as u64;
         if position < self.window_position || position + length as u64 > window_end {
-            let path = segment.path(&self.dir);
-            self.window = disk::read(&*self.disk, &path, position, length.max(WINDOW_BYTES))?.into();
-            self.window_position = position;
+            self.fill_window(segment, position, length)?;
         }
         let start = (position - self.window_position) as usize;
         let bytes = self.window.slice(start..self.window.len().min(start + length));
         // A small frame that is kept must not keep its whole window alive.
         Ok(if length < WINDOW_BYTES { Bytes::copy_from_slice(&bytes) } else { bytes })
+    }
+
+    fn fill_window(&mut self, segment: Segment, position: u64, length: usize) -> Result<()> {
+        let path = segment.path(&self.dir);
+        let read = |length| unreadable::read(&*self.disk, &path, position, length, self.skip);
+        let read = match read(length.max(WINDOW_BYTES)) {
+            // A bad page further on must not hold up the frames before it.
+            Err(error) if error.unreadable_file().is_some() && length < WINDOW_BYTES => read(length)?,
+            read => read?,
+        };
+        for bytes in read.skipped {
+            match self.unread.iter_mut().find(|known| known.segment == segment) {
+                Some(known) => {
+                    known.bytes = known.bytes.start.min(bytes.start)..known.bytes.end.max(bytes.end)
+                }
+                None => self.unread.push(Damage { segment, bytes }),
+            }
+        }
+        (self.window, self.window_position) = (read.bytes.into(), position);
+        Ok(())
     }
 }

@@ -7,6 +7,7 @@ use bytes::{Buf, BufMut};
 use crate::FORMAT_VERSION;
 use crate::disk::Disk;
 use crate::error::{Doing, Result};
+use crate::marker::Markers;
 use crate::record::Offset;
 
 const MAGIC: &[u8; 8] = b"SPOOLSEG";
@@ -40,24 +41,33 @@ impl Segment {
         dir.join(self.name())
     }
 
+    /// A segment that was cut before it began holds nothing of the log.
+    pub(crate) fn is_in_log(&self, markers: &Markers) -> bool {
+        markers.0.is_empty() || markers.cut(&self.name()).is_none_or(|cut| cut >= self.first_offset)
+    }
+
     pub(crate) fn place(&self, position: u64) -> Place {
         Place { segment: self.number, position }
     }
 
     /// The segments in `dir`, oldest first. Any other file is not ours, and is left alone.
     pub fn list(disk: &dyn Disk, dir: &Path) -> Result<Vec<Self>> {
-        let parse = |(name, bytes): (String, u64)| {
+        Ok(Self::among(&disk.list(dir).doing("list", dir)?))
+    }
+
+    pub(crate) fn among(files: &[(String, u64)]) -> Vec<Self> {
+        let parse = |&(ref name, bytes): &(String, u64)| {
             let (number, first_offset) = name.strip_suffix(".seg")?.split_once('-')?;
             let segment = Self {
                 number: number.parse().ok()?,
                 first_offset: Offset(first_offset.parse().ok()?),
                 bytes,
             };
-            (number.len() == 12 && segment.name() == name).then_some(segment)
+            (number.len() == 12 && segment.name() == *name).then_some(segment)
         };
-        let mut segments: Vec<_> = disk.list(dir).doing("list", dir)?.into_iter().filter_map(parse).collect();
+        let mut segments: Vec<_> = files.iter().filter_map(parse).collect();
         segments.sort_unstable();
-        Ok(segments)
+        segments
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::io::Errno;
 
-use crate::disk::{Disk, Durability};
+use crate::disk::{Disk, Durability, PAGE_BYTES};
 
 /// The unit in which writes are torn, reordered and lost. Small, so that small frames tear too.
 const SECTOR_BYTES: usize = 128;
@@ -23,6 +24,20 @@ pub enum Fault {
     Crash,
 }
 
+/// How far a read error reaches. All but the first last until [`SimulatedDisk::mend_reads`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReadFault {
+    /// That call fails.
+    Once,
+    /// One of the pages that the call wanted fails, or the listing that it wanted.
+    Page,
+    /// All of that file fails, or that listing.
+    File,
+    /// Every read and every listing fails. Writes go on.
+    Disk,
+}
+
 /// Every choice that it makes follows from its seed.
 pub struct SimulatedDisk(Mutex<State>);
 
@@ -32,6 +47,7 @@ struct File {
     durable: Vec<u8>,
     dirty: Vec<usize>,
     name_is_durable: bool,
+    unreadable: Vec<Range<u64>>,
 }
 
 #[derive(Clone)]
@@ -43,6 +59,15 @@ struct State {
     calls: u64,
     fault: Option<(u64, Fault)>,
     no_space: bool,
+    reads: Reads,
+}
+
+#[derive(Clone, Default)]
+struct Reads {
+    calls: u64,
+    fault: Option<(u64, ReadFault)>,
+    is_disk_failing: bool,
+    failing_dir: Option<PathBuf>,
 }
 
 impl File {
@@ -65,14 +90,49 @@ impl State {
     fn call(&mut self) -> io::Result<()> {
         self.fault().map_or(Ok(()), |_| Err(Errno::IO.into()))
     }
+
+    /// Counts a read or a listing. Returns a fault that is to begin with it.
+    fn read_call(&mut self) -> io::Result<Option<ReadFault>> {
+        self.call()?;
+        let reads = &mut self.reads;
+        reads.calls += 1;
+        let fault = reads.fault.take_if(|(at, _)| *at == reads.calls).map(|(_, fault)| fault);
+        reads.is_disk_failing |= fault == Some(ReadFault::Disk);
+        if reads.is_disk_failing || fault == Some(ReadFault::Once) {
+            return Err(Errno::IO.into());
+        }
+        Ok(fault)
+    }
+
+    fn list(&self, dir: &Path) -> Vec<(String, u64)> {
+        let within = self.files.iter().filter(|(path, _)| path.parent() == Some(dir));
+        within
+            .filter_map(|(path, file)| {
+                Some((path.file_name()?.to_str()?.to_owned(), file.cached.len() as u64))
+            })
+            .collect()
+    }
+
+    fn read(&self, path: &Path, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        let file = self.files.get(path).ok_or(Errno::NOENT)?;
+        io::Read::read(&mut file.cached.get(position as usize..).unwrap_or_default(), buffer)
+    }
 }
 
 impl SimulatedDisk {
     /// An empty disk.
     pub fn new(seed: u64) -> Arc<Self> {
-        let (files, unlinked) = Default::default();
+        let (files, unlinked, reads) = Default::default();
         let random = fastrand::Rng::with_seed(seed);
-        Arc::new(Self(Mutex::new(State { random, files, unlinked, calls: 0, fault: None, no_space: false })))
+        Arc::new(Self(Mutex::new(State {
+            random,
+            files,
+            unlinked,
+            calls: 0,
+            fault: None,
+            no_space: false,
+            reads,
+        })))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -104,6 +164,42 @@ impl SimulatedDisk {
     /// Ends or calls off the fault.
     pub fn mend(&self) {
         self.state().fault = None;
+    }
+
+    /// Makes the `nth` read or listing from now fail, counting from 1. A power cut does not mend it.
+    pub fn fail_read(&self, nth: u64, fault: ReadFault) {
+        let reads = &mut self.state().reads;
+        reads.fault = Some((reads.calls + nth, fault));
+    }
+
+    /// Whether that call has yet to come.
+    pub fn is_read_fault_armed(&self) -> bool {
+        self.state().reads.fault.is_some()
+    }
+
+    /// Makes these bytes of a file fail to read.
+    pub fn spoil(&self, path: &Path, bytes: Range<u64>) {
+        if let Some(file) = self.state().files.get_mut(path) {
+            file.unreadable.push(bytes);
+        }
+    }
+
+    /// The files that have such bytes.
+    pub fn spoilt(&self) -> Vec<PathBuf> {
+        let files = &self.state().files;
+        files.iter().filter(|(_, file)| !file.unreadable.is_empty()).map(|(path, _)| path.clone()).collect()
+    }
+
+    /// Ends or calls off every read fault.
+    pub fn mend_reads(&self) {
+        let State { files, unlinked, reads, .. } = &mut *self.state();
+        *reads = Reads::default();
+        files.values_mut().chain(unlinked.values_mut()).for_each(|file| file.unreadable.clear());
+    }
+
+    /// The same files for one who only reads, with no faults and no calls counted.
+    pub fn flawless(self: &Arc<Self>) -> Arc<dyn Disk> {
+        Arc::new(Flawless(self.clone()))
     }
 
     /// While set, no file can be created or grow.
@@ -155,20 +251,33 @@ impl SimulatedDisk {
 impl Disk for SimulatedDisk {
     fn list(&self, dir: &Path) -> io::Result<Vec<(String, u64)>> {
         let mut state = self.state();
-        state.call()?;
-        let within = state.files.iter().filter(|(path, _)| path.parent() == Some(dir));
-        Ok(within
-            .filter_map(|(path, file)| {
-                Some((path.file_name()?.to_str()?.to_owned(), file.cached.len() as u64))
-            })
-            .collect())
+        if state.read_call()?.is_some() {
+            state.reads.failing_dir = Some(dir.to_owned());
+        }
+        if state.reads.failing_dir.as_deref() == Some(dir) {
+            return Err(Errno::IO.into());
+        }
+        Ok(state.list(dir))
     }
 
     fn read(&self, path: &Path, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
         let mut state = self.state();
-        state.call()?;
-        let file = state.files.get(path).ok_or(Errno::NOENT)?;
-        io::Read::read(&mut file.cached.get(position as usize..).unwrap_or_default(), buffer)
+        let fault = state.read_call()?;
+        let State { files, random, .. } = &mut *state;
+        let file = files.get_mut(path).ok_or(Errno::NOENT)?;
+        let end = (position + buffer.len() as u64).min(file.cached.len() as u64);
+        match fault {
+            Some(ReadFault::Page) if position < end => {
+                let page = random.u64(position..end) / PAGE_BYTES as u64 * PAGE_BYTES as u64;
+                file.unreadable.push(page..page + PAGE_BYTES as u64);
+            }
+            Some(ReadFault::File) => file.unreadable.push(0..u64::MAX),
+            _ => {}
+        }
+        if position < end && file.unreadable.iter().any(|bytes| bytes.start < end && position < bytes.end) {
+            return Err(Errno::IO.into());
+        }
+        state.read(path, position, buffer)
     }
 
     fn allocate(&self, path: &Path, length: u64) -> io::Result<()> {
@@ -226,5 +335,42 @@ impl Disk for SimulatedDisk {
             file.name_is_durable = true;
         }
         Ok(())
+    }
+
+    /// Durable at once, as far as the file's old name was.
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let mut state = self.state();
+        state.call()?;
+        let file = state.files.remove(from).ok_or(Errno::NOENT)?;
+        state.files.insert(to.to_owned(), file);
+        Ok(())
+    }
+}
+
+struct Flawless(Arc<SimulatedDisk>);
+
+impl Disk for Flawless {
+    fn list(&self, dir: &Path) -> io::Result<Vec<(String, u64)>> {
+        Ok(self.0.state().list(dir))
+    }
+
+    fn read(&self, path: &Path, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.state().read(path, position, buffer)
+    }
+
+    fn allocate(&self, _: &Path, _: u64) -> io::Result<()> {
+        Err(Errno::ROFS.into())
+    }
+
+    fn write(&self, _: &Path, _: u64, _: &[u8], _: Durability) -> io::Result<()> {
+        Err(Errno::ROFS.into())
+    }
+
+    fn remove(&self, _: &Path) -> io::Result<()> {
+        Err(Errno::ROFS.into())
+    }
+
+    fn sync_dir(&self, _: &Path) -> io::Result<()> {
+        Err(Errno::ROFS.into())
     }
 }

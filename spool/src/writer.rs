@@ -1,18 +1,4 @@
-//! Recovering a log, and appending to it.
-//!
-//! # Recovery
-//! Only one frame is ever unsynced, so only the end of the log needs a decision.
-//!
-//! | Case | Found | Done |
-//! |---|---|---|
-//! | A | Zeros after the last good frame | Go on from there. |
-//! | B | Other bytes after it | A torn write, or damage that looks the same: copy, zero, report the cut. |
-//! | C | Later segments with no good frame | An unfinished roll: copy what they hold, delete them. |
-//! | D | The log ends below the checkpoint's tail | Damage: go on from that tail, and leave a gap in offsets. |
-//! | E | Bad bytes before the last good frame | Damage: left for readers, who step over it. |
-//!
-//! In every case the last good frame is written and synced again. After a failed sync the page cache
-//! still shows it, though the disk may not have it.
+//! Appending to a log.
 
 use std::sync::Arc;
 
@@ -21,7 +7,7 @@ use crate::error::{Doing, Error, Result};
 use crate::frame::{Frame, Tail};
 use crate::group::Group;
 use crate::log::Log;
-use crate::reader::Damage;
+use crate::recovery::{End, Last};
 use crate::segment::{self, Segment};
 
 /// The first write to a preallocated page also costs a journal commit. Small frames share that cost
@@ -36,7 +22,9 @@ pub struct Synced(());
 pub struct Writer {
     log: Arc<Log>,
     tail: Tail,
+    /// `None` if the next frame must begin a segment.
     active: Option<Active>,
+    next_number: u64,
     buffer: Vec<u8>,
     poisoned: bool,
     cut_tail: bool,
@@ -54,55 +42,32 @@ impl Writer {
     ///
     /// Should it fail while writing, [`Log::tail`] still tells how much can safely be read.
     pub fn open(log: Arc<Log>, named: &Tail) -> Result<Self> {
-        let mut reader = log.reader();
-        let mut segments = reader.segments()?.to_vec();
-        let (mut unfinished, mut last, mut before_last) = (Vec::new(), None, None);
-        while let (None, Some(&segment)) = (&last, segments.last()) {
-            reader.seek_segment(segment);
-            while let Some(frame) = reader.next_frame()? {
-                before_last = last.replace((frame, reader.place())).map(|(frame, _)| frame);
-            }
-            if last.is_none() {
-                unfinished.extend(segments.pop());
-            }
-        }
-        let last = last.and_then(|(frame, place)| Some((frame, place?)));
-        let mut damage = reader.take_damage();
-        damage.extend(reader.unfinished().cloned());
-        let end = last.as_ref().map(|(_, (segment, position))| (segment.number, *position));
-        damage.retain(|bad| Some((bad.segment.number, bad.bytes.start)) >= end);
-
-        let named = log.tail().filter(|known| known.end > named.end).unwrap_or_else(|| named.clone());
-        let at_least_named = |frame: Option<&Frame>| {
-            frame.map(Frame::tail).filter(|tail| tail.end >= named.end).unwrap_or_else(|| named.clone())
+        let end = End::find(&log, named)?;
+        end.repair(&log)?;
+        let mut writer = Self {
+            log,
+            tail: end.tail.clone(),
+            active: None,
+            next_number: end.next_number,
+            buffer: Vec::new(),
+            poisoned: false,
+            cut_tail: end.is_torn(),
         };
-        let tail = at_least_named(last.as_ref().map(|(frame, _)| frame));
-        let mut state = log.state();
-        state.segments = segments.into();
-        state.tail = Some(at_least_named(before_last.as_ref()));
-        drop(state);
-
-        damage.iter().for_each(|bad| log.keep_evidence(bad));
-        for segment in &unfinished {
-            log.remove_file(&segment.path(&log.dir))?;
+        if let Some(last) = &end.last {
+            writer.rewrite_end(last, end.zero_until())?;
         }
-        let cut_tail = !damage.is_empty() || !unfinished.is_empty();
-        let mut writer = Self { log, tail, active: None, buffer: Vec::new(), poisoned: false, cut_tail };
-        if let Some((frame, (segment, end))) = last {
-            writer.rewrite_end(&frame, segment, end, &damage)?;
-        }
-        if writer.active.is_some() || cut_tail {
+        if end.last.is_some() || writer.cut_tail {
             writer.log.sync_dir()?;
         }
         writer.log.state().tail = Some(writer.tail.clone());
         Ok(writer)
     }
 
-    fn rewrite_end(&mut self, last: &Frame, segment: Segment, end: u64, damage: &[Damage]) -> Result<()> {
-        let torn_ends = damage.iter().filter(|bad| bad.segment == segment).map(|bad| bad.bytes.end);
-        let zero_until = torn_ends.max().unwrap_or(end).min(segment.bytes).max(end);
-        self.write_frame(last, segment, end - last.stored_bytes() as u64, zero_until)?;
-        self.active = Some(Active { segment, position: end, written_end: zero_until });
+    /// After a failed sync the page cache still shows the last frame, though the disk may not have it.
+    /// With no `zero_until`, what follows the frame is left as it is.
+    fn rewrite_end(&mut self, Last { frame, segment, end }: &Last, zero_until: Option<u64>) -> Result<()> {
+        self.write_frame(frame, *segment, end - frame.stored_bytes() as u64, zero_until.unwrap_or(*end))?;
+        self.active = zero_until.map(|written_end| Active { segment: *segment, position: *end, written_end });
         Ok(())
     }
 
@@ -156,6 +121,7 @@ impl Writer {
         self.poisoned = false;
 
         self.active = Some(Active { segment, position: end, written_end });
+        self.next_number = segment.number + 1;
         self.tail = frame.tail();
         let mut state = self.log.state();
         state.segments.extend(opens_segment.then_some(segment));
@@ -168,7 +134,7 @@ impl Writer {
         let bytes = fitted_bytes(limits.segment_bytes, frame_bytes);
         // The newest segment is never deleted. One that was made under a higher limit and leaves no
         // room for another must be given a successor all the same, or it would stay for ever.
-        let newest_bytes = self.active.map_or(0, |active| active.segment.bytes);
+        let newest_bytes = self.log.state().segments.back().map_or(0, |newest| newest.bytes);
         let is_outsized = newest_bytes + limits.segment_bytes > limits.max_bytes;
         let counted_bytes = if is_outsized { limits.segment_bytes } else { newest_bytes };
         if counted_bytes + bytes > limits.max_bytes {
@@ -178,8 +144,7 @@ impl Writer {
         if older_bytes + counted_bytes + bytes > limits.max_bytes || is_outsized && older_bytes > 0 {
             return Err(Error::Full);
         }
-        let number = self.active.map_or(0, |active| active.segment.number + 1);
-        let segment = Segment { number, first_offset: self.tail.end, bytes };
+        let segment = Segment { number: self.next_number, first_offset: self.tail.end, bytes };
         let path = segment.path(&self.log.dir);
         if let Err(error) = disk::allocate(&*self.log.disk, &path, bytes) {
             self.log.remove_file(&path)?;

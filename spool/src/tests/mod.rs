@@ -1,5 +1,7 @@
 //! The log through its public interface, on a disk that can fail.
 
+mod unreadable;
+
 use std::path::Path;
 use std::sync::Arc;
 
