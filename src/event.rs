@@ -1,6 +1,6 @@
 //! What intake and the flusher tell whoever watches them. Nothing that they do depends on it.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -34,6 +34,13 @@ pub enum Event<'a> {
         cause: &'a str,
     },
     Loss(&'a Loss),
+    /// The stream no longer has these, and the end of the log that may have them cannot be read.
+    Unread(Range<Sequence>),
+    /// Rows between these sequences are sent though an earlier try may have stored them.
+    PossiblyDoubled {
+        rows: u64,
+        sequences: RangeInclusive<Sequence>,
+    },
     /// Something that happened once and cost no row, as a sentence: a restart of ClickHouse, a repair.
     Remark(&'a str),
     /// The same, for damage to the disk.
@@ -105,6 +112,10 @@ impl Condition {
             Error::NewerFormat { .. } => {
                 Self::paused(error, "Install the release of spool that wrote it, or a later one.")
             }
+            _ if error.unreadable_file().is_some() => Self::paused(
+                error,
+                "Check the disk (dmesg). spool keeps trying, and goes on past a page that stays unreadable.",
+            ),
             _ => Self::paused(error, "Check the disk (dmesg) and the owner of the spool's files."),
         }
     }

@@ -27,6 +27,10 @@ pub struct Facts {
     pub oldest_waiting_at_ms: Option<i64>,
     /// The part of the backlog whose frames are damaged, and which must be fetched from the stream.
     pub damaged_rows: u64,
+    /// At most so many lie in pages that the disk cannot read, and are kept until it can.
+    pub unread_rows: u64,
+    /// The log's end cannot be read, and the stream has yet to tell how many rows that may be.
+    pub has_unread_end: bool,
     /// Confirmed by ClickHouse, and still kept in case it takes that back.
     pub unsettled_rows: u64,
     /// Delivered, but ClickHouse then restarted or changed and we could not look. `verify` decides.

@@ -16,6 +16,7 @@ mod handoff;
 mod intake;
 mod jetstream;
 mod pipeline;
+mod read_retry;
 #[cfg(test)]
 mod simulation;
 mod source;

@@ -185,7 +185,7 @@ fn check_disk(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
 fn check_nats(config: &Config, pipeline: &config::Pipeline, report: &mut Report) -> jetstream::Result<()> {
     let nats = &pipeline.nats;
     let mut link = jetstream::connector(nats)()?;
-    let stream = link.stream(&nats.stream)?.ok_or_else(|| jetstream::Error::no_stream(&nats.stream))?;
+    let stream = link.existing_stream(&nats.stream)?;
     let consumer = link.consumer(&nats.stream, &nats.consumer)?;
     let waiting = consumer.as_ref().map_or("will be created".into(), |info| {
         format!("has {} pending", status::number(info.num_pending + info.num_ack_pending))
@@ -201,9 +201,14 @@ fn check_nats(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
         "nats",
         intake::findings(nats, &stream, link.server(), Budget::of(config, pipeline).log.max_bytes),
     );
+    report.add_findings("nats", intake::unmatched_subjects(&mut *link, nats, &stream)?);
+    // A log that cannot be read has been reported with the disk.
     let id = intake::JournalState::read(&mut Reader::new(Arc::new(FileSystem), &pipeline.dir))
         .map_or(0, |state| state.id);
-    consumer.map_or(Ok(()), |consumer| intake::check_owner(&consumer.config, id, &pipeline::place(pipeline)))
+    let place = pipeline::place(pipeline);
+    let findings = intake::check_consumer(&mut *link, nats, &stream, consumer.as_ref(), (id, &place))?;
+    report.add_findings("nats", findings);
+    Ok(())
 }
 
 fn check_clickhouse(config: &config::ClickHouse, runtime: &Handle, report: &mut Report) {

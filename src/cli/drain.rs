@@ -66,8 +66,8 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
     }
     for pipeline in &chosen {
         let name = &pipeline.name;
-        check_beginning(pipeline)?;
-        let before = pipeline::read_facts(&pipeline.dir)?;
+        holder::patiently(&lock, || check_beginning(pipeline))?;
+        let before = holder::patiently(&lock, || pipeline::read_facts(&pipeline.dir))?;
         let mut own = OwnFlusher::new(&lock, &config, pipeline, Reach::ClickHouse(runtime.handle()))?;
         let bar = progress_bar(name, before.backlog_rows);
         while !own.flusher.is_drained() {
@@ -107,13 +107,18 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
             );
         }
         // The box may still have what this copy lacks, and must not release it.
-        let end = ledger.holes.first().map_or(ledger.delivered, |hole| hole.offsets.start);
-        if after.damaged_rows > 0 {
+        let end = ledger.first_hole().unwrap_or(ledger.delivered);
+        if after.has_unread_end {
+            is_incomplete = true;
+            say(&format!("{name}: the end of this copy cannot be read, and may hold more rows: copy again"));
+        }
+        let damaged_rows = after.damaged_rows + after.unread_rows;
+        if damaged_rows > 0 {
             is_incomplete = true;
             say(&format!(
-                "{name}: this copy has {}, and the offset stops before the damage: copy again. \
+                "{name}: this copy has {} that cannot be read, and the offset stops before the damage: copy again. \
                  If `spool inspect --deep` finds the damage on the box too, releasing through {} gives them up",
-                count(after.damaged_rows, "damaged row"),
+                count(damaged_rows, "damaged row"),
                 ledger.delivered.0.saturating_sub(1)
             ));
         }

@@ -104,6 +104,8 @@ struct Cursor<'a> {
     /// `None` before the first pass.
     next: Option<Offset>,
     unreadable_rows: u64,
+    /// Near the end of the log, where the rows that they hold cannot be counted.
+    has_skipped_pages: bool,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
@@ -114,6 +116,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         dir,
         next: None,
         unreadable_rows: 0,
+        has_skipped_pages: false,
     });
     let mut cursors: Vec<_> = cursors.collect();
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
@@ -133,12 +136,17 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
             status::count(*unreadable_rows, "damaged row")
         ));
     }
-    Ok(Outcome::wrong_if(!damaged.is_empty()))
+    let unread: Vec<_> = cursors.iter().filter(|cursor| cursor.has_skipped_pages).collect();
+    for Cursor { name, .. } in &unread {
+        say(&format!("{name}: the disk cannot read a part of the newest segment, whose rows are left out."));
+    }
+    Ok(Outcome::wrong_if(!damaged.is_empty() || !unread.is_empty()))
 }
 
 impl Cursor<'_> {
     fn print_new(&mut self, out: &mut impl Write) -> anyhow::Result<()> {
-        let snapshot = Snapshot::read(Arc::new(FileSystem), self.dir)?;
+        let (snapshot, has_skipped) = Snapshot::salvage(Arc::new(FileSystem), self.dir)?;
+        self.has_skipped_pages |= has_skipped;
         if self.args.dead {
             let from = self.next.replace(snapshot.ledger.dead.tail.end).unwrap_or_default();
             return snapshot.dead_letters(from, |letter| {
@@ -148,7 +156,8 @@ impl Cursor<'_> {
         // A follower prints each row that arrives, though the flusher may have been quicker.
         let takes_delivered = self.args.all || self.next.is_some();
         let mut end = self.next.unwrap_or(if self.args.all { Offset(0) } else { snapshot.ledger.delivered });
-        let (mut reader, mut gaps) = (Reader::new(Arc::new(FileSystem), self.dir), Vec::new());
+        let (mut reader, mut gaps) =
+            (Reader::new(Arc::new(FileSystem), self.dir).past_read_errors(), Vec::new());
         reader.seek(end)?;
         while end < snapshot.tail.end
             && let Some(frame) = reader.next_frame()?
@@ -177,7 +186,7 @@ impl Cursor<'_> {
         let ledger = if gaps.is_empty() {
             snapshot.ledger
         } else {
-            Snapshot::read(Arc::new(FileSystem), self.dir)?.ledger
+            Snapshot::salvage(Arc::new(FileSystem), self.dir)?.0.ledger
         };
         self.unreadable_rows =
             ledger.damaged_rows() + gaps.into_iter().map(|gap| ledger.logged_rows(gap)).sum::<u64>();

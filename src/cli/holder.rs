@@ -12,9 +12,12 @@ use crate::config::{self, Config};
 use crate::event::{Condition, Event, Observer, Side, State};
 use crate::flusher::{Flusher, Request, Snapshot};
 use crate::pipeline::{Assembly, Mailbox, Reach};
+use crate::read_retry::{CHECKPOINT_PATIENCE, ReadRetry};
 
 /// How long a command waits while nothing moves.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long it waits for a read, which is long enough for any page to be set aside.
+const READ_PATIENCE: Duration = CHECKPOINT_PATIENCE.saturating_add(PATIENCE);
 const POLL: Duration = Duration::from_millis(20);
 
 pub fn lock(config: &Config, command: &str) -> spool_wal::Result<Lock> {
@@ -23,6 +26,30 @@ pub fn lock(config: &Config, command: &str) -> spool_wal::Result<Lock> {
 
 pub fn snapshot(pipeline: &config::Pipeline) -> spool_wal::Result<Snapshot> {
     Snapshot::read(Arc::new(FileSystem), &pipeline.dir)
+}
+
+/// Does `read` as the daemon would: it waits out a read error, and sets aside a page that stays unreadable.
+pub fn patiently<T>(_: &Lock, read: impl Fn() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    let (mut retry, mut troubled_since) = (ReadRetry::default(), None);
+    loop {
+        let checked = retry.check(&FileSystem, Instant::now(), &Watcher::default());
+        let error = match checked.map_err(anyhow::Error::from).and_then(|()| read()) {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        match error.downcast_ref::<spool_wal::Error>() {
+            Some(cause) if cause.unreadable_file().is_some() => retry.note(cause),
+            _ => return Err(error),
+        }
+        let since = troubled_since.get_or_insert_with(|| {
+            say(&format!("{error}; trying again"));
+            Instant::now()
+        });
+        if since.elapsed() > READ_PATIENCE {
+            return Err(error);
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
 }
 
 /// A flusher that a command drives itself.
@@ -49,7 +76,7 @@ impl Observer for Watcher {
 
 impl OwnFlusher {
     pub fn new(
-        _: &Lock,
+        lock: &Lock,
         config: &Config,
         pipeline: &config::Pipeline,
         reach: Reach<'_>,
@@ -62,7 +89,7 @@ impl OwnFlusher {
         }
         let watcher = Arc::new(Watcher::default());
         let assembly = Assembly::new(config, pipeline, watcher.clone());
-        assembly.recover_log()?;
+        patiently(lock, || Ok(assembly.recover_log()?))?;
         Ok(Self { flusher: assembly.flusher(reach), watcher, troubled_since: None })
     }
 
@@ -71,9 +98,14 @@ impl OwnFlusher {
         let wait = self.flusher.step();
         let Condition { state, reason, fix } = self.watcher.condition.lock().clone();
         let (reason, fix) = (reason.unwrap_or_default(), fix.unwrap_or_default());
+        let (state, patience) = if self.flusher.is_waiting_to_read() {
+            (State::CutOff, READ_PATIENCE)
+        } else {
+            (state, PATIENCE)
+        };
         match (state, self.troubled_since) {
             (State::Paused, _) => bail!("{}. {fix}", reason.trim_end_matches('.')),
-            (State::CutOff, Some(since)) if since.elapsed() > PATIENCE => {
+            (State::CutOff, Some(since)) if since.elapsed() > patience => {
                 bail!("{reason}. Nothing is lost: run this again later.")
             }
             (State::CutOff, None) => {
@@ -111,12 +143,12 @@ impl<'a> Errand<'a> {
     /// Returns once `request` is done.
     pub fn ask(&mut self, request: &Request) -> anyhow::Result<()> {
         let mut ledger = snapshot(self.pipeline)?.ledger;
-        let id = self.mailbox.next_id(ledger.last_repair);
+        let id = self.mailbox.next_id(ledger.last_repair).context("cannot list the requests")?;
         if !self.try_to_hold()? {
             self.mailbox.post(id, request).context("cannot leave a request for the daemon")?;
             let (mut moved, mut looked) = (Instant::now(), Instant::now());
             while !self.try_to_hold()? {
-                if !self.mailbox.waiting().contains(&id) {
+                if !self.mailbox.waiting().context("cannot list the requests")?.contains(&id) {
                     ensure!(
                         !self.mailbox.take_refusal(id),
                         "the daemon does not understand this request. Restart it, so that it is of the same release."

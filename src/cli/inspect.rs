@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use spool_wal::{FileSystem, Offset, Reader};
+use spool_wal::{Damage, FileSystem, Offset, Reader};
 
 use super::Outcome;
 use super::target::{Folders, Target};
@@ -103,8 +103,8 @@ fn read_deep(dir: &Path) -> spool_wal::Result<DeepRead> {
         ("", Reader::new(disk.clone(), dir), &before.tail),
         ("dead/", before.dead_reader(), &before.ledger.dead.tail),
     ];
-    for (folder, mut reader, tail) in logs {
-        let mut end = Offset(0);
+    for (folder, reader, tail) in logs {
+        let (mut reader, mut end) = (reader.past_read_errors(), Offset(0));
         while let Some(frame) = reader.next_frame()? {
             if frame.unpack().is_some() {
                 (deep.frames, deep.rows) = (deep.frames + 1, deep.rows + frame.count());
@@ -122,6 +122,11 @@ fn read_deep(dir: &Path) -> spool_wal::Result<DeepRead> {
             Some(last) => deep.unfinished_bytes += last.bytes.end - last.bytes.start,
             None => {}
         }
+        for pages in reader.take_unread() {
+            let is_told =
+                |known: &Damage| known.segment == pages.segment && known.bytes.end >= pages.bytes.end;
+            damage.extend((!damage.iter().any(is_told)).then_some(pages));
+        }
         deep.damage.extend(damage.into_iter().map(|damage| DamagedBytes {
             file: format!("{folder}{}", damage.segment.name()),
             position: damage.bytes.start,
@@ -130,7 +135,7 @@ fn read_deep(dir: &Path) -> spool_wal::Result<DeepRead> {
     }
     // Read afresh: a daemon may have delivered and deleted segments meanwhile.
     let ledger = Snapshot::read(disk, dir)?.ledger;
-    deep.unreadable_waiting_rows =
-        ledger.damaged_rows() + gaps.into_iter().map(|gap| ledger.logged_rows(gap)).sum::<u64>();
+    deep.unreadable_waiting_rows = ledger.damaged_rows() - ledger.unread_rows()
+        + gaps.into_iter().map(|gap| ledger.logged_rows(gap)).sum::<u64>();
     Ok(deep)
 }

@@ -111,7 +111,7 @@ fn begin_repairs<'a>(
     })?;
     let mut errand = Errand::new("verify --repair", config, pipeline, Reach::Both(runtime));
     // In this order: a request leaves the mailbox only after it has become a plan.
-    if !Mailbox::new(&pipeline.dir).waiting().is_empty() || holder::snapshot(pipeline)?.ledger.is_repairing()
+    if !Mailbox::new(&pipeline.dir).waiting()?.is_empty() || holder::snapshot(pipeline)?.ledger.is_repairing()
     {
         errand.ask(&Request::EndRepairs)?;
     }

@@ -20,27 +20,42 @@ impl Work {
         if matches!(plan.extent.origin, Origin::Stream { .. }) {
             let loaded = context.loader.load(&plan.batch(), None);
             let Some(batch) = self.unless_stream_is_away(context, loaded)? else {
-                // The backlog must not wait for NATS. These rows will be looked for when they can be had.
-                context.link.ensure_ended(plan.token)?;
-                let ledger = &mut self.store.ledger;
-                if let Some(hole) = ledger.holes.first_mut().filter(|_| plan.purpose == Purpose::Restore) {
-                    hole.bury(plan.set_aside.count());
-                    hole.tried = hole.tried.or(Some(Sent::with(plan.statement.by_identity)));
-                }
-                ledger.plan = None;
-                self.settling.doubt();
-                self.store.save(Durability::Synced)?;
+                // The backlog must not wait for NATS.
+                self.put_plan_off(context, &plan)?;
                 return Ok(None);
             };
             return Ok(Some(Attempt::new(batch, Tries::unknown())));
         }
         let batch = context.loader.load(&plan.batch(), None)?;
-        if plan.purpose == Purpose::Backlog && !batch.gaps.is_empty() {
-            context.link.ensure_ended(plan.token)?;
-            self.set_gaps_aside(context, &batch, Some(Sent::with(plan.statement.by_identity)));
-            self.store.save(Durability::Synced)?;
+        let tried = Some(Sent::with(plan.statement.by_identity));
+        match plan.purpose {
+            _ if batch.gaps.is_empty() => {}
+            Purpose::Backlog => {
+                context.link.ensure_ended(plan.token)?;
+                self.set_gaps_aside(context, &batch, tried);
+                self.store.save(Durability::Synced)?;
+            }
+            Purpose::Restore => return self.put_plan_off(context, &plan).map(|()| None),
+            Purpose::Retry => {
+                context.link.ensure_ended(plan.token)?;
+                self.keep_unread_letters(context, &batch, tried)?;
+            }
+            Purpose::Repair => {}
         }
         Ok(Some(Attempt::new(batch, Tries::unknown())))
+    }
+
+    /// Drops a plan whose rows cannot be had now. They will be looked for when they can.
+    fn put_plan_off(&mut self, context: &Context, plan: &Plan) -> Result<(), Trouble> {
+        context.link.ensure_ended(plan.token)?;
+        let ledger = &mut self.store.ledger;
+        if let Some(hole) = ledger.holes.first_mut().filter(|_| plan.purpose == Purpose::Restore) {
+            hole.bury(plan.set_aside.count());
+            hole.tried = hole.tried.or(Some(Sent::with(plan.statement.by_identity)));
+        }
+        ledger.plan = None;
+        self.settling.doubt();
+        Ok(self.store.save(Durability::Synced)?)
     }
 
     /// Damage has struck a planned range. Its rows leave the plan for good, even should they be
@@ -78,6 +93,9 @@ impl Work {
             return Ok(());
         };
         let batch = context.loader.load(&extent, Some(context.pace.limit()))?;
+        if let Some(plan) = self.store.ledger.plan_for(Purpose::Restore).filter(|_| !batch.gaps.is_empty()) {
+            return self.put_plan_off(context, &plan.clone());
+        }
         let (server, statement) =
             (context.link.server().url().to_owned(), context.table()?.statement.clone());
         self.adopt_table(context)?;
@@ -103,6 +121,7 @@ impl Work {
         let (batch, done) = (&attempt.batch, plan.extent.keys.start..plan.cut);
         let stretches =
             if plan.purpose == Purpose::Backlog { self.stretches(plan, batch)? } else { Vec::new() };
+        self.keep_unread_letters(context, batch, None)?;
         let ledger = &mut self.store.ledger;
         let Some(mut rest) = ledger.plan.take() else { return Ok(()) };
         let filtered_rows = batch.filtered.without(&rest.set_aside).count();
@@ -113,6 +132,7 @@ impl Work {
                 ledger.delivered = Offset(done.end);
             }
             Purpose::Restore => {
+                ledger.unsettle(&plan.extent.origin, batch);
                 if let Some(hole) = ledger.holes.first_mut() {
                     ledger.filtered_rows += filtered_rows.min(hole.rows);
                     let mut accounted = rest.set_aside.within(done.clone());
@@ -120,7 +140,7 @@ impl Work {
                     hole.pass(accounted.count());
                     hole.extent.keys.start = done.end;
                     if hole.extent.keys.is_empty() {
-                        self.close_hole();
+                        self.close_or_keep_hole(context, Sent::with(plan.statement.by_identity))?;
                     }
                 }
                 self.settling.restart_wait();

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use spool_wal::{Checkpoint, Disk, Frame, Identity, Offset, Reader, Record, Result};
 
 use super::keys::Keys;
-use super::ledger::{Ledger, Sent};
+use super::ledger::{Hole, Ledger, Sent};
+use super::plan::Origin;
 use crate::clickhouse::Token;
 use crate::source::Source;
 
@@ -142,7 +143,7 @@ impl Discarded {
 pub struct LeftOut {
     /// They are dead letters, or were until they were discarded.
     pub surely: Keys,
-    /// They lie among discarded letters that are no longer listed one by one.
+    /// They lie among discarded letters that are no longer listed one by one, or some letters cannot be read.
     pub perhaps: Keys,
 }
 
@@ -177,12 +178,14 @@ pub fn left_out(
         .iter()
         .filter(|run| run.first.sequence <= highest.sequence && run.last.sequence >= lowest.sequence)
         .partition(|run| run.first == run.last);
+    let is_letter_hole = |hole: &Hole| hole.extent.origin == Origin::DeadLetters;
+    let has_unread_letters = !reader.take_unread().is_empty() || ledger.holes.iter().any(is_letter_hole);
     dead.extend(singles.iter().map(|run| run.first));
     for &(key, row) in rows {
         let covering = || near.iter().filter(|run| run.covers(row));
         if dead.contains(&row) || covering().any(|run| run.is_exact) {
             left_out.surely.add(key);
-        } else if covering().next().is_some() {
+        } else if has_unread_letters || covering().next().is_some() {
             left_out.perhaps.add(key);
         }
     }

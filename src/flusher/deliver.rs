@@ -245,7 +245,7 @@ impl Work {
         let may_have_landed = answer.as_ref().err().is_none_or(|error| error.landed == Landed::Unknown);
         let is_unguarded = plan.statement.level == Level::AtLeastOnce && !plan.statement.can_look();
         if is_unguarded && may_have_landed && attempt.tries.landed == Landed::Unknown {
-            self.store.ledger.possibly_doubled_rows += rows;
+            self.store.count_possibly_doubled(&attempt.batch, keys, rows)?;
         }
         let Err(error) = answer else {
             let took = context.clock.since(began);
@@ -406,10 +406,9 @@ impl Work {
             self.heed_news(context)?;
             return self.renew_token(context, plan, attempt, absent);
         }
-        let ledger = &mut self.store.ledger;
-        ledger.is_blind = true;
+        self.store.ledger.is_blind = true;
         if attempt.renewed_rows > 0 || plan.purpose == Purpose::Repair {
-            ledger.possibly_doubled_rows += absent.count();
+            self.store.count_possibly_doubled(&attempt.batch, absent, absent.count())?;
         }
         self.is_wary = false;
         context.report_findings(true);
@@ -424,7 +423,7 @@ impl Work {
             None => Fate::default(),
             Some(sent) => look::fate(server, &statement, &attempt.batch, &owed, sent, Some(plan.token))?,
         };
-        self.note_fate(&fate);
+        self.note_fate(&attempt.batch, &fate)?;
         self.prepared = None;
         if !fate.found.is_empty() && fate.found == owed {
             return self.finish(context, plan, attempt);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use spool_wal::{Identity, Offset, Sequence, Tail};
 
-use super::plan::{Extent, Plan, Purpose, Rules};
+use super::plan::{Extent, Origin, Plan, Purpose, Rules};
 use crate::clickhouse::Level;
 use crate::event::Loss;
 use crate::source::Source;
@@ -25,7 +25,7 @@ pub struct Ledger {
     pub plan: Option<Plan>,
     /// ClickHouse refuses the plan's batch, and waiting will not help. Only then may it be skipped.
     pub is_paused_on_plan: bool,
-    /// Damaged ranges that wait for the stream, oldest first.
+    /// Ranges that the log could not give, and that wait for the stream or the disk. A plan restores the first.
     pub holes: Vec<Hole>,
     /// What `drop_oldest` has dropped beyond `delivered`, behind a plan that it must not touch.
     pub dropped: Vec<Stretch>,
@@ -115,6 +115,33 @@ impl Sent {
 }
 
 impl Hole {
+    /// Whether it waits for the disk, and not for the stream.
+    pub fn is_unread(&self) -> bool {
+        !matches!(self.extent.origin, Origin::Stream { .. })
+    }
+
+    /// From now on it waits for the disk. The log will also give the rows that the stream gave, which
+    /// were `sent` so, and must be looked for first.
+    pub fn leave_to_log(&mut self, sent: Sent) {
+        self.buried_rows = (self.offsets.end - self.offsets.start).saturating_sub(self.rows);
+        self.tried = self.tried.or((self.buried_rows > 0).then_some(sent));
+        (self.extent.origin, self.extent.keys) = (Origin::Log, self.offsets.start.0..self.offsets.end.0);
+    }
+
+    /// Parts an unread hole at `key`. The first part gets the doubt about which rows are still owed.
+    pub fn split_off(&mut self, key: u64) -> Self {
+        let mut rest = self.clone();
+        (self.extent.keys.end, rest.extent.keys.start) = (key, key);
+        if self.extent.origin == Origin::Log {
+            (self.offsets.end, rest.offsets.start) = (Offset(key), Offset(key));
+        }
+        let length = key.saturating_sub(self.extent.keys.start);
+        self.rows = self.rows.min(length);
+        self.buried_rows = self.buried_rows.min(length - self.rows);
+        (rest.rows, rest.buried_rows) = (rest.rows - self.rows, rest.buried_rows - self.buried_rows);
+        rest
+    }
+
     pub fn bury(&mut self, rows: u64) {
         self.rows = self.rows.saturating_sub(rows);
         self.buried_rows = self.buried_rows.saturating_add(rows);
@@ -228,6 +255,18 @@ impl Ledger {
     pub fn damaged_rows(&self) -> u64 {
         let rows = self.holes.iter().map(|hole| hole.rows).fold(0, u64::saturating_add);
         rows.saturating_sub(self.set_aside_rows(Purpose::Restore))
+    }
+
+    /// Those of them that wait for the disk.
+    pub fn unread_rows(&self) -> u64 {
+        let unread = self.holes.iter().filter(|hole| hole.is_unread());
+        unread.map(|hole| hole.rows).fold(0, u64::saturating_add).min(self.damaged_rows())
+    }
+
+    /// Where the first rows lie that were passed over, and still wait.
+    pub fn first_hole(&self) -> Option<Offset> {
+        let in_log = self.holes.iter().filter(|hole| hole.extent.origin != Origin::DeadLetters);
+        in_log.map(|hole| hole.offsets.start).min()
     }
 
     /// For a log that ends at `end`.

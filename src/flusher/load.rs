@@ -58,6 +58,11 @@ impl Loader {
         self.log.reader.take_damage()
     }
 
+    /// Whether it has stepped over a page that is set aside, since it was last asked.
+    pub fn has_skipped_pages(&mut self) -> bool {
+        [&mut self.log, &mut self.dead].map(|cursor| cursor.reader.take_unread().is_empty()) != [true; 2]
+    }
+
     /// Nothing answers the server's pings between calls, so a connection is not kept for long.
     pub fn disconnect(&mut self) {
         self.link = None;

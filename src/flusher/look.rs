@@ -53,13 +53,14 @@ pub struct Fate {
     pub found: Keys,
     /// Their first and last sequence, if they were found by payload, which an earlier message may have had too.
     pub unsure: Option<(Sequence, Sequence)>,
-    /// They will be sent though they may be there.
+    /// So many of the `doubted` will be sent though they may be there.
     pub possibly_doubled_rows: u64,
+    pub doubted: Keys,
 }
 
 impl Fate {
     fn unknown(keys: &Keys) -> Self {
-        Self { possibly_doubled_rows: keys.count(), ..Self::default() }
+        Self { possibly_doubled_rows: keys.count(), doubted: keys.clone(), ..Self::default() }
     }
 }
 
@@ -112,6 +113,6 @@ pub fn by_payload(
     } else {
         let seen =
             copies.iter().zip(&expected).map(|(copies, expected)| u64::from(*copies.min(expected))).sum();
-        Fate { possibly_doubled_rows: seen, ..Fate::default() }
+        Fate { possibly_doubled_rows: seen, doubted: keys.clone(), ..Fate::default() }
     })
 }

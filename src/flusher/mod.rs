@@ -8,6 +8,7 @@
 //! | `deliver`, `advance` | Taking a plan through its steps, with `load`, `fetch`, `look` and `batch` |
 //! | `settle` | Believing ClickHouse, or looking again with a `survey` |
 //! | `room` | Deleting segments |
+//! | `unread` | Rows that the disk cannot read |
 //! | `link`, `pace` | Which server, and how much at once |
 //! | `request`, `snapshot` | What other processes ask for, and read |
 //! | `verify` | Comparing all that was delivered with the table |
@@ -34,6 +35,7 @@ mod settle;
 mod snapshot;
 mod store;
 mod survey;
+mod unread;
 pub mod verify;
 
 use std::path::PathBuf;
@@ -54,6 +56,7 @@ use crate::config::{DropRule, OnFull};
 use crate::event::{Condition, Event, Failure, Finding, Observer, Side, State};
 use crate::handoff::Handoff;
 use crate::jetstream::{self, Connector};
+use crate::read_retry::{ReadRetry, Rereads};
 use deliver::{Attempt, Prepared};
 use link::Link;
 use load::Loader;
@@ -110,6 +113,7 @@ pub struct Flusher {
     work: Option<Work>,
     failures: u32,
     next_try: Instant,
+    read_retry: ReadRetry,
 }
 
 /// What outlives a failure of the disk.
@@ -137,6 +141,7 @@ struct Work {
     /// Whether rows that are not backlog have the next turn.
     is_others_turn: bool,
     next_stream_try: Instant,
+    rereads: Rereads,
     /// When the tail of a burst was last sent early, and where that burst ended.
     last_hurry: Option<(Instant, spool_wal::Offset)>,
 }
@@ -157,7 +162,7 @@ impl Flusher {
             clock,
             random,
         };
-        Self { next_try: context.clock.now(), context, work: None, failures: 0 }
+        Self { next_try: context.clock.now(), context, work: None, failures: 0, read_retry: ReadRetry::None }
     }
 
     pub fn ledger(&self) -> Option<&Ledger> {
@@ -170,11 +175,19 @@ impl Flusher {
         attempt.is_none_or(|attempt| attempt.tries.landed == clickhouse::Landed::Unknown)
     }
 
+    /// Whether it is paused by a read error, which waiting ends one way or the other.
+    pub fn is_waiting_to_read(&self) -> bool {
+        !matches!(self.read_retry, ReadRetry::None)
+    }
+
     /// Whether nothing is left that can be done without the stream.
     pub fn is_drained(&self) -> bool {
         self.work.as_ref().is_some_and(|work| {
             let ledger = &work.store.ledger;
-            ledger.plan.is_none() && ledger.delivered >= work.store.end() && work.settling.is_sure()
+            let has_passed_all = ledger.plan.is_none() && ledger.delivered >= work.store.end();
+            has_passed_all
+                && work.settling.is_sure()
+                && (ledger.holes.is_empty() || work.rereads.has_looked())
         })
     }
 
@@ -215,7 +228,10 @@ impl Flusher {
             None if !wait.is_zero() => return Ok(wait),
             // Intake recovers the log, and says so if it cannot.
             None if context.handoff.log.tail().is_none() => return Ok(IDLE_WAIT),
-            none => none.insert(Work::open(context)?),
+            none => {
+                self.read_retry.check(&*context.disk, context.clock.now(), &*context.observer)?;
+                none.insert(Work::open(context)?)
+            }
         };
         work.make_room(context)?;
         if context.link.is_disabled() {
@@ -252,6 +268,7 @@ impl Flusher {
             Trouble::Nats(error) => (error.condition(), Failure::Nats),
             Trouble::Disk(error) => {
                 self.work = None;
+                self.read_retry.note(error);
                 (Condition { state: State::Paused, ..Condition::of_disk(error) }, Failure::Disk)
             }
             Trouble::Rows(error) => {
@@ -311,6 +328,7 @@ impl Work {
             is_wary: true,
             is_others_turn: true,
             next_stream_try: context.clock.now(),
+            rereads: Rereads::new(context.clock.now()),
             last_hurry: None,
         })
     }

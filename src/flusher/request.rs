@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use spool_wal::{Durability, Offset};
 
 use super::keys::Keys;
-use super::ledger::{Sent, Stretch};
+use super::ledger::{Hole, Sent, Stretch};
 use super::load::Limit;
 use super::look::WINDOW_ROWS;
 use super::plan::{Extent, Origin, Purpose};
@@ -108,9 +108,11 @@ impl Work {
     fn release(&mut self, context: &mut Context, until: Offset) -> Result<(), Trouble> {
         let until = until.min(self.store.end());
         let ledger = &mut self.store.ledger;
+        let is_released =
+            |hole: &Hole| hole.extent.origin != Origin::DeadLetters && hole.offsets.end <= until;
         let is_overtaken = |purpose| match purpose {
             Purpose::Backlog => ledger.delivered < until,
-            Purpose::Restore => ledger.holes.first().is_some_and(|hole| hole.offsets.end <= until),
+            Purpose::Restore => ledger.holes.first().is_some_and(is_released),
             Purpose::Retry | Purpose::Repair => false,
         };
         if ledger.plan.as_ref().is_some_and(|plan| is_overtaken(plan.purpose)) {
@@ -146,8 +148,8 @@ impl Work {
             self.store.ledger.pass_dropped();
         }
         // No copy can be trusted to have had what is damaged here.
-        while self.store.ledger.holes.first().is_some_and(|hole| hole.offsets.end <= until) {
-            self.close_hole();
+        while let Some(index) = self.store.ledger.holes.iter().position(is_released) {
+            self.close_hole(index);
         }
         let ledger = &mut self.store.ledger;
         if ledger.holes.is_empty() {

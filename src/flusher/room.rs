@@ -34,6 +34,7 @@ impl Work {
             let oldest_end = log.first_end(Offset(0)).filter(|end| *end <= self.store.ledger.delivered);
             match oldest_end {
                 Some(end) => self.store.remove(&log, Offset(0)..end)?,
+                None if is_starved && log.is_full_of_kept() => self.make_room_from_unread()?,
                 None if is_starved && context.settings.on_full == OnFull::DropOldest => {
                     self.drop_oldest(context)?
                 }

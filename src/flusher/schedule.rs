@@ -23,9 +23,7 @@ impl Work {
     /// Makes a plan if there are rows for one. Backlog takes turns with the rest, so neither starves.
     pub(super) fn schedule(&mut self, context: &mut Context) -> Result<Duration, Trouble> {
         let wait = self.backlog_wait(context);
-        if (std::mem::take(&mut self.is_others_turn) || !wait.is_zero())
-            && (self.recheck(context)? || self.plan_restore(context)? || self.plan_retry(context)?)
-        {
+        if (std::mem::take(&mut self.is_others_turn) || !wait.is_zero()) && self.plan_others(context)? {
             return Ok(Duration::ZERO);
         }
         if wait.is_zero() {
@@ -35,6 +33,13 @@ impl Work {
             context.loader.disconnect();
         }
         Ok(wait)
+    }
+
+    fn plan_others(&mut self, context: &mut Context) -> Result<bool, Trouble> {
+        Ok(self.recheck(context)?
+            || self.plan_restore(context)?
+            || self.plan_take_back(context)?
+            || self.plan_retry(context)?)
     }
 
     /// The backlog from `start`, as far as it is durable and not dropped.
@@ -187,17 +192,24 @@ impl Work {
             stretch.first.sequence, stretch.last.sequence, stretch.source.stream
         )));
         let extent = Extent { origin, keys, rules };
-        self.store.ledger.holes.push(Hole { offsets, rows, buried_rows, extent, tried });
-        if self.store.ledger.holes.len() > MAX_HOLES {
-            self.close_hole();
-        }
+        self.add_hole(Hole { offsets, rows, buried_rows, extent, tried });
         stretch
     }
 
-    /// Ends the oldest hole. What was not restored is lost.
-    pub(super) fn close_hole(&mut self) {
-        let hole = self.store.ledger.holes.remove(0);
+    pub(super) fn add_hole(&mut self, hole: Hole) {
+        self.store.ledger.holes.push(hole);
+        if self.store.ledger.holes.len() > MAX_HOLES {
+            self.close_hole(0);
+        }
+    }
+
+    /// What was not restored of it is lost.
+    pub(super) fn close_hole(&mut self, index: usize) {
+        let hole = self.store.ledger.holes.remove(index);
         self.settling.hole_closed();
+        if hole.is_unread() && hole.rows > 0 {
+            self.store.lose(self.store.ledger.loss_of_unread(&hole));
+        }
         if let (1.., Origin::Stream { source, left, right }) = (hole.rows, hole.extent.origin) {
             let first = if left.sequence < right.sequence { left } else { Identity::default() };
             let inside = |side: Identity, sequence| {
@@ -216,28 +228,38 @@ impl Work {
     }
 
     fn plan_restore(&mut self, context: &mut Context) -> Result<bool, Trouble> {
-        let Some(hole) = self.store.ledger.holes.first().filter(|_| self.may_try_stream(context)).cloned()
+        let holes = &self.store.ledger.holes;
+        let Some(index) =
+            holes.iter().position(|hole| !hole.is_unread()).filter(|_| self.may_try_stream(context))
         else {
             return Ok(false);
         };
-        let loaded = context.loader.load(&hole.extent, Some(context.pace.limit()));
+        let loaded = context.loader.load(&holes[index].extent, Some(context.pace.limit()));
         let Some(batch) = self.unless_stream_is_away(context, loaded)? else { return Ok(false) };
+        self.plan_restore_of(context, index, batch)?;
+        Ok(true)
+    }
+
+    /// `batch` is the beginning of what is left of the hole at `index`.
+    pub(super) fn plan_restore_of(
+        &mut self,
+        context: &mut Context,
+        index: usize,
+        batch: Batch,
+    ) -> Result<(), Trouble> {
+        let hole = self.store.ledger.holes[index].clone();
         let buried = self.store.left_out(&batch, &batch.wanted())?.surely;
-        let statement = &context.table()?.statement;
+        let (server, statement) = (context.link.server(), &context.table()?.statement);
         let mut fate = match hole.tried {
-            Some(sent) => look::fate(
-                context.link.server(),
-                statement,
-                &batch,
-                &batch.wanted().without(&buried),
-                sent,
-                None,
-            )?,
+            Some(sent) => {
+                look::fate(server, statement, &batch, &batch.wanted().without(&buried), sent, None)?
+            }
+            None if hole.extent.origin == Origin::DeadLetters => fate_of_letters(context, &batch)?,
             None => Fate::default(),
         };
         fate.found.add_all(&buried);
-        self.begin(context, Purpose::Restore, hole.extent, batch, fate)?;
-        Ok(true)
+        self.store.ledger.holes[..=index].rotate_right(1);
+        self.begin(context, Purpose::Restore, hole.extent, batch, fate)
     }
 
     fn plan_retry(&mut self, context: &mut Context) -> Result<bool, Trouble> {
@@ -250,24 +272,7 @@ impl Work {
         let mut limit = context.pace.limit();
         limit.bytes = limit.bytes.min(self.store.burial_bytes() as u64 / 2);
         let batch = context.loader.load(&extent, Some(limit))?;
-
-        let (server, statement) = (context.link.server(), &context.table()?.statement);
-        let mut fate = Fate { found: batch.repeats(&batch.loaded)?, ..Fate::default() };
-        for sent in [Sent::WithIdentity, Sent::WithoutIdentity] {
-            let mut tried = Keys::default();
-            for part in batch
-                .parts
-                .iter()
-                .filter(|part| Burial::of(&part.frame).is_some_and(|burial| burial.tried == Some(sent)))
-            {
-                tried.add_all(&batch.loaded.within(part.keys()));
-            }
-            let more = look::fate(server, statement, &batch, &tried, sent, None)?;
-            fate.found.add_all(&more.found);
-            let both = fate.unsure.into_iter().chain(more.unsure);
-            fate.unsure = both.reduce(|one, other| (one.0.min(other.0), one.1.max(other.1)));
-            fate.possibly_doubled_rows += more.possibly_doubled_rows;
-        }
+        let fate = fate_of_letters(context, &batch)?;
         self.begin(context, Purpose::Retry, extent, batch, fate)?;
         Ok(true)
     }
@@ -302,17 +307,17 @@ impl Work {
             token: context.new_token(),
         };
         (self.store.ledger.plan, self.store.ledger.is_paused_on_plan) = (Some(plan), false);
-        self.note_fate(&fate);
+        self.note_fate(&batch, &fate)?;
         self.store.save(Durability::Synced)?;
         self.attempt = Some(Attempt::new(batch, Tries::none(is_wary || purpose != Purpose::Backlog)));
         Ok(())
     }
 
-    pub(super) fn note_fate(&mut self, fate: &Fate) {
+    pub(super) fn note_fate(&mut self, batch: &Batch, fate: &Fate) -> std::io::Result<()> {
+        self.store.count_possibly_doubled(batch, &fate.doubted, fate.possibly_doubled_rows)?;
         let ledger = &mut self.store.ledger;
-        let Some(plan) = &mut ledger.plan else { return };
+        let Some(plan) = &mut ledger.plan else { return Ok(()) };
         plan.found.add_all(&fate.found);
-        ledger.possibly_doubled_rows += fate.possibly_doubled_rows;
         if let Some((first, last)) = fate.unsure {
             let offsets = match plan.purpose {
                 Purpose::Backlog => Offset(plan.extent.keys.start)..Offset(plan.cut),
@@ -320,5 +325,29 @@ impl Work {
             };
             ledger.unconfirm(offsets);
         }
+        Ok(())
     }
+}
+
+/// What became of those dead letters that a try may have stored before they were buried.
+fn fate_of_letters(context: &Context, batch: &Batch) -> Result<Fate, Trouble> {
+    let (server, statement) = (context.link.server(), &context.table()?.statement);
+    let mut fate = Fate { found: batch.repeats(&batch.loaded)?, ..Fate::default() };
+    for sent in [Sent::WithIdentity, Sent::WithoutIdentity] {
+        let mut tried = Keys::default();
+        for part in batch
+            .parts
+            .iter()
+            .filter(|part| Burial::of(&part.frame).is_some_and(|burial| burial.tried == Some(sent)))
+        {
+            tried.add_all(&batch.loaded.within(part.keys()));
+        }
+        let more = look::fate(server, statement, batch, &tried, sent, None)?;
+        fate.found.add_all(&more.found);
+        let both = fate.unsure.into_iter().chain(more.unsure);
+        fate.unsure = both.reduce(|one, other| (one.0.min(other.0), one.1.max(other.1)));
+        fate.possibly_doubled_rows += more.possibly_doubled_rows;
+        fate.doubted.add_all(&more.doubted);
+    }
+    Ok(fate)
 }

@@ -245,7 +245,9 @@ impl Work {
         };
         // Restored and repaired rows begin their wait when they are sent, and hold the mark back until then.
         let is_held_back = ledger.is_repairing();
-        let first_hole = ledger.holes.first().map(|hole| hole.offsets.start);
+        // Unread rows may wait for good, so they move the mark back instead.
+        let first_hole =
+            ledger.holes.iter().filter(|hole| !hole.is_unread()).map(|hole| hole.offsets.start).min();
         let is_over = |wait: &mut Wait| {
             !is_held_back
                 && wait.last_delivery + context.settings.retain <= alive_at

@@ -27,6 +27,16 @@ impl Snapshot {
 
     /// Reads the checkpoint and the newest segment, and changes nothing.
     pub fn read(disk: Arc<dyn Disk>, dir: &Path) -> Result<Self> {
+        Self::read_with(&mut Reader::new(disk.clone(), dir), disk, dir)
+    }
+
+    /// The same past any page of that segment that fails to read. Also returns whether there was one.
+    pub fn salvage(disk: Arc<dyn Disk>, dir: &Path) -> Result<(Self, bool)> {
+        let mut log = Reader::new(disk.clone(), dir).past_read_errors();
+        Ok((Self::read_with(&mut log, disk, dir)?, !log.take_unread().is_empty()))
+    }
+
+    fn read_with(log: &mut Reader, disk: Arc<dyn Disk>, dir: &Path) -> Result<Self> {
         let start = |dir: &Path| {
             Ok(Segment::list(&*disk, dir)?.first().map(|first| first.first_offset).unwrap_or_default())
         };
@@ -35,7 +45,7 @@ impl Snapshot {
             None => Ledger::starting_at(start(dir)?, start(&dead::dir(dir))?),
         };
         dead::catch_up(&mut ledger, &mut Reader::new(disk.clone(), &dead::dir(dir)))?;
-        let last = Reader::new(disk.clone(), dir).last_before(Offset(u64::MAX))?;
+        let last = log.last_before(Offset(u64::MAX))?;
         Ok(Self::of(disk, dir, ledger, last.map(|frame| frame.tail())))
     }
 
@@ -107,7 +117,9 @@ impl Snapshot {
             backlog_bytes: (u128::from(logged_bytes) * u128::from(backlog_rows)
                 / u128::from(logged_rows.max(1))) as u64,
             oldest_waiting_at_ms: head.map(|(timestamp_ns, _)| timestamp_ns / 1_000_000),
-            damaged_rows: ledger.damaged_rows(),
+            damaged_rows: ledger.damaged_rows() - ledger.unread_rows(),
+            unread_rows: ledger.unread_rows(),
+            has_unread_end: reader.ends_in_cut(),
             unsettled_rows: (ledger.delivered - ledger.settled.offset).min(rest),
             unconfirmed_rows: ledger.unconfirmed.as_ref().map_or(0, |range| range.end - range.start),
             possibly_doubled_rows: ledger.possibly_doubled_rows,

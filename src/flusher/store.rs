@@ -9,8 +9,8 @@ use spool_wal::{Checkpoint, Disk, Durability, Group, Identity, Limits, Log, Offs
 use super::batch::{Batch, Window};
 use super::dead::{self, Burial, Discarded, LeftOut};
 use super::keys::Keys;
-use super::ledger::{Ledger, Sent};
-use super::plan::Purpose;
+use super::ledger::{Hole, Ledger, Sent};
+use super::plan::{Origin, Purpose};
 use crate::event::{Event, Loss, LossCause, Observer};
 
 /// After a failed write it is dropped and opened again, so what it holds never runs ahead of the disk for long.
@@ -65,6 +65,9 @@ impl Store {
             discarded_file,
             observer,
         };
+        store.keep_holes();
+        // A letter beyond the cut was never taken out of its plan, and is buried again.
+        store.dead.release_cuts()?;
         if has_new_limit {
             store.save(Durability::Synced)?;
         }
@@ -86,12 +89,36 @@ impl Store {
         if let Some(tail) = self.log.tail().filter(|tail| tail.end > self.ledger.tail.end) {
             self.ledger.tail = tail;
         }
+        self.keep_holes();
         self.checkpoint.store(&spool_wal::encode(&self.ledger), durability)
+    }
+
+    /// A hole's segment may have been unreadable rather than damaged, so it stays while the hole does.
+    fn keep_holes(&self) {
+        let (mut in_log, mut in_dead) = (Vec::new(), Vec::new());
+        for Hole { offsets, extent, .. } in &self.ledger.holes {
+            match extent.origin {
+                Origin::DeadLetters => in_dead.push(Offset(extent.keys.start)..Offset(extent.keys.end)),
+                _ => in_log.push(offsets.clone()),
+            }
+        }
+        self.log.keep(in_log);
+        self.dead.keep(in_dead);
     }
 
     pub fn lose(&mut self, loss: Loss) {
         self.observer.observe(Event::Loss(&loss));
         self.ledger.lose(loss);
+    }
+
+    /// Counts `rows` that are sent though they may be in the table, and names the `keys` that they are among.
+    pub fn count_possibly_doubled(&mut self, batch: &Batch, keys: &Keys, rows: u64) -> std::io::Result<()> {
+        let sequences = batch.collect(keys, false, |_, row| row.record.identity.sequence)?;
+        if let (1.., Some(&first), Some(&last)) = (rows, sequences.iter().min(), sequences.iter().max()) {
+            self.ledger.possibly_doubled_rows += rows;
+            self.observer.observe(Event::PossiblyDoubled { rows, sequences: first..=last });
+        }
+        Ok(())
     }
 
     /// Deletes the segments of `log` that lie within `offsets`, which the ledger must have given up.
@@ -175,7 +202,8 @@ impl Store {
     fn reopen_dead(&mut self, limits: Limits) -> Result<()> {
         self.dead = Log::new(self.disk.clone(), &self.dead_dir, limits);
         self.dead_writer = Writer::open(self.dead.clone(), self.dead_writer.tail())?;
-        Ok(())
+        self.keep_holes();
+        self.dead.release_cuts()
     }
 
     /// Deletes segments that are delivered but not settled. Returns whether there were any.
@@ -202,14 +230,24 @@ impl Store {
         if offsets.is_empty() {
             return Ok(());
         }
-        let (mut ends, mut stream) = (Vec::new(), String::new());
+        let (mut ends, mut stream, mut visited) = (Vec::new(), String::new(), 0);
         dead::visit(&mut self.dead.reader(), offsets.clone(), |letter| {
             self.discarded.add(letter.record.identity);
-            ends.truncate(1);
+            // Letters that were refused again lie out of order.
             ends.push(letter.record.identity);
+            ends.sort_unstable();
+            if ends.len() > 2 {
+                ends.remove(1);
+            }
+            visited += 1;
             stream.clone_from(&letter.source.stream);
             Result::Ok(())
         })?;
+        if visited < offsets.end - offsets.start {
+            // A letter that cannot be read may be any row that has been sent.
+            let sent = self.ledger.trail.iter().map(|stretch| stretch.last);
+            ends.extend(sent.chain([Identity::default(), self.ledger.tail.last]));
+        }
         self.forget(&ends, offsets.end - offsets.start, &stream, cause)?;
         if cause == LossCause::DeadLettersDropped {
             self.ledger.discarded_rows += offsets.end - offsets.start;

@@ -25,7 +25,7 @@ impl Burst {
 
     pub fn add(&mut self, delivery: &Delivery<'_>) {
         self.new_weight += (delivery.record.payload.len() >> 10).max(1);
-        self.has_more = delivery.has_more;
+        self.has_more = delivery.waiting > 0;
     }
 
     /// Gives a time to the deliveries that were just added.
@@ -66,7 +66,13 @@ mod tests {
         let mut burst = Burst::new(now);
         for (bytes, has_more) in messages {
             let record = Record { payload: &vec![0; bytes], ..Record::default() };
-            burst.add(&Delivery { record, number: 1, is_redelivery: false, has_more, reply: "" });
+            burst.add(&Delivery {
+                record,
+                number: 1,
+                is_redelivery: false,
+                waiting: has_more.into(),
+                reply: "",
+            });
             now += Duration::from_secs(1);
             burst.heard(now);
         }

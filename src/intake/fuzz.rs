@@ -6,9 +6,12 @@ use spool_wal::fuzz::{Target, complete, group, log};
 use spool_wal::simulation::SimulatedDisk;
 use spool_wal::{Identity, Sequence, Tail, Writer};
 
-use super::journal::{Journal, Missed, State};
+use super::accountant::Accountant;
+use super::consumer::check_owner;
+use super::findings;
+use super::journal::{Journal, State};
+use super::missed::Missed;
 use super::position::Testimony;
-use super::{check_owner, expiry, findings};
 use crate::config::{self, NatsLogin, Start};
 use crate::event::{Loss, LossCause};
 use crate::jetstream::fuzz::answer;
@@ -53,6 +56,7 @@ pub const STREAM: Target = Target {
     samples: || {
         let info = r#"{"config":{"subjects":["a.*"],"retention":"interest","storage":"memory","discard":"old",
             "max_msgs":9,"max_bytes":9,"max_msgs_per_subject":9,"max_age":9,"max_msg_size":9,"sources":null,
+            "mirror":{"filter_subject":"a.b","subject_transforms":[{"src":"a.*","dest":"b.{{wildcard(1)}}"}]},
             "consumer_limits":{"inactive_threshold":9}},"ts":"2026-01-02T03:04:05Z","state":{"messages":1,"bytes":9,
             "first_seq":1,"first_ts":"0001-01-01T00:00:00Z","last_seq":2,"last_ts":"2026-01-02T03:04:05.678Z"}}"#;
         vec![info.into(), r#"{"error":{"code":503,"err_code":10008,"description":"unavailable"}}"#.into()]
@@ -69,9 +73,16 @@ pub const STREAM: Target = Target {
             login: NatsLogin::None,
             tls: None,
         };
-        let server = ServerInfo { can_reset: false, is_slow_to_filter: true, max_payload_bytes: usize::MAX };
+        let server = ServerInfo {
+            can_reset: false,
+            is_slow_to_filter: true,
+            is_remote: true,
+            max_payload_bytes: usize::MAX,
+        };
         findings(&nats, &stream, server, 1 << 20);
-        expiry::cause(&nats.subjects, &stream);
+        let mut accountant = Accountant::new(&nats, &Missed::default(), Identity::default(), &stream);
+        accountant.take(stream.state.last(), stream.state.messages);
+        accountant.foresee(&stream, stream.state.first_seq, 0);
         let ratio = findings::expiry_ratio(
             &stream,
             stream.state.last().sequence.0,

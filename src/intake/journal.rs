@@ -8,19 +8,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use spool_wal::{Frame, Group, Log, Reader, Result, Sequence, Synced, Tail, Writer};
 
+use super::missed::Missed;
 use super::position::Position;
-use crate::event::{Loss, LossCause};
 use crate::source::Source;
-
-/// What the stream removed before we could take it.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Missed {
-    pub expired_rows: u64,
-    pub possibly_expired_rows: u64,
-    pub losses: Vec<Loss>,
-    /// Every message up to here has been taken, counted, or seen not to be ours.
-    pub accounted: Sequence,
-}
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct State {
@@ -40,8 +30,19 @@ pub struct Journal {
     /// How many messages the position remembers exactly.
     capacity: usize,
     unsaved: Unsaved,
-    /// Recovery cut something off, and no connection has yet asked whether the stream still has it.
-    pub has_cut_tail: bool,
+    /// What became of the log's end, while no connection has asked whether the stream still has that.
+    pub end: LogEnd,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LogEnd {
+    Whole,
+    /// Recovery threw away bytes that were no frame.
+    Torn,
+    /// Recovery could not read it, and has set it aside.
+    Unread,
+    /// An end that was set aside has since been read, and its rows are in the log.
+    TakenBack,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,15 +58,6 @@ impl Missed {
         let mut missed = Self::default();
         replay(reader, |_, note| missed = note.map_or_else(|| std::mem::take(&mut missed), |note| note.0))?;
         Ok(missed)
-    }
-
-    fn add(&mut self, loss: Loss) {
-        match loss.cause {
-            LossCause::Expired => self.expired_rows += loss.rows,
-            _ => self.possibly_expired_rows += loss.rows,
-        }
-        self.accounted = self.accounted.max(loss.last.sequence);
-        loss.add_to(&mut self.losses);
     }
 }
 
@@ -101,11 +93,14 @@ fn replay(reader: &mut Reader, mut visit: impl FnMut(&Frame, Option<Note>)) -> R
 impl Journal {
     pub fn open(log: &Arc<Log>, named: &Tail, capacity: usize) -> Result<Self> {
         let writer = Writer::open(log.clone(), named)?;
-        let (tail, has_cut_tail) = (writer.tail().clone(), writer.cut_tail());
+        let tail = writer.tail().clone();
+        let mut is_torn = writer.cut_tail();
         let (state, missed) = Default::default();
-        let mut journal = Self { writer, state, missed, capacity, unsaved: Unsaved::Nothing, has_cut_tail };
+        let mut journal =
+            Self { writer, state, missed, capacity, unsaved: Unsaved::Nothing, end: LogEnd::Whole };
         let mut end = spool_wal::Offset(0);
-        replay(&mut log.reader(), |frame, note| {
+        let mut reader = log.reader();
+        replay(&mut reader, |frame, note| {
             let (missed, state) = note.unzip();
             match state.flatten() {
                 Some(state) => journal.state = state,
@@ -123,7 +118,13 @@ impl Journal {
             journal.follow(&tail.source, Some(tail.last));
             journal.remember(tail.last);
             // What followed the checkpoint's tail has gone with it.
-            (journal.unsaved, journal.has_cut_tail) = (Unsaved::State, true);
+            (journal.unsaved, is_torn) = (Unsaved::State, true);
+        }
+        if reader.ends_in_cut() {
+            // The next commit begins a segment, which is what shows that the stream has been asked.
+            (journal.unsaved, journal.end) = (Unsaved::State, LogEnd::Unread);
+        } else if is_torn {
+            journal.end = LogEnd::Torn;
         }
         Ok(journal)
     }
@@ -143,6 +144,10 @@ impl Journal {
     }
 
     fn remember(&mut self, message: spool_wal::Identity) {
+        // It was taken back, out of its turn, and says nothing of where in the stream we are.
+        if self.state.position.holds_out_of_turn(message) {
+            return;
+        }
         let went_back = message.sequence <= self.state.position.newest().sequence;
         let accounted = &mut self.missed.accounted;
         *accounted = if went_back { message.sequence } else { message.sequence.max(*accounted) };
@@ -157,8 +162,13 @@ impl Journal {
         &self.missed
     }
 
-    pub fn end(&self) -> spool_wal::Offset {
+    pub fn next_offset(&self) -> spool_wal::Offset {
         self.writer.tail().end
+    }
+
+    /// Whether the position remembers each message that was appended from `offset` on.
+    pub fn remembers_all_since(&self, offset: spool_wal::Offset) -> bool {
+        self.next_offset() - offset < self.capacity as u64
     }
 
     /// The change is saved with the next commit.
@@ -167,15 +177,33 @@ impl Journal {
         &mut self.state
     }
 
-    /// The loss is saved with the next commit.
-    pub fn miss(&mut self, loss: Loss) {
-        self.missed.add(loss);
+    /// The change is saved with the next commit.
+    pub fn missed_mut(&mut self) -> &mut Missed {
         self.unsaved = self.unsaved.max(Unsaved::Missed);
+        &mut self.missed
     }
 
-    /// Worth no write of its own: it only tightens an upper bound.
-    pub fn set_accounted(&mut self, sequence: Sequence) {
-        self.missed.accounted = sequence;
+    /// Commits `group` with the count that holds after it: both or neither. Unless it `is_news`, the
+    /// count is worth no bytes, and a restart finds it from the records.
+    pub fn commit_counted(&mut self, group: &Group, missed: &Missed, is_news: bool) -> Result<Synced> {
+        let before = (std::mem::replace(&mut self.missed, missed.clone()), self.unsaved);
+        if is_news {
+            self.missed_mut();
+        }
+        let synced = self.commit(group);
+        match synced {
+            Ok(_) => self.missed.accounted = missed.accounted,
+            Err(_) => (self.missed, self.unsaved) = before,
+        }
+        synced
+    }
+
+    /// Commits messages that are older than the newest, without going back to them.
+    pub fn commit_out_of_turn(&mut self, group: &Group, missed: &Missed) -> Result<Synced> {
+        let before = self.state.position.clone();
+        let (messages, capacity) = (group.envelopes().map(|record| record.identity), self.capacity);
+        self.state_mut().position.add_out_of_turn(messages, capacity);
+        self.commit_counted(group, missed, true).inspect_err(|_| self.state.position = before)
     }
 
     /// Makes `group` durable, with every change since the last commit.

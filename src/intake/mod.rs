@@ -3,39 +3,44 @@
 //! The log, not the consumer, knows our position. Each connection rewinds the consumer to it and then
 //! demands an unbroken run of deliveries. Whatever else happens, the answer is a new connection.
 
+mod accountant;
 mod burst;
+mod by_sequence;
+mod commit;
+mod connection;
 mod consumer;
 mod expiry;
 mod findings;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod journal;
+mod missed;
 mod position;
 mod rewind;
 mod run;
+mod take_back;
+mod trouble;
 
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use spool_wal::{Sequence, Synced, Tail};
+use spool_wal::Tail;
 
-pub use consumer::check_owner;
-pub use findings::findings;
-pub use journal::{Missed, State as JournalState};
+pub use findings::{check_consumer, findings, unmatched_subjects};
+pub use journal::State as JournalState;
+pub use missed::Missed;
 
 use crate::clock::{Clock, backoff};
 use crate::config;
-use crate::event::{Condition, Event, Failure, Loss, LossCause, Observer, Side, State, StreamView};
+use crate::event::{Condition, Event, Failure, Observer, Side, State};
 use crate::handoff::Handoff;
-use crate::jetstream::{self, Connector, ConsumerInfo, JetStream};
-use journal::Journal;
-use rewind::{Rewind, next_of_ours};
-use run::Run;
+use crate::jetstream::Connector;
+use crate::read_retry::{ReadRetry, Rereads};
+use connection::{Connection, REVIEW_INTERVAL};
+use journal::{Journal, LogEnd};
+use rewind::Rewind;
+use trouble::Trouble;
 
-/// The longest that a step waits for NATS, so that a stop is noticed.
-const STEP_WAIT: Duration = Duration::from_millis(500);
-const REVIEW_INTERVAL: Duration = Duration::from_secs(5);
 const ROOM_POLL: Duration = Duration::from_millis(10);
 /// The server tells of a consumer's deletion before it has removed its files, and would take those
 /// of a new one with them.
@@ -75,35 +80,24 @@ pub struct Intake {
     failures: u32,
     /// How often in a row the log has had no room.
     refusals: u32,
-}
-
-struct Connection {
-    link: Box<dyn JetStream>,
-    run: Run,
-    began: Instant,
-    next_review: Instant,
-}
-
-enum Trouble {
-    Nats(jetstream::Error),
-    Disk(spool_wal::Error),
-}
-
-impl From<jetstream::Error> for Trouble {
-    fn from(error: jetstream::Error) -> Self {
-        Self::Nats(error)
-    }
-}
-
-impl From<spool_wal::Error> for Trouble {
-    fn from(error: spool_wal::Error) -> Self {
-        Self::Disk(error)
-    }
+    suspects_undeliverable: bool,
+    read_retry: ReadRetry,
+    rereads: Rereads,
 }
 
 impl Intake {
     pub fn new(settings: Settings, parts: Parts) -> Self {
-        Self { settings, parts, journal: None, connection: None, failures: 0, refusals: 0 }
+        Self {
+            rereads: Rereads::new(parts.clock.now()),
+            settings,
+            parts,
+            journal: None,
+            connection: None,
+            failures: 0,
+            refusals: 0,
+            suspects_undeliverable: false,
+            read_retry: ReadRetry::default(),
+        }
     }
 
     /// Does a little work, and returns how long to wait before the next step.
@@ -136,6 +130,7 @@ impl Intake {
             }
             Trouble::Disk(error) => {
                 self.journal = None;
+                self.read_retry.note(error);
                 (Condition::of_disk(error), Failure::Disk)
             }
             Trouble::Nats(error) => (error.condition(), Failure::Nats),
@@ -144,9 +139,8 @@ impl Intake {
         // A connection that has worked is simply made again. Only if that fails is there news.
         if let Some(connection) = self.connection.take().filter(|_| condition.state == State::CutOff) {
             tracing::debug!("connecting again: {}", condition.reason.as_deref().unwrap_or_default());
-            if connection.run.has_taken_any()
-                || self.parts.clock.since(connection.began) > REVIEW_INTERVAL * 2
-            {
+            self.suspects_undeliverable |= connection.may_have_met_undeliverable();
+            if connection.has_worked(&self.parts.clock) {
                 self.failures = 0;
                 return RECONNECT_PAUSE;
             }
@@ -158,221 +152,63 @@ impl Intake {
 
     /// Syncs and acknowledges what has been received.
     pub fn stop(&mut self) {
-        if let (Some(journal), Some(connection)) = (&mut self.journal, &mut self.connection)
-            && connection.commit(journal, &self.settings, &self.parts).is_ok()
-        {
-            // A round trip, so that the acks have arrived before the socket closes.
-            let _ = connection.check_consumer();
+        if let (Some(journal), Some(connection)) = (&mut self.journal, &mut self.connection) {
+            let _ = connection.finish(journal, &self.settings, &self.parts);
         }
     }
 
     fn try_step(&mut self) -> Result<(), Trouble> {
+        let (handoff, clock, observer) = (&self.parts.handoff, &self.parts.clock, &self.parts.observer);
+        self.read_retry.check(handoff.log.disk(), clock.now(), &**observer)?;
         let Some(journal) = &mut self.journal else {
-            let (handoff, named) = (&self.parts.handoff, (self.parts.named_tail)()?);
+            let named = (self.parts.named_tail)()?;
             let opened = Journal::open(&handoff.log, &named, self.settings.remembered_messages);
             handoff.wake();
             (self.parts.on_missed)(self.journal.insert(opened?).missed());
             return Ok(());
         };
-        match &mut self.connection {
-            Some(connection) => connection.step(journal, &self.settings, &self.parts),
-            None => {
-                let connection = Connection::open(journal, &self.settings, &mut self.parts);
+
+        let has_cuts = !handoff.log.cut_segments().is_empty();
+        if has_cuts && journal.end == LogEnd::Whole && self.rereads.is_due(clock.now()) {
+            self.rereads.put_off(clock.now());
+            if take_back::is_worthwhile(journal, &handoff.log)? {
+                // The connection knows what the log holds, and that is about to change.
+                if let Some(mut connection) = self.connection.take() {
+                    connection.finish(journal, &self.settings, &self.parts)?;
+                }
+                let taken = take_back::run(journal, &handoff.log, &**observer);
                 (self.parts.on_missed)(journal.missed());
-                self.parts.handoff.wake();
-                self.connection = Some(connection?);
-                self.settings.take_over = false;
-                Ok(())
+                handoff.wake();
+                return Ok(taken?);
             }
         }
-    }
-}
+        if has_cuts && self.refusals > 0 && handoff.log.is_full_of_kept() {
+            // The next connection counts what they may have held.
+            handoff.log.release_cuts()?;
+            self.connection = None;
+        }
 
-impl Connection {
-    fn open(journal: &mut Journal, settings: &Settings, parts: &mut Parts) -> Result<Self, Trouble> {
-        let mut link = (parts.connector)()?;
-        let on_loss = |loss: &Loss| parts.observer.observe(Event::Loss(loss));
-        let rewound =
-            Rewind { link: &mut *link, journal, settings, on_loss: &on_loss }.run(parts.random.u64(1..))?;
-        let now = parts.clock.now();
-        let run = Run::new(rewound, settings, journal.missed().accounted, now);
-        parts.observer.observe(Event::Condition(Side::Intake, &Condition::of(State::Flowing)));
-        Ok(Self { link, run, began: now, next_review: now })
-    }
-
-    fn step(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<(), Trouble> {
-        let clock = &parts.clock;
-        let is_due = |run: &Run| {
-            run.is_full() || run.due(settings.sync_interval).is_some_and(|due| due <= clock.now())
+        if let Some(connection) = &mut self.connection {
+            return connection.step(journal, &self.settings, &self.parts);
+        }
+        let mut link = (self.parts.connector)()?;
+        let rewind = Rewind {
+            link: &mut *link,
+            journal,
+            log: &handoff.log,
+            settings: &self.settings,
+            observer: &**observer,
+            suspects_undeliverable: self.suspects_undeliverable,
         };
-        let mut outcome = Ok(());
-        if self.next_review <= clock.now() {
-            self.next_review = clock.now() + REVIEW_INTERVAL;
-            outcome = self.review(journal, settings, parts);
-        }
-        if outcome.is_ok() && !is_due(&self.run) {
-            let wait =
-                self.run.due(settings.sync_interval).map_or(STEP_WAIT, |due| clock.until(due).min(STEP_WAIT));
-            outcome = self.run.receive(&mut *self.link, &journal.state().position, wait, || clock.now());
-        }
-        if let Err(error) = outcome {
-            return match self.keep_prefix(journal, settings, parts) {
-                Err(Trouble::Disk(error)) if !error.is_full() => Err(error.into()),
-                _ => Err(error.into()),
-            };
-        }
-        if is_due(&self.run) {
-            let has_burst_ended =
-                !self.run.is_full() && self.run.burst.ends().is_some_and(|end| end <= clock.now());
-            self.commit(journal, settings, parts)?;
-            parts.observer.observe(Event::Condition(Side::Intake, &Condition::of(State::Flowing)));
-            if has_burst_ended {
-                self.run.burst.end();
-                parts.handoff.end_burst(journal.end());
-            }
-            self.run.burst.resume(clock.now());
-        }
-        Ok(())
-    }
-
-    /// Saves what came before a break. It would come again, but perhaps only to break at the same place.
-    fn keep_prefix(
-        &mut self,
-        journal: &mut Journal,
-        settings: &Settings,
-        parts: &Parts,
-    ) -> Result<(), Trouble> {
-        match self.commit(journal, settings, parts) {
-            // A new link may vouch for the group, but must not acknowledge another's deliveries.
-            Err(Trouble::Nats(_)) if !self.run.group.is_empty() => {
-                self.link = (parts.connector)()?;
-                self.sync(journal, settings, parts).map(drop)
-            }
-            kept => kept,
-        }
-    }
-
-    fn commit(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<(), Trouble> {
-        let synced = self.sync(journal, settings, parts)?;
-        Ok(self.run.acknowledge(&mut *self.link, &synced)?)
-    }
-
-    fn sync(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<Synced, Trouble> {
-        self.check_none_is_ours(self.run.skipped.clone(), settings)?;
-        self.run.skipped = Range::default();
-        if self.run.is_suspect {
-            self.check_consumer()?;
-            self.run.is_suspect = false;
-        }
-        self.drop_others_gaps(journal, settings)?;
-        self.count_gaps(journal, parts);
-        let run = &self.run;
-        let (first, began) = (journal.end(), parts.clock.now());
-        let synced = journal.commit(&run.group)?;
-        if !run.group.is_empty() {
-            parts.handoff.appended(first, run.arrived.unwrap_or(began));
-            parts.observer.observe(Event::Synced { group: &run.group, took: parts.clock.since(began) });
-        }
-        Ok(synced)
-    }
-
-    /// Behind a filter, what the stream still has was simply not ours.
-    fn drop_others_gaps(&mut self, journal: &Journal, settings: &Settings) -> jetstream::Result<()> {
-        let config::Nats { stream: name, subjects, .. } = &settings.nats;
-        let Run { gaps, expiry_cause, .. } = &mut self.run;
-        if gaps.is_empty() || subjects.is_empty() {
-            return Ok(());
-        }
-        let stream = self.link.stream(name)?.ok_or_else(|| jetstream::Error::no_stream(name))?;
-        // It may have gained a subject since we connected.
-        if *expiry_cause == Some(LossCause::Expired) {
-            *expiry_cause = expiry::cause(subjects, &stream);
-        }
-        match expiry_cause {
-            None => gaps.clear(),
-            Some(LossCause::Expired) => *gaps = expiry::without_kept(&mut *self.link, name, &stream, gaps)?,
-            Some(_) => gaps.retain_mut(|gap| {
-                *gap = gap.start.max(journal.missed().accounted + 1)..gap.end.min(stream.state.first_seq);
-                gap.start < gap.end
-            }),
-        }
-        Ok(())
-    }
-
-    /// Counts the messages that expired between deliveries.
-    fn count_gaps(&mut self, journal: &mut Journal, parts: &Parts) {
-        let Run { gaps, pull, expiry_cause, .. } = &mut self.run;
-        if let (Some(cause), Some(first), Some(last)) = (*expiry_cause, gaps.first(), gaps.last()) {
-            let rows = gaps.iter().map(|gap| gap.end - gap.start).sum();
-            let loss = Loss { rows, ..Loss::of_sequences(cause, &pull.stream, first.start..last.end) };
-            parts.observer.observe(Event::Loss(&loss));
-            journal.miss(loss);
-            (parts.on_missed)(journal.missed());
-            gaps.clear();
-        }
-    }
-
-    fn check_none_is_ours(&mut self, skipped: Range<Sequence>, settings: &Settings) -> jetstream::Result<()> {
-        if skipped.is_empty() {
-            return Ok(());
-        }
-        match next_of_ours(&mut *self.link, &settings.nats, skipped.start)? {
-            Some(message) if message.identity.sequence < skipped.end => {
-                Err(jetstream::Error::passing(format!(
-                    "consumer {} has passed over message {}",
-                    settings.nats.consumer, message.identity.sequence
-                )))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn check_consumer(&mut self) -> jetstream::Result<ConsumerInfo> {
-        let pull = &self.run.pull;
-        match self.link.consumer(&pull.stream, &pull.consumer)? {
-            Some(info) if info.config == self.run.consumer => Ok(info),
-            _ => Err(jetstream::Error::passing(format!(
-                "someone changed or deleted consumer {}",
-                pull.consumer
-            ))),
-        }
-    }
-
-    /// Looks for what deliveries do not tell: a consumer that was changed or moved, and messages that expire untaken.
-    fn review(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> jetstream::Result<()> {
-        let name = self.run.pull.stream.clone();
-        let stream = self.link.stream(&name)?.ok_or_else(|| jetstream::Error::no_stream(&name))?;
-        let consumer = self.check_consumer()?;
-        if consumer.num_ack_pending == 0 {
-            self.check_none_is_ours(self.run.next_sequence()..consumer.delivered.stream_seq + 1, settings)?;
-        }
-        let pending = consumer.num_pending.saturating_add(consumer.num_ack_pending);
-        let mut findings =
-            findings(&settings.nats, &stream, self.link.server(), parts.handoff.log.limits().max_bytes);
-        findings.extend(consumer.config.mem_storage.then(|| findings::torn_consumer(&settings.nats)));
-        parts.observer.observe(Event::Findings(Side::Intake, &findings));
-
-        let next = journal.missed().accounted.max(Sequence(stream.state.first_seq - Sequence(1))) + 1;
-        let oldest = match pending > 0 && stream.config.max_age_ns > 0 {
-            true => self.link.next_message(&name, next, ">")?.map(|message| message.identity.timestamp_ns),
-            false => None,
-        };
-        let expiry_ratio = findings::expiry_ratio(&stream, pending, oldest);
-        parts.observer.observe(Event::Stream(StreamView { pending_messages: pending, expiry_ratio }));
-
-        let accounted = self.run.accounted().max(journal.missed().accounted);
-        if self.run.expiry_cause.is_some() && stream.state.first_seq > accounted + 1 {
-            // Only with no delivery on its way can they be counted, and a new connection does that.
-            return Err(jetstream::Error::passing(format!(
-                "stream {name} has removed messages that we had not taken"
-            )));
-        }
-        if pending == 0
-            && self.run.expiry_cause == Some(LossCause::PossiblyExpired)
-            && self.run.group.is_empty()
-        {
-            journal.set_accounted(accounted.max(stream.state.last_seq));
-        }
+        let rewound = rewind.run(self.parts.random.u64(1..));
+        (self.parts.on_missed)(journal.missed());
+        handoff.wake();
+        let rewound = rewound?;
+        // Where there was one such message, the next break is likely to be another.
+        self.suspects_undeliverable = rewound.found_undeliverable;
+        self.connection = Some(Connection::new(link, rewound, &self.settings, clock.now()));
+        self.settings.take_over = false;
+        observer.observe(Event::Condition(Side::Intake, &Condition::of(State::Flowing)));
         Ok(())
     }
 }

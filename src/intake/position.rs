@@ -20,7 +20,7 @@ pub struct Position {
     /// In ascending order of sequence.
     #[serde(with = "deltas")]
     recent: VecDeque<Identity>,
-    /// Recent messages that the log has since gone back behind, sorted.
+    /// Recent messages that the log has since gone back behind, or that came out of their turn. Sorted.
     #[serde(with = "deltas")]
     superseded: VecDeque<Identity>,
     spans: Vec<Span>,
@@ -58,6 +58,8 @@ pub struct Replay {
     believed: Vec<Span>,
     /// In a span whose end the stream denies, a clock that steps back marks the fork.
     previous_ns: Option<i64>,
+    /// The last delivery that a span vouched for.
+    last_in_span: Option<Identity>,
 }
 
 impl Span {
@@ -111,6 +113,31 @@ impl Position {
         if self.newest.sequence < next.sequence {
             self.add_span(Span::between(self.newest, next));
         }
+    }
+
+    /// Call it before pushing a message of `replay` that goes back to `fork`. A span that the stream has left
+    /// halfway still holds as far as the stream bore it out, and a second rollback may need that.
+    pub fn shorten_span(&mut self, replay: &Replay, fork: Sequence) {
+        let Some(last) = replay.last_in_span else { return };
+        for span in self.spans.iter_mut().filter(|span| span.covers(last) && fork <= span.last.sequence) {
+            span.last = last;
+        }
+    }
+
+    /// Notes messages that are about to be appended though newer ones were appended before them.
+    pub fn add_out_of_turn(&mut self, messages: impl Iterator<Item = Identity>, capacity: usize) {
+        self.superseded.drain(..self.superseded.len().saturating_sub(capacity));
+        self.superseded.extend(messages);
+        self.superseded.make_contiguous().sort_unstable();
+    }
+
+    pub fn holds_out_of_turn(&self, message: Identity) -> bool {
+        is_in(&self.superseded, message)
+    }
+
+    /// Whether `message` is among those that are remembered one by one.
+    pub fn remembers(&self, message: Identity) -> bool {
+        is_in(&self.recent, message) || is_in(&self.superseded, message)
     }
 
     /// On a work queue, a widened filter finds old messages that lie in our spans and are not ours yet.
@@ -199,10 +226,8 @@ impl Position {
 
     /// Whether the log already has `message`. Call it for each of a connection's deliveries, in order.
     pub fn holds(&self, message: Identity, replay: &mut Replay) -> bool {
-        let is_in = |known: &VecDeque<Identity>| {
-            known.back() >= Some(&message) && known.binary_search(&message).is_ok()
-        };
-        if is_in(&self.recent) || is_in(&self.superseded) {
+        // A consumer that cannot be moved may begin before the start.
+        if message.sequence < replay.start || self.remembers(message) {
             return true;
         }
         let stepped_back = replay.previous_ns.is_some_and(|previous| message.timestamp_ns < previous);
@@ -210,12 +235,18 @@ impl Position {
         // Unless spans were joined, a step of the clock that we have passed began one, and is no fork.
         let is_held =
             replay.believed.iter().any(|span| span.first == message || !stepped_back && span.covers(message));
-        if !is_held {
+        if is_held {
+            replay.last_in_span = Some(message);
+        } else {
             // What follows a message that we never had cannot be one of those that we had long ago.
             replay.believed.clear();
         }
         is_held
     }
+}
+
+fn is_in(sorted: &VecDeque<Identity>, message: Identity) -> bool {
+    sorted.back() >= Some(&message) && sorted.binary_search(&message).is_ok()
 }
 
 /// Neighbours differ by little, so their differences take a few bytes each.
@@ -276,6 +307,9 @@ mod tests {
         let mut taken = Vec::new();
         for &message in &stream[replay.start.0 as usize - 1..] {
             if !position.holds(message, &mut replay) {
+                if message.sequence <= position.newest().sequence {
+                    position.shorten_span(&replay, message.sequence);
+                }
                 position.push(message, CAPACITY);
                 taken.push(message.sequence.0);
             }
@@ -326,6 +360,14 @@ mod tests {
         };
         take(&mut position, &ours((0..30).collect()));
         assert_eq!(take(&mut position, &ours((0..5).chain(5000..5003).collect())), [9, 10, 11]);
+    }
+
+    #[test]
+    fn a_second_rollback_into_what_the_first_one_left_of_a_span_takes_only_what_is_new() {
+        let mut position = Position::default();
+        take(&mut position, &stream(1000..1050));
+        assert_eq!(take(&mut position, &stream((1000..1007).chain(5000..5002))), [8, 9]);
+        assert_eq!(take(&mut position, &stream((1000..1003).chain(7000..7002))), [4, 5]);
     }
 
     #[test]

@@ -1,73 +1,142 @@
 //! What each connection begins with: finding our place in the stream, and putting the consumer there.
 
-use std::time::Duration;
+use std::ops::Range;
 
-use spool_wal::{Group, Identity, Sequence};
+use spool_wal::{Group, Identity, Log, Sequence};
 
-use super::journal::Journal;
+use super::accountant::Accountant;
+use super::by_sequence::{BySequence, next_of_ours};
+use super::journal::{Journal, LogEnd};
+use super::missed::Vacant;
 use super::position::{Position, Replay, Testimony};
-use super::{Settings, Trouble, consumer, expiry};
-use crate::config::{self, Start};
-use crate::event::{Loss, LossCause};
-use crate::jetstream::{self, ConsumerConfig, ConsumerInfo, JetStream, Retention, Stored, StreamInfo};
+use super::trouble::Trouble;
+use super::{Settings, consumer, expiry};
+use crate::config::Start;
+use crate::event::{Event, Loss, LossCause, Observer};
+use crate::jetstream::{
+    self, ConsumerConfig, ConsumerInfo, ConsumerPosition, JetStream, Retention, StreamInfo, delivery,
+};
 use crate::source::Source;
 
 /// A consumer that will deliver from the right place.
 pub struct Rewound {
     pub stream: StreamInfo,
     pub consumer: ConsumerConfig,
+    /// What its next delivery follows.
+    pub delivered: ConsumerPosition,
     pub replay: Replay,
+    pub accountant: Accountant,
     /// Our subject pattern, if the consumer was given no filter and each delivery must be held against it.
     pub unenforced_filter: Option<String>,
+    /// Whether a message had to be read by sequence, because no delivery of it can be parsed.
+    pub found_undeliverable: bool,
 }
 
 pub struct Rewind<'a> {
     pub link: &'a mut dyn JetStream,
     pub journal: &'a mut Journal,
+    pub log: &'a Log,
     pub settings: &'a Settings,
-    pub on_loss: &'a dyn Fn(&Loss),
+    pub observer: &'a dyn Observer,
+    /// The last connection broke as it would at a message that our client cannot parse.
+    pub suspects_undeliverable: bool,
 }
 
 impl Rewind<'_> {
     pub fn run(mut self, new_id: u64) -> Result<Rewound, Trouble> {
         let nats = &self.settings.nats;
-        let stream =
-            self.link.stream(&nats.stream)?.ok_or_else(|| jetstream::Error::no_stream(&nats.stream))?;
+        let stream = self.link.existing_stream(&nats.stream)?;
         let existing = self.link.consumer(&nats.stream, &nats.consumer)?;
-        if let Some(existing) = existing.as_ref().filter(|_| !self.settings.take_over) {
-            consumer::check_owner(&existing.config, self.journal.state().id, &self.settings.place)?;
+        if let Some(existing) = &existing {
+            if !self.settings.take_over {
+                consumer::check_owner(&existing.config, self.journal.state().id, &self.settings.place)?;
+            }
+            consumer::check_unpaused(&nats.stream, existing)?;
         }
 
         if self.journal.state().id == 0 {
             self.journal.state_mut().id = new_id;
         }
-        let is_work_queue = stream.config.retention == Retention::WorkQueue;
-        if self.journal.state().source.stream != nats.stream {
+        let is_new = self.journal.state().source.stream != nats.stream;
+        if is_new {
             self.begin(&stream, existing.as_ref())?;
         } else if self.journal.state().source.subjects != nats.subjects {
             let state = self.journal.state_mut();
             state.source.subjects.clone_from(&nats.subjects);
-            if is_work_queue {
+            if stream.config.retention == Retention::WorkQueue {
                 state.position.forget_spans();
             }
         }
-        self.count_missed(&stream)?;
+        self.account_for_log_end(&stream)?;
         // Once the consumer has been replaced, only the log knows where we were to start.
         self.journal.commit(&Group::default())?;
 
         let mut replay = self.replay(&stream)?;
-        if replay.is_forked {
-            // The sequences beyond its end will be used again, by messages that may expire in their turn.
-            self.journal.set_accounted(self.journal.missed().accounted.min(stream.state.last_seq));
-        }
-        if self.take_undeliverable(&stream, &replay)? {
+        let newest = self.journal.state().position.newest();
+        let mut accountant = Accountant::new(nats, self.journal.missed(), newest, &stream);
+        let found_undeliverable = self.suspects_undeliverable
+            && self.by_sequence(&stream, &mut accountant).take_undeliverable(&replay)?;
+        if found_undeliverable {
             replay = self.replay(&stream)?;
         }
+
         let mut wanted = consumer::wanted(self.settings, self.journal.state().id, &stream, replay.start);
         let unenforced_filter =
             self.can_spare_filter(&stream, &replay)?.then(|| std::mem::take(&mut wanted.filter_subject));
-        let consumer = consumer::put(self.link, &nats.stream, &stream, existing, &wanted, replay.start)?;
-        Ok(Rewound { stream, consumer, replay, unenforced_filter })
+        let put = consumer::put(self.link, &nats.stream, &stream, existing.as_ref(), &wanted, replay.start)?;
+        let (consumer, delivered) = match put {
+            Some(config) => (config, ConsumerPosition::before(replay.start)),
+            None => self.put_without_guard(&stream, existing, &wanted, &mut replay, &mut accountant)?,
+        };
+        if is_new && self.journal.state().source.start <= stream.state.first_seq.max(Sequence(1)) {
+            // A stream at its limit has removed some more while we got ready.
+            let state = self.link.existing_stream(&nats.stream)?.state;
+            accountant.begin_by(stream.state.last_seq.max(Sequence(state.first_seq - Sequence(1))));
+        }
+        Ok(Rewound {
+            stream,
+            consumer,
+            delivered,
+            replay,
+            accountant,
+            unenforced_filter,
+            found_undeliverable,
+        })
+    }
+
+    fn by_sequence<'a>(
+        &'a mut self,
+        stream: &'a StreamInfo,
+        accountant: &'a mut Accountant,
+    ) -> BySequence<'a> {
+        let (nats, observer) = (&self.settings.nats, self.observer);
+        let group_bytes = self.settings.group_bytes;
+        BySequence { link: self.link, journal: self.journal, accountant, stream, nats, observer, group_bytes }
+    }
+
+    /// For an interest stream that has room for one consumer only, and would drop its messages with it.
+    /// So the consumer stays where it is, and what it has passed is read by sequence.
+    fn put_without_guard(
+        &mut self,
+        stream: &StreamInfo,
+        existing: Option<ConsumerInfo>,
+        wanted: &ConsumerConfig,
+        replay: &mut Replay,
+        accountant: &mut Accountant,
+    ) -> Result<(ConsumerConfig, ConsumerPosition), Trouble> {
+        let nats = &self.settings.nats;
+        let usable = existing.filter(|existing| consumer::can_go_on(existing, wanted, stream));
+        let Some(ConsumerInfo { config, delivered, num_ack_pending, .. }) = usable else {
+            self.by_sequence(stream, accountant).take_until(Sequence(u64::MAX), replay)?;
+            let config = consumer::put_unguarded(self.link, &nats.stream, wanted)?;
+            return Ok((config, ConsumerPosition::before(replay.start)));
+        };
+        let synced = self.by_sequence(stream, accountant).take_until(delivered.stream_seq, replay)?;
+        if num_ack_pending > 0 {
+            let reply = delivery::ack_subject(&nats.stream, &nats.consumer, delivered);
+            self.link.acknowledge(&synced, &mut std::iter::once(reply.as_str()))?;
+        }
+        Ok((config, delivered))
     }
 
     /// Whether a server that is slow to filter need not, because all that its stream takes is ours.
@@ -88,6 +157,7 @@ impl Rewind<'_> {
         }))
     }
 
+    /// Decides, once for each connection, whether the stream has forked, and where to start.
     fn replay(&mut self, stream: &StreamInfo) -> jetstream::Result<Replay> {
         let (link, name, state) = (&mut *self.link, &self.settings.nats.stream, &stream.state);
         let ask = |known: Identity| {
@@ -96,6 +166,10 @@ impl Rewind<'_> {
             }
             if known.sequence > state.last_seq {
                 return Ok(Testimony::Denied);
+            }
+            // The message may be large, and the link thin.
+            if known == state.first() || known == state.last() {
+                return Ok(Testimony::Confirmed);
             }
             Ok(match link.messages(name, &[known.sequence])?.pop().flatten() {
                 Some(message) if message.identity == known => Testimony::Confirmed,
@@ -131,11 +205,23 @@ impl Rewind<'_> {
         // Its time must be no earlier than those that we pass over, and else no later than those that we take.
         let timestamp_ns = if start > state.first_seq { state.last().timestamp_ns } else { 0 };
         let before = stored.map_or(Identity { sequence, timestamp_ns }, |message| message.identity);
+        self.give_up_unread(LossCause::CutTail);
         let journal = self.journal.state_mut();
         journal.source = Source { stream: nats.stream.clone(), subjects: nats.subjects.clone(), start };
         journal.position = Position::after(state.first(), before);
+
+        // Our consumer is made only after our first frame, so that frame and its successors are what is gone.
+        let has_lost_beginning = self.journal.end != LogEnd::Whole
+            && existing.is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
+        if has_lost_beginning {
+            self.note_gone_with_log_end(Sequence(1)..start);
+        }
+        self.journal.end = LogEnd::Whole;
+        let missed = self.journal.missed_mut();
+        missed.accounted = sequence;
         // Gaps that the stream had before we came are not ours to report.
-        self.journal.set_accounted(if state.num_deleted > 0 { state.last_seq } else { sequence });
+        let count = state.num_deleted.min(end - start);
+        missed.vacant = (start < end).then_some(Vacant { count, until: state.last_seq });
         Ok(())
     }
 
@@ -158,70 +244,61 @@ impl Rewind<'_> {
         Ok(low)
     }
 
-    /// Counts what the stream has removed beyond our position. It never says so itself.
-    fn count_missed(&mut self, stream: &StreamInfo) -> jetstream::Result<()> {
+    /// Accounts for the messages that were in the log's end, if recovery could not keep that.
+    fn account_for_log_end(&mut self, stream: &StreamInfo) -> jetstream::Result<()> {
         let nats = &self.settings.nats;
-        let (next, state) = (self.journal.missed().accounted + 1, &stream.state);
-        let mut end = state.first_seq;
-        let cause = if self.journal.has_cut_tail && stream.config.retention != Retention::Limits {
-            end = next_of_ours(self.link, nats, next)?
-                .map_or(state.last_seq + 1, |message| message.identity.sequence);
-            Some(LossCause::CutTail)
-        } else {
-            expiry::cause(&nats.subjects, stream)
-        };
-        self.journal.has_cut_tail = false;
-        if let Some(cause) = cause.filter(|_| end > next) {
-            let loss = Loss::of_sequences(cause, &nats.stream, next..end);
-            (self.on_loss)(&loss);
-            self.journal.miss(loss);
+        let next = self.journal.missed().accounted + 1;
+        let is_queue = stream.config.retention != Retention::Limits;
+        match self.journal.end {
+            LogEnd::Torn | LogEnd::Unread if is_queue => {
+                let first_kept = next_of_ours(self.link, nats, stream, next)?;
+                let end = first_kept.map_or(stream.state.last_seq + 1, |message| message.identity.sequence);
+                self.note_gone_with_log_end(next..end);
+            }
+            LogEnd::Unread => self.note_gone_with_log_end(next..stream.state.first_seq),
+            // What that end did not hold was never taken.
+            LogEnd::TakenBack if expiry::takes_whole_stream(&nats.subjects, stream) => {
+                self.give_up_unread(LossCause::Expired)
+            }
+            LogEnd::TakenBack if is_queue && !stream.config.has_limits() => {
+                self.journal.missed_mut().unread.clear()
+            }
+            LogEnd::TakenBack => self.give_up_unread(LossCause::PossiblyExpired),
+            // What a limits stream lacks of a torn end, it has removed, and that is counted as always.
+            LogEnd::Torn | LogEnd::Whole => {}
+        }
+        self.journal.end = LogEnd::Whole;
+        if self.log.cut_segments().is_empty() {
+            self.give_up_unread(LossCause::CutTail);
         }
         Ok(())
     }
 
-    /// A message that our client cannot parse would end every connection at the same place. Such
-    /// messages are read by sequence instead. Returns whether there were any.
-    fn take_undeliverable(&mut self, stream: &StreamInfo, replay: &Replay) -> Result<bool, Trouble> {
-        let is_work_queue = stream.config.retention == Retention::WorkQueue;
-        let newest = self.journal.state().position.newest();
-        let mut from = if replay.is_forked { replay.start } else { newest.sequence.max(replay.start) };
-        let mut took_any = false;
-        while let Some(message) = next_of_ours(self.link, &self.settings.nats, from)?
-            .filter(|next| next.is_undeliverable || next.identity == newest)
-        {
-            from = message.identity.sequence + 1;
-            if !message.is_undeliverable {
-                continue;
-            }
-            let mut group = Group::default();
-            if !self.journal.state().position.holds(message.identity, &mut Replay::default()) {
-                group.push(&message.record());
-            }
-            let synced = self.journal.commit(&group)?;
-            if is_work_queue {
-                self.link.delete_message(&synced, &self.settings.nats.stream, message.identity.sequence)?;
-            }
-            took_any = true;
+    /// The stream lacks `sequences`, and we may have acknowledged them.
+    fn note_gone_with_log_end(&mut self, sequences: Range<Sequence>) {
+        if sequences.is_empty() {
+            return;
         }
-        Ok(took_any)
+        self.journal.missed_mut().accounted = Sequence(sequences.end - Sequence(1));
+        if self.journal.end == LogEnd::Unread {
+            self.observer.observe(Event::Unread(sequences.clone()));
+            self.journal.missed_mut().unread.push(sequences);
+        } else {
+            self.lose(LossCause::CutTail, sequences);
+        }
     }
-}
 
-/// The first message at or after `from` that our filter takes.
-pub fn next_of_ours(
-    link: &mut dyn JetStream,
-    nats: &config::Nats,
-    from: Sequence,
-) -> jetstream::Result<Option<Stored>> {
-    let mut first: Option<Stored> = None;
-    for subject in nats.subjects.iter().map(String::as_str).chain(nats.subjects.is_empty().then_some(">")) {
-        let next = link.next_message(&nats.stream, from.max(Sequence(1)), subject)?;
-        first = first.into_iter().chain(next).min_by_key(|message| message.identity);
+    fn give_up_unread(&mut self, cause: LossCause) {
+        if !self.journal.missed().unread.is_empty() {
+            for sequences in std::mem::take(&mut self.journal.missed_mut().unread) {
+                self.lose(cause, sequences);
+            }
+        }
     }
-    Ok(first)
-}
 
-/// Each connection rewinds, so nothing ever waits for this. It only has to outlast a group.
-pub fn ack_wait(sync_interval: Duration) -> Duration {
-    sync_interval * 2 + Duration::from_secs(60)
+    fn lose(&mut self, cause: LossCause, sequences: Range<Sequence>) {
+        let loss = Loss::of_sequences(cause, &self.journal.state().source.stream, sequences);
+        self.observer.observe(Event::Loss(&loss));
+        self.journal.missed_mut().add(loss);
+    }
 }

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use spool_wal::{Group, Sequence, Synced};
 
+use super::Settings;
+use super::accountant::Accountant;
 use super::burst::{self, Burst};
 use super::position::{Position, Replay};
 use super::rewind::Rewound;
-use super::{Settings, expiry};
 use crate::config::filter::subject_matches;
-use crate::event::LossCause;
 use crate::jetstream::{AckPolicy, ConsumerConfig, Delivery, Error, JetStream, Pull, Result};
 
 const PULL_MESSAGES: usize = 5000;
@@ -20,18 +20,15 @@ pub struct Run {
     pub pull: Pull,
     /// As it was when the run began. Any change may have cost deliveries.
     pub consumer: ConsumerConfig,
-    pub expiry_cause: Option<LossCause>,
+    pub accountant: Accountant,
     unenforced_filter: Option<String>,
-    replay: Replay,
+    pub replay: Replay,
     next_number: u64,
     last_sequence: Sequence,
-    /// Sequences beyond this that are not delivered have expired.
-    accounted: Sequence,
+    has_received: bool,
     broken: Option<Error>,
 
     pub group: Group,
-    /// Sequences that the group skipped, where that may mean that they expired.
-    pub gaps: Vec<Range<Sequence>>,
     /// Whether the group looks as it would if someone had changed the consumer.
     pub is_suspect: bool,
     /// The sequences before the first delivery. A consumer that was moved counts from 1 too, so the
@@ -50,8 +47,8 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(rewound: Rewound, settings: &Settings, accounted: Sequence, now: Instant) -> Self {
-        let Rewound { stream, consumer, replay, unenforced_filter } = rewound;
+    pub fn new(rewound: Rewound, settings: &Settings, now: Instant) -> Self {
+        let Rewound { consumer, delivered, replay, accountant, unenforced_filter, .. } = rewound;
         let limited = |ours: usize, theirs: usize| if theirs > 0 { ours.min(theirs) } else { ours };
         let window = limited(settings.remembered_messages, consumer.max_ack_pending.max(0) as usize);
         Self {
@@ -66,15 +63,14 @@ impl Run {
                 ) as u64),
             },
             consumer,
-            expiry_cause: expiry::cause(&settings.nats.subjects, &stream),
+            accountant,
             unenforced_filter,
-            last_sequence: Sequence(replay.start - Sequence(1)),
+            last_sequence: delivered.stream_seq,
             replay,
-            next_number: 1,
-            accounted,
+            next_number: delivered.consumer_seq + 1,
+            has_received: false,
             broken: None,
             group: Group::default(),
-            gaps: Vec::new(),
             is_suspect: false,
             skipped: Range::default(),
             arrived: None,
@@ -125,7 +121,7 @@ impl Run {
                 "the stream has messages of other subjects, so the consumer needs a filter",
             ));
         }
-        if self.next_number == 1 {
+        if !is_repeat && !std::mem::replace(&mut self.has_received, true) {
             self.skipped = self.last_sequence + 1..sequence;
         }
         self.next_number += 1;
@@ -148,16 +144,12 @@ impl Run {
         self.is_suspect |=
             sequence > self.last_sequence + 1 || record.payload.is_empty() && !record.headers.is_empty();
         self.last_sequence = sequence;
-        if !position.holds(record.identity, &mut self.replay) {
-            if self.expiry_cause.is_some() && sequence > self.accounted + 1 {
-                self.gaps.push(self.accounted + 1..sequence);
-            }
-            if sequence <= position.newest().sequence {
-                self.accounted = sequence;
-            }
+        if position.holds(record.identity, &mut self.replay) {
+            self.accountant.pass(sequence);
+        } else {
+            self.accountant.take(record.identity, delivery.waiting);
             self.group.push(record);
         }
-        self.accounted = self.accounted.max(sequence);
         Ok(())
     }
 
@@ -180,9 +172,9 @@ impl Run {
         self.last_sequence + 1
     }
 
-    /// The highest sequence that this run has taken or passed.
-    pub fn accounted(&self) -> Sequence {
-        self.accounted
+    /// The number of the last delivery that has come.
+    pub fn last_number(&self) -> u64 {
+        self.next_number - 1
     }
 
     /// Acknowledges the group, held messages too, and begins the next.

@@ -9,6 +9,7 @@ use spool_wal::{Identity, Record, Sequence};
 use super::{Error, Result};
 
 pub const CONSUMER_NOT_FOUND: u32 = 10014;
+pub const TOO_MANY_CONSUMERS: u32 = 10026;
 pub const MESSAGE_NOT_FOUND: u32 = 10037;
 pub const STREAM_NOT_FOUND: u32 = 10059;
 pub const TOO_MANY_UNACKNOWLEDGED: u32 = 10121;
@@ -17,8 +18,20 @@ pub const TOO_MANY_UNACKNOWLEDGED: u32 = 10121;
 pub struct StreamInfo {
     pub config: StreamConfig,
     pub state: StreamState,
-    /// The server's clock, from 2.10 on.
-    pub ts: Option<Timestamp>,
+    /// When it answered: by the server's clock from 2.10 on, and before that by ours.
+    #[serde(rename = "ts", deserialize_with = "time_in_nanoseconds", default = "now_ns")]
+    pub now_ns: i64,
+    /// How many subjects match the request's `subjects_filter`.
+    #[serde(default, rename = "total")]
+    pub matching_subjects: u64,
+}
+
+fn time_in_nanoseconds<'de, D: serde::Deserializer<'de>>(input: D) -> std::result::Result<i64, D::Error> {
+    Timestamp::deserialize(input).map(nanoseconds)
+}
+
+fn now_ns() -> i64 {
+    nanoseconds(Timestamp::now())
 }
 
 /// Limits are -1 or 0 where there is none.
@@ -36,15 +49,92 @@ pub struct StreamConfig {
     pub max_age_ns: i64,
     pub max_msg_size: i64,
     pub num_replicas: u32,
-    pub sources: Option<serde_json::Value>,
-    pub subject_transform: Option<serde_json::Value>,
+    pub max_consumers: i64,
+    pub allow_direct: bool,
+    pub mirror: Option<Upstream>,
+    pub sources: Option<Vec<Upstream>>,
+    pub subject_transform: Option<Transform>,
     pub consumer_limits: ConsumerLimits,
+}
+
+/// A stream that this one copies from.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Upstream {
+    pub filter_subject: String,
+    pub subject_transforms: Option<Vec<Transform>>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Transform {
+    src: String,
+    dest: String,
 }
 
 impl StreamConfig {
     /// Whether `subjects` tells what its messages are called.
     pub fn has_only_its_subjects(&self) -> bool {
         !self.subjects.is_empty() && self.sources.is_none() && self.subject_transform.is_none()
+    }
+
+    /// Patterns that between them match all that it stores. `None` if its config does not tell.
+    pub fn stored_subjects(&self) -> Option<Vec<String>> {
+        let mut patterns = self.subjects.clone();
+        for upstream in self.mirror.iter().chain(self.sources.iter().flatten()) {
+            patterns.extend(upstream.stored_subjects()?);
+        }
+        if let Some(transform) = &self.subject_transform {
+            if transform.takes_all() {
+                patterns.clear();
+            }
+            patterns.push(transform.stored_subject());
+        }
+        Some(patterns).filter(|patterns| !patterns.is_empty())
+    }
+
+    pub fn is_filtered_mirror(&self) -> bool {
+        self.mirror.as_ref().is_some_and(|mirror| {
+            let is_narrowed =
+                mirror.subject_transforms.iter().flatten().any(|transform| !transform.takes_all());
+            is_narrowed || !["", ">"].contains(&mirror.filter_subject.as_str())
+        })
+    }
+
+    /// Whether it removes messages that nobody has acknowledged.
+    pub fn has_limits(&self) -> bool {
+        let drops_oldest = self.discard != "new" && (self.max_msgs > 0 || self.max_bytes > 0);
+        drops_oldest || self.max_age_ns > 0 || self.max_msgs_per_subject > 0
+    }
+
+    /// Whether it takes messages of more than `bytes`.
+    pub fn may_hold(&self, bytes: usize) -> bool {
+        self.max_msg_size <= 0 || self.max_msg_size as u64 > bytes as u64
+    }
+}
+
+impl Upstream {
+    fn stored_subjects(&self) -> Option<Vec<String>> {
+        match self.subject_transforms.as_deref() {
+            Some(transforms @ [_, ..]) => Some(transforms.iter().map(Transform::stored_subject).collect()),
+            _ => (!self.filter_subject.is_empty()).then(|| vec![self.filter_subject.clone()]),
+        }
+    }
+}
+
+impl Transform {
+    fn takes_all(&self) -> bool {
+        ["", ">"].contains(&self.src.as_str())
+    }
+
+    /// A function in the destination, such as `{{wildcard(1)}}`, may make any number of tokens.
+    fn stored_subject(&self) -> String {
+        let subject = [self.dest.as_str(), self.src.as_str(), ">"].into_iter().find(|text| !text.is_empty());
+        let tokens: Vec<&str> = subject.unwrap_or_default().split('.').collect();
+        match tokens.iter().position(|token| token.contains("{{") || token.starts_with('$')) {
+            Some(index) => [&tokens[..index], &[">"]].concat().join("."),
+            None => tokens.join("."),
+        }
     }
 }
 
@@ -74,6 +164,8 @@ pub struct StreamState {
     pub last_seq: Sequence,
     pub last_ts: Timestamp,
     pub num_deleted: u64,
+    pub num_subjects: u64,
+    pub consumer_count: u64,
 }
 
 impl StreamState {
@@ -87,7 +179,7 @@ impl StreamState {
 }
 
 /// An empty stream gives the year 1, which becomes 0.
-fn nanoseconds(time: Timestamp) -> i64 {
+pub fn nanoseconds(time: Timestamp) -> i64 {
     time.as_nanosecond().try_into().unwrap_or(0)
 }
 
@@ -98,11 +190,24 @@ pub struct ConsumerInfo {
     pub ack_floor: ConsumerPosition,
     pub num_ack_pending: u64,
     pub num_pending: u64,
+    /// From 2.11 on. A paused consumer otherwise looks merely idle.
+    #[serde(default)]
+    pub paused: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(default)]
 pub struct ConsumerPosition {
+    /// Counts deliveries.
+    pub consumer_seq: u64,
     pub stream_seq: Sequence,
+}
+
+impl ConsumerPosition {
+    /// That of a new consumer that begins at `start`.
+    pub fn before(start: Sequence) -> Self {
+        Self { consumer_seq: 0, stream_seq: Sequence(start - Sequence(1)) }
+    }
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -258,6 +363,14 @@ pub fn parse<T: DeserializeOwned>(reply: &[u8]) -> Result<Answer<T>> {
     match serde_json::from_slice::<Envelope>(reply).map_err(unreadable)?.error {
         Some(refusal) => Ok(Err(refusal)),
         None => serde_json::from_slice(reply).map(Ok).map_err(unreadable),
+    }
+}
+
+/// Turns one refusal into `None`.
+pub fn unless<T>(code: u32, answer: Answer<T>) -> Result<Option<T>> {
+    match answer {
+        Err(refusal) if refusal.err_code == code => Ok(None),
+        answer => Ok(Some(answer?)),
     }
 }
 

@@ -9,19 +9,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use async_nats::{
-    Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, RequestErrorKind, ServerAddr,
-};
+use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr};
 use bytes::Bytes;
-use futures_util::future::try_join_all;
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use spool_wal::{Sequence, Synced};
 use tokio::sync::watch;
 
-use super::api::{self, Answer};
+use super::api::{self, Answer, unless};
+use super::lookup::{Lessons, Lookup, Wanted, Ways};
 use super::pull::Puller;
+use super::requests::{REQUEST_TIMEOUT, Requests};
 use super::{
     Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, ServerInfo, Stored,
     StreamInfo,
@@ -30,18 +29,19 @@ use crate::config::{self, NatsLogin};
 
 /// For the whole handshake, which is four round trips with TLS.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// More than pings and heartbeats add up to within one timeout.
-const BUSY_LINK_BYTES: u64 = 4096;
 
 pub fn connector(config: &config::Nats) -> Connector {
-    let config = config.clone();
-    Box::new(move || Ok(Box::new(Connection::open(&config)?)))
+    let (config, lessons) = (config.clone(), Arc::new(Lessons::default()));
+    Box::new(move || Ok(Box::new(Connection::open(&config, &lessons)?)))
 }
 
 struct Connection {
     client: Client,
-    api_prefix: String,
+    requests: Requests,
+    is_remote: bool,
+    lookup: Lookup,
+    /// How to read single messages of the stream that was last described.
+    ways: Option<(String, Ways)>,
     puller: Option<Puller>,
     driver: Driver,
 }
@@ -76,7 +76,7 @@ impl Drop for Driver {
 }
 
 impl Connection {
-    fn open(config: &config::Nats) -> Result<Self> {
+    fn open(config: &config::Nats, lessons: &Arc<Lessons>) -> Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::passing)?;
         let (fail, failure) = watch::channel(None);
@@ -84,12 +84,15 @@ impl Connection {
         // The client cannot be told never to reconnect, but it can be told to wait first.
         let connected = Arc::new(AtomicBool::new(false));
         let has_connected = connected.clone();
+        let lookup = Lookup::new(&config.consumer, lessons);
+        let hear_denial = lookup.denial_listener();
         let options = options(config)?
             .reconnect_delay_callback(move |_| {
                 Duration::from_hours(if has_connected.load(Ordering::Relaxed) { 24 } else { 0 })
             })
             .event_callback(move |event| {
-                if let Some(error) = failure_of(event) {
+                let is_borne = matches!(&event, Event::ServerError(error) if hear_denial(&error.to_string()));
+                if let Some(error) = failure_of(event).filter(|_| !is_borne) {
                     fail.send_if_modified(|first| first.is_none() && first.replace(error).is_none());
                 }
                 std::future::ready(())
@@ -100,55 +103,26 @@ impl Connection {
         let client = driver
             .run(async { options.connect(addresses).await.map_err(|error| explain(&error, config)) })?;
         connected.store(true, Ordering::Relaxed);
-        let api_prefix =
-            config.domain.as_ref().map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API"));
-        Ok(Self { client, api_prefix, puller: None, driver })
-    }
-
-    async fn request(&self, subject: &str, body: Value) -> Result<Bytes> {
-        let subject = format!("{}.{subject}", self.api_prefix);
-        let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
-        let request = async_nats::Request::new().payload(body).timeout(None);
-        let answer = tokio::select! {
-            answer = self.client.send_request(subject.clone(), request) => answer,
-            () = self.silence() => Err(RequestErrorKind::TimedOut.into()),
-        };
-        match answer {
-            Ok(reply) => Ok(reply.payload),
-            Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(Error::passing(
-                "JetStream does not answer: it is starting, switched off, or in another nats.domain",
-            )),
-            Err(error) => Err(Error::passing(format!("JetStream gave no answer to {subject}: {error}"))),
-        }
-    }
-
-    /// An answer queues behind the deliveries of an open pull, so only a quiet link is a timeout.
-    async fn silence(&self) {
-        let heard_bytes = || self.client.statistics().in_bytes.load(Ordering::Relaxed);
-        loop {
-            let before = heard_bytes();
-            tokio::time::sleep(REQUEST_TIMEOUT).await;
-            if heard_bytes() < before + BUSY_LINK_BYTES {
-                return;
-            }
-        }
+        let server = client.server_info();
+        let is_remote = !server.jetstream || config.domain.is_some() && config.domain != server.domain;
+        let requests = Requests::new(client.clone(), config.domain.as_deref());
+        Ok(Self { client, requests, is_remote, lookup, ways: None, puller: None, driver })
     }
 
     fn ask<T: DeserializeOwned>(&self, subject: &str, body: Value) -> Result<Answer<T>> {
-        api::parse(&self.driver.run(self.request(subject, body))?)
+        self.driver.run(self.requests.ask(subject, body))
     }
 
-    async fn message(&self, stream: &str, query: Value) -> Result<Option<Stored>> {
-        let reply = self.request(&format!("STREAM.MSG.GET.{stream}"), query).await?;
-        unless(api::MESSAGE_NOT_FOUND, Stored::parse(&reply)?)
-    }
-}
-
-/// Turns one refusal into `None`.
-fn unless<T>(code: u32, answer: Answer<T>) -> Result<Option<T>> {
-    match answer {
-        Err(refusal) if refusal.err_code == code => Ok(None),
-        answer => Ok(Some(answer?)),
+    fn look_up(&mut self, stream: &str, wanted: Wanted<'_>) -> Result<Vec<Option<Stored>>> {
+        if self.is_remote && self.ways.as_ref().is_none_or(|(known, _)| known != stream) {
+            self.stream(stream)?;
+        }
+        let ways = self.ways.as_ref().map(|(_, ways)| *ways).unwrap_or_default();
+        let found = self.driver.run(self.lookup.find(&self.requests, stream, ways, wanted));
+        if found.is_err() && self.driver.failure.borrow().is_some() {
+            self.lookup.note_disconnect();
+        }
+        found
     }
 }
 
@@ -157,18 +131,30 @@ impl JetStream for Connection {
         ServerInfo {
             can_reset: self.client.is_server_compatible(2, 14, 0),
             is_slow_to_filter: !self.client.is_server_compatible(2, 10, 0),
+            is_remote: self.is_remote,
             max_payload_bytes: self.client.server_info().max_payload,
         }
     }
 
     fn stream(&mut self, stream: &str) -> Result<Option<StreamInfo>> {
-        unless(api::STREAM_NOT_FOUND, self.ask(&format!("STREAM.INFO.{stream}"), Value::Null)?)
+        let info = unless(api::STREAM_NOT_FOUND, self.ask(&format!("STREAM.INFO.{stream}"), Value::Null)?)?;
+        self.ways = info.as_ref().map(|info| (stream.to_owned(), Ways::of(info, self.server())));
+        Ok(info)
+    }
+
+    fn holds_only(&mut self, stream: &str, subjects: &[String]) -> Result<bool> {
+        let (mut ours, mut all) = (0_u64, 0);
+        for subject in subjects {
+            // From beyond the end of the list, so that only its length comes back.
+            let request = json!({"subjects_filter": subject, "offset": i32::MAX});
+            let info: StreamInfo = self.ask(&format!("STREAM.INFO.{stream}"), request)??;
+            (ours, all) = (ours.saturating_add(info.matching_subjects), info.state.num_subjects.max(all));
+        }
+        Ok(ours >= all)
     }
 
     fn messages(&mut self, stream: &str, sequences: &[Sequence]) -> Result<Vec<Option<Stored>>> {
-        self.driver.run(try_join_all(
-            sequences.iter().map(|sequence| self.message(stream, json!({"seq": sequence}))),
-        ))
+        self.look_up(stream, Wanted { sequences, next_on: None })
     }
 
     fn next_messages(
@@ -177,9 +163,7 @@ impl JetStream for Connection {
         from: &[Sequence],
         subject: &str,
     ) -> Result<Vec<Option<Stored>>> {
-        self.driver.run(try_join_all(
-            from.iter().map(|from| self.message(stream, json!({"seq": from, "next_by_subj": subject}))),
-        ))
+        self.look_up(stream, Wanted { sequences: from, next_on: Some(subject) })
     }
 
     fn delete_message(&mut self, _: &Synced, stream: &str, sequence: Sequence) -> Result<()> {
@@ -194,7 +178,7 @@ impl JetStream for Connection {
         unless(api::CONSUMER_NOT_FOUND, self.ask(&format!("CONSUMER.INFO.{stream}.{name}"), Value::Null)?)
     }
 
-    fn create_consumer(&mut self, stream: &str, config: &ConsumerConfig) -> Result<ConsumerConfig> {
+    fn create_consumer(&mut self, stream: &str, config: &ConsumerConfig) -> Result<Option<ConsumerConfig>> {
         let subject = format!("CONSUMER.CREATE.{stream}.{}", config.durable_name);
         match self.ask::<ConsumerInfo>(&subject, json!({"stream_name": stream, "config": config}))? {
             // Left unset, it becomes the most that the server allows.
@@ -208,7 +192,7 @@ impl JetStream for Connection {
             Err(refusal) if refusal.is_about_consumer_files() && !config.mem_storage => {
                 self.create_consumer(stream, &ConsumerConfig { mem_storage: true, ..config.clone() })
             }
-            answer => Ok(answer?.config),
+            answer => Ok(unless(api::TOO_MANY_CONSUMERS, answer)?.map(|info| info.config)),
         }
     }
 
@@ -231,7 +215,7 @@ impl JetStream for Connection {
             Some(puller) => puller,
             none => {
                 let subject =
-                    format!("{}.CONSUMER.MSG.NEXT.{}.{}", self.api_prefix, pull.stream, pull.consumer);
+                    self.requests.subject(&format!("CONSUMER.MSG.NEXT.{}.{}", pull.stream, pull.consumer));
                 none.insert(self.driver.run(Puller::new(self.client.clone(), subject))?)
             }
         };

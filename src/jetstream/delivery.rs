@@ -5,7 +5,7 @@ use std::str::FromStr;
 use async_nats::{HeaderMap, HeaderName, StatusCode};
 use spool_wal::{Identity, Record, Sequence};
 
-use super::Delivery;
+use super::{ConsumerPosition, Delivery};
 
 /// `None` unless `reply` is an ack subject, whose numbers say which message this is.
 pub fn parse<'a>(
@@ -28,9 +28,14 @@ pub fn parse<'a>(
         record: Record { identity, subject, headers, payload },
         number,
         is_redelivery: deliveries > 1,
-        has_more: pending > 0,
+        waiting: pending,
         reply,
     })
+}
+
+/// The subject that acknowledges a consumer's last delivery, for one who did not receive it.
+pub fn ack_subject(stream: &str, consumer: &str, delivered: ConsumerPosition) -> String {
+    format!("$JS.ACK.{stream}.{consumer}.1.{}.{}.0.0", delivered.stream_seq, delivered.consumer_seq)
 }
 
 /// Takes one token and its dot, in one pass. A clock before 1970 gives a negative timestamp, which wraps.
@@ -109,7 +114,7 @@ mod tests {
         {
             let delivery = parse(reply, b"", b"", b"").unwrap();
             assert_eq!(delivery.record.identity, Identity { sequence: Sequence(70), timestamp_ns: -5 });
-            assert_eq!((delivery.number, delivery.is_redelivery, delivery.has_more), (9, true, true));
+            assert_eq!((delivery.number, delivery.is_redelivery, delivery.waiting), (9, true, 3));
         }
         for reply in [
             "_INBOX.1",

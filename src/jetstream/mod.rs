@@ -5,14 +5,18 @@ mod connection;
 pub mod delivery;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod lookup;
 mod pull;
+mod requests;
 
 use std::ops::ControlFlow;
 use std::time::Duration;
 
 use spool_wal::{Record, Sequence, Synced};
 
-pub use api::{AckPolicy, ConsumerConfig, ConsumerInfo, DeliverPolicy, Retention, Stored, StreamInfo};
+pub use api::{
+    AckPolicy, ConsumerConfig, ConsumerInfo, ConsumerPosition, DeliverPolicy, Retention, Stored, StreamInfo,
+};
 pub use connection::connector;
 
 use crate::event::{Condition, State};
@@ -25,6 +29,11 @@ pub trait JetStream: Send {
     fn server(&self) -> ServerInfo;
 
     fn stream(&mut self, stream: &str) -> Result<Option<StreamInfo>>;
+    fn existing_stream(&mut self, stream: &str) -> Result<StreamInfo> {
+        self.stream(stream)?.ok_or_else(|| Error::no_stream(stream))
+    }
+    /// Whether the stream is seen to hold no message but of `subjects`, which do not overlap.
+    fn holds_only(&mut self, stream: &str, subjects: &[String]) -> Result<bool>;
     /// The message at each sequence, where the stream has one.
     fn messages(&mut self, stream: &str, sequences: &[Sequence]) -> Result<Vec<Option<Stored>>>;
     /// The first message on `subject` at or after each sequence.
@@ -40,8 +49,8 @@ pub trait JetStream: Send {
     fn delete_message(&mut self, proof: &Synced, stream: &str, sequence: Sequence) -> Result<()>;
 
     fn consumer(&mut self, stream: &str, name: &str) -> Result<Option<ConsumerInfo>>;
-    /// Returns the config as the server applied it.
-    fn create_consumer(&mut self, stream: &str, config: &ConsumerConfig) -> Result<ConsumerConfig>;
+    /// Returns the config as the server applied it, or `None` if the stream allows no more consumers.
+    fn create_consumer(&mut self, stream: &str, config: &ConsumerConfig) -> Result<Option<ConsumerConfig>>;
     /// Returns whether there was one.
     fn delete_consumer(&mut self, stream: &str, name: &str) -> Result<bool>;
     /// Returns whether the server agreed.
@@ -64,7 +73,16 @@ pub struct ServerInfo {
     pub can_reset: bool,
     /// Behind a filter, 2.9 may count a consumer's whole backlog again for each delivery.
     pub is_slow_to_filter: bool,
+    /// JetStream runs elsewhere, which most often means across a leaf node's link.
+    pub is_remote: bool,
     pub max_payload_bytes: usize,
+}
+
+impl ServerInfo {
+    /// The largest message whose `STREAM.MSG.GET` answer, in base64 and with its subject, fits `max_payload`.
+    pub fn largest_fetched_bytes(&self) -> usize {
+        (self.max_payload_bytes / 4 * 3).saturating_sub(4096)
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -83,8 +101,8 @@ pub struct Delivery<'a> {
     /// Counts this consumer's deliveries from 1.
     pub number: u64,
     pub is_redelivery: bool,
-    /// Whether the stream had more for us when it sent this one.
-    pub has_more: bool,
+    /// How many more the stream had for us when it sent this one.
+    pub waiting: u64,
     pub reply: &'a str,
 }
 
@@ -107,7 +125,7 @@ impl Error {
         Self { message: message.to_string(), fix: Some(fix.to_string()) }
     }
 
-    pub fn no_stream(stream: &str) -> Self {
+    fn no_stream(stream: &str) -> Self {
         Self::lasting(format!("NATS has no stream {stream}"), "Create the stream, or correct nats.stream.")
     }
 

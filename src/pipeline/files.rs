@@ -23,7 +23,7 @@ pub fn folders(spool_dir: &Path) -> io::Result<Vec<(String, PathBuf)>> {
         // A spool on a partition of its own has a lost+found that we may not read.
         if let Ok(name) = entry.file_name().into_string()
             && name != "lost+found"
-            && entry.path().is_dir()
+            && is_dir(&entry.path())?
             && is_pipeline(&entry.path())?
         {
             folders.push((name, entry.path()));
@@ -31,6 +31,14 @@ pub fn folders(spool_dir: &Path) -> io::Result<Vec<(String, PathBuf)>> {
     }
     folders.sort();
     Ok(folders)
+}
+
+/// Follows links. One that leads nowhere is no folder, but a failed read is an error.
+fn is_dir(path: &Path) -> io::Result<bool> {
+    match std::fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        metadata => Ok(metadata?.is_dir()),
+    }
 }
 
 pub fn disk_bytes(dir: &Path) -> u64 {
@@ -49,6 +57,7 @@ pub(super) fn facts(snapshot: &Snapshot, missed: &Missed, dir: &Path) -> spool_w
     Ok(Facts {
         expired_rows: missed.expired_rows,
         possibly_expired_rows: missed.possibly_expired_rows,
+        unread_rows: facts.unread_rows.saturating_add(missed.unread_rows()),
         losses: [&missed.losses[..], &facts.losses].concat(),
         disk_bytes: disk_bytes(dir),
         ..facts

@@ -37,21 +37,22 @@ impl Mailbox {
     }
 
     /// The requests that wait, oldest first.
-    pub fn waiting(&self) -> Vec<u64> {
-        let files = FileSystem.list(&self.dir).unwrap_or_default();
+    pub fn waiting(&self) -> io::Result<Vec<u64>> {
+        let files = FileSystem.list(&self.dir)?;
         let mut ids: Vec<u64> = files
             .iter()
             .filter(|(_, bytes)| *bytes <= MAX_REQUEST_BYTES)
             .filter_map(|(name, _)| name.strip_suffix(".json").filter(|id| id.len() == 20)?.parse().ok())
             .collect();
         ids.sort_unstable();
-        ids
+        Ok(ids)
     }
 
     /// An id above every one that waits and above `last_served`, even if the clock has been set back.
-    pub fn next_id(&self, last_served: u64) -> u64 {
+    pub fn next_id(&self, last_served: u64) -> io::Result<u64> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        now.max(self.waiting().last().map_or(last_served, |last| last_served.max(*last)).saturating_add(1))
+        let highest = self.waiting()?.pop().map_or(last_served, |last| last_served.max(last));
+        Ok(now.max(highest.saturating_add(1)))
     }
 
     pub fn post(&self, id: u64, request: &Request) -> io::Result<()> {
@@ -88,8 +89,10 @@ impl Mailbox {
     }
 
     fn read(&mut self) {
+        // A listing that fails withdraws nothing.
+        let Ok(waiting) = self.waiting() else { return };
         let mut known = std::mem::take(&mut self.open);
-        for id in self.waiting().into_iter().take(MAX_OPEN_REQUESTS) {
+        for id in waiting.into_iter().take(MAX_OPEN_REQUESTS) {
             if let Some(index) = known.iter().position(|(known, _)| *known == id) {
                 self.open.push(known.swap_remove(index));
             } else if let Ok(bytes) = std::fs::read(self.path(id)) {
@@ -116,7 +119,7 @@ mod tests {
         mailbox.post(1, &Request::EndRepairs).unwrap();
         std::fs::write(mailbox.path(2), r#"{"unheard_of":{}}"#).unwrap();
         mailbox.read();
-        assert_eq!(mailbox.waiting(), [1]);
+        assert_eq!(mailbox.waiting().unwrap(), [1]);
         assert_eq!([1, 2].map(|id| mailbox.take_refusal(id)), [false, true]);
     }
 }

@@ -47,6 +47,17 @@ struct Seen {
     steps: [Instant; 2],
 }
 
+impl Seen {
+    /// A count that could not be stored is made again by the next connection. The totals must not fall meanwhile.
+    fn show_missed(&mut self, missed: &Missed) {
+        self.missed = Missed {
+            expired_rows: missed.expired_rows.max(self.missed.expired_rows),
+            possibly_expired_rows: missed.possibly_expired_rows.max(self.missed.possibly_expired_rows),
+            ..missed.clone()
+        };
+    }
+}
+
 impl Pipeline {
     pub fn start(assembly: Assembly, take_over: bool, runtime: &Handle) -> io::Result<Self> {
         let seen = Mutex::new(Seen { ledger: None, missed: Missed::default(), steps: [Instant::now(); 2] });
@@ -54,7 +65,7 @@ impl Pipeline {
         let (for_missed, for_intake, for_flusher) = (shared.clone(), shared.clone(), shared.clone());
         let intake = shared
             .assembly
-            .intake(take_over, Box::new(move |missed| for_missed.seen.lock().missed.clone_from(missed)));
+            .intake(take_over, Box::new(move |missed| for_missed.seen.lock().show_missed(missed)));
         let is_enabled = shared.assembly.pipeline.clickhouse.enabled;
         let flusher = shared.assembly.flusher(if is_enabled { Reach::Both(runtime) } else { Reach::Nothing });
         let threads = [

@@ -1,23 +1,22 @@
 //! The real intake and flusher, put together for one life of the process.
 
 use std::path::Path;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use spool_wal::{Limits, Log};
+use spool_wal::{Disk, Limits, Log, Tail};
 
-use super::stage::Stage;
+use super::clickhouse::{self, Place};
+use super::nats;
+use super::setup::{ROOMY, Share};
+use super::stage::DIR;
 use super::world::World;
-use super::{clickhouse, nats};
 use crate::config::{self, DropRule};
-use crate::event::{Condition, Event, LossCause, Observer};
 use crate::flusher::{self, Flusher, Limit, Snapshot};
 use crate::handoff::Handoff;
 use crate::intake::{self, Intake};
 
-pub const DIR: &str = "/spool";
 pub const RETAIN: Duration = clickhouse::WRITEBACK.saturating_mul(2);
-const SEGMENT_BYTES: u64 = 4096;
 
 static NATS: LazyLock<config::Nats> = LazyLock::new(|| {
     let text = b"{nats: {stream: PLANT}, clickhouse: {sink_table: telemetry}}";
@@ -27,65 +26,33 @@ static NATS: LazyLock<config::Nats> = LazyLock::new(|| {
 pub struct Daemon {
     pub intake: Intake,
     pub flusher: Flusher,
+    pub log: Arc<Log>,
 }
 
-/// Hears what the daemon tells its operator, over all its lives.
-pub struct Witness {
-    stage: Arc<Stage>,
-    pub conditions: Mutex<[Condition; 2]>,
-    pub loss_causes: Mutex<Vec<LossCause>>,
+pub fn named_tail(disk: &dyn Disk) -> spool_wal::Result<Tail> {
+    Ok(Snapshot::read_ledger(disk, Path::new(DIR))?.map(|ledger| ledger.tail).unwrap_or_default())
 }
 
-impl Witness {
-    pub fn new(stage: &Arc<Stage>) -> Arc<Self> {
-        Arc::new(Self { stage: stage.clone(), conditions: Mutex::default(), loss_causes: Mutex::default() })
+impl World {
+    fn limits(&self, segments: u64, segment_bytes: u64) -> Limits {
+        Limits { max_bytes: segments * segment_bytes, segment_bytes, evidence_bytes: 800 }
     }
-}
 
-impl Observer for Witness {
-    fn observe(&self, event: Event<'_>) {
-        let stage = &self.stage;
-        match event {
-            _ if stage.is_daemon_dead() => {}
-            Event::Condition(side, condition) => {
-                let known = &mut self.conditions.lock().unwrap()[side as usize];
-                if known != condition {
-                    stage.tell(format_args!("{side:?}: {:?} {:?}", condition.state, condition.reason));
-                    known.clone_from(condition);
-                }
-            }
-            Event::Loss(loss) => {
-                stage.tell(format_args!("{loss:?}"));
-                self.loss_causes.lock().unwrap().push(loss.cause);
-            }
-            Event::Synced { group, .. } => {
-                let rows = group.records().map(|record| {
-                    (record.identity.sequence.0, super::world::Message::read(record.payload).0)
-                });
-                stage.tell(format_args!("synced (sequence, id) {:?}", Vec::from_iter(rows)));
-            }
-            Event::Buried { rows, .. } => stage.tell(format_args!("{rows} dead letters")),
-            Event::Remark(sentence) | Event::Damage(sentence) => stage.tell(format_args!("{sentence}")),
-            _ => {}
-        }
+    pub fn log_on(&self, disk: Arc<dyn Disk>) -> Arc<Log> {
+        Log::new(disk, Path::new(DIR), self.limits(self.setup.segments, self.setup.segment_bytes))
     }
-}
 
-impl Daemon {
     /// The config is edited between any two lives.
-    pub fn start(world: &World) -> Self {
-        let (stage, setup) = (&world.stage, &world.setup);
-        let limits = |segments| Limits {
-            max_bytes: segments * SEGMENT_BYTES,
-            segment_bytes: SEGMENT_BYTES,
-            evidence_bytes: 800,
-        };
-        let handoff = Handoff::new(Log::new(stage.disk.clone(), Path::new(DIR), limits(setup.segments)));
-        let random = || fastrand::Rng::with_seed(stage.roll(..));
-
-        let subjects = Vec::from_iter(setup.has_subject_filter.then(|| "plant.ours".to_owned()));
+    pub fn start_daemon(&self) -> Daemon {
+        let (stage, setup) = (&self.stage, &self.setup);
+        let log = self.log_on(stage.disk.clone());
+        let handoff = Handoff::new(log.clone());
+        let has_filter = matches!(setup.stream.share, Share::Filtered | Share::Narrowed);
         let settings = intake::Settings {
-            nats: config::Nats { subjects, ..NATS.clone() },
+            nats: config::Nats {
+                subjects: Vec::from_iter(has_filter.then(|| nats::OURS.into())),
+                ..NATS.clone()
+            },
             place: "box".into(),
             take_over: false,
             sync_interval: stage.millis(1..400),
@@ -93,40 +60,45 @@ impl Daemon {
             remembered_messages: setup.remembered_messages,
         };
         let disk = stage.disk.clone();
-        let named_tail = move || {
-            Ok(Snapshot::read_ledger(&*disk, Path::new(DIR))?.map(|ledger| ledger.tail).unwrap_or_default())
-        };
         let parts = intake::Parts {
             handoff: handoff.clone(),
-            named_tail: Box::new(named_tail),
-            connector: nats::connector(&world.nats),
-            observer: world.witness.clone(),
+            named_tail: Box::new(move || named_tail(&*disk)),
+            connector: nats::connector(&self.nats),
+            observer: self.witness.clone(),
             on_missed: Box::new(|_| {}),
             clock: stage.clock(),
-            random: random(),
+            random: fastrand::Rng::with_seed(stage.roll(..)),
         };
         let intake = Intake::new(settings, parts);
+        Daemon { intake, flusher: self.flusher(stage.disk.clone(), handoff, Place::Box), log }
+    }
 
+    /// In the office it works on a copy, as `spool drain` does.
+    pub fn flusher(&self, disk: Arc<dyn Disk>, handoff: Arc<Handoff>, place: Place) -> Flusher {
+        let (stage, setup, is_copy) = (&self.stage, &self.setup, place == Place::Office);
         let offline = DropRule::Field { path: vec!["offline".into()], equals: true.into() };
         let settings = flusher::Settings {
             dir: DIR.into(),
-            dead_limits: limits(setup.dead_segments),
-            batch: Limit { rows: stage.pick(&[5, 20, 1000]), bytes: 1 << 20 },
+            dead_limits: self.limits(if is_copy { ROOMY } else { setup.dead_segments }, 4096),
+            batch: Limit {
+                rows: setup.batch_rows.unwrap_or_else(|| stage.pick(&[5, 20, 1000])),
+                bytes: 1 << 20,
+            },
             batch_interval: stage.millis(1..1000),
             retain: RETAIN,
             on_full: setup.on_full,
-            rules: Vec::from_iter((setup.has_drop_rule && !stage.one_in(3)).then_some(offline)),
-            always_look: false,
+            rules: Vec::from_iter((setup.mix.offline > 0 && !stage.one_in(3)).then_some(offline)),
+            always_look: is_copy,
         };
         let parts = flusher::Parts {
-            disk: stage.disk.clone(),
+            disk,
             handoff,
-            servers: clickhouse::servers(&world.clickhouse),
-            connector: Some(nats::connector(&world.nats)),
-            observer: world.witness.clone(),
+            servers: clickhouse::servers(&self.clickhouse, place),
+            connector: (!is_copy).then(|| nats::connector(&self.nats)),
+            observer: self.witness.clone(),
             clock: stage.clock(),
-            random: random(),
+            random: fastrand::Rng::with_seed(stage.roll(..)),
         };
-        Self { intake, flusher: Flusher::new(settings, parts) }
+        Flusher::new(settings, parts)
     }
 }

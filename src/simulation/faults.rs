@@ -1,76 +1,91 @@
 //! Everything that can happen to a run.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use spool_wal::simulation::Fault;
+use spool_wal::simulation::{Fault, ReadFault};
 
-use super::clickhouse::{LONGEST_INSERT, Obstacle};
-use super::daemon::DIR;
-use super::stage::Stage;
+use super::clickhouse::Obstacle;
+use super::stage::{DIR, Stage};
 use super::world::World;
-use crate::flusher::{Request, Snapshot};
+use crate::flusher::Request;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mishap {
-    PowerCut,
-    CrashAtDisk,
-    CrashAtServer,
-    CleanStop,
-    DiskError,
-    DiskFull,
-    StrayFile,
-    SegmentDamage,
-    /// Damage beyond what the checkpoint names, which looks like a write that never finished.
-    TailDamage,
-    /// The same twice, or before the checkpoint names anything.
-    UntraceableDamage,
-    CheckpointDamage,
+/// Lists each kind once, with the one in how many runs that it is possible in.
+macro_rules! mishaps {
+    ($($(#[$doc:meta])* $name:ident: $one_in:literal,)+) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Mishap {
+            $($(#[$doc])* $name,)+
+        }
 
-    NatsKill,
-    NatsPowerCut,
-    NatsRestore,
-    Expiry,
-    ConsumerMeddling,
+        const CHANCES: &[(Mishap, u64)] = &[$((Mishap::$name, $one_in),)+];
+    };
+}
 
-    ClickHouseRestart,
-    ClickHousePowerCut,
-    TokensForgotten,
-    Obstacle,
-    IdentityAdded,
-    StrictnessChanged,
+mishaps! {
+    PowerCut: 2,
+    CrashAtDisk: 1,
+    CrashAtServer: 2,
+    CleanStop: 4,
+    DiskError: 2,
+    DiskFull: 4,
+    StrayFile: 8,
+    /// It passes by itself, as a rule before spool has set anything aside.
+    ReadError: 3,
+    BadSegmentPage: 6,
+    BadCheckpointPage: 16,
+    SegmentDamage: 6,
+    CheckpointDamage: 8,
+    CheckpointLost: 8,
 
-    RetryDead,
-    DropDead,
-    Skip,
+    NatsKill: 2,
+    NatsPowerCut: 2,
+    NatsRestore: 4,
+    Purge: 4,
+    ConsumerMeddling: 4,
+    ConsumerPaused: 8,
+
+    ClickHouseRestart: 4,
+    ClickHousePowerCut: 2,
+    TokensForgotten: 4,
+    Obstacle: 4,
+    /// From then on, or no longer, the table hides every row from spool's user.
+    RowPolicy: 8,
+    /// The rows past the TTL go.
+    Merge: 4,
+    IdentityAdded: 4,
+    IdentityDropped: 12,
+    StrictnessChanged: 4,
+    /// An empty table takes the name of ours.
+    TableReplaced: 12,
+
+    RetryDead: 4,
+    DropDead: 4,
+    Skip: 4,
+    Release: 6,
+    VerifyRepair: 4,
 }
 
 impl Mishap {
     /// Each run leaves most kinds out, so that the rest strike often enough to meet each other.
     pub fn some(stage: &Stage) -> Vec<Self> {
-        use Mishap::*;
-        let common = [PowerCut, CrashAtServer, DiskError, NatsKill, NatsPowerCut, ClickHousePowerCut];
-        let rare = [
-            CleanStop,
-            DiskFull,
-            StrayFile,
-            NatsRestore,
-            Expiry,
-            ConsumerMeddling,
-            ClickHouseRestart,
-            TokensForgotten,
-            Obstacle,
-            IdentityAdded,
-            StrictnessChanged,
-            RetryDead,
-            DropDead,
-            Skip,
-        ];
-        let mut kinds = vec![CrashAtDisk];
-        kinds.extend(common.into_iter().filter(|_| stage.one_in(2)));
-        kinds.extend(rare.into_iter().filter(|_| stage.one_in(4)));
-        // Never both: only the checkpoint can tell that a segment is gone.
-        kinds.extend(stage.pick(&[None, None, None, None, Some(SegmentDamage), Some(CheckpointDamage)]));
+        let mut kinds =
+            Vec::from_iter(CHANCES.iter().filter(|(_, one_in)| stage.one_in(*one_in)).map(|(kind, _)| *kind));
+        // Never both: only the checkpoint can tell that rows are gone from the log.
+        if kinds.iter().any(|kind| kind.harms_segments()) {
+            let spares_segments = kinds.iter().any(|kind| kind.harms_checkpoint()) && stage.one_in(2);
+            kinds.retain(
+                |kind| if spares_segments { !kind.harms_segments() } else { !kind.harms_checkpoint() },
+            );
+        }
         kinds
+    }
+
+    pub fn harms_segments(self) -> bool {
+        matches!(self, Self::SegmentDamage | Self::BadSegmentPage)
+    }
+
+    pub fn harms_checkpoint(self) -> bool {
+        matches!(self, Self::CheckpointDamage | Self::CheckpointLost | Self::BadCheckpointPage)
     }
 }
 
@@ -78,18 +93,14 @@ impl World {
     pub fn strike(&mut self, mishap: Mishap) {
         let stage = self.stage.clone();
         stage.tell(format_args!("FAULT {mishap:?}"));
+        stage.upset();
         self.happened.insert(mishap);
         let server = stage.roll(..self.setup.shape.replicas as u64) as usize;
         match mishap {
             Mishap::PowerCut => self.cut_power(),
             Mishap::CrashAtDisk => stage.disk.fail(stage.roll(1..25), Fault::Crash),
             Mishap::CrashAtServer => stage.light_fuse(stage.roll(1..15)),
-            Mishap::CleanStop => {
-                if let Some(mut daemon) = self.daemon.take() {
-                    daemon.intake.stop();
-                    daemon.flusher.stop();
-                }
-            }
+            Mishap::CleanStop => self.stop_daemon(),
             Mishap::DiskError => {
                 stage.disk.fail(stage.roll(1..25), stage.pick(&[Fault::Once, Fault::Lasting]))
             }
@@ -98,28 +109,19 @@ impl World {
                 let name = stage.pick(&["notes.txt", "copy.seg", "checkpoint.bak"]);
                 stage.disk.tamper(&Path::new(DIR).join(name), Some(vec![7; 100]));
             }
-            Mishap::SegmentDamage => {
-                let is_segment = |path: &PathBuf| {
-                    path.parent() == Some(Path::new(DIR)) && path.extension().is_some_and(|end| end == "seg")
-                };
-                let segments = Vec::from_iter(stage.disk.paths().into_iter().filter(is_segment));
-                if !segments.is_empty() {
-                    let index = stage.roll(..segments.len() as u64) as usize;
-                    self.damage(&segments[index]);
-                    // The newest may have been an unfinished one, which the power cut has taken.
-                    if index + 2 >= segments.len() {
-                        self.note_tail_damage();
-                    }
-                }
-            }
-            Mishap::TailDamage | Mishap::UntraceableDamage => unreachable!("kinds of damage to a segment"),
-            Mishap::CheckpointDamage => self.damage(&Path::new(DIR).join("checkpoint")),
+            Mishap::ReadError => self.fail_reads(),
+            Mishap::BadSegmentPage => self.spoil_segment(),
+            Mishap::BadCheckpointPage => self.spoil_checkpoint(),
+            Mishap::SegmentDamage => self.damage_segment(),
+            Mishap::CheckpointDamage => self.damage_checkpoint(),
+            Mishap::CheckpointLost => self.lose_checkpoint(),
 
             Mishap::NatsKill => self.nats().kill(),
             Mishap::NatsPowerCut => self.nats().cut_power(stage.one_in(2)),
             Mishap::NatsRestore => self.nats().restore(),
-            Mishap::Expiry => self.nats().expire(),
+            Mishap::Purge => self.nats().purge(),
             Mishap::ConsumerMeddling => self.nats().meddle(),
+            Mishap::ConsumerPaused => self.nats().is_paused = self.setup.stream.can_reset,
 
             Mishap::ClickHouseRestart => self.clickhouse().restart(server),
             Mishap::ClickHousePowerCut => self.clickhouse().cut_power(server),
@@ -128,57 +130,55 @@ impl World {
                 let obstacles = [Obstacle::Refusal, Obstacle::Impostor, Obstacle::FailingView];
                 self.clickhouse().obstacle = Some(stage.pick(&obstacles));
             }
-            Mishap::IdentityAdded => self.clickhouse().shape.has_identity = self.setup.shape.has_window,
+            Mishap::RowPolicy => self.clickhouse().hides_rows ^= true,
+            Mishap::Merge => self.clickhouse().merge(),
+            Mishap::IdentityAdded => self.clickhouse().set_identity(self.setup.shape.has_window),
+            Mishap::IdentityDropped => self.clickhouse().set_identity(false),
             Mishap::StrictnessChanged => self.clickhouse().shape.is_strict ^= true,
+            Mishap::TableReplaced => self.clickhouse().replace_table(),
 
-            Mishap::RetryDead | Mishap::DropDead | Mishap::Skip => self.ask(mishap),
+            Mishap::RetryDead => self.ask(|ledger| Some(Request::RetryDead { until: ledger.dead.tail.end })),
+            Mishap::DropDead => self.ask(|ledger| Some(Request::DropDead { until: ledger.dead.tail.end })),
+            Mishap::Skip => self.ask(|ledger| {
+                let paused = ledger.plan.as_ref().filter(|_| ledger.is_paused_on_plan);
+                paused.map(|plan| Request::Skip { token: plan.token })
+            }),
+            Mishap::Release => self.carry_out(),
+            Mishap::VerifyRepair => self.verify(),
         }
     }
 
-    /// Ends the faults that last.
+    /// Most reads are made at a start, so that is when it strikes half of the time.
+    fn fail_reads(&mut self) {
+        if self.has_bad_page {
+            return;
+        }
+        if self.stage.one_in(2) {
+            self.cut_power();
+        }
+        let reach = self.stage.pick(&[ReadFault::Once, ReadFault::Page, ReadFault::File, ReadFault::Disk]);
+        self.stage.tell(format_args!("reads fail: {reach:?}"));
+        self.stage.disk.fail_read(self.stage.roll(1..20), reach);
+        self.reads_fail_since.get_or_insert(self.stage.now());
+    }
+
+    /// Ends the faults that last, but for a bad page.
     pub fn mend(&mut self) {
         self.stage.disk.set_full(false);
         if self.stage.disk.struck() == Some(Fault::Lasting) {
             self.stage.disk.mend();
         }
+        if !self.has_bad_page {
+            self.mend_reads();
+        }
+        self.nats().is_paused = false;
         self.clickhouse().obstacle = None;
     }
 
-    /// The page cache hides decay until the next boot, which no abandoned insert outlasts.
-    fn damage(&mut self, path: &Path) {
-        self.cut_power();
-        self.stage.pass(LONGEST_INSERT);
-        let Some(mut bytes) = self.stage.disk.contents(path).filter(|bytes| !bytes.is_empty()) else {
-            return;
-        };
-        let used = bytes.iter().rposition(|byte| *byte != 0).unwrap_or(0);
-        let (at, kind) = (self.stage.roll(..=used as u64) as usize, self.stage.roll(..5));
-        self.stage.tell(format_args!("damage of kind {kind} to {} at {at} of {used}", path.display()));
-        match kind {
-            0 => return self.stage.disk.tamper(path, None),
-            1 => bytes.truncate(at),
-            2 => bytes[at..].fill(0),
-            _ => bytes[at] ^= 0x40,
+    pub fn mend_reads(&mut self) {
+        if self.reads_fail_since.take().is_some() | std::mem::take(&mut self.has_bad_page) {
+            self.stage.tell(format_args!("reads work again"));
         }
-        self.stage.disk.tamper(path, Some(bytes));
-    }
-
-    fn note_tail_damage(&mut self) {
-        let ledger = Snapshot::read_ledger(&*self.stage.disk, Path::new(DIR)).unwrap();
-        if !self.happened.insert(Mishap::TailDamage) || ledger.is_none_or(|ledger| ledger.tail.end.0 == 0) {
-            self.happened.insert(Mishap::UntraceableDamage);
-        }
-    }
-
-    fn ask(&mut self, mishap: Mishap) {
-        let Some(ledger) = self.daemon.as_ref().and_then(|daemon| daemon.flusher.ledger()) else { return };
-        let until = ledger.dead.tail.end;
-        let paused = ledger.plan.as_ref().filter(|_| ledger.is_paused_on_plan);
-        let request = match mishap {
-            Mishap::RetryDead => Some(Request::RetryDead { until }),
-            Mishap::DropDead => Some(Request::DropDead { until }),
-            _ => paused.map(|plan| Request::Skip { token: plan.token }),
-        };
-        self.request = self.request.take().or(request);
+        self.stage.disk.mend_reads();
     }
 }

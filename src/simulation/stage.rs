@@ -8,6 +8,9 @@ use spool_wal::simulation::{Fault, SimulatedDisk};
 
 use crate::clock::Clock;
 
+/// The pipeline's folder.
+pub const DIR: &str = "/spool";
+
 pub struct Stage {
     pub disk: Arc<SimulatedDisk>,
     is_told: bool,
@@ -22,6 +25,7 @@ struct State {
     /// The daemon dies in this many calls to a server.
     fuse: Option<u64>,
     is_killed: bool,
+    upsets: u64,
 }
 
 /// How one call to a server fares on its way.
@@ -36,12 +40,17 @@ impl Stage {
     pub fn new(seed: u64, is_told: bool) -> Arc<Self> {
         let mut random = fastrand::Rng::with_seed(seed);
         let disk = SimulatedDisk::new(random.u64(..));
-        let state = State { now: Duration::ZERO, random, flakiness: 0, fuse: None, is_killed: false };
+        let state =
+            State { now: Duration::ZERO, random, flakiness: 0, fuse: None, is_killed: false, upsets: 0 };
         Arc::new(Self { disk, is_told, state: Mutex::new(state) })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
+    }
+
+    pub fn is_told(&self) -> bool {
+        self.is_told
     }
 
     pub fn tell(&self, what: std::fmt::Arguments<'_>) {
@@ -86,6 +95,26 @@ impl Stage {
     pub fn is_unlucky(&self) -> bool {
         let flakiness = self.state().flakiness;
         self.one_in(flakiness)
+    }
+
+    /// Notes that something has happened that may give the daemon a reason to doubt what it was told.
+    pub fn upset(&self) {
+        self.state().upsets += 1;
+    }
+
+    pub fn upsets(&self) -> u64 {
+        self.state().upsets
+    }
+
+    /// Runs a command of another process, which the daemon's faults do not strike.
+    pub fn undisturbed<T>(&self, command: impl FnOnce() -> T) -> T {
+        let mut state = self.state();
+        let armed = (std::mem::take(&mut state.flakiness), state.fuse.take());
+        drop(state);
+        let outcome = command();
+        let mut state = self.state();
+        (state.flakiness, state.fuse) = armed;
+        outcome
     }
 
     pub fn light_fuse(&self, calls: u64) {

@@ -1,59 +1,24 @@
-//! One run: what it is made of, and how its time passes.
+//! One run, and how its time passes: a storm, a calm, and then a steady flow.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::clickhouse::{ClickHouse, Shape};
-use super::daemon::{Daemon, RETAIN, Witness};
+use super::clickhouse::ClickHouse;
+use super::daemon::{Daemon, RETAIN};
 use super::faults::Mishap;
+use super::harm::Harmed;
 use super::nats::Nats;
+use super::setup::Setup;
 use super::stage::Stage;
-use crate::config::OnFull;
+use super::triggers;
+use super::witness::Witness;
 use crate::flusher::Request;
-use crate::jetstream::Retention;
+use crate::read_retry::SEGMENT_PATIENCE;
 
 const STORM_TICKS: u64 = 120;
 const CALM_TICKS: u32 = 3000;
-
-#[derive(Debug, Clone)]
-pub struct Setup {
-    pub retention: Retention,
-    pub has_subject_filter: bool,
-    /// Whether a limits stream claims to take no subject but ours.
-    pub is_stream_narrowed: bool,
-    pub remembered_messages: usize,
-    pub segments: u64,
-    pub dead_segments: u64,
-    pub on_full: OnFull,
-    pub has_drop_rule: bool,
-    /// One in so many rows is bad. None are at 0.
-    pub bad_rows: u64,
-    /// As it is at first.
-    pub shape: Shape,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Message {
-    pub is_ours: bool,
-    pub is_bad: bool,
-    pub is_offline: bool,
-}
-
-impl Message {
-    /// The noise keeps frames from shrinking to nothing, so that segments roll.
-    fn payload(&self, id: usize, noise: &mut fastrand::Rng) -> Vec<u8> {
-        let Self { is_bad, is_offline, .. } = self;
-        let noise: String = (0..noise.usize(..10)).map(|_| format!("{:016x}", noise.u64(..))).collect();
-        format!(r#"{{"id":{id},"bad":{is_bad},"offline":{is_offline},"noise":"{noise}"}}"#).into_bytes()
-    }
-
-    /// A payload's id, and whether it is bad.
-    pub fn read(payload: &[u8]) -> (usize, bool) {
-        let (id, rest) = str::from_utf8(&payload[6..]).unwrap().split_once(',').unwrap();
-        (id.parse().unwrap(), rest.starts_with(r#""bad":true"#))
-    }
-}
+const STEADY_TICKS: u32 = 12;
 
 pub struct World {
     pub stage: Arc<Stage>,
@@ -62,91 +27,55 @@ pub struct World {
     pub clickhouse: Arc<Mutex<ClickHouse>>,
     pub witness: Arc<Witness>,
     pub daemon: Option<Daemon>,
-    /// By id.
-    pub messages: Vec<Message>,
-    /// A request outlives the daemon, as its file does.
-    pub request: Option<Request>,
+    /// A request outlives the daemon, as its file does. Each has its id.
+    pub requests: VecDeque<(u64, Request)>,
+    pub requests_posted: u64,
     /// What may happen in this run, and what has.
     pub possible: Vec<Mishap>,
     pub happened: BTreeSet<Mishap>,
     pub crashes: u32,
+    pub harmed: Harmed,
+    pub has_bad_page: bool,
+    pub reads_fail_since: Option<Duration>,
+    /// What copies that were drained elsewhere show, by id.
+    pub dead_in_copies: BTreeSet<usize>,
+    pub unconfirmed_in_copies: BTreeSet<usize>,
 }
 
 impl World {
     pub fn new(seed: u64, is_told: bool) -> Self {
         let stage = Stage::new(seed, is_told);
-        let has_window = !stage.one_in(10);
-        let setup = Setup {
-            retention: stage.pick(&[
-                Retention::Limits,
-                Retention::Limits,
-                Retention::WorkQueue,
-                Retention::Interest,
-            ]),
-            has_subject_filter: stage.one_in(4),
-            is_stream_narrowed: seed.is_multiple_of(2),
-            remembered_messages: stage.pick(&[32, 128]),
-            segments: stage.pick(&[4, 1000, 1000]),
-            dead_segments: stage.pick(&[4, 1000, 1000, 1000]),
-            on_full: if stage.one_in(8) { OnFull::DropOldest } else { OnFull::Block },
-            has_drop_rule: stage.one_in(4),
-            bad_rows: stage.pick(&[0, 0, 40, 4]),
-            shape: Shape {
-                has_window,
-                has_identity: has_window && !stage.one_in(3),
-                has_view: stage.one_in(8),
-                replicas: stage.pick(&[1, 1, 1, 2]),
-                is_strict: true,
-                throws_late: stage.one_in(2),
-                max_rows: stage.pick(&[7, usize::MAX, usize::MAX, usize::MAX]),
-            },
-        };
-        let mut world = Self::of(stage, setup);
-        world.possible = Mishap::some(&world.stage);
-        world.stage.tell(format_args!("{:?}\n{:?}", world.setup, world.possible));
-        world
+        let (setup, mut possible) = (Setup::draw(&stage), Mishap::some(&stage));
+        triggers::switch_off(&stage, &setup, &mut possible);
+        stage.tell(format_args!("{setup:?}\n{possible:?}"));
+        Self { possible, ..Self::of(stage, setup) }
     }
 
-    /// A work queue and a table that only deduplicates: neither forgives anything.
+    /// For a story. With `SPOOL_TELL` set, it is told.
     pub fn plain(seed: u64, adjust: impl FnOnce(&mut Setup)) -> Self {
-        let Self { stage, setup, .. } = Self::new(seed, false);
-        let shape = Shape {
-            has_window: true,
-            has_identity: false,
-            has_view: false,
-            replicas: 1,
-            max_rows: usize::MAX,
-            ..setup.shape
-        };
-        let mut setup = Setup {
-            retention: Retention::WorkQueue,
-            has_subject_filter: false,
-            is_stream_narrowed: false,
-            remembered_messages: 128,
-            segments: 4,
-            dead_segments: 1000,
-            on_full: OnFull::Block,
-            has_drop_rule: false,
-            bad_rows: 40,
-            shape,
-        };
+        let stage = Stage::new(seed, std::env::var_os("SPOOL_TELL").is_some());
+        let mut setup = Setup::plain(&stage);
         adjust(&mut setup);
+        stage.tell(format_args!("SEED {seed}: {setup:?}"));
         Self::of(stage, setup)
     }
 
     fn of(stage: Arc<Stage>, setup: Setup) -> Self {
-        let is_narrowed = setup.is_stream_narrowed && setup.retention == Retention::Limits;
-        let subjects = if is_narrowed { "plant.ours" } else { "plant.*" };
         Self {
-            nats: Arc::new(Mutex::new(Nats::new(&stage, setup.retention, subjects))),
+            nats: Arc::new(Mutex::new(Nats::new(&stage, &setup))),
             clickhouse: Arc::new(Mutex::new(ClickHouse::new(&stage, setup.shape))),
             witness: Witness::new(&stage),
             daemon: None,
-            messages: Vec::new(),
-            request: None,
+            requests: VecDeque::new(),
+            requests_posted: 0,
             possible: Vec::new(),
             happened: BTreeSet::new(),
             crashes: 0,
+            harmed: Harmed::default(),
+            has_bad_page: false,
+            reads_fail_since: None,
+            dead_in_copies: BTreeSet::new(),
+            unconfirmed_in_copies: BTreeSet::new(),
             stage,
             setup,
         }
@@ -160,9 +89,16 @@ impl World {
         self.clickhouse.lock().unwrap()
     }
 
+    pub fn saw(&self, mishaps: &[Mishap]) -> bool {
+        mishaps.iter().any(|mishap| self.happened.contains(mishap))
+    }
+
     pub fn storm(&mut self) {
         self.stage.set_flakiness(self.stage.pick(&[0, 60, 12]));
         self.clickhouse().may_die_inserting = self.possible.contains(&Mishap::ClickHousePowerCut);
+        self.nats().trickle = self.stage.pick(&[0, 0, 4]);
+        // A stream in service is full before spool comes.
+        self.publish(self.stage.pick(&[0, 0, 0, 70]));
         let calmness = self.stage.pick(&[4, 12]);
         for _ in 0..self.stage.roll(..STORM_TICKS) {
             if self.stage.one_in(calmness) {
@@ -170,6 +106,9 @@ impl World {
             }
             if self.stage.one_in(12) {
                 self.mend();
+            }
+            if self.has_bad_page && self.stage.one_in(30) {
+                self.mend_reads();
             }
             if self.stage.one_in(2) {
                 self.publish(self.stage.roll(..12));
@@ -203,7 +142,14 @@ impl World {
         self.stage.tell(format_args!("CALM"));
         self.stage.set_flakiness(0);
         self.stage.revive();
+        self.nats().trickle = 0;
+        self.clickhouse().may_die_inserting = false;
         self.mend();
+        if self.has_bad_page && self.stage.one_in(2) {
+            // It must hold nothing else up.
+            self.drain()?;
+        }
+        self.mend_reads();
         self.drain()?;
         if self.stage.one_in(2) {
             self.clickhouse().shape.is_strict = false;
@@ -213,69 +159,108 @@ impl World {
         Ok(())
     }
 
-    fn drain(&mut self) -> Result<(), String> {
+    /// Publishes without a pause and with no fault, and demands that rows arrive and none expires.
+    pub fn steady(&mut self) -> Result<(), String> {
+        self.stage.tell(format_args!("STEADY"));
+        if self.setup.stream.limit.is_some() && self.stage.one_in(2) {
+            // The hard case: spool starts at the very edge from which the stream removes messages.
+            self.stop_daemon();
+            for _ in 0..30 {
+                self.publish(2);
+                self.stage.pass(Duration::from_millis(450));
+            }
+        }
+        let (first, stored_rows) = (self.nats().messages.len(), self.clickhouse().inserted_rows);
+        self.nats().trickle = 12;
+        for _ in 0..STEADY_TICKS {
+            for _ in 0..4 {
+                self.publish(1);
+                self.tick(Duration::from_millis(100), 1, 4);
+                self.publish(self.stage.roll(..2));
+                self.tick(Duration::from_millis(100), 1, 2);
+            }
+        }
+        self.nats().trickle = 0;
+        if self.clickhouse().inserted_rows == stored_rows {
+            return Err(format!("no row arrives under load: {:?}", self.witness.heard().conditions));
+        }
+        self.drain()?;
+        let (nats, heard) = (self.nats(), self.witness.heard());
+        let is_missed = |id: &usize| nats.messages[*id].is_ours && !heard.logged.contains(id);
+        let missed = Vec::from_iter((first..nats.messages.len()).filter(is_missed));
+        if missed.is_empty() {
+            Ok(())
+        } else {
+            Err(format!("with no fault, these were never taken: {missed:?}"))
+        }
+    }
+
+    fn is_drained(&self) -> bool {
+        let Some(Daemon { flusher, log, .. }) = &self.daemon else { return false };
+        let holes = flusher.ledger().map_or(&[][..], |ledger| &ledger.holes);
+        let has_all_back = match self.has_bad_page {
+            true => holes.iter().all(|hole| hole.is_unread()),
+            false => holes.is_empty() && log.cut_segments().is_empty(),
+        };
+        self.requests.is_empty()
+            && self.nats().is_all_taken()
+            && self.clickhouse().is_quiet()
+            && flusher.is_drained()
+            && has_all_back
+    }
+
+    pub fn drain(&mut self) -> Result<(), String> {
         let mut busy_at = self.stage.now();
         for tick in 0..CALM_TICKS {
-            let is_drained = self.request.is_none()
-                && self.nats().is_all_taken()
-                && self.clickhouse().is_quiet()
-                && self.daemon.as_ref().is_some_and(|Daemon { flusher, .. }| {
-                    flusher.is_drained() && flusher.ledger().is_some_and(|ledger| ledger.holes.is_empty())
-                });
+            let is_drained = self.is_drained();
             if !is_drained {
                 busy_at = self.stage.now();
             } else if self.stage.now() > busy_at + 3 * RETAIN {
                 return Ok(());
             }
             let pause =
-                if is_drained { RETAIN * 2 / 3 } else { Duration::from_millis(300) * (1 + tick / 100) };
+                if is_drained { RETAIN * 2 / 3 } else { Duration::from_millis(300) * (1 + tick / 20) };
             self.tick(pause, 4, 8);
         }
-        Err(format!("it does not drain: {:?}", self.witness.conditions.lock().unwrap()))
+        Err(format!("it does not drain: {:?}", self.witness.heard().conditions))
     }
 
     pub fn publish(&mut self, count: u64) {
-        let (stage, mut nats) = (&self.stage, self.nats.lock().unwrap());
-        let mut noise = fastrand::Rng::with_seed(stage.roll(..));
-        for _ in 0..if nats.is_up() { count } else { 0 } {
-            let message = Message {
-                is_ours: !(self.setup.has_subject_filter && stage.one_in(3)),
-                is_bad: stage.one_in(self.setup.bad_rows),
-                is_offline: self.setup.has_drop_rule && stage.one_in(10),
-            };
-            let (id, subject) =
-                (self.messages.len(), if message.is_ours { "plant.ours" } else { "plant.other" });
-            nats.publish(id, subject, message.payload(id, &mut noise));
-            self.messages.push(message);
-            // A power cut that takes more than we remember, under a clock that repeats itself, is outside the promise.
-            if nats.unsynced_messages() >= self.setup.remembered_messages / 2 {
-                nats.sync();
-            }
-        }
+        let mut nats = self.nats();
+        (0..count).for_each(|_| nats.publish());
     }
 
-    fn tick(&mut self, pause: Duration, mut intake_steps: u64, mut flusher_steps: u64) {
+    pub fn tick(&mut self, pause: Duration, mut intake_steps: u64, mut flusher_steps: u64) {
         self.stage.pass(pause);
         self.clickhouse().finish_abandoned_inserts();
-        let mut daemon = self.daemon.take().unwrap_or_else(|| Daemon::start(self));
+        // One that lasted any longer would be a bad page, which is a fault of its own.
+        if self.reads_fail_since.is_some_and(|since| self.stage.now() > since + SEGMENT_PATIENCE * 9 / 10) {
+            self.mend_reads();
+        }
+        let mut daemon = self.daemon.take().unwrap_or_else(|| self.start_daemon());
         while intake_steps + flusher_steps > 0 && !self.stage.is_daemon_dead() {
             if self.stage.roll(..intake_steps + flusher_steps) < intake_steps {
                 intake_steps -= 1;
                 daemon.intake.step();
+                self.follow_log(&daemon);
             } else {
                 flusher_steps -= 1;
                 if !daemon.flusher.step().is_zero() {
                     flusher_steps = 0;
                 }
-                self.request
-                    .take_if(|request| daemon.flusher.serve(1, request) && !self.stage.is_daemon_dead());
+                self.serve_request(&mut daemon);
             }
         }
+        if self.has_bad_page {
+            self.note_unread();
+        }
         if !self.stage.is_daemon_dead() {
+            daemon.flusher.ledger().inspect(|ledger| self.witness.see_ledger(ledger));
             self.daemon = Some(daemon);
             return;
         }
         self.crashes += 1;
+        self.stage.upset();
         self.stage.revive();
         match self.stage.one_in(2) {
             true => self.cut_power(),
@@ -283,9 +268,34 @@ impl World {
         }
     }
 
+    fn follow_log(&self, daemon: &Daemon) {
+        daemon.log.tail().inspect(|tail| self.witness.follow_log(tail.end));
+    }
+
+    fn serve_request(&mut self, daemon: &mut Daemon) {
+        let is_done = |(id, request): &mut (u64, Request)| {
+            daemon.flusher.serve(*id, request) && !self.stage.is_daemon_dead()
+        };
+        if let Some((_, Request::Release { .. })) = self.requests.pop_front_if(is_done) {
+            self.clickhouse().is_box_cut_off = false;
+        }
+    }
+
+    pub fn stop_daemon(&mut self) {
+        if let Some(mut daemon) = self.daemon.take() {
+            daemon.intake.stop();
+            self.follow_log(&daemon);
+            daemon.flusher.stop();
+        }
+        if self.stage.is_daemon_dead() {
+            self.stage.revive();
+        }
+    }
+
     pub fn cut_power(&mut self) {
         self.stage.tell(format_args!("THE SPOOL LOSES POWER"));
         self.daemon = None;
+        self.stage.upset();
         self.stage.revive();
         self.stage.disk.cut_power();
         // On one box, they go together.

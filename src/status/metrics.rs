@@ -49,6 +49,7 @@ const SERIES: &[Series] = &[
         |p| p.time_to_full_seconds.map_or(f64::INFINITY, |seconds| seconds as f64)),
     ("dead_letter_rows", "Rows that ClickHouse refused, kept on disk.", |p| p.facts.dead_rows as f64),
     ("damaged_rows", "Waiting rows that must be fetched from JetStream again.", |p| p.facts.damaged_rows as f64),
+    ("unread_rows", "Rows that the disk cannot read, kept until it can.", |p| p.facts.unread_rows as f64),
     ("unsettled_rows", "Delivered rows that are still kept.", |p| p.facts.unsettled_rows as f64),
     ("unconfirmed_rows", "Delivered rows that ClickHouse may have lost.", |p| p.facts.unconfirmed_rows as f64),
     ("disk_bytes", "Everything in the pipeline's folder.", |p| p.facts.disk_bytes as f64),

@@ -289,6 +289,18 @@ impl Observer for Monitor {
                     error!(pipeline, rows = loss.rows, "lost {text}");
                 }
             }
+            Event::Unread(sequences) => {
+                let (first, last) = (sequences.start, sequences.end.0.saturating_sub(1));
+                self.observe(Event::Damage(&format!(
+                    "sequences {first} to {last} have left the stream, and may lie in bytes that cannot be read"
+                )));
+            }
+            Event::PossiblyDoubled { rows, sequences } => {
+                let (rows, first, last) = (words::rows(rows), sequences.start(), sequences.end());
+                self.observe(Event::Remark(&format!(
+                    "{rows} among sequences {first} to {last} may be stored twice"
+                )));
+            }
             Event::Remark(text) | Event::Damage(text) => {
                 let (mut heard, text) = (self.heard.lock(), words::clip(text));
                 heard.record(Kind::Remark, None, &text);

@@ -59,7 +59,8 @@ fn is_expiring(pipeline: &PipelineStatus) -> bool {
 
 fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
     let facts = &pipeline.facts;
-    let uncertain = [facts.unconfirmed_rows, facts.possibly_expired_rows, facts.damaged_rows] != [0; 3];
+    let doubts = [facts.unconfirmed_rows, facts.possibly_expired_rows, facts.damaged_rows, facts.unread_rows];
+    let uncertain = doubts != [0; 4] || facts.has_unread_end;
     let worth_a_look = facts.dead_rows > 0
         || matches!(pipeline.state, Overall::CutOff | Overall::Orphaned | Overall::Stopped)
         || pipeline.findings.iter().any(|finding| finding.warning);
@@ -142,12 +143,16 @@ fn doubts(pipeline: &PipelineStatus) -> Vec<String> {
         (facts.expired_rows, "expired in JetStream before being taken"),
         (facts.possibly_expired_rows, "at most may have been removed from JetStream before being taken"),
         (facts.damaged_rows.max(unreadable), "damaged on disk, to be fetched from JetStream again"),
+        (facts.unread_rows, "at most cannot be read from the disk, and will be delivered when they can"),
         (facts.dead_rows, "set aside as dead letters"),
         (facts.unconfirmed_rows, "delivered, but unconfirmed since ClickHouse restarted or changed"),
         (facts.possibly_doubled_rows, "possibly stored twice"),
     ];
     let named = counts.into_iter().filter(|(count, _)| *count > 0);
     let mut said: Vec<_> = named.map(|(count, what)| format!("{} {what}.", rows(count))).collect();
+    if facts.has_unread_end {
+        said.push("The end of the log cannot be read, and may hold more rows.".into());
+    }
     if unreadable == 0 && pipeline.deep.as_ref().is_some_and(|deep| deep.found_damage()) {
         said.push("The damage touches no waiting row.".into());
     }
@@ -186,6 +191,10 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
             "Raise the stream's limits (`nats stream edit`) until intake has caught up.".into(),
         ),
         (has_damage, "Check the disk (`dmesg`). The daemon fetches damaged rows again by itself.".into()),
+        (
+            facts.unread_rows > 0 || facts.has_unread_end,
+            "Check the disk (`dmesg`). The daemon keeps trying the pages that it has set aside.".into(),
+        ),
         (
             pipeline.state == Overall::Stopped && facts.backlog_rows > 0,
             format!("Start the daemon, or deliver the backlog with {}.", spool("drain")),
@@ -243,6 +252,8 @@ mod tests {
         assert_eq!(headline(Facts { lost_rows: 2, expired_rows: 1, ..none() }), "3 rows lost.");
         assert_eq!(headline(Facts { unconfirmed_rows: 1, ..none() }), "Not certain.");
         assert_eq!(headline(Facts { possibly_expired_rows: 1, ..none() }), "Not certain.");
+        assert_eq!(headline(Facts { unread_rows: 1, ..none() }), "Not certain.");
+        assert_eq!(headline(Facts { has_unread_end: true, ..none() }), "Not certain.");
         assert_eq!(headline(Facts { lost_rows: 2, discarded_rows: 2, ..none() }), "Safe.");
     }
 

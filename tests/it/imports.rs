@@ -10,7 +10,7 @@ const LAYERS: &[&[&str]] = &[
     &["cli"],
     &["pipeline", "status"],
     &["intake", "flusher"],
-    &["facts", "handoff", "source"],
+    &["facts", "handoff", "read_retry", "source"],
     &["jetstream", "clickhouse"],
     &["config", "event", "clock"],
 ];

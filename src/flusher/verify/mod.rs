@@ -30,11 +30,12 @@ use payloads::Pages;
 const CHUNK: Limit = Limit { rows: 50_000, bytes: 4 << 20 };
 
 const FORGOTTEN: &str = "they were delivered before the oldest range that the checkpoint names";
-const DAMAGED: &str = "they are damaged in the log, and wait to be fetched from JetStream";
+const DAMAGED: &str = "they are damaged or unreadable in the log, and wait to be delivered";
 const GONE: &str = "neither the log nor JetStream has them any more";
 const NO_WAY: &str = "they have no identity in the table, and it has no payload column that can be compared";
 const HIDDEN: &str = "the table hides rows from spool's user";
-const AMONG_DISCARDED: &str = "they lie among discarded dead letters that are no longer listed one by one";
+const AMONG_DISCARDED: &str =
+    "they may be dead letters that cannot be read, or are no longer listed one by one";
 
 /// Hears of a verification as it goes.
 pub trait Witness {
@@ -153,7 +154,10 @@ impl<'a> Verification<'a> {
         let place = Place { extent: extent.clone(), stream: part.source.stream.clone() };
         self.report.filtered_rows += batch.filtered.count();
 
-        let rows = batch.collect(&batch.wanted(), true, |key, row| {
+        let delivered = batch.wanted().without(&self.snapshot.ledger.holes_in(&extent.origin));
+        self.leave_unchecked(batch.wanted().count() - delivered.count(), DAMAGED);
+
+        let rows = batch.collect(&delivered, true, |key, row| {
             let sought = Sought::from(row);
             let (sequence, hash) = (sought.identity.sequence, sought.payload_hash);
             (Entry { key, sequence, hash, copies: 0, basis: Basis::Identity }, sought)

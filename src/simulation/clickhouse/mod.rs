@@ -1,26 +1,24 @@
 //! A table on one or two ClickHouse servers, that does what a real one was measured to do. What it does
 //! as a replicated table follows the server's docs.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+mod client;
+mod target;
+
+use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use spool_wal::{Identity, Sequence};
+pub use client::{Place, servers};
+pub use target::StoredRow;
 
-use super::stage::{Passage, Stage};
-use super::world::Message;
-use crate::clickhouse::{
-    Block, Class, Error, Input, Landed, Level, Pulse, Row, Server, Sought, Statement, Table, Tiebreaker,
-    Token, block, payload_hash,
-};
+use super::stage::Stage;
+use crate::clickhouse::{Class, Error, Input, Landed, Level, Statement, Tiebreaker, Token};
+use target::{Insert, PARTITIONS, Part, Target, WINDOW};
 
 /// A part is on the disk, and on the other replica, this long after its insert.
 pub const WRITEBACK: Duration = Duration::from_secs(5);
 pub const LONGEST_INSERT: Duration = Duration::from_secs(8);
-/// Or shards: a batch can fail between any two.
-const PARTITIONS: usize = 3;
-const WINDOW: usize = 12;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Shape {
@@ -53,41 +51,48 @@ pub struct ClickHouse {
     pub obstacle: Option<Obstacle>,
     /// Whether an insert may be the moment when its server is killed.
     pub may_die_inserting: bool,
-    pub has_crashed: bool,
+    /// For stories.
+    pub dies_with_next_token: bool,
+    pub stalls_next_insert: bool,
+    /// A row policy that no row passes.
+    pub hides_rows: bool,
+    pub is_box_cut_off: bool,
+    pub inserted_rows: usize,
+    /// A token that came again after its 200, with no fault between the two.
+    pub needless_resend: Option<Token>,
+    /// The stage's count of upsets at each token's 200.
+    confirmed: HashMap<Token, u64>,
     /// When each server started, or will.
     starts: Vec<Duration>,
     table: Target,
     view: Target,
+    /// The tables that ours has taken the place of.
+    retired: Vec<Target>,
     /// Inserts that their client has given up on, and when they will commit.
     running: Vec<(Duration, Insert)>,
     abandoned_at: Option<Duration>,
 }
 
-#[derive(Default)]
-struct Target {
-    parts: Vec<Part>,
-    window: VecDeque<(Token, usize)>,
+/// Where each message must end up once.
+pub struct Destination {
+    pub name: &'static str,
+    /// Several if the table has been replaced. A message may then be in any, or once in each.
+    pub tables: Vec<Vec<StoredRow>>,
+    /// The ids of the rows that the server has lost at some time.
+    pub lost: BTreeSet<usize>,
+    /// Those that its TTL has removed, or would have by now.
+    pub past_ttl: BTreeSet<usize>,
 }
 
-struct Part {
-    rows: Vec<StoredRow>,
-    server: usize,
-    safe_from: Duration,
-}
-
-#[derive(Clone, Copy)]
-struct StoredRow {
-    id: usize,
-    hash: u64,
-    identity: Identity,
-    is_bad: bool,
-}
-
-#[derive(Clone)]
-struct Insert {
-    server: usize,
-    token: Token,
-    partitions: BTreeMap<usize, Vec<StoredRow>>,
+impl Destination {
+    fn of<'a>(name: &'static str, targets: impl Iterator<Item = &'a Target> + Clone) -> Self {
+        Self {
+            name,
+            tables: targets.clone().map(|target| target.rows().copied().collect()).collect(),
+            lost: targets.clone().flat_map(|target| &target.lost).copied().collect(),
+            past_ttl: targets.flat_map(|target| &target.past_ttl).copied().collect(),
+        }
+    }
 }
 
 impl Shape {
@@ -99,7 +104,7 @@ impl Shape {
         }
     }
 
-    fn statement(&self) -> Statement {
+    fn statement(&self, home: String) -> Statement {
         let mut fields = vec![("raw".to_owned(), Input::Payload)];
         if self.has_identity {
             fields.extend([("sequence".to_owned(), Input::Sequence), ("time".to_owned(), Input::Timestamp)]);
@@ -107,7 +112,7 @@ impl Shape {
         Statement {
             database: "plant".into(),
             table: "telemetry".into(),
-            home: "plant".into(),
+            home,
             sql: format!("INSERT of {} columns", fields.len()),
             fields,
             level: self.level(),
@@ -117,58 +122,6 @@ impl Shape {
             replicated: self.replicas > 1,
             tiebreaker: Some(Tiebreaker::Payload),
         }
-    }
-}
-
-impl Insert {
-    fn of(server: usize, token: Token, block: &Block) -> Self {
-        let columns = block::decode(block);
-        let number = |column: usize, row: usize| {
-            columns
-                .get(column)
-                .map_or(0, |(_, values)| u64::from_le_bytes(values[row][..].try_into().unwrap()))
-        };
-        let mut partitions = BTreeMap::<_, Vec<_>>::new();
-        for (row, payload) in columns[0].1.iter().enumerate() {
-            let (id, is_bad) = Message::read(payload);
-            let identity =
-                Identity { sequence: Sequence(number(1, row)), timestamp_ns: number(2, row) as i64 };
-            let row = StoredRow { id, hash: payload_hash(payload), identity, is_bad };
-            partitions.entry(id % PARTITIONS).or_default().push(row);
-        }
-        Self { server, token, partitions }
-    }
-
-    fn before(&self, partition: usize) -> Self {
-        let mut earlier = self.clone();
-        earlier.partitions.retain(|other, _| *other < partition);
-        earlier
-    }
-}
-
-impl Target {
-    /// A known token is dropped in silence, whatever its rows.
-    fn commit(&mut self, insert: &Insert, has_window: bool, now: Duration) {
-        for (&partition, rows) in &insert.partitions {
-            if !has_window || self.remember(insert.token, partition) {
-                self.parts.push(Part {
-                    rows: rows.clone(),
-                    server: insert.server,
-                    safe_from: now + WRITEBACK,
-                });
-            }
-        }
-    }
-
-    fn remember(&mut self, token: Token, partition: usize) -> bool {
-        let is_new = !self.window.contains(&(token, partition));
-        self.window.extend(is_new.then_some((token, partition)));
-        self.window.drain(..self.window.len().saturating_sub(WINDOW));
-        is_new
-    }
-
-    fn rows(&self) -> impl Iterator<Item = &StoredRow> {
-        self.parts.iter().flat_map(|part| &part.rows)
     }
 }
 
@@ -183,19 +136,65 @@ impl ClickHouse {
             shape,
             obstacle: None,
             may_die_inserting: false,
-            has_crashed: false,
+            dies_with_next_token: false,
+            stalls_next_insert: false,
+            hides_rows: false,
+            is_box_cut_off: false,
+            inserted_rows: 0,
+            needless_resend: None,
+            confirmed: HashMap::new(),
             starts: (0..shape.replicas as u64).map(|server| Duration::from_secs(2 * server)).collect(),
             table: Target::default(),
             view: Target::default(),
+            retired: Vec::new(),
             running: Vec::new(),
             abandoned_at: None,
         }
     }
 
-    /// The id of every row in the table and, if it has a view, in the view's target.
-    pub fn contents(&self) -> Vec<Vec<usize>> {
-        let targets = [Some(&self.table), self.shape.has_view.then_some(&self.view)];
-        targets.into_iter().flatten().map(|target| target.rows().map(|row| row.id).collect()).collect()
+    /// The table and, if it has a view, the view's target.
+    pub fn destinations(&self) -> Vec<Destination> {
+        let table = Destination::of("table", self.retired.iter().chain([&self.table]));
+        let view = self.shape.has_view.then(|| Destination::of("view's target", [&self.view].into_iter()));
+        std::iter::once(table).chain(view).collect()
+    }
+
+    pub fn merge(&mut self) {
+        self.table.drop_stale_rows();
+    }
+
+    /// Rows that are there get zeros in a new column.
+    pub fn set_identity(&mut self, has_identity: bool) {
+        if !has_identity {
+            self.table.forget_identities();
+        }
+        self.shape.has_identity = has_identity;
+    }
+
+    pub fn replace_table(&mut self) {
+        // The statement waits for the inserts that are running.
+        for (_, insert) in std::mem::take(&mut self.running) {
+            self.commit(&insert);
+        }
+        self.retired.push(std::mem::take(&mut self.table));
+    }
+
+    /// Someone deletes these rows, or a crash takes just them.
+    pub fn lose_rows(&mut self, is_lost: impl Fn(usize) -> bool) {
+        self.table.lose_rows(is_lost);
+    }
+
+    pub fn lose_rows_of_view(&mut self, is_lost: impl Fn(usize) -> bool) {
+        self.view.lose_rows(is_lost);
+    }
+
+    /// Doubles a row behind spool's back, to try the oracle.
+    pub fn store_again(&mut self, id: usize, keeps_token: bool) {
+        let mut row = *self.table.rows().find(|row| row.id == id).unwrap();
+        row.token.0[0] ^= u8::from(!keeps_token);
+        let insert =
+            Insert { server: 0, token: row.token, has_identity: true, partitions: [(0, vec![row])].into() };
+        self.table.commit(&insert, false, self.stage.now());
     }
 
     pub fn is_quiet(&self) -> bool {
@@ -225,6 +224,7 @@ impl ClickHouse {
     }
 
     pub fn restart(&mut self, server: usize) {
+        self.stage.upset();
         self.running.retain(|(_, insert)| insert.server != server);
         self.starts[server] = self.stage.now() + self.stage.millis(2500..8000);
     }
@@ -234,10 +234,9 @@ impl ClickHouse {
         let lost_tokens = if self.may_lose_tokens() { [0, 0, 2, WINDOW] } else { [0; 4] };
         let (stage, now) = (&self.stage, self.stage.now());
         for target in [&mut self.table, &mut self.view] {
-            target.parts.retain(|part| part.server != server || part.safe_from <= now || stage.one_in(2));
+            target.lose_parts(|part| part.server == server && part.safe_from > now && stage.one_in(2));
             target.window.truncate(target.window.len().saturating_sub(stage.pick(&lost_tokens)));
         }
-        self.has_crashed = true;
         self.restart(server);
     }
 
@@ -247,6 +246,9 @@ impl ClickHouse {
 
     fn commit(&mut self, insert: &Insert) {
         self.table.commit(insert, self.shape.has_window, self.stage.now());
+        if insert.has_identity && !self.shape.has_identity {
+            self.table.forget_identities();
+        }
         if self.shape.has_view && self.obstacle != Some(Obstacle::FailingView) {
             self.view.commit(insert, self.shape.has_window, self.stage.now());
         }
@@ -266,13 +268,26 @@ impl ClickHouse {
         if self.obstacle == Some(Obstacle::Impostor) {
             return Err(error(Class::Operator, Landed::Unknown, "a 200 without ClickHouse's headers"));
         }
+        if insert.has_identity && !self.shape.has_identity {
+            return Err(error(Class::Operator, Landed::Nothing, "16: no such column"));
+        }
         self.is_running(insert.server, Some(insert.token))?;
+        if self.confirmed.get(&insert.token) == Some(&self.stage.upsets()) {
+            self.needless_resend = Some(insert.token);
+        }
+        self.inserted_rows += insert.partitions.values().flatten().count();
         // No client can see what another replica still runs. The promise assumes that it ends with its batch.
         self.running.retain(|(_, earlier)| self.shape.replicas == 1 || earlier.token == insert.token);
         let is_refused = |rows: &[StoredRow]| self.shape.is_strict && rows.iter().any(|row| row.is_bad);
         if let Some((&partition, _)) = insert.partitions.iter().find(|(_, rows)| is_refused(rows)) {
             self.commit(&insert.before(if self.shape.throws_late { partition } else { 0 }));
             return Err(error(Class::Row, Landed::Others, "41: cannot read a timestamp"));
+        }
+        if std::mem::take(&mut self.dies_with_next_token) {
+            return Err(self.die_inserting(&insert, 0));
+        }
+        if std::mem::take(&mut self.stalls_next_insert) {
+            return Err(self.stall(insert));
         }
         if self.stage.is_unlucky() {
             return Err(self.mishap(insert));
@@ -297,23 +312,24 @@ impl ClickHouse {
                 self.commit(&insert.before(partition));
                 error(Class::Strained, Landed::Unknown, "241: a memory limit, or a 200 with an exception")
             }
-            3 | 4 if self.may_die_inserting => {
-                // It records the token before it commits the part.
-                self.commit(&insert.before(partition));
-                self.table.remember(insert.token, partition);
-                self.has_crashed = true;
-                self.restart(insert.server);
-                error(Class::Strained, Landed::Unknown, "killed while inserting")
-            }
-            _ => {
-                self.abandoned_at = Some(self.stage.now());
-                self.running.push((
-                    self.stage.now() + self.stage.millis(..LONGEST_INSERT.as_millis() as u64),
-                    insert,
-                ));
-                error(Class::Strained, Landed::Unknown, "stalled")
-            }
+            3 | 4 if self.may_die_inserting => self.die_inserting(&insert, partition),
+            _ => self.stall(insert),
         }
+    }
+
+    /// It records the token before it commits the part.
+    fn die_inserting(&mut self, insert: &Insert, partition: usize) -> Error {
+        self.commit(&insert.before(partition));
+        self.table.commit_token_alone(insert, partition);
+        self.restart(insert.server);
+        error(Class::Strained, Landed::Unknown, "killed while inserting")
+    }
+
+    fn stall(&mut self, insert: Insert) -> Error {
+        self.abandoned_at = Some(self.stage.now());
+        let end = self.stage.now() + self.stage.millis(..LONGEST_INSERT.as_millis() as u64);
+        self.running.push((end, insert));
+        error(Class::Strained, Landed::Unknown, "stalled")
     }
 
     fn count<K: Eq + Hash>(
@@ -331,113 +347,10 @@ impl ClickHouse {
         }
         self.table.parts.iter_mut().filter(|part| is_elsewhere(part)).for_each(|part| part.safe_from = now);
         let mut copies = HashMap::<K, u32>::new();
-        self.table.rows().for_each(|row| *copies.entry(key(row)).or_default() += 1);
+        self.table
+            .rows()
+            .filter(|_| !self.hides_rows)
+            .for_each(|row| *copies.entry(key(row)).or_default() += 1);
         Ok(wanted.iter().map(|key| copies.get(key).copied().unwrap_or(0)).collect())
-    }
-}
-
-struct Client {
-    clickhouse: Arc<Mutex<ClickHouse>>,
-    server: usize,
-}
-
-pub fn servers(clickhouse: &Arc<Mutex<ClickHouse>>) -> Vec<Box<dyn Server + Send>> {
-    let client = |server| Box::new(Client { clickhouse: clickhouse.clone(), server }) as _;
-    (0..clickhouse.lock().unwrap().shape.replicas).map(client).collect()
-}
-
-impl Client {
-    fn call<T>(&self, cut: Class, act: impl FnOnce(&mut ClickHouse) -> Result<T, Error>) -> Result<T, Error> {
-        let mut clickhouse = self.clickhouse.lock().unwrap();
-        let lost = error(cut, Landed::Unknown, "the connection is lost");
-        match clickhouse.stage.passage() {
-            _ if !clickhouse.is_up(self.server) => Err(error(Class::Transient, Landed::Nothing, "refused")),
-            Passage::RequestLost => Err(lost),
-            _ if clickhouse.obstacle == Some(Obstacle::Refusal) => {
-                Err(error(Class::Operator, Landed::Nothing, "516: the login is refused"))
-            }
-            Passage::ReplyLost => act(&mut clickhouse).map_err(|_| lost.clone()).and(Err(lost)),
-            Passage::Whole => act(&mut clickhouse),
-        }
-    }
-}
-
-impl Server for Client {
-    fn url(&self) -> &str {
-        ["http://first/", "http://second/"][self.server]
-    }
-
-    fn pulse(&self) -> Result<Pulse, Error> {
-        self.call(Class::Transient, |clickhouse| {
-            let start = clickhouse.starts[self.server];
-            let uptime_seconds = (clickhouse.stage.now() - start).as_secs();
-            Ok(Pulse { uptime_seconds, started_at: start.as_secs() as i64, host: self.url().to_owned() })
-        })
-    }
-
-    fn describe(&self) -> Result<Table, Error> {
-        self.call(Class::Transient, |ClickHouse { shape, .. }| {
-            let fingerprint = u64::from(shape.has_identity) << 1 | u64::from(shape.is_strict);
-            Ok(Table { statement: shape.statement(), fingerprint, findings: Vec::new(), dry_run: None })
-        })
-    }
-
-    fn insert(
-        &self,
-        _: &Statement,
-        token: Token,
-        block: &Block,
-        meanwhile: &mut dyn FnMut(),
-    ) -> Result<(), Error> {
-        let insert = Insert::of(self.server, token, block);
-        let answer = self.call(Class::Strained, |clickhouse| {
-            let mut ids: Vec<_> = insert.partitions.values().flatten().map(|row| row.id).collect();
-            ids.sort_unstable();
-            let answer = clickhouse.insert(insert);
-            let words = answer.as_ref().map_or_else(|error| &error.message[..], |()| "200");
-            clickhouse.stage.tell(format_args!("clickhouse {}: {token} {ids:?}: {words}", self.server));
-            answer
-        });
-        meanwhile();
-        answer
-    }
-
-    fn ensure_ended(&self, token: Token) -> Result<(), Error> {
-        self.call(Class::Transient, |clickhouse| clickhouse.is_running(self.server, Some(token)))
-    }
-
-    fn count_identities(
-        &self,
-        _: &Statement,
-        sought: &[Sought],
-        after: Option<Token>,
-    ) -> Result<Vec<u32>, Error> {
-        self.call(Class::Transient, |clickhouse| {
-            let wanted =
-                Vec::from_iter(sought.iter().map(|message| (message.identity, message.payload_hash)));
-            let copies = clickhouse.count(self.server, after, &wanted, |row| (row.identity, row.hash))?;
-            let sequences = sought.iter().map(|message| message.identity.sequence.0);
-            clickhouse.stage.tell(format_args!(
-                "clickhouse {}: look {:?}",
-                self.server,
-                Vec::from_iter(sequences.zip(&copies))
-            ));
-            Ok(copies)
-        })
-    }
-
-    fn count_payloads(&self, _: &Statement, wanted: &[u64], after: Option<Token>) -> Result<Vec<u32>, Error> {
-        self.call(Class::Transient, |clickhouse| clickhouse.count(self.server, after, wanted, |row| row.hash))
-    }
-
-    fn first_refused(&self, _: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error> {
-        self.call(Class::Transient, |ClickHouse { shape, .. }| {
-            let index = rows.iter().position(|row| shape.is_strict && Message::read(row.record.payload).1);
-            Ok(index.map(|index| (index, "cannot read a timestamp".to_owned())))
-        })
-    }
-
-    fn past_ttl(&self, _: &Table, rows: &[Row<'_>]) -> Result<Vec<bool>, Error> {
-        Ok(vec![false; rows.len()])
     }
 }

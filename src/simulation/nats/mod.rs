@@ -1,29 +1,39 @@
 //! A JetStream server with one stream, that does what real ones were measured to do.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::ControlFlow;
-use std::sync::{Arc, Mutex};
+mod connection;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use spool_wal::{Identity, Sequence, Synced};
+use spool_wal::{Identity, Sequence};
 
-use super::stage::{Passage, Stage};
-use crate::config::filter::subject_matches;
-use crate::jetstream::{
-    AckPolicy, Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, Retention,
-    ServerInfo, Stored, StreamInfo,
-};
+pub use connection::connector;
 
-pub const CONSUMER: &str = "spool";
+use super::message::{Message, Mix, Removal};
+use super::setup::{Limit, Setup, Share, Stream};
+use super::stage::Stage;
+use crate::jetstream::{AckPolicy, ConsumerConfig, Retention, Stored, StreamInfo};
+
+const CONSUMER: &str = "spool";
+pub const OURS: &str = "plant.ours";
+const OTHER: &str = "plant.other";
 const FIRST_ERA: i64 = 1000;
 const ERA_NS: i64 = 1_000_000_000_000_000;
 
 pub struct Nats {
     stage: Arc<Stage>,
-    retention: Retention,
-    can_reset: bool,
-    /// What the stream says that it takes. It may hold others, as if it had once taken those too.
-    subjects: &'static str,
+    stream: Stream,
+    mix: Mix,
+    /// A power cut that takes more than spool remembers, under a clock that repeats itself, is outside the promise.
+    most_unsynced: usize,
+    /// All that was ever published, by id.
+    pub messages: Vec<Message>,
+    /// One in so many calls finds a message published since the last. None does at 0.
+    pub trickle: u64,
+    pub is_paused: bool,
+    pub published_at_first_pull: Option<usize>,
+    highest_sequence: Sequence,
     /// By sequence, from 1.
     slots: Vec<Slot>,
     consumers: BTreeMap<String, Consumer>,
@@ -35,11 +45,7 @@ pub struct Nats {
     clock_offset_ns: i64,
     era: i64,
     boots: u64,
-    pub down_until: Duration,
-    /// The messages that an ack has spoken for, by id, whether or not they were delivered.
-    pub acknowledged: BTreeSet<usize>,
-    /// Those that the stream's limits have removed.
-    pub expired: BTreeSet<usize>,
+    down_until: Duration,
 }
 
 struct Slot {
@@ -61,7 +67,7 @@ struct Consumer {
 impl Consumer {
     fn takes(&self, slot: &Slot) -> bool {
         let filter = &self.config.filter_subject;
-        !slot.is_removed && (filter.is_empty() || subject_matches(filter, slot.message.subject.as_bytes()))
+        !slot.is_removed && (filter.is_empty() || *filter == slot.message.subject)
     }
 
     fn awaits(&self, slot: &Slot) -> bool {
@@ -71,12 +77,17 @@ impl Consumer {
 }
 
 impl Nats {
-    pub fn new(stage: &Arc<Stage>, retention: Retention, subjects: &'static str) -> Self {
+    pub fn new(stage: &Arc<Stage>, setup: &Setup) -> Self {
         Self {
             stage: stage.clone(),
-            retention,
-            can_reset: stage.one_in(2),
-            subjects,
+            stream: setup.stream,
+            mix: setup.mix,
+            most_unsynced: setup.remembered_messages / 2,
+            messages: Vec::new(),
+            trickle: 0,
+            is_paused: false,
+            published_at_first_pull: None,
+            highest_sequence: Sequence(0),
             slots: Vec::new(),
             consumers: BTreeMap::new(),
             synced: Default::default(),
@@ -85,8 +96,6 @@ impl Nats {
             era: FIRST_ERA,
             boots: 0,
             down_until: Duration::ZERO,
-            acknowledged: BTreeSet::new(),
-            expired: BTreeSet::new(),
         }
     }
 
@@ -94,17 +103,58 @@ impl Nats {
         self.down_until <= self.stage.now()
     }
 
-    pub fn publish(&mut self, id: usize, subject: &str, payload: Vec<u8>) {
+    fn clock_ns(&self) -> i64 {
+        self.clock_offset_ns + self.stage.now().as_nanos() as i64
+    }
+
+    pub fn publish(&mut self) {
+        if !self.is_up() {
+            return;
+        }
         self.stage.pass(Duration::from_nanos(self.stage.roll(1..1_000_000)));
-        let identity = Identity {
-            sequence: Sequence(self.slots.len() as u64 + 1),
-            timestamp_ns: self.clock_offset_ns + self.stage.now().as_nanos() as i64,
-        };
-        let message = Stored { identity, subject: subject.to_owned(), payload, ..Stored::default() };
-        let mut slot = Slot { id, message, is_removed: false, is_removal_synced: false };
-        slot.is_removed = self.retention == Retention::Interest
+        let (id, sequence) = (self.messages.len(), Sequence(self.slots.len() as u64 + 1));
+        let (message, payload) = self.mix.draw(&self.stage, id);
+        self.messages.push(Message { sequence, is_successor: sequence <= self.highest_sequence, ..message });
+        self.highest_sequence = self.highest_sequence.max(sequence);
+
+        let identity = Identity { sequence, timestamp_ns: self.clock_ns() };
+        let subject = if message.is_ours { OURS } else { OTHER }.to_owned();
+        let stored = Stored { identity, subject, payload, ..Stored::default() };
+        let is_skipped = self.stream.share == Share::Mirrored && !message.is_ours;
+        let mut slot = Slot { id, message: stored, is_removed: is_skipped, is_removal_synced: is_skipped };
+        slot.is_removed |= self.stream.retention == Retention::Interest
             && !self.consumers.values().any(|consumer| consumer.takes(&slot));
         self.slots.push(slot);
+        self.enforce_limit();
+        if self.slots.len() - self.synced.0 >= self.most_unsynced {
+            self.sync();
+        }
+    }
+
+    fn enforce_limit(&mut self) {
+        let (Some(limit), now_ns) = (self.stream.limit, self.clock_ns()) else { return };
+        // Age removes from the front only, whatever the clock has done.
+        let is_young = |slot: &&Slot, most: Duration| {
+            now_ns - slot.message.identity.timestamp_ns < most.as_nanos() as i64
+        };
+        let first_young = match limit {
+            Limit::Age(most) => self.kept().find(|slot| is_young(slot, most)).map(|slot| slot.id),
+            _ => None,
+        };
+        let (mut newer, mut newer_ours) = (0, 0);
+        for slot in self.slots.iter_mut().rev().filter(|slot| !slot.is_removed) {
+            let is_ours = self.messages[slot.id].is_ours;
+            let is_beyond = match limit {
+                Limit::Messages(most) => newer >= most,
+                Limit::PerSubject(most) => (if is_ours { newer_ours } else { newer - newer_ours }) >= most,
+                Limit::Age(_) => first_young.is_none_or(|first| slot.id < first),
+            };
+            (newer, newer_ours) = (newer + 1, newer_ours + usize::from(is_ours));
+            if is_beyond {
+                (slot.is_removed, slot.is_removal_synced) = (true, true);
+                self.messages[slot.id].removal = Some(Removal::Limit);
+            }
+        }
     }
 
     pub fn kept_ids(&self) -> impl Iterator<Item = usize> {
@@ -113,10 +163,6 @@ impl Nats {
 
     pub fn is_all_taken(&self) -> bool {
         self.consumers.get(CONSUMER).is_some_and(|ours| !self.slots.iter().any(|slot| ours.awaits(slot)))
-    }
-
-    pub fn unsynced_messages(&self) -> usize {
-        self.slots.len() - self.synced.0
     }
 
     pub fn sync(&mut self) {
@@ -137,33 +183,55 @@ impl Nats {
     /// The newest messages go and their sequences are used again, while the consumer may stay ahead of them.
     pub fn cut_power(&mut self, has_battery_clock: bool) {
         self.kill();
-        self.slots.truncate(self.stage.roll(self.synced.0 as u64..=self.slots.len() as u64) as usize);
+        self.go_back_to(self.stage.roll(self.synced.0 as u64..=self.slots.len() as u64) as usize);
         if self.stage.one_in(4) {
             self.torn = self.consumers.remove(CONSUMER);
         }
         if !has_battery_clock {
-            self.clock_offset_ns = self.era * ERA_NS - self.stage.now().as_nanos() as i64;
+            self.set_clock(self.era * ERA_NS - self.stage.now().as_nanos() as i64);
         }
         self.sync();
     }
 
+    fn set_clock(&mut self, offset_ns: i64) {
+        if offset_ns < std::mem::replace(&mut self.clock_offset_ns, offset_ns) {
+            self.messages.iter_mut().for_each(|message| message.has_seen_clock_set_back = true);
+        }
+    }
+
+    fn go_back_to(&mut self, length: usize) {
+        self.stage.tell(format_args!("nats: goes back from {} to {length}", self.slots.len()));
+        self.slots.drain(length..).for_each(|slot| self.messages[slot.id].is_rolled_back = true);
+    }
+
     /// Goes back to a backup of any age, or to nothing, under a clock that may now be far behind.
     pub fn restore(&mut self) {
-        self.kill();
         let kept = if self.stage.one_in(2) { 0 } else { self.stage.roll(..=self.slots.len() as u64) };
-        self.slots.truncate(kept as usize);
+        self.restore_to(kept as usize);
+    }
+
+    pub fn restore_to(&mut self, length: usize) {
+        self.kill();
+        self.go_back_to(length);
         self.consumers.clear();
         // Either way, to a time that the clock has not shown before.
         self.era = FIRST_ERA + self.stage.pick(&[-1, 1]) * self.boots as i64;
-        self.clock_offset_ns = self.era * ERA_NS;
+        self.set_clock(self.era * ERA_NS);
         self.sync();
     }
 
-    pub fn expire(&mut self) {
-        let end = self.stage.roll(..=self.slots.len() as u64) as usize;
-        for slot in self.slots[..end].iter_mut().filter(|slot| !slot.is_removed) {
-            slot.is_removed = true;
-            self.expired.insert(slot.id);
+    pub fn purge(&mut self) {
+        self.purge_until(self.stage.roll(..=self.slots.len() as u64) as usize);
+    }
+
+    pub fn purge_until(&mut self, end: usize) {
+        self.stage.tell(format_args!("nats: purged up to {end}"));
+        for slot in &mut self.slots[..end] {
+            // It also takes the newer messages that showed that a limit had pushed an older one out.
+            let removal = &mut self.messages[slot.id].removal;
+            if !std::mem::replace(&mut slot.is_removed, true) || removal.is_some() {
+                *removal = Some(Removal::Purge);
+            }
         }
         self.sync();
     }
@@ -172,7 +240,7 @@ impl Nats {
     pub fn meddle(&mut self) {
         let next = self.stage.roll(1..=self.slots.len() as u64 + 1);
         match self.consumers.get_mut(CONSUMER) {
-            Some(ours) if self.can_reset && self.stage.one_in(2) => ours.reset(next),
+            Some(ours) if self.stream.can_reset && self.stage.one_in(2) => ours.reset(next),
             _ => drop(self.consumers.remove(CONSUMER)),
         }
         self.drop_unwanted();
@@ -187,7 +255,7 @@ impl Nats {
     }
 
     fn drop_unwanted(&mut self) {
-        for slot in self.slots.iter_mut().filter(|_| self.retention == Retention::Interest) {
+        for slot in self.slots.iter_mut().filter(|_| self.stream.retention == Retention::Interest) {
             slot.is_removed |= !self.consumers.values().any(|consumer| consumer.awaits(slot));
         }
     }
@@ -196,9 +264,24 @@ impl Nats {
         let time = |slot: &Slot| {
             jiff::Timestamp::from_nanosecond(slot.message.identity.timestamp_ns.into()).unwrap()
         };
-        let mut info = StreamInfo::default();
-        (info.config.retention, info.config.subjects) = (self.retention, vec![self.subjects.into()]);
-        let state = &mut info.state;
+        let mut info = StreamInfo { now_ns: self.clock_ns(), ..StreamInfo::default() };
+        let (config, state) = (&mut info.config, &mut info.state);
+        config.retention = self.stream.retention;
+        config.max_consumers = self.stream.has_one_consumer_slot.into();
+        match self.stream.share {
+            Share::All | Share::Filtered => config.subjects = vec!["plant.*".into()],
+            Share::Narrowed => config.subjects = vec![OURS.into()],
+            Share::Mirrored => {
+                config.mirror = serde_json::from_value(serde_json::json!({"filter_subject": OURS})).ok()
+            }
+        }
+        match self.stream.limit {
+            Some(Limit::Messages(most)) => config.max_msgs = most as i64,
+            Some(Limit::PerSubject(most)) => config.max_msgs_per_subject = most as i64,
+            Some(Limit::Age(most)) => config.max_age_ns = most.as_nanos() as i64,
+            None => {}
+        }
+        state.consumer_count = self.consumers.len() as u64;
         if let Some(last) = self.slots.last() {
             (state.last_seq, state.last_ts) = (last.message.identity.sequence, time(last));
             state.first_seq = state.last_seq + 1;
@@ -213,7 +296,7 @@ impl Nats {
 
     /// The next sequence for our consumer, its delivery number, and whether it is a redelivery.
     fn deliver(&mut self) -> Option<(u64, u64, bool)> {
-        let (ours, now) = (self.consumers.get_mut(CONSUMER)?, self.stage.now());
+        let (ours, now) = (self.consumers.get_mut(CONSUMER).filter(|_| !self.is_paused)?, self.stage.now());
         ours.pending.retain(|sequence, _| {
             self.slots.get(*sequence as usize - 1).is_some_and(|slot| !slot.is_removed)
         });
@@ -229,14 +312,18 @@ impl Nats {
         Some((sequence, ours.deliveries, overdue.is_some()))
     }
 
+    fn undelivered(&self, consumer: &Consumer) -> u64 {
+        self.slots.iter().skip(consumer.next as usize - 1).filter(|slot| consumer.takes(slot)).count() as u64
+    }
+
     /// An ack matches by sequence alone.
     fn acknowledge(&mut self, sequence: u64) {
         let Some(ours) = self.consumers.get_mut(CONSUMER) else { return };
         let first = if ours.config.ack_policy == AckPolicy::All { 0 } else { sequence };
         for (sequence, _) in ours.pending.extract_if(first..=sequence, |_, _| true) {
             if let Some(slot) = self.slots.get_mut(sequence as usize - 1) {
-                self.acknowledged.insert(slot.id);
-                slot.is_removed |= self.retention == Retention::WorkQueue;
+                self.messages[slot.id].is_acknowledged |= !slot.is_removed;
+                slot.is_removed |= self.stream.retention == Retention::WorkQueue;
             }
         }
     }
@@ -246,141 +333,5 @@ impl Consumer {
     fn reset(&mut self, next: u64) {
         (self.next, self.deliveries) = (next.max(1), 0);
         self.pending.clear();
-    }
-}
-
-struct Connection {
-    nats: Arc<Mutex<Nats>>,
-    boots: u64,
-    is_broken: bool,
-}
-
-pub fn connector(nats: &Arc<Mutex<Nats>>) -> Connector {
-    let nats = nats.clone();
-    Box::new(move || {
-        let boots = nats.lock().unwrap().boots;
-        let mut connection = Connection { nats: nats.clone(), boots, is_broken: false };
-        connection.call(|_| ())?;
-        Ok(Box::new(connection))
-    })
-}
-
-impl Connection {
-    fn call<T>(&mut self, act: impl FnOnce(&mut Nats) -> T) -> Result<T> {
-        let mut nats = self.nats.lock().unwrap();
-        let passage = nats.stage.passage();
-        self.is_broken |= !nats.is_up() || nats.boots != self.boots || passage == Passage::RequestLost;
-        let answer = (!self.is_broken).then(|| act(&mut nats));
-        self.is_broken |= passage == Passage::ReplyLost;
-        answer.filter(|_| !self.is_broken).ok_or_else(|| Error::passing("the connection is lost"))
-    }
-}
-
-impl JetStream for Connection {
-    fn server(&self) -> ServerInfo {
-        let can_reset = self.nats.lock().unwrap().can_reset;
-        ServerInfo { can_reset, is_slow_to_filter: !can_reset, max_payload_bytes: 512 }
-    }
-
-    fn stream(&mut self, _: &str) -> Result<Option<StreamInfo>> {
-        self.call(|nats| Some(nats.info()))
-    }
-
-    fn messages(&mut self, _: &str, sequences: &[Sequence]) -> Result<Vec<Option<Stored>>> {
-        self.call(|nats| {
-            sequences.iter().map(|at| nats.slot(at.0).map(|slot| slot.message.clone())).collect()
-        })
-    }
-
-    fn next_messages(&mut self, _: &str, from: &[Sequence], subject: &str) -> Result<Vec<Option<Stored>>> {
-        let next = |nats: &Nats, from: Sequence| {
-            let is_next = |message: &&Stored| {
-                message.identity.sequence >= from && subject_matches(subject, message.subject.as_bytes())
-            };
-            nats.kept().map(|slot| &slot.message).find(is_next).cloned()
-        };
-        self.call(|nats| from.iter().map(|&from| next(nats, from)).collect())
-    }
-
-    fn delete_message(&mut self, _: &Synced, _: &str, _: Sequence) -> Result<()> {
-        unreachable!("every simulated message can be delivered")
-    }
-
-    fn consumer(&mut self, _: &str, name: &str) -> Result<Option<ConsumerInfo>> {
-        self.call(|nats| {
-            let consumer = nats.consumers.get(name)?;
-            let mut info = ConsumerInfo { config: consumer.config.clone(), ..ConsumerInfo::default() };
-            info.delivered.stream_seq = Sequence(consumer.next - 1);
-            info.ack_floor.stream_seq =
-                Sequence(consumer.pending.keys().next().unwrap_or(&consumer.next) - 1);
-            info.num_ack_pending = consumer.pending.len() as u64;
-            let undelivered = nats.slots.iter().skip(consumer.next as usize - 1);
-            info.num_pending = undelivered.filter(|slot| consumer.takes(slot)).count() as u64;
-            Some(info)
-        })
-    }
-
-    fn create_consumer(&mut self, _: &str, config: &ConsumerConfig) -> Result<ConsumerConfig> {
-        self.call(|nats| {
-            let is_plain = config.opt_start_seq == Sequence(0) && config.ack_policy == AckPolicy::Explicit;
-            assert!(is_plain || nats.retention != Retention::WorkQueue, "a work queue refuses {config:?}");
-            let next = config.opt_start_seq.0.max(1);
-            nats.stage.tell(format_args!("nats: consumer {} from {next}", config.durable_name));
-            let new = Consumer { config: config.clone(), next, deliveries: 0, pending: BTreeMap::new() };
-            let torn = nats.torn.take_if(|_| config.durable_name == CONSUMER);
-            let consumer = Consumer { config: config.clone(), ..torn.unwrap_or(new) };
-            nats.consumers.entry(config.durable_name.clone()).or_insert(consumer).config.clone()
-        })
-    }
-
-    fn delete_consumer(&mut self, _: &str, name: &str) -> Result<bool> {
-        self.call(|nats| {
-            let was_there = nats.consumers.remove(name).is_some();
-            nats.drop_unwanted();
-            was_there
-        })
-    }
-
-    fn reset_consumer(&mut self, _: &str, name: &str, start: Sequence) -> Result<bool> {
-        self.call(|nats| {
-            nats.stage.tell(format_args!("nats: reset to {start}"));
-            let was_there = nats.consumers.get_mut(name).map(|consumer| consumer.reset(start.0)).is_some();
-            nats.drop_unwanted();
-            was_there
-        })
-    }
-
-    fn receive(
-        &mut self,
-        pull: &Pull,
-        _: Duration,
-        take: &mut dyn FnMut(Delivery<'_>) -> ControlFlow<()>,
-    ) -> Result<()> {
-        let has_consumer = self.call(|nats| {
-            for _ in 0..nats.stage.roll(1..=pull.messages as u64) {
-                let Some((sequence, number, is_redelivery)) = nats.deliver() else { break };
-                if nats.stage.is_unlucky() && nats.stage.one_in(8) {
-                    nats.stage.tell(format_args!("nats: the delivery of {sequence} goes missing"));
-                    continue;
-                }
-                let (record, reply) =
-                    (nats.slots[sequence as usize - 1].message.record(), sequence.to_string());
-                let has_more = sequence < nats.slots.len() as u64;
-                if take(Delivery { record, number, is_redelivery, has_more, reply: &reply }).is_break() {
-                    break;
-                }
-            }
-            nats.consumers.contains_key(CONSUMER)
-        })?;
-        if has_consumer { Ok(()) } else { Err(Error::passing("409 Consumer Deleted")) }
-    }
-
-    fn acknowledge(&mut self, _: &Synced, replies: &mut dyn Iterator<Item = &str>) -> Result<()> {
-        // Acks are only queued, so their loss shows at the next call.
-        let _ = self.call(|nats| {
-            replies.for_each(|reply| nats.acknowledge(reply.parse().unwrap()));
-            nats.drop_unwanted();
-        });
-        Ok(())
     }
 }

@@ -1,37 +1,38 @@
 //! Meetings of faults that are too rare for the fixed set of seeds to find.
 
 use std::path::Path;
+use std::time::Duration;
 
-use super::clickhouse::{Obstacle, WRITEBACK};
-use super::daemon::DIR;
-use super::faults::Mishap;
-use super::world::World;
-use super::{oracle, run};
-use crate::flusher::Ledger;
+use spool_wal::{Group, Limits, Log, Tail, Writer};
+
+use super::{SEEDS, exactly_once, roomy};
 use crate::jetstream::Retention;
-
-const SEEDS: std::ops::Range<u64> = 0..30;
+use crate::simulation::clickhouse::{Obstacle, WRITEBACK};
+use crate::simulation::faults::Mishap;
+use crate::simulation::setup::{Limit, ROOMY, Share};
+use crate::simulation::stage::DIR;
+use crate::simulation::world::World;
 
 impl World {
-    fn ledger_shows(&self, holds: impl Fn(&Ledger) -> bool) -> bool {
-        self.daemon.as_ref().and_then(|daemon| daemon.flusher.ledger()).is_some_and(holds)
-    }
-
-    fn kill_and_delete_segments(&mut self) {
-        self.daemon = None;
-        self.happened.insert(Mishap::SegmentDamage);
-        for path in self.stage.disk.paths() {
-            if path.parent() == Some(Path::new(DIR)) && path.extension().is_some_and(|end| end == "seg") {
-                self.stage.disk.tamper(&path, None);
-            }
-        }
-    }
-
     fn step_without_nats_until(&mut self, is_reached: impl Fn(&Self) -> bool) {
         self.step_until(|world| {
             world.nats().kill();
             is_reached(world)
         });
+    }
+
+    /// Puts each dead letter among the dead letters a second time, as damage to the checkpoint can.
+    fn bury_again(&mut self) {
+        self.stop_daemon();
+        let limits = Limits { max_bytes: 1 << 20, segment_bytes: 4096, evidence_bytes: 0 };
+        let log = Log::new(self.stage.disk.clone(), &Path::new(DIR).join("dead"), limits);
+        let (mut writer, mut reader) = (Writer::open(log.clone(), &Tail::default()).unwrap(), log.reader());
+        for frame in Vec::from_iter(std::iter::from_fn(|| reader.next_frame().unwrap())) {
+            let mut group = Group::default();
+            frame.unpack().unwrap().records().for_each(|record| group.push(&record));
+            writer.append(&group, frame.source(), |_| Vec::new()).unwrap();
+        }
+        self.deliver(0);
     }
 
     /// Rows flow until an insert stalls, and goes on running.
@@ -42,22 +43,108 @@ impl World {
         }
         self.stage.set_flakiness(0);
     }
+}
 
-    fn verdict(mut self) -> Result<(), String> {
-        self.calm().and_then(|()| oracle::judge(&self))
+#[test]
+fn a_stream_that_goes_back_twice_into_old_messages_gives_none_of_them_again() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.remembered_messages = 32;
+        });
+        world.deliver(96);
+        for kept in [17, 2] {
+            world.nats().restore_to(kept);
+            world.step_until(|world| world.nats().is_up());
+            world.deliver(10);
+        }
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
 
-/// A change to the models gives a seed another story.
 #[test]
-fn stories_that_a_sweep_found_keep_the_promise() {
-    let stories = [
-        (2124, "the stream goes back before it is asked about another subject's messages"),
-        (18196, "ClickHouse loses a retried dead letter that had been buried twice"),
-        (207_356, "NATS is away at a start, while an insert of restored rows is still running"),
-    ];
-    for (seed, story) in stories {
-        assert_eq!(run(seed, false).1, Ok(()), "seed {seed}: {story}");
+fn a_stream_that_goes_back_before_it_is_asked_about_a_gap_has_lost_nothing_there() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            (setup.stream.share, setup.mix.others) = (Share::Narrowed, 2);
+        });
+        world.deliver(10);
+        world.publish(6);
+        world.tick(Duration::ZERO, 1, 0);
+        world.happened.insert(Mishap::NatsRestore);
+        world.nats().restore_to(10);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_stream_at_its_limit_is_taken_from_its_very_edge() {
+    for (seed, limit) in SEEDS.zip([Limit::Messages(50), Limit::PerSubject(40)].into_iter().cycle()) {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.stream.limit = Some(limit);
+        });
+        world.publish(70);
+        assert_eq!(world.steady().and_then(|()| world.verdict()), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_consumer_that_cannot_be_moved_and_falls_back_in_a_crash_gives_nothing_twice() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            (setup.stream.retention, setup.stream.has_one_consumer_slot) = (Retention::Interest, true);
+            (setup.stream.can_reset, setup.remembered_messages) = (false, 32);
+        });
+        world.deliver(0);
+        world.publish(64);
+        world.deliver(0);
+        world.strike(Mishap::NatsKill);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_row_policy_that_was_always_there_costs_nothing_while_nothing_fails() {
+    let mut world = World::plain(0, exactly_once);
+    world.stage.pass(WRITEBACK);
+    world.strike(Mishap::RowPolicy);
+    world.deliver(40);
+    assert!(world.ledger_shows(|ledger| ledger.is_blind));
+    assert_eq!(world.verdict(), Ok(()));
+}
+
+#[test]
+fn a_retried_letter_that_was_buried_twice_is_repaired_once() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            exactly_once(setup);
+            setup.mix.bad = 2;
+        });
+        world.deliver(8);
+        world.bury_again();
+        world.clickhouse().shape.is_strict = false;
+        world.strike(Mishap::RetryDead);
+        world.deliver(0);
+        world.crash_clickhouse(|_| true);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn restored_rows_are_not_sent_again_while_nats_is_away_and_their_insert_still_runs() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, exactly_once);
+        world.spool(10);
+        world.stop_daemon();
+        world.kill_and_delete_segments();
+        world.clickhouse().stalls_next_insert = true;
+        world.step_until(|world| !world.clickhouse().is_quiet());
+        world.cut_power();
+        world.nats().kill();
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
 
@@ -65,7 +152,7 @@ fn stories_that_a_sweep_found_keep_the_promise() {
 fn a_power_cut_does_not_hide_that_a_batch_in_doubt_went_to_the_other_replica() {
     let has_no_plan = |world: &World| world.ledger_shows(|ledger| ledger.plan.is_none());
     for seed in SEEDS {
-        let mut world = World::plain(seed, |setup| (setup.shape.replicas, setup.bad_rows) = (2, 0));
+        let mut world = World::plain(seed, |setup| (setup.shape.replicas, setup.mix.bad) = (2, 0));
         world.stage.pass(WRITEBACK);
         world.clickhouse().obstacle = Some(Obstacle::Impostor);
         world.publish(6);
@@ -86,7 +173,7 @@ fn a_power_cut_does_not_hide_that_a_batch_in_doubt_went_to_the_other_replica() {
 fn damaged_rows_are_not_restored_while_their_insert_still_runs() {
     for seed in SEEDS {
         let mut world = World::plain(seed, |setup| {
-            (setup.retention, setup.segments, setup.bad_rows) = (Retention::Limits, 1000, 0);
+            (setup.stream.retention, setup.segments, setup.mix.bad) = (Retention::Limits, ROOMY, 0);
             setup.shape.has_identity = true;
         });
         world.abandon_an_insert();
@@ -99,9 +186,9 @@ fn damaged_rows_are_not_restored_while_their_insert_still_runs() {
 fn a_dead_letter_hides_no_row_that_both_the_log_and_the_stream_have_lost() {
     for (seed, is_retried) in SEEDS.flat_map(|seed| [(seed, false), (seed, true)]) {
         let mut world = World::plain(seed, |setup| {
-            (setup.retention, setup.bad_rows, setup.shape.throws_late) = (Retention::Limits, 2, false);
+            (setup.stream.retention, setup.mix.bad, setup.shape.throws_late) = (Retention::Limits, 2, false);
         });
-        while !world.messages.iter().any(|message| message.is_bad) {
+        while !world.nats().messages.iter().any(|message| message.is_bad) {
             world.publish(4);
         }
         world.step_until(|world| world.ledger_shows(|ledger| ledger.dead_rows() > 0));
@@ -110,9 +197,9 @@ fn a_dead_letter_hides_no_row_that_both_the_log_and_the_stream_have_lost() {
             world.step_without_nats_until(|world| world.ledger_shows(|ledger| !ledger.holes.is_empty()));
             world.clickhouse().shape.is_strict = false;
             world.strike(Mishap::RetryDead);
-            world.step_without_nats_until(|world| world.request.is_none());
+            world.step_without_nats_until(|world| world.requests.is_empty());
         }
-        world.strike(Mishap::Expiry);
+        world.strike(Mishap::Purge);
         assert_eq!(world.verdict(), Ok(()), "seed {seed}, retried: {is_retried}");
     }
 }

@@ -1,0 +1,258 @@
+//! The one place that knows: "every sequence up to here is taken, not ours, or expired".
+//!
+//! The stream never says what it has removed. So the accountant is told of each delivery and of what
+//! the stream says of itself, and counts the sequences that never came. It does no I/O, and needs
+//! neither a quiet moment nor a new connection.
+
+use std::ops::Range;
+
+use spool_wal::{Identity, Sequence};
+
+use super::expiry;
+use super::missed::Missed;
+use crate::config;
+use crate::event::{Loss, LossCause};
+use crate::jetstream::{Retention, StreamInfo};
+
+#[derive(Debug, Clone)]
+pub struct Accountant {
+    stream: String,
+    subjects: Vec<String>,
+    /// As it will be stored with the group that is being gathered.
+    missed: Missed,
+    /// The last message that was taken, and the last one before the gaps.
+    newest: Identity,
+    judged: Identity,
+    /// Whether every message that the stream has taken in this connection's time is ours.
+    takes_all: bool,
+    /// By the stream's clock, no message beyond the watermark is older.
+    watched_ns: i64,
+    /// A new spool begins with the first message that it gets. Those up to here came before it did.
+    begins_by: Option<Sequence>,
+    gaps: Vec<Gap>,
+    /// What has been counted since the last save.
+    unsaved_losses: Vec<Loss>,
+    is_worth_saving: bool,
+    saved_watermark: Sequence,
+}
+
+/// Sequences that were passed with no delivery, and have not been judged.
+#[derive(Debug, Clone)]
+struct Gap {
+    sequences: Range<Sequence>,
+    /// How many of our messages waited behind it.
+    waiting: u64,
+}
+
+impl Accountant {
+    pub fn new(nats: &config::Nats, missed: &Missed, newest: Identity, stream: &StreamInfo) -> Self {
+        // The sequences beyond its end will be used again, by messages that may expire in their turn.
+        let accounted = missed.accounted.min(stream.state.last_seq);
+        let has_gone_back = accounted < missed.accounted;
+        let vacant = missed.vacant.filter(|vacant| vacant.until <= stream.state.last_seq && !has_gone_back);
+        Self {
+            stream: nats.stream.clone(),
+            subjects: nats.subjects.clone(),
+            missed: Missed { accounted, vacant, ..missed.clone() },
+            newest,
+            judged: newest,
+            takes_all: expiry::takes_whole_stream(&nats.subjects, stream),
+            watched_ns: newest.timestamp_ns,
+            begins_by: None,
+            gaps: Vec::new(),
+            unsaved_losses: Vec::new(),
+            is_worth_saving: has_gone_back,
+            saved_watermark: accounted,
+        }
+    }
+
+    pub fn missed(&self) -> &Missed {
+        &self.missed
+    }
+
+    /// For a spool's first connection, which has no claim to the messages up to `last` until one has come.
+    pub fn begin_by(&mut self, last: Sequence) {
+        self.begins_by = Some(last);
+    }
+
+    /// A message has come that the log holds already.
+    pub fn pass(&mut self, sequence: Sequence) {
+        self.missed.accounted = self.missed.accounted.max(sequence);
+    }
+
+    /// A message has come that is new, with `waiting` more of ours behind it.
+    pub fn take(&mut self, message: Identity, waiting: u64) {
+        self.pass_gap(message.sequence, waiting.saturating_add(1));
+        if message.sequence <= self.newest.sequence {
+            // What was known of the sequences beyond it was of another history.
+            self.missed.accounted = message.sequence;
+            self.is_worth_saving |= self.missed.vacant.take().is_some();
+        }
+        self.pass(message.sequence);
+        (self.newest, self.begins_by) = (message, None);
+    }
+
+    /// Hears what the stream said of itself, once every delivery made before that has come.
+    /// `waiting` is how many of ours it had yet to deliver.
+    pub fn hear(&mut self, stream: &StreamInfo, waiting: u64) {
+        self.takes_all &= expiry::takes_whole_stream(&self.subjects, stream);
+        self.pass_gap(stream.state.first_seq, waiting);
+        if self.takes_all || waiting > 0 {
+            return;
+        }
+        // The rest are not ours. Knowing that keeps the upper bound tight.
+        self.pass(stream.state.last_seq);
+        if self.gaps.is_empty() {
+            self.watched_ns = stream.now_ns;
+        }
+        // After a restart it would be known only as far as it was saved, so save before the stream gets there.
+        let kept = stream.state.last_seq - stream.state.first_seq;
+        let is_near_removal = self.saved_watermark < stream.state.first_seq + kept / 2;
+        let has_moved = self.saved_watermark < self.missed.accounted;
+        self.is_worth_saving |= is_near_removal && has_moved;
+    }
+
+    /// What the count would be if the deliveries up to `delivered`, which are on their way, had come.
+    pub fn foresee(&self, stream: &StreamInfo, delivered: Sequence, waiting: u64) -> Missed {
+        let mut later = self.clone();
+        // Those may yet turn out to be another subject's.
+        later.gaps.retain(|gap| gap.sequences.end <= stream.state.first_seq);
+        later.pass(delivered);
+        later.hear(stream, waiting);
+        later.judge(stream, &[]);
+        later.missed
+    }
+
+    fn pass_gap(&mut self, end: Sequence, waiting: u64) {
+        let mut start = self.missed.accounted + 1;
+        if start >= end {
+            return;
+        }
+        if let Some(last) = self.begins_by.filter(|last| start <= *last) {
+            let ours_from = end.min(last + 1);
+            self.use_vacancies(&(start..ours_from));
+            (start, self.is_worth_saving) = (ours_from, true);
+        }
+        self.gaps.extend((start < end).then_some(Gap { sequences: start..end, waiting }));
+        self.missed.accounted = Sequence(end - Sequence(1));
+    }
+
+    /// Whether there are gaps that can be judged only by what the stream says now.
+    pub fn needs_stream(&self) -> bool {
+        let is_plain = self.takes_all && self.subjects.is_empty();
+        !self.gaps.is_empty() && !is_plain
+    }
+
+    /// The gaps that would count as lost, but may hold messages of a subject that the stream once had.
+    pub fn doubtful_gaps(&self, stream: &StreamInfo) -> Vec<Range<Sequence>> {
+        if !self.takes_all || !expiry::takes_whole_stream(&self.subjects, stream) {
+            return Vec::new();
+        }
+        let gaps = self.gaps.iter().map(|gap| gap.sequences.clone());
+        gaps.filter(|gap| gap.end > stream.state.first_seq).collect()
+    }
+
+    /// Counts the gaps so far. `kept` are sequences in them, ascending, where the stream still has a
+    /// message: the first speaks for the rest of its gap.
+    pub fn judge(&mut self, stream: &StreamInfo, kept: &[Sequence]) {
+        self.takes_all &= expiry::takes_whole_stream(&self.subjects, stream);
+        let (mut expired, mut possibly_expired) = (None, None);
+        for gap in std::mem::take(&mut self.gaps) {
+            let Range { start, end } = gap.sequences;
+            // Up to here every sequence was ours, or empty before we came.
+            let ours_until = match kept.get(kept.partition_point(|kept| *kept < start)) {
+                _ if !self.takes_all => start,
+                Some(first_kept) => end.min(*first_kept),
+                None => end,
+            };
+            let vacancies = self.use_vacancies(&(start..ours_until));
+            self.add_to(&mut expired, LossCause::Expired, start..ours_until, vacancies);
+            // They may lie in the rest as well, and none must be left over to hide a later loss.
+            self.use_vacancies(&(ours_until..end));
+            let doubtful = ours_until..self.possibly_lost_until(&gap, stream);
+            self.add_to(&mut possibly_expired, LossCause::PossiblyExpired, doubtful, 0);
+        }
+        if let (Some(loss), Some(vacant)) = (&mut expired, self.missed.vacant)
+            && loss.first.sequence <= vacant.until
+        {
+            // An earlier gap that was taken for a vacancy may be the one that held the message.
+            loss.first.sequence = Sequence(1);
+        }
+        for loss in [expired, possibly_expired].into_iter().flatten() {
+            self.missed.add(loss.clone());
+            self.unsaved_losses.push(loss);
+            self.is_worth_saving = true;
+        }
+        let accounted = self.missed.accounted;
+        self.is_worth_saving |= self.missed.vacant.take_if(|vacant| vacant.until <= accounted).is_some();
+        if std::mem::replace(&mut self.judged, self.newest) != self.newest {
+            self.watched_ns = self.newest.timestamp_ns;
+        }
+    }
+
+    /// Widens `loss` by `sequences`, of which `vacancies` held no message.
+    fn add_to(&self, loss: &mut Option<Loss>, cause: LossCause, sequences: Range<Sequence>, vacancies: u64) {
+        let rows = (sequences.end - sequences.start) - vacancies;
+        if rows > 0 {
+            let found = Loss::of_sequences(cause, &self.stream, sequences);
+            let loss = loss.get_or_insert(Loss { rows: 0, ..found.clone() });
+            loss.rows += rows;
+            (loss.first, loss.last) = (loss.first.min(found.first), loss.last.max(found.last));
+        }
+    }
+
+    /// How many of `sequences` are taken to have been empty when this spool began.
+    fn use_vacancies(&mut self, sequences: &Range<Sequence>) -> u64 {
+        let Some(vacant) = &mut self.missed.vacant else { return 0 };
+        let used = vacant.count.min(sequences.end.min(vacant.until + 1) - sequences.start);
+        vacant.count -= used;
+        self.is_worth_saving |= used > 0;
+        used
+    }
+
+    /// Where the part of `gap` ends that may have held messages of ours, when other messages make gaps too.
+    fn possibly_lost_until(&self, gap: &Gap, stream: &StreamInfo) -> Sequence {
+        let Range { start, end } = gap.sequences;
+        let (config, state) = (&stream.config, &stream.state);
+        // A limit for each subject removes from among others, but only for as many newer ones of that
+        // subject. The server's count of those lags a little, hence the margin.
+        let has_grown = self.missed.vacant.is_none_or(|vacant| state.last_seq > vacant.until);
+        let is_pushed_out = config.max_msgs_per_subject > 0
+            && gap.waiting.saturating_mul(2) >= config.max_msgs_per_subject as u64
+            && has_grown;
+        if is_pushed_out && state.num_deleted > 0 {
+            return end;
+        }
+        let is_within_reach = is_pushed_out || expiry::limits_reach(stream, start, self.watched_ns);
+        let may_have_held_ours = match config.retention {
+            // Its first sequence also moves over messages that it never copied.
+            Retention::Limits if config.is_filtered_mirror() => {
+                let is_purged = self.judged.timestamp_ns != 0
+                    && !expiry::limits_reach(stream, start, self.judged.timestamp_ns);
+                is_within_reach || is_purged
+            }
+            Retention::Limits => true,
+            // Other consumers remove their own messages here, so only a limit can have taken ours.
+            Retention::Interest | Retention::WorkQueue => is_within_reach,
+        };
+        if may_have_held_ours { end.min(state.first_seq) } else { start }
+    }
+
+    /// Whether it knows something that is worth a write of its own.
+    pub fn has_news(&self) -> bool {
+        self.is_worth_saving || !self.gaps.is_empty()
+    }
+
+    /// [`Self::missed`] is durable. Returns the losses that are new in it.
+    pub fn saved(&mut self) -> Vec<Loss> {
+        assert!(self.gaps.is_empty(), "a gap was passed and never judged");
+        self.saved_watermark = match std::mem::take(&mut self.is_worth_saving) {
+            true => self.missed.accounted,
+            false => self.saved_watermark.max(self.newest.sequence),
+        };
+        std::mem::take(&mut self.unsaved_losses)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,162 @@
+//! Faults that the flusher is known to have. Each story is expected to break the promise, and
+//! `triggers.rs` keeps it out of sweeps. docs/guarantees.md tells users of them.
+
+use super::{checkpoint, exactly_once, roomy};
+use crate::flusher::Ledger;
+use crate::jetstream::Retention;
+use crate::simulation::clickhouse::WRITEBACK;
+use crate::simulation::faults::Mishap;
+use crate::simulation::setup::TIGHT;
+use crate::simulation::world::World;
+
+const DOUBLED: &str = "doubled";
+const MISSING: &str = "missing";
+
+#[track_caller]
+fn expect_breach(world: World, kind: &str) {
+    match world.verdict() {
+        Ok(()) => panic!("this fault is mended: make its story an ordinary one, and delete its trigger"),
+        Err(breach) => assert!(breach.starts_with(kind), "it fails in another way: {breach}"),
+    }
+}
+
+impl World {
+    /// Delivers ten more rows, and then damage leaves only a slot from before them.
+    fn deliver_behind_old_checkpoint(&mut self) {
+        let old = self.stage.disk.contents(&checkpoint());
+        self.deliver(10);
+        self.cut_power();
+        self.happened.insert(Mishap::CheckpointDamage);
+        self.stage.disk.tamper(&checkpoint(), old);
+    }
+}
+
+/// One batch that is wholly absent is taken as proof that none after it was sent.
+#[test]
+fn an_old_checkpoint_doubles_rows_behind_a_batch_that_the_table_has_lost() {
+    let mut world = World::plain(0, exactly_once);
+    world.deliver(5);
+    world.deliver_behind_old_checkpoint();
+    world.crash_clickhouse(|id| (5..10).contains(&id));
+    expect_breach(world, DOUBLED);
+}
+
+#[test]
+fn an_old_checkpoint_doubles_rows_below_exactly_once_without_a_word() {
+    let mut world = World::plain(0, roomy);
+    world.deliver(5);
+    world.deliver_behind_old_checkpoint();
+    expect_breach(world, DOUBLED);
+}
+
+/// Their segments have given way to intake, and only the checkpoint knew that they were unsettled.
+#[test]
+fn a_lost_checkpoint_forgets_rows_that_the_table_has_lost() {
+    let mut world = World::plain(0, |setup| (setup.shape.has_identity, setup.mix.bad) = (true, 0));
+    world.deliver(300);
+    world.crash_clickhouse(|id| id < 5);
+    world.strike(Mishap::CheckpointLost);
+    expect_breach(world, MISSING);
+}
+
+/// Only the first batch of the repair is reported.
+#[test]
+fn a_row_policy_that_begins_doubles_every_unsettled_row() {
+    let mut world = World::plain(0, exactly_once);
+    world.deliver(20);
+    world.strike(Mishap::RowPolicy);
+    world.strike(Mishap::PowerCut);
+    expect_breach(world, DOUBLED);
+}
+
+/// A server under a second old may have restarted between any two questions, which would explain it too.
+#[test]
+fn a_row_policy_on_a_server_that_has_just_started_multiplies_a_batch() {
+    let mut world = World::plain(0, exactly_once);
+    world.strike(Mishap::RowPolicy);
+    world.deliver(5);
+    expect_breach(world, DOUBLED);
+}
+
+#[test]
+fn a_batch_in_doubt_under_a_row_policy_passes_as_delivered_after_a_crash() {
+    let mut world = World::plain(0, exactly_once);
+    world.stage.pass(WRITEBACK);
+    world.strike(Mishap::RowPolicy);
+    world.deliver(5);
+    world.drain().unwrap();
+    world.clickhouse().dies_with_next_token = true;
+    world.deliver(5);
+    expect_breach(world, MISSING);
+}
+
+#[test]
+fn identity_columns_that_are_dropped_and_added_again_double_unsettled_rows() {
+    let mut world = World::plain(0, exactly_once);
+    world.deliver(5);
+    for mishap in [Mishap::PowerCut, Mishap::IdentityDropped, Mishap::IdentityAdded] {
+        world.strike(mishap);
+    }
+    expect_breach(world, DOUBLED);
+}
+
+/// The restart is seen while the rows can still be looked for, so they are not marked as unconfirmed.
+#[test]
+fn identity_columns_that_are_dropped_after_a_crash_hide_what_it_took() {
+    let mut world = World::plain(0, |setup| {
+        exactly_once(setup);
+        setup.shape.replicas = 2;
+    });
+    world.stage.pass(WRITEBACK);
+    world.deliver(5);
+    world.crash_clickhouse(|id| id < 2);
+    let is_on_second =
+        |ledger: &Ledger| ledger.server_start.as_ref().is_some_and(|(host, _)| host.contains("second"));
+    world.step_until(|world| world.ledger_shows(is_on_second));
+    world.strike(Mishap::IdentityDropped);
+    expect_breach(world, MISSING);
+}
+
+#[test]
+fn verify_confirms_rows_that_a_view_has_lost() {
+    let mut world = World::plain(0, |setup| {
+        exactly_once(setup);
+        setup.shape.has_view = true;
+    });
+    world.deliver(5);
+    world.clickhouse().lose_rows_of_view(|id| id < 2);
+    world.clickhouse().restart(0);
+    world.drain().unwrap();
+    world.strike(Mishap::VerifyRepair);
+    expect_breach(world, MISSING);
+}
+
+/// They lie before the settled mark, and no restart makes spool look there.
+#[test]
+fn repaired_rows_are_not_looked_for_after_a_crash() {
+    let mut world = World::plain(0, exactly_once);
+    world.deliver(5);
+    world.drain().unwrap();
+    world.clickhouse().lose_rows(|id| id < 2);
+    world.strike(Mishap::VerifyRepair);
+    world.deliver(0);
+    world.crash_clickhouse(|id| id < 2);
+    expect_breach(world, MISSING);
+}
+
+/// The count of the loss is right, but its range is counted back from the new history's first message.
+#[test]
+fn a_hole_across_a_fork_is_named_by_the_wrong_sequences() {
+    let mut world = World::plain(0, |setup| {
+        roomy(setup);
+        (setup.stream.retention, setup.segments) = (Retention::WorkQueue, TIGHT);
+    });
+    world.spool(20);
+    world.nats().restore_to(0);
+    world.clickhouse().is_box_cut_off = true;
+    world.step_until(|world| world.nats().is_up());
+    world.spool(5);
+    world.stop_daemon();
+    world.kill_and_delete_segments();
+    expect_breach(world, MISSING);
+}

@@ -1,0 +1,186 @@
+//! Pages that stay unreadable for a long time, or for good.
+
+use std::path::{Path, PathBuf};
+
+use super::{checkpoint, exactly_once, roomy};
+use crate::flusher::{Ledger, Request};
+use crate::jetstream::Retention;
+use crate::read_retry::SEGMENT_PATIENCE;
+use crate::simulation::faults::Mishap;
+use crate::simulation::setup::{Setup, TIGHT};
+use crate::simulation::stage::DIR;
+use crate::simulation::world::World;
+
+fn work_queue(setup: &mut Setup) {
+    roomy(setup);
+    setup.stream.retention = Retention::WorkQueue;
+}
+
+impl World {
+    /// From the next boot on, the whole of `path` fails to read.
+    fn spoil_file(&mut self, path: &Path) {
+        self.cut_power();
+        self.happened.insert(Mishap::BadSegmentPage);
+        self.stage.disk.spoil(path, 0..u64::MAX);
+        self.has_bad_page = true;
+    }
+
+    fn segment(&self, index: usize) -> PathBuf {
+        self.segments_in(Path::new(DIR)).remove(index)
+    }
+
+    fn stored_rows(&self) -> usize {
+        self.clickhouse().destinations()[0].tables[0].len()
+    }
+
+    fn ledger(&self) -> Ledger {
+        self.daemon.as_ref().and_then(|daemon| daemon.flusher.ledger()).unwrap().clone()
+    }
+
+    #[track_caller]
+    fn expect_all_back(mut self) {
+        self.mend_reads();
+        self.drain().unwrap();
+        assert_eq!(self.witness.heard().losses, []);
+        let published = self.nats().messages.len();
+        assert_eq!((self.stored_rows(), self.ledger().delivered.0), (published, published as u64));
+        assert_eq!(self.verdict(), Ok(()));
+    }
+}
+
+#[test]
+fn an_unreadable_segment_holds_up_nothing_and_outlives_those_after_it() {
+    let mut world = World::plain(0, work_queue);
+    world.spool(100);
+    let spoilt = world.segment(1);
+    world.spoil_file(&spoilt);
+    world.drain().unwrap();
+    world.deliver(100);
+    world.cut_power();
+    world.drain().unwrap();
+
+    let unread = world.ledger().unread_rows();
+    assert!(unread > 0 && world.stored_rows() as u64 == 200 - unread);
+    assert_eq!(world.segment(0), spoilt);
+    world.expect_all_back();
+}
+
+#[test]
+fn an_unreadable_end_is_taken_back_after_more_messages_than_are_remembered() {
+    let mut world = World::plain(0, |setup| {
+        work_queue(setup);
+        (setup.remembered_messages, setup.segment_bytes) = (32, 3 * 4096);
+    });
+    world.deliver(5);
+    world.spool(30);
+    let spoilt = world.segment(0);
+    let bytes = world.stage.disk.contents(&spoilt);
+    world.spoil_file(&spoilt);
+    world.drain().unwrap();
+    world.deliver(100);
+    world.drain().unwrap();
+
+    assert_eq!(world.stored_rows(), 105);
+    assert_eq!(world.stage.disk.contents(&spoilt), bytes);
+    world.expect_all_back();
+}
+
+#[test]
+fn rows_that_the_stream_has_brought_again_are_not_taken_back_too() {
+    let mut world = World::plain(0, roomy);
+    world.spool(100);
+    let segments = world.segments_in(Path::new(DIR));
+    world.spoil_file(segments.last().unwrap());
+    world.stage.disk.spoil(&segments[1], 0..u64::MAX);
+    world.drain().unwrap();
+    assert_eq!(world.stored_rows(), 100);
+    world.expect_all_back();
+}
+
+#[test]
+fn rows_that_are_taken_back_settle_like_any_others() {
+    let mut world = World::plain(0, |setup| {
+        work_queue(setup);
+        setup.shape.has_identity = true;
+    });
+    world.spool(100);
+    world.spoil_file(&world.segment(1));
+    world.drain().unwrap();
+    let stored = Vec::from_iter(world.clickhouse().destinations()[0].tables[0].iter().map(|row| row.id));
+    world.mend_reads();
+    while world.stored_rows() < 100 {
+        world.tick(SEGMENT_PATIENCE / 30, 1, 8);
+    }
+    world.deliver(0);
+    world.crash_clickhouse(|id| !stored.contains(&id));
+    world.expect_all_back();
+}
+
+#[test]
+fn dead_letters_that_cannot_be_read_wait_and_do_not_hold_up_a_retry() {
+    let mut world = World::plain(0, |setup| {
+        work_queue(setup);
+        setup.mix.bad = 2;
+    });
+    world.deliver(120);
+    world.spoil_file(&world.segments_in(&Path::new(DIR).join("dead"))[0]);
+    world.drain().unwrap();
+    world.clickhouse().shape.is_strict = false;
+    world.ask(|ledger| Some(Request::RetryDead { until: ledger.dead.tail.end }));
+    world.drain().unwrap();
+
+    let unread = world.ledger().unread_rows();
+    assert!(unread > 0 && world.stored_rows() as u64 == 120 - unread);
+    world.expect_all_back();
+}
+
+#[test]
+fn unreadable_segments_are_given_up_only_when_they_fill_the_log() {
+    let mut world = World::plain(0, |setup| {
+        work_queue(setup);
+        setup.segments = TIGHT;
+    });
+    while world.segments_in(Path::new(DIR)).len() < TIGHT as usize {
+        world.spool(5);
+    }
+    let segments = world.segments_in(Path::new(DIR));
+    world.spoil_file(&segments[0]);
+    segments[1..3].iter().for_each(|segment| world.stage.disk.spoil(segment, 0..u64::MAX));
+    world.drain().unwrap();
+    assert_eq!(world.witness.heard().losses, []);
+
+    world.publish(100);
+    world.drain().unwrap();
+    assert_eq!(world.witness.heard().losses.len(), 1);
+    assert_eq!(world.segments_in(Path::new(DIR))[..2], segments[1..3]);
+    assert!(world.segments_in(Path::new(DIR)).len() as u64 <= TIGHT);
+    assert_eq!(world.verdict(), Ok(()));
+}
+
+#[test]
+fn a_checkpoint_that_stays_unreadable_is_kept_and_replaced() {
+    let mut world = World::plain(0, exactly_once);
+    world.deliver(20);
+    world.spool(20);
+    world.spoil_file(&checkpoint());
+    let bytes = world.stage.disk.contents(&checkpoint());
+    world.drain().unwrap();
+
+    assert_eq!(world.stored_rows(), 40);
+    assert_eq!(world.stage.disk.contents(&checkpoint().with_extension("old")), bytes);
+    world.expect_all_back();
+}
+
+#[test]
+fn a_disk_that_reads_nothing_is_waited_for_however_long() {
+    let mut world = World::plain(0, work_queue);
+    world.spool(100);
+    world.cut_power();
+    let paths = world.stage.disk.paths();
+    paths.iter().for_each(|path| world.stage.disk.spoil(path, 0..u64::MAX));
+    for _ in 0..100 {
+        world.tick(SEGMENT_PATIENCE, 2, 2);
+    }
+    assert_eq!(world.stage.disk.paths(), paths);
+    world.expect_all_back();
+}

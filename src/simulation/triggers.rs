@@ -1,0 +1,60 @@
+//! What sweeps leave out, because it sets off a fault that the flusher is known to have.
+//!
+//! Each fault is a story in `stories/known.rs` that is expected to fail. When one passes, delete its
+//! trigger here. `SPOOL_TRIGGERS=on` sweeps with all of them.
+
+use super::faults::Mishap::{self, *};
+use super::setup::Setup;
+use super::stage::Stage;
+use crate::clickhouse::Level;
+
+const CHECKPOINT_HARM: &[Mishap] = &[CheckpointDamage, CheckpointLost, BadCheckpointPage];
+const SEGMENT_HARM: &[Mishap] = &[SegmentDamage, BadSegmentPage];
+const STREAM_GOES_BACK: &[Mishap] = &[NatsPowerCut, NatsRestore];
+
+enum Trigger {
+    Alone(Mishap),
+    /// Any of the first with any of the second.
+    Together(&'static [Mishap], &'static [Mishap]),
+    /// Any of these in such a setup.
+    Given(&'static [Mishap], fn(&Setup) -> bool),
+}
+
+/// Under each, the stories that it sets off.
+const TRIGGERS: &[Trigger] = &[
+    // an_old_checkpoint_doubles_rows_behind_a_batch_that_the_table_has_lost
+    // a_lost_checkpoint_forgets_rows_that_the_table_has_lost
+    Trigger::Together(CHECKPOINT_HARM, &[ClickHousePowerCut, TableReplaced]),
+    // an_old_checkpoint_doubles_rows_below_exactly_once_without_a_word
+    Trigger::Given(CHECKPOINT_HARM, |setup| setup.shape.level() < Level::ExactlyOnce),
+    Trigger::Together(CHECKPOINT_HARM, &[IdentityDropped]),
+    // a_row_policy_that_begins_doubles_every_unsettled_row
+    // a_row_policy_on_a_server_that_has_just_started_multiplies_a_batch
+    // a_batch_in_doubt_under_a_row_policy_passes_as_delivered_after_a_crash
+    Trigger::Alone(RowPolicy),
+    // identity_columns_that_are_dropped_and_added_again_double_unsettled_rows
+    // identity_columns_that_are_dropped_after_a_crash_hide_what_it_took
+    Trigger::Together(&[IdentityDropped], &[IdentityAdded, ClickHousePowerCut]),
+    // verify_confirms_rows_that_a_view_has_lost
+    Trigger::Given(&[VerifyRepair], |setup| setup.shape.has_view),
+    // repaired_rows_are_not_looked_for_after_a_crash
+    Trigger::Together(&[VerifyRepair], &[ClickHousePowerCut]),
+    // a_hole_across_a_fork_is_named_by_the_wrong_sequences
+    Trigger::Together(SEGMENT_HARM, STREAM_GOES_BACK),
+];
+
+pub fn switch_off(stage: &Stage, setup: &Setup, possible: &mut Vec<Mishap>) {
+    if std::env::var_os("SPOOL_TRIGGERS").is_some_and(|value| value == "on") {
+        return;
+    }
+    for trigger in TRIGGERS {
+        let has_any = |kinds: &[Mishap]| possible.iter().any(|kind| kinds.contains(kind));
+        let left_out = match trigger {
+            Trigger::Alone(kind) => std::slice::from_ref(kind),
+            Trigger::Together(one, other) if has_any(one) && has_any(other) => stage.pick(&[*one, *other]),
+            Trigger::Given(kinds, applies) if applies(setup) => kinds,
+            _ => &[],
+        };
+        possible.retain(|kind| !left_out.contains(kind));
+    }
+}
