@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::telemetry::TABLE;
 use crate::{Plant, wait_until_ok};
@@ -14,6 +14,16 @@ impl Plant {
         self.daemon
             .set("spool.sync_interval", "20ms")
             .set("clickhouse.sink_batch.sink_batch_interval_ms", 50);
+    }
+
+    /// Demands that `inspect` reports no loss of any kind, not even a possible one.
+    #[track_caller]
+    pub fn assert_no_loss_is_reported(&self) {
+        let facts = self.daemon.inspect();
+        for name in ["lost_rows", "expired_rows", "possibly_expired_rows"] {
+            assert_eq!(facts[name], 0, "{name} in {facts:#}");
+        }
+        assert_eq!(facts["losses"], json!([]));
     }
 
     /// The numbers of the records in the table, which must be of one run and have no doubles.

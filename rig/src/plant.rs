@@ -73,6 +73,22 @@ impl Plant {
         self.nats.create_stream(&config);
     }
 
+    /// Begins another story on the same servers: no daemon, spool or rows, and a new stream with `changes`.
+    #[track_caller]
+    pub fn start_over(&mut self, changes: &Value) {
+        // A clean stop leaves no insert on its way to the next story's table.
+        if self.daemon.process().is_running() {
+            self.daemon.stop();
+        }
+        if self.daemon.dir().exists() {
+            std::fs::remove_dir_all(self.daemon.dir()).expect("delete the spool");
+        }
+        self.recreate_stream(changes);
+        self.clickhouse.query(&format!("DROP TABLE {TABLE} SYNC"));
+        self.clickhouse.query(&telemetry::table_sql(TABLE, &[]));
+        self.telemetry = Telemetry::run("a");
+    }
+
     /// Puts a proxy between the daemon and ClickHouse, from the daemon's next start.
     pub fn proxy(&mut self) -> Proxy {
         let proxy = Proxy::before(&self.clickhouse);

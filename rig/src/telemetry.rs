@@ -107,10 +107,19 @@ pub struct Load {
 impl Load {
     pub fn start(
         nats: &NatsClient,
-        mut messages: impl Iterator<Item = Message> + Send + 'static,
+        messages: impl Iterator<Item = Message> + Send + 'static,
         rows_per_second: u64,
     ) -> Load {
-        const TICK: Duration = Duration::from_millis(10);
+        Load::with_tick(nats, messages, rows_per_second, Duration::from_millis(10))
+    }
+
+    /// Publishes what is due once every `tick`. A short one leaves the stream no quiet moment.
+    pub fn with_tick(
+        nats: &NatsClient,
+        mut messages: impl Iterator<Item = Message> + Send + 'static,
+        rows_per_second: u64,
+        tick: Duration,
+    ) -> Load {
         let mut load = Load { stopping: Arc::default(), confirmed: Arc::default(), publisher: None };
         let (nats, stopping, confirmed) = (nats.clone(), load.stopping.clone(), load.confirmed.clone());
         load.publisher = Some(thread::spawn(move || {
@@ -122,7 +131,7 @@ impl Load {
                 let count = rows.len() as u64;
                 nats.publish(rows);
                 confirmed.fetch_add(count, Ordering::Relaxed);
-                thread::sleep(TICK);
+                thread::sleep(tick);
             }
         }));
         load

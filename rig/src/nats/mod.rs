@@ -1,6 +1,7 @@
 //! A real nats-server with JetStream: alone, in a cluster, or as a leaf node.
 
 mod client;
+mod watch;
 
 use std::fs;
 use std::ops::Deref;
@@ -16,6 +17,7 @@ use tempfile::TempDir;
 use crate::{Port, Process, scratch_dir, servers, wait_until_ok};
 use client::Login;
 pub use client::{Message, NatsClient};
+pub use watch::Watch;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum NatsVersion {
