@@ -1,6 +1,14 @@
 //! Whatever JetStream does, one run of the daemon takes each message once or names it as missed.
 
 mod consumers;
+mod leaf_nodes;
+mod limits;
+mod mirrors;
+mod one_slot;
+mod patterns;
+mod paused;
+mod permissions;
+mod server_limits;
 mod streams;
 mod subjects;
 mod topologies;
