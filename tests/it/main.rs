@@ -10,6 +10,7 @@ mod manual;
 mod monitoring;
 mod plants;
 mod power_cuts;
+mod read_errors;
 mod room;
 mod status;
 mod systemd;
