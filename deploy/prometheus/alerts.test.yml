@@ -28,6 +28,23 @@ tests:
               summary: Pipeline default on bad has lost rows.
               runbook_url: docs/runbook.md#spoolrowslost
 
+  - name: rows that stay unreadable fire, and rows that were taken back do not
+    interval: 1m
+    input_series:
+      - series: spool_unread_rows{instance="bad", pipeline="default"}
+        values: 50x20
+      - series: spool_unread_rows{instance="good", pipeline="default"}
+        values: 50x2 0x18
+    alert_rule_test:
+      - {alertname: SpoolRowsUnread, eval_time: 4m, exp_alerts: []}
+      - alertname: SpoolRowsUnread
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, pipeline: default, severity: critical}
+            exp_annotations:
+              summary: Pipeline default on bad has rows that its disk cannot read.
+              runbook_url: docs/runbook.md#spoolrowsunread
+
   - name: a disk that lasts for hours fires, and one that lasts a week does not
     interval: 1m
     input_series:

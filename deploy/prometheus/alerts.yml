@@ -11,6 +11,14 @@ groups:
           summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} has lost rows.
           runbook_url: docs/runbook.md#spoolrowslost
 
+      - alert: SpoolRowsUnread
+        expr: spool_unread_rows > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} has rows that its disk cannot read.
+          runbook_url: docs/runbook.md#spoolrowsunread
+
       - alert: SpoolDiskFilling
         expr: spool_time_to_full_seconds < 86400
         for: 15m

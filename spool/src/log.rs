@@ -45,6 +45,8 @@ pub(crate) struct State {
     pub cut: Vec<(Segment, Offset)>,
     /// Whether nothing more is wanted of what lies beyond those offsets.
     pub are_cuts_released: bool,
+    /// The size of the segment that the limit last refused, until one is made.
+    pub refused_bytes: Option<u64>,
     kept_offsets: Vec<Range<Offset>>,
 }
 
@@ -171,13 +173,13 @@ impl Log {
         self.state().kept_offsets = offsets;
     }
 
-    /// Whether nothing can be deleted but segments that are [kept](Self::keep) or
-    /// [cut](Self::cut_segments), and those take most of its room.
+    /// Whether the last append still finds no room, and nothing could be deleted but segments that are
+    /// [kept](Self::keep) or [cut](Self::cut_segments).
     pub fn is_full_of_kept(&self) -> bool {
+        let used_bytes = self.used_bytes();
         let state = self.state();
-        let older = state.finished().map(|(segment, _)| segment).chain(state.outside());
-        state.finished().all(|(segment, end)| state.is_kept(segment, end))
-            && older.map(|segment| segment.bytes).sum::<u64>() >= self.limits.max_bytes / 2
+        let has_no_room = state.refused_bytes.is_some_and(|bytes| used_bytes + bytes > self.limits.max_bytes);
+        has_no_room && state.finished().all(|(segment, end)| state.is_kept(segment, end))
     }
 
     /// Whether a segment that holds any of `offsets` has pages that were set aside.

@@ -141,7 +141,10 @@ impl Writer {
             return Err(Error::NeverFits { bytes: frame_bytes });
         }
         let older_bytes = self.log.used_bytes().saturating_sub(newest_bytes);
-        if older_bytes + counted_bytes + bytes > limits.max_bytes || is_outsized && older_bytes > 0 {
+        let is_full =
+            older_bytes + counted_bytes + bytes > limits.max_bytes || is_outsized && older_bytes > 0;
+        self.log.state().refused_bytes = is_full.then_some(bytes);
+        if is_full {
             return Err(Error::Full);
         }
         let segment = Segment { number: self.next_number, first_offset: self.tail.end, bytes };

@@ -182,7 +182,7 @@ impl Intake {
                 return Ok(taken?);
             }
         }
-        if has_cuts && self.refusals > 0 && handoff.log.is_full_of_kept() {
+        if has_cuts && handoff.log.is_full_of_kept() {
             // The next connection counts what they may have held.
             handoff.log.release_cuts()?;
             self.connection = None;

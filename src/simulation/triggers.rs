@@ -41,6 +41,14 @@ const TRIGGERS: &[Trigger] = &[
     Trigger::Together(&[VerifyRepair], &[ClickHousePowerCut]),
     // a_hole_across_a_fork_is_named_by_the_wrong_sequences
     Trigger::Together(SEGMENT_HARM, STREAM_GOES_BACK),
+    // release_leaves_a_repair_open_that_the_copy_has_made
+    Trigger::Together(&[Release], &[ClickHousePowerCut, VerifyRepair, RetryDead]),
+    // release_stops_at_a_hole_though_the_copy_has_delivered_the_rows_after_it
+    Trigger::Together(&[Release], SEGMENT_HARM),
+    // release_takes_rows_to_have_identities_that_the_copy_sent_without
+    Trigger::Together(&[Release], &[IdentityAdded]),
+    // release_falls_short_while_the_log_cannot_be_recovered
+    Trigger::Together(&[Release], &[DiskError]),
 ];
 
 pub fn switch_off(stage: &Stage, setup: &Setup, possible: &mut Vec<Mishap>) {

@@ -1,21 +1,28 @@
 //! Faults that the flusher is known to have. Each story is expected to break the promise, and
 //! `triggers.rs` keeps it out of sweeps. docs/guarantees.md tells users of them.
 
+use std::path::Path;
+use std::time::Duration;
+
+use spool_wal::simulation::Fault;
+
 use super::{checkpoint, exactly_once, roomy};
 use crate::flusher::Ledger;
 use crate::jetstream::Retention;
 use crate::simulation::clickhouse::WRITEBACK;
 use crate::simulation::faults::Mishap;
 use crate::simulation::setup::TIGHT;
+use crate::simulation::stage::DIR;
 use crate::simulation::world::World;
 
 const DOUBLED: &str = "doubled";
 const MISSING: &str = "missing";
+const MENDED: &str = "this fault is mended: make its story an ordinary one, and delete its trigger";
 
 #[track_caller]
 fn expect_breach(world: World, kind: &str) {
     match world.verdict() {
-        Ok(()) => panic!("this fault is mended: make its story an ordinary one, and delete its trigger"),
+        Ok(()) => panic!("{MENDED}"),
         Err(breach) => assert!(breach.starts_with(kind), "it fails in another way: {breach}"),
     }
 }
@@ -159,4 +166,57 @@ fn a_hole_across_a_fork_is_named_by_the_wrong_sequences() {
     world.stop_daemon();
     world.kill_and_delete_segments();
     expect_breach(world, MISSING);
+}
+
+/// The box has looked already, and sends what it then found missing.
+#[test]
+fn release_leaves_a_repair_open_that_the_copy_has_made() {
+    let mut world = World::plain(0, exactly_once);
+    world.deliver(5);
+    world.crash_clickhouse(|_| true);
+    world.step_until(|world| world.ledger_shows(Ledger::is_repairing));
+    world.tick(Duration::ZERO, 0, 1);
+    world.strike(Mishap::Release);
+    world.strike(Mishap::TokensForgotten);
+    expect_breach(world, DOUBLED);
+}
+
+#[test]
+fn release_stops_at_a_hole_though_the_copy_has_delivered_the_rows_after_it() {
+    let mut world = World::plain(0, roomy);
+    world.spool(100);
+    world.stop_daemon();
+    world.happened.insert(Mishap::SegmentDamage);
+    world.harm_segment(&world.segments_in(Path::new(DIR))[1], None);
+    world.strike(Mishap::Release);
+    expect_breach(world, DOUBLED);
+}
+
+#[test]
+fn release_takes_rows_to_have_identities_that_the_copy_sent_without() {
+    let mut world = World::plain(0, roomy);
+    world.spool(5);
+    world.strike(Mishap::Release);
+    world.deliver(0);
+    world.strike(Mishap::IdentityAdded);
+    world.strike(Mishap::VerifyRepair);
+    expect_breach(world, DOUBLED);
+}
+
+/// Until its last frame has been synced again, the log seems to end before that frame.
+#[test]
+fn release_falls_short_while_the_log_cannot_be_recovered() {
+    let verdicts = (1..40).map(|nth| {
+        let mut world = World::plain(0, roomy);
+        world.spool(20);
+        world.stop_daemon();
+        world.strike(Mishap::Release);
+        world.stage.disk.fail(nth, Fault::Once);
+        world.tick(Duration::ZERO, 1, 0);
+        world.tick(Duration::ZERO, 0, 2);
+        world.verdict()
+    });
+    let breaches = Vec::from_iter(verdicts.filter_map(Result::err));
+    assert!(!breaches.is_empty(), "{MENDED}");
+    assert!(breaches.iter().all(|breach| breach.starts_with(DOUBLED)), "{breaches:?}");
 }
