@@ -34,8 +34,6 @@ pub enum Event<'a> {
         cause: &'a str,
     },
     Loss(&'a Loss),
-    /// The stream no longer has these, and the end of the log that may have them cannot be read.
-    Unread(Range<Sequence>),
     /// Rows between these sequences are sent though an earlier try may have stored them.
     PossiblyDoubled {
         rows: u64,

@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::disk::{self, Disk, Durability};
 use crate::error::{Doing, Result};
 use crate::frame::{Frame, Tail};
-use crate::marker::{Kind, Markers};
+use crate::marker::{Kind, Marker, Markers, WHOLE_LOG};
 use crate::reader::{Damage, Reader};
-use crate::record::Offset;
+use crate::record::{Offset, Sequence};
 use crate::segment::Segment;
 
 const EVIDENCE_FILES: usize = 8;
@@ -215,6 +215,25 @@ impl Log {
             }
         }
         Ok(reader.take_unread().is_empty())
+    }
+
+    /// The sequences that are to be taken back from beyond the cuts, in ascending order.
+    pub fn owed(&self) -> Result<Vec<Range<Sequence>>> {
+        Ok(Markers::list(&*self.disk, &self.dir)?.owed())
+    }
+
+    /// Replaces them. They are kept in file names, since the disk has just shown that it loses pages.
+    /// After a failure or a crash, both the old and the new may be owed.
+    pub fn set_owed(&self, ranges: &[Range<Sequence>]) -> Result<()> {
+        let marker =
+            |range: &Range<Sequence>| Marker { file: WHOLE_LOG.into(), kind: Kind::Owed(range.clone()) };
+        let new: Vec<Marker> = ranges.iter().map(marker).collect();
+        let old = Markers::list(&*self.disk, &self.dir)?;
+        new.iter().try_for_each(|marker| marker.create(&*self.disk, &self.dir))?;
+        for marker in old.of(WHOLE_LOG).filter(|marker| !new.contains(marker)) {
+            self.remove_file(&marker.path(&self.dir))?;
+        }
+        self.sync_dir()
     }
 
     /// Lets the segments that were cut be deleted like any other.

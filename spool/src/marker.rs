@@ -7,7 +7,10 @@ use std::path::{Path, PathBuf};
 
 use crate::disk::{self, Disk};
 use crate::error::{Doing, Result};
-use crate::record::Offset;
+use crate::record::{Offset, Sequence};
+
+/// What `Owed` is said of.
+pub(crate) const WHOLE_LOG: &str = "log";
 
 /// Something that is known of the file called `file`.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -23,6 +26,8 @@ pub(crate) enum Kind {
     /// The segment's end could not be read, so the log went on from this offset in another segment.
     /// Frames that reach beyond it are no part of the log.
     Cut(Offset),
+    /// Records with these sequences that lie beyond a cut are to be taken back.
+    Owed(Range<Sequence>),
 }
 
 impl Marker {
@@ -30,17 +35,20 @@ impl Marker {
         match &self.kind {
             Kind::Unread(bytes) => format!("{}.{}-{}.unread", self.file, bytes.start, bytes.end),
             Kind::Cut(offset) => format!("{}.{offset}.cut", self.file),
+            Kind::Owed(sequences) => format!("{}.{}-{}.owed", self.file, sequences.start, sequences.end),
         }
     }
 
     fn parse(name: &str) -> Option<Self> {
         let (rest, extension) = name.rsplit_once('.')?;
         let (file, numbers) = rest.rsplit_once('.')?;
+        let range = || {
+            let (start, end) = numbers.split_once('-')?;
+            Some(start.parse().ok()?..end.parse().ok()?)
+        };
         let kind = match extension {
-            "unread" => {
-                let (start, end) = numbers.split_once('-')?;
-                Kind::Unread(start.parse().ok()?..end.parse().ok()?)
-            }
+            "unread" => Kind::Unread(range()?),
+            "owed" => Kind::Owed(range().map(|range| Sequence(range.start)..Sequence(range.end))?),
             "cut" => Kind::Cut(Offset(numbers.parse().ok()?)),
             _ => return None,
         };
@@ -79,11 +87,29 @@ impl Markers {
         self.of(file).any(|marker| matches!(&marker.kind, Kind::Unread(bytes) if bytes.contains(&position)))
     }
 
+    pub fn owed(&self) -> Vec<Range<Sequence>> {
+        let range = |marker: &Marker| match &marker.kind {
+            Kind::Owed(sequences) => Some(sequences.clone()),
+            _ => None,
+        };
+        let mut ranges: Vec<_> = self.of(WHOLE_LOG).filter_map(range).collect();
+        ranges.sort_by_key(|range| range.start);
+        // A crash can leave a range beside the ones that were to replace it.
+        ranges.dedup_by(|later, earlier| {
+            let overlaps = later.start < earlier.end;
+            if overlaps {
+                earlier.end = earlier.end.max(later.end);
+            }
+            overlaps
+        });
+        ranges
+    }
+
     /// Where the log left `file`, if it was cut.
     pub fn cut(&self, file: &str) -> Option<Offset> {
         let offset = |marker: &Marker| match marker.kind {
             Kind::Cut(offset) => Some(offset),
-            Kind::Unread(_) => None,
+            _ => None,
         };
         self.of(file).filter_map(offset).min()
     }

@@ -12,7 +12,7 @@ use crate::disk::Disk;
 use crate::error::{Doing, Error, Result};
 use crate::frame::{self, Frame, Header};
 use crate::marker::Markers;
-use crate::record::Offset;
+use crate::record::{Offset, Sequence};
 use crate::segment::{self, Segment};
 use crate::unreadable::{self, Skip};
 
@@ -116,6 +116,11 @@ impl Reader {
     /// had been appended since.
     pub fn ends_in_cut(&self) -> bool {
         self.ends_in_cut
+    }
+
+    /// What [`Log::owed`](crate::Log::owed) was, as it was last listed.
+    pub fn owed(&self) -> Vec<Range<Sequence>> {
+        self.markers.owed()
     }
 
     /// From now on yields only frames that hold `offset` or later records.

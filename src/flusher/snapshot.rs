@@ -100,6 +100,7 @@ impl Snapshot {
                 });
         let mut reader = Reader::new(self.disk.clone(), &self.dir);
         let segments = reader.segments()?.to_vec();
+        let owed_rows = reader.owed().into_iter().map(|sequences| sequences.end - sequences.start);
         let first_needed =
             segments.partition_point(|segment| segment.first_offset <= ledger.delivered).saturating_sub(1);
         let head = if ledger.delivered < self.tail.end { head(&mut reader, ledger.delivered)? } else { None };
@@ -118,7 +119,7 @@ impl Snapshot {
                 / u128::from(logged_rows.max(1))) as u64,
             oldest_waiting_at_ms: head.map(|(timestamp_ns, _)| timestamp_ns / 1_000_000),
             damaged_rows: ledger.damaged_rows() - ledger.unread_rows(),
-            unread_rows: ledger.unread_rows(),
+            unread_rows: owed_rows.fold(ledger.unread_rows(), u64::saturating_add),
             has_unread_end: reader.ends_in_cut(),
             unsettled_rows: (ledger.delivered - ledger.settled.offset).min(rest),
             unconfirmed_rows: ledger.unconfirmed.as_ref().map_or(0, |range| range.end - range.start),

@@ -16,6 +16,7 @@ use crate::read_retry::Rereads;
 impl Work {
     /// The stream has given what it has of the oldest hole. The rest waits, if the log may yet give it.
     pub(super) fn close_or_keep_hole(&mut self, context: &Context, sent: Sent) -> Result<(), Trouble> {
+        let sent = self.store.ledger.least_sent(0, sent);
         let hole = &mut self.store.ledger.holes[0];
         if hole.is_unread() || hole.rows == 0 || !self.store.log.has_set_aside(&hole.offsets)? {
             self.close_hole(0);
@@ -98,6 +99,7 @@ impl Work {
 
     /// A hole need not wait for a stream that is away if the log gives all of it again. Returns whether it does.
     fn spare_stream(&mut self, context: &mut Context, index: usize) -> Result<bool, Trouble> {
+        let sent = self.store.ledger.least_sent(index, Sent::with(context.table()?.statement.by_identity));
         let hole = &mut self.store.ledger.holes[index];
         if !self.store.log.has_set_aside(&hole.offsets)? {
             return Ok(false);
@@ -111,7 +113,7 @@ impl Work {
             }
             rest.keys.start = batch.range.end;
         }
-        hole.leave_to_log(Sent::with(context.table()?.statement.by_identity));
+        hole.leave_to_log(sent);
         Ok(true)
     }
 
@@ -138,6 +140,16 @@ impl Work {
 }
 
 impl Ledger {
+    /// How the stream's rows of a hole were sent, if they go so `now`. The table may have had no identity
+    /// columns when the hole was opened.
+    fn least_sent(&self, hole: usize, now: Sent) -> Sent {
+        let start = self.holes[hole].offsets.start;
+        let opened = self.trail.iter().find(|stretch| stretch.offsets.contains(&start));
+        Sent::with(
+            now == Sent::WithIdentity && opened.is_some_and(|stretch| stretch.sent == Sent::WithIdentity),
+        )
+    }
+
     /// The keys in a log that wait as holes. They may read again before the flusher has taken them back.
     pub(super) fn holes_in(&self, origin: &Origin) -> Keys {
         let mut keys = Keys::default();

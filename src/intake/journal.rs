@@ -166,7 +166,7 @@ impl Journal {
         self.writer.tail().end
     }
 
-    /// Whether the position remembers each message that was appended from `offset` on.
+    /// Whether fewer messages have been appended from `offset` on than the position remembers one by one.
     pub fn remembers_all_since(&self, offset: spool_wal::Offset) -> bool {
         self.next_offset() - offset < self.capacity as u64
     }
@@ -199,11 +199,11 @@ impl Journal {
     }
 
     /// Commits messages that are older than the newest, without going back to them.
-    pub fn commit_out_of_turn(&mut self, group: &Group, missed: &Missed) -> Result<Synced> {
+    pub fn commit_out_of_turn(&mut self, group: &Group) -> Result<Synced> {
         let before = self.state.position.clone();
         let (messages, capacity) = (group.envelopes().map(|record| record.identity), self.capacity);
         self.state_mut().position.add_out_of_turn(messages, capacity);
-        self.commit_counted(group, missed, true).inspect_err(|_| self.state.position = before)
+        self.commit(group).inspect_err(|_| self.state.position = before)
     }
 
     /// Makes `group` durable, with every change since the last commit.

@@ -140,6 +140,11 @@ impl Position {
         is_in(&self.recent, message) || is_in(&self.superseded, message)
     }
 
+    /// Whether `message` lies among those that are remembered only as a span.
+    pub fn may_have_forgotten(&self, message: Identity) -> bool {
+        self.spans.iter().any(|span| span.covers(message))
+    }
+
     /// On a work queue, a widened filter finds old messages that lie in our spans and are not ours yet.
     pub fn forget_spans(&mut self) {
         self.spans.clear();

@@ -182,7 +182,7 @@ impl Rewind<'_> {
     }
 
     /// Chooses where to begin on a stream that this spool has not read before.
-    fn begin(&mut self, stream: &StreamInfo, existing: Option<&ConsumerInfo>) -> jetstream::Result<()> {
+    fn begin(&mut self, stream: &StreamInfo, existing: Option<&ConsumerInfo>) -> Result<(), Trouble> {
         let (nats, state) = (&self.settings.nats, &stream.state);
         let end = state.last_seq + 1;
         let start = match (existing, nats.start) {
@@ -205,7 +205,9 @@ impl Rewind<'_> {
         // Its time must be no earlier than those that we pass over, and else no later than those that we take.
         let timestamp_ns = if start > state.first_seq { state.last().timestamp_ns } else { 0 };
         let before = stored.map_or(Identity { sequence, timestamp_ns }, |message| message.identity);
-        self.give_up_unread(LossCause::CutTail);
+        if !self.journal.state().source.stream.is_empty() {
+            self.give_up_owed(Some(LossCause::CutTail))?;
+        }
         let journal = self.journal.state_mut();
         journal.source = Source { stream: nats.stream.clone(), subjects: nats.subjects.clone(), start };
         journal.position = Position::after(state.first(), before);
@@ -214,7 +216,7 @@ impl Rewind<'_> {
         let has_lost_beginning = self.journal.end != LogEnd::Whole
             && existing.is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
         if has_lost_beginning {
-            self.note_gone_with_log_end(Sequence(1)..start);
+            self.note_gone_with_log_end(Sequence(1)..start)?;
         }
         self.journal.end = LogEnd::Whole;
         let missed = self.journal.missed_mut();
@@ -245,7 +247,7 @@ impl Rewind<'_> {
     }
 
     /// Accounts for the messages that were in the log's end, if recovery could not keep that.
-    fn account_for_log_end(&mut self, stream: &StreamInfo) -> jetstream::Result<()> {
+    fn account_for_log_end(&mut self, stream: &StreamInfo) -> Result<(), Trouble> {
         let nats = &self.settings.nats;
         let next = self.journal.missed().accounted + 1;
         let is_queue = stream.config.retention != Retention::Limits;
@@ -253,47 +255,60 @@ impl Rewind<'_> {
             LogEnd::Torn | LogEnd::Unread if is_queue => {
                 let first_kept = next_of_ours(self.link, nats, stream, next)?;
                 let end = first_kept.map_or(stream.state.last_seq + 1, |message| message.identity.sequence);
-                self.note_gone_with_log_end(next..end);
+                self.note_gone_with_log_end(next..end)?;
             }
-            LogEnd::Unread => self.note_gone_with_log_end(next..stream.state.first_seq),
+            LogEnd::Unread => self.note_gone_with_log_end(next..stream.state.first_seq)?,
             // What that end did not hold was never taken.
             LogEnd::TakenBack if expiry::takes_whole_stream(&nats.subjects, stream) => {
-                self.give_up_unread(LossCause::Expired)
+                self.give_up_owed(Some(LossCause::Expired))?
             }
-            LogEnd::TakenBack if is_queue && !stream.config.has_limits() => {
-                self.journal.missed_mut().unread.clear()
-            }
-            LogEnd::TakenBack => self.give_up_unread(LossCause::PossiblyExpired),
+            LogEnd::TakenBack if is_queue && !stream.config.has_limits() => self.give_up_owed(None)?,
+            LogEnd::TakenBack => self.give_up_owed(Some(LossCause::PossiblyExpired))?,
             // What a limits stream lacks of a torn end, it has removed, and that is counted as always.
             LogEnd::Torn | LogEnd::Whole => {}
         }
         self.journal.end = LogEnd::Whole;
         if self.log.cut_segments().is_empty() {
-            self.give_up_unread(LossCause::CutTail);
+            self.give_up_owed(Some(LossCause::CutTail))?;
         }
         Ok(())
     }
 
     /// The stream lacks `sequences`, and we may have acknowledged them.
-    fn note_gone_with_log_end(&mut self, sequences: Range<Sequence>) {
+    fn note_gone_with_log_end(&mut self, sequences: Range<Sequence>) -> spool_wal::Result<()> {
         if sequences.is_empty() {
-            return;
+            return Ok(());
         }
-        self.journal.missed_mut().accounted = Sequence(sequences.end - Sequence(1));
+        let last = Sequence(sequences.end - Sequence(1));
         if self.journal.end == LogEnd::Unread {
-            self.observer.observe(Event::Unread(sequences.clone()));
-            self.journal.missed_mut().unread.push(sequences);
+            let first = sequences.start;
+            self.log.set_owed(&[self.log.owed()?, vec![sequences]].concat())?;
+            self.observer.observe(Event::Damage(&format!(
+                "sequences {first} to {last} have left the stream, and may lie in bytes that cannot be read"
+            )));
         } else {
             self.lose(LossCause::CutTail, sequences);
         }
+        self.journal.missed_mut().accounted = last;
+        Ok(())
     }
 
-    fn give_up_unread(&mut self, cause: LossCause) {
-        if !self.journal.missed().unread.is_empty() {
-            for sequences in std::mem::take(&mut self.journal.missed_mut().unread) {
-                self.lose(cause, sequences);
-            }
+    /// Nothing more will be taken back. With no `cause`, what is still owed was never ours.
+    fn give_up_owed(&mut self, cause: Option<LossCause>) -> spool_wal::Result<()> {
+        let owed = self.log.owed()?;
+        if owed.is_empty() {
+            return Ok(());
         }
+        if let Some(cause) = cause {
+            let mut missed = self.journal.missed().clone();
+            let stream = &self.journal.state().source.stream;
+            let losses =
+                Vec::from_iter(owed.into_iter().map(|range| Loss::of_sequences(cause, stream, range)));
+            losses.iter().for_each(|loss| missed.add(loss.clone()));
+            self.journal.commit_counted(&Group::default(), &missed, true)?;
+            losses.iter().for_each(|loss| self.observer.observe(Event::Loss(loss)));
+        }
+        self.log.set_owed(&[])
     }
 
     fn lose(&mut self, cause: LossCause, sequences: Range<Sequence>) {

@@ -3,21 +3,53 @@
 //! Nobody knew how many records that end held, so their offsets have been used again. Those that the
 //! stream did not bring a second time are appended anew.
 
-use spool_wal::{Frame, Group, Log, Record, Result};
+use std::ops::Range;
+
+use spool_wal::{Frame, Group, Identity, Log, Result, Sequence};
 
 use super::journal::{Journal, LogEnd};
 use crate::event::{Event, Observer};
 use crate::source::Source;
 
+/// Tells which records beyond one cut the log lacks.
+struct Lacking {
+    /// The stream no longer had these when the cut was made.
+    owed: Vec<Range<Sequence>>,
+    /// All that has been taken since the cut is remembered, so a record that is not was never taken
+    /// again: the stream has gone back, or removed it since.
+    is_recent: bool,
+}
+
+impl Lacking {
+    fn includes(&self, journal: &Journal, message: Identity) -> bool {
+        let position = &journal.state().position;
+        let is_owed = self.owed.iter().any(|range| range.contains(&message.sequence));
+        let is_unknown = self.is_recent && !position.may_have_forgotten(message);
+        (is_owed || is_unknown) && !position.remembers(message)
+    }
+
+    fn settle(&mut self, log: &Log, sequences: &Range<Sequence>) -> Result<()> {
+        let around = |range: &Range<Sequence>| {
+            [range.start..range.end.min(sequences.start), range.start.max(sequences.end)..range.end]
+        };
+        let rest: Vec<_> = self.owed.iter().flat_map(around).filter(|range| !range.is_empty()).collect();
+        if rest != self.owed {
+            log.set_owed(&rest)?;
+            self.owed = rest;
+        }
+        Ok(())
+    }
+}
+
 /// Whether [`run`] would change anything.
 pub fn is_worthwhile(journal: &Journal, log: &Log) -> Result<bool> {
     let (mut has_rows, mut reads_whole) = (false, true);
     for (segment, cut) in log.cut_segments() {
-        let is_recent = journal.remembers_all_since(cut);
+        let lacking = Lacking { owed: log.owed()?, is_recent: journal.remembers_all_since(cut) };
         reads_whole &= log.read_beyond_cut((segment, cut), |frame| {
-            let envelopes = frame.unpack_envelopes().filter(|_| is_of_this_stream(journal, &frame));
-            has_rows |= envelopes
-                .is_some_and(|all| all.records().any(|record| is_lacking(journal, &record, is_recent)));
+            if let Some(unpacked) = frame.unpack_envelopes().filter(|_| is_of_this_stream(journal, &frame)) {
+                has_rows |= unpacked.records().any(|record| lacking.includes(journal, record.identity));
+            }
             Ok(())
         })?;
     }
@@ -28,20 +60,24 @@ pub fn is_worthwhile(journal: &Journal, log: &Log) -> Result<bool> {
 pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<()> {
     let (first, mut reads_whole) = (journal.next_offset(), true);
     for (segment, cut) in log.cut_segments() {
-        let is_recent = journal.remembers_all_since(cut);
+        let mut lacking = Lacking { owed: log.owed()?, is_recent: journal.remembers_all_since(cut) };
         let mut previous: Option<Frame> = None;
         reads_whole &= log.read_beyond_cut((segment, cut), |frame| {
-            if frame.count() > 0 && is_of_this_stream(journal, &frame) {
-                take_frame(journal, &frame, previous.replace(frame.clone()), is_recent)?;
+            if frame.count() == 0 || !is_of_this_stream(journal, &frame) {
+                return Ok(());
             }
-            Ok(())
+            append_lacking(journal, &frame, &lacking)?;
+            // Between two frames that follow each other, the stream had nothing for us.
+            let before = previous.replace(frame.clone());
+            let adjoining = before.filter(|before| before.offsets().end == frame.offsets().start);
+            let start = adjoining.map_or(frame.first().sequence, |before| before.last().sequence + 1);
+            lacking.settle(log, &(start..frame.last().sequence + 1))
         })?;
     }
     let rows = journal.next_offset() - first;
     if rows > 0 {
-        observer.observe(Event::Remark(&format!(
-            "{rows} rows that were set aside read again, and are taken back"
-        )));
+        let sentence = format!("{rows} rows that were set aside read again, and are taken back");
+        observer.observe(Event::Remark(&sentence));
     }
     if reads_whole {
         log.release_cuts()?;
@@ -50,39 +86,23 @@ pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<
     Ok(())
 }
 
-fn take_frame(journal: &mut Journal, frame: &Frame, previous: Option<Frame>, is_recent: bool) -> Result<()> {
+fn append_lacking(journal: &mut Journal, frame: &Frame, lacking: &Lacking) -> Result<()> {
     let Some(unpacked) = frame.unpack() else { return Ok(()) };
     let newest = journal.state().position.newest();
     let (mut older, mut newer) = (Group::default(), Group::default());
-    for record in unpacked.records().filter(|record| is_lacking(journal, record, is_recent)) {
+    for record in unpacked.records().filter(|record| lacking.includes(journal, record.identity)) {
         let group = if record.identity.sequence <= newest.sequence { &mut older } else { &mut newer };
         group.push(&record);
     }
-    // Between two frames that follow each other, the stream had nothing for us.
-    let adjoining = previous.filter(|previous| previous.offsets().end == frame.offsets().start);
-    let start = adjoining.map_or(frame.first().sequence, |previous| previous.last().sequence + 1);
-    let end = frame.last().sequence + 1;
-
-    let mut missed = journal.missed().clone();
     if !older.is_empty() {
-        missed.take_back(&(start..end.min(newest.sequence + 1)));
-        journal.commit_out_of_turn(&older, &missed)?;
+        journal.commit_out_of_turn(&older)?;
     }
     if !newer.is_empty() {
-        missed.take_back(&(start..end));
-        missed.accounted = missed.accounted.max(frame.last().sequence);
-        journal.commit_counted(&newer, &missed, true)?;
+        journal.commit(&newer)?;
     }
     Ok(())
 }
 
 fn is_of_this_stream(journal: &Journal, frame: &Frame) -> bool {
     Source::decode(frame.source()).stream == journal.state().source.stream
-}
-
-/// If the cut `is_recent`, all that was taken again since is remembered. Otherwise a record counts as
-/// taken again, unless the stream no longer had it at the time.
-fn is_lacking(journal: &Journal, record: &Record<'_>, is_recent: bool) -> bool {
-    let may_lack = is_recent || journal.missed().is_unread(record.identity.sequence);
-    may_lack && !journal.state().position.remembers(record.identity)
 }

@@ -57,7 +57,6 @@ pub(super) fn facts(snapshot: &Snapshot, missed: &Missed, dir: &Path) -> spool_w
     Ok(Facts {
         expired_rows: missed.expired_rows,
         possibly_expired_rows: missed.possibly_expired_rows,
-        unread_rows: facts.unread_rows.saturating_add(missed.unread_rows()),
         losses: [&missed.losses[..], &facts.losses].concat(),
         disk_bytes: disk_bytes(dir),
         ..facts

@@ -59,13 +59,13 @@ impl World {
             group_bytes: 1024,
             remembered_messages: setup.remembered_messages,
         };
-        let disk = stage.disk.clone();
+        let (disk, witness) = (stage.disk.clone(), self.witness.clone());
         let parts = intake::Parts {
             handoff: handoff.clone(),
             named_tail: Box::new(move || named_tail(&*disk)),
             connector: nats::connector(&self.nats),
             observer: self.witness.clone(),
-            on_missed: Box::new(|_| {}),
+            on_missed: Box::new(move |missed| witness.see_missed(missed)),
             clock: stage.clock(),
             random: fastrand::Rng::with_seed(stage.roll(..)),
         };

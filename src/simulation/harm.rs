@@ -19,8 +19,6 @@ const PAGE_BYTES: u64 = 4096;
 /// By id.
 #[derive(Default)]
 pub struct Harmed {
-    /// How often a segment has been damaged or spoilt.
-    pub strikes: u32,
     /// Their frames were destroyed.
     pub damaged: BTreeSet<usize>,
     /// They came before the loss of every frame, when no checkpoint named any. The spool then begins anew.
@@ -63,7 +61,6 @@ impl World {
             self.harmed.wiped.extend(0..self.nats.lock().unwrap().messages.len());
         }
         self.harmed.damaged.extend(taken);
-        self.harmed.strikes += 1;
     }
 
     pub fn damage_segment(&mut self) {
@@ -116,7 +113,6 @@ impl World {
         let index = if self.stage.one_in(2) { newest } else { self.stage.roll(..=newest as u64) as usize };
         let pages =
             self.stage.disk.contents(&segments[index]).map_or(0, |bytes| bytes.len() as u64 / PAGE_BYTES);
-        self.harmed.strikes += 1;
         self.spoil(&segments[index], self.stage.roll(..pages.max(1)) * PAGE_BYTES, SEGMENT_PATIENCE);
     }
 

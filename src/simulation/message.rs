@@ -22,6 +22,8 @@ pub struct Message {
     pub is_rolled_back: bool,
     /// An earlier message had its sequence, before the stream went back.
     pub is_successor: bool,
+    /// The stream has gone back since removing it, and so lost the newer messages that pushed it out.
+    pub has_outlived_its_evidence: bool,
     pub has_seen_clock_set_back: bool,
 }
 

@@ -7,6 +7,7 @@ use super::faults::Mishap::{self, *};
 use super::setup::Setup;
 use super::stage::Stage;
 use crate::clickhouse::Level;
+use crate::config::OnFull;
 
 const CHECKPOINT_HARM: &[Mishap] = &[CheckpointDamage, CheckpointLost, BadCheckpointPage];
 const SEGMENT_HARM: &[Mishap] = &[SegmentDamage, BadSegmentPage];
@@ -41,6 +42,8 @@ const TRIGGERS: &[Trigger] = &[
     Trigger::Together(&[VerifyRepair], &[ClickHousePowerCut]),
     // a_hole_across_a_fork_is_named_by_the_wrong_sequences
     Trigger::Together(SEGMENT_HARM, STREAM_GOES_BACK),
+    // drop_oldest_names_damaged_rows_by_the_wrong_sequences
+    Trigger::Given(SEGMENT_HARM, |setup| setup.on_full == OnFull::DropOldest),
     // release_leaves_a_repair_open_that_the_copy_has_made
     Trigger::Together(&[Release], &[ClickHousePowerCut, VerifyRepair, RetryDead]),
     // release_stops_at_a_hole_though_the_copy_has_delivered_the_rows_after_it

@@ -9,8 +9,9 @@ use spool_wal::{Offset, Reader, Sequence};
 
 use super::message::Payload;
 use super::stage::{DIR, Stage};
-use crate::event::{Condition, Event, Failure, Loss, LossCause, Observer};
+use crate::event::{Condition, Event, Failure, Loss, Observer};
 use crate::flusher::Ledger;
+use crate::intake::Missed;
 
 pub struct Witness {
     stage: Arc<Stage>,
@@ -21,8 +22,8 @@ pub struct Witness {
 pub struct Heard {
     pub conditions: [Condition; 2],
     pub losses: Vec<Loss>,
-    /// Ranges that were said to be unreadable, as the losses that they may become.
-    pub unread: Vec<Loss>,
+    /// The losses that intake has shown in the status, by their first sequence. Damage can take them from the files.
+    pub once_shown: BTreeMap<Sequence, Loss>,
     pub possibly_doubled: Vec<(u64, RangeInclusive<Sequence>)>,
     /// The id of the message at each offset.
     pub at_offset: BTreeMap<Offset, usize>,
@@ -74,6 +75,11 @@ impl Witness {
         }
     }
 
+    pub fn see_missed(&self, missed: &Missed) {
+        let losses = missed.losses.iter().map(|loss| (loss.first.sequence, loss.clone()));
+        self.heard().once_shown.extend(losses);
+    }
+
     pub fn see_ledger(&self, ledger: &Ledger) {
         let mut heard = self.heard();
         let ids = Vec::from_iter(heard.unconfirmed(ledger));
@@ -97,10 +103,6 @@ impl Observer for Witness {
                 let (first, last) = (loss.first.sequence, loss.last.sequence);
                 stage.tell(format_args!("LOSS by {:?} of {} in {first}..={last}", loss.cause, loss.rows));
                 self.heard().losses.push(loss.clone());
-            }
-            Event::Unread(sequences) => {
-                stage.tell(format_args!("UNREAD {}..{}", sequences.start, sequences.end));
-                self.heard().unread.push(Loss::of_sequences(LossCause::CutTail, "", sequences));
             }
             Event::PossiblyDoubled { rows, sequences } => {
                 let (first, last) = (sequences.start(), sequences.end());

@@ -289,12 +289,6 @@ impl Observer for Monitor {
                     error!(pipeline, rows = loss.rows, "lost {text}");
                 }
             }
-            Event::Unread(sequences) => {
-                let (first, last) = (sequences.start, sequences.end.0.saturating_sub(1));
-                self.observe(Event::Damage(&format!(
-                    "sequences {first} to {last} have left the stream, and may lie in bytes that cannot be read"
-                )));
-            }
             Event::PossiblyDoubled { rows, sequences } => {
                 let (rows, first, last) = (words::rows(rows), sequences.start(), sequences.end());
                 self.observe(Event::Remark(&format!(

@@ -96,11 +96,13 @@ impl NatsClient {
     pub fn api(&self, call: &str, body: &Value) -> Value {
         const NO_PEERS_YET: u64 = 10_005;
         const NO_LEADER_YET: u64 = 10_008;
+        /// The server removes a deleted stream's folder after it has answered, and may take its namesake's.
+        const NO_STORE_YET: u64 = 10_049;
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let answer = wait_until_ok(&format!("NATS answers {call}"), || {
             let answer = self.request(&format!("$JS.API.{call}"), &body)?;
             match answer["error"]["err_code"].as_u64() {
-                Some(NO_PEERS_YET | NO_LEADER_YET) => bail!("{}", answer["error"]),
+                Some(NO_PEERS_YET | NO_LEADER_YET | NO_STORE_YET) => bail!("{}", answer["error"]),
                 _ => Ok(answer),
             }
         });

@@ -57,7 +57,11 @@ impl Accountant {
             newest,
             judged: newest,
             takes_all: expiry::takes_whole_stream(&nats.subjects, stream),
-            watched_ns: newest.timestamp_ns,
+            watched_ns: match stream.state.first_seq {
+                _ if accounted == stream.state.last_seq => stream.now_ns,
+                first if first <= accounted + 1 => newest.timestamp_ns.max(stream.state.first().timestamp_ns),
+                _ => newest.timestamp_ns,
+            },
             begins_by: None,
             gaps: Vec::new(),
             unsaved_losses: Vec::new(),
@@ -97,19 +101,18 @@ impl Accountant {
     pub fn hear(&mut self, stream: &StreamInfo, waiting: u64) {
         self.takes_all &= expiry::takes_whole_stream(&self.subjects, stream);
         self.pass_gap(stream.state.first_seq, waiting);
-        if self.takes_all || waiting > 0 {
-            return;
+        if !self.takes_all && waiting == 0 {
+            // The rest are not ours. Knowing that keeps the upper bound tight.
+            self.pass(stream.state.last_seq);
         }
-        // The rest are not ours. Knowing that keeps the upper bound tight.
-        self.pass(stream.state.last_seq);
-        if self.gaps.is_empty() {
+        if self.gaps.is_empty() && self.missed.accounted >= stream.state.last_seq {
             self.watched_ns = stream.now_ns;
         }
         // After a restart it would be known only as far as it was saved, so save before the stream gets there.
         let kept = stream.state.last_seq - stream.state.first_seq;
         let is_near_removal = self.saved_watermark < stream.state.first_seq + kept / 2;
         let has_moved = self.saved_watermark < self.missed.accounted;
-        self.is_worth_saving |= is_near_removal && has_moved;
+        self.is_worth_saving |= !self.takes_all && waiting == 0 && is_near_removal && has_moved;
     }
 
     /// What the count would be if the deliveries up to `delivered`, which are on their way, had come.

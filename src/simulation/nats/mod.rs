@@ -201,6 +201,9 @@ impl Nats {
 
     fn go_back_to(&mut self, length: usize) {
         self.stage.tell(format_args!("nats: goes back from {} to {length}", self.slots.len()));
+        for message in self.messages.iter_mut().filter(|_| length < self.slots.len()) {
+            message.has_outlived_its_evidence |= message.removal.is_some();
+        }
         self.slots.drain(length..).for_each(|slot| self.messages[slot.id].is_rolled_back = true);
     }
 

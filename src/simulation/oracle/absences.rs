@@ -72,8 +72,11 @@ impl Case {
         }
         // There, other messages come and go all the time, and only a limit tells that ours went too.
         let is_shared_queue = stream.share == Share::Filtered && stream.retention != Retention::Limits;
-        let is_age_hidden = matches!(stream.limit, Some(Limit::Age(_))) && message.has_seen_clock_set_back;
-        let is_unexplained = message.removal == Some(Removal::Purge) || is_age_hidden;
+        let is_limit_hidden = match stream.limit {
+            Some(Limit::Age(_)) => message.has_seen_clock_set_back,
+            _ => message.has_outlived_its_evidence,
+        };
+        let is_unexplained = message.removal == Some(Removal::Purge) || is_limit_hidden;
         let is_torn_off = self.is_displaced && self.is_damaged;
         (is_shared_queue || stream.share == Share::Mirrored) && (is_unexplained || is_torn_off)
     }
@@ -139,8 +142,7 @@ pub fn judge(world: &World, account: &Account, destination: &Destination) -> Res
     // The files name a loss whose event died with the daemon. That may be twice, so totals are checked too.
     let mut losses =
         Vec::from_iter(heard.losses.iter().chain(&account.missed.losses).chain(&account.facts.losses));
-    // A range that waits for the disk is noted in the log's next frame, and a second harm can take that.
-    losses.extend(heard.unread.iter().filter(|_| world.harmed.strikes > 1));
+    losses.extend(heard.once_shown.values().filter(|_| has_lost_frames(world)));
     let covering = |case: &Case| {
         let fits =
             |index: &usize| case.is_covered_by(losses[*index]) && case.allows(world, losses[*index].cause);

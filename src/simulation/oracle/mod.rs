@@ -54,7 +54,7 @@ pub fn judge(world: &World) -> Result<(), String> {
     let account = Account::read(world).map_err(|error| error.to_string())?;
     world.stage.tell(format_args!("{:?}\n{:?}\ndead: {:?}", account.facts, account.missed, account.dead));
     require!(account.facts.backlog_rows == 0, "{} rows still wait", account.facts.backlog_rows);
-    require!(account.missed.unread.is_empty(), "rows are still unread: {:?}", account.missed.unread);
+    require!(account.facts.unread_rows == 0, "{} rows are still unread", account.facts.unread_rows);
     if let Some(token) = world.clickhouse().needless_resend {
         return Err(format!("{token} was sent again after its 200, with nothing to cast doubt on it"));
     }

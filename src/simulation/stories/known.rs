@@ -7,6 +7,7 @@ use std::time::Duration;
 use spool_wal::simulation::Fault;
 
 use super::{checkpoint, exactly_once, roomy};
+use crate::config::OnFull;
 use crate::flusher::Ledger;
 use crate::jetstream::Retention;
 use crate::simulation::clickhouse::WRITEBACK;
@@ -168,6 +169,18 @@ fn a_hole_across_a_fork_is_named_by_the_wrong_sequences() {
     expect_breach(world, MISSING);
 }
 
+/// The count is right, but the range begins at the first frame that can be read.
+#[test]
+fn drop_oldest_names_damaged_rows_by_the_wrong_sequences() {
+    let mut world = World::plain(0, |setup| (setup.on_full, setup.mix.bad) = (OnFull::DropOldest, 0));
+    world.spool(60);
+    world.stop_daemon();
+    world.happened.insert(Mishap::SegmentDamage);
+    world.harm_segment(&world.segments_in(Path::new(DIR))[0], None);
+    world.spool(200);
+    expect_breach(world, MISSING);
+}
+
 /// The box has looked already, and sends what it then found missing.
 #[test]
 fn release_leaves_a_repair_open_that_the_copy_has_made() {
@@ -208,8 +221,10 @@ fn release_takes_rows_to_have_identities_that_the_copy_sent_without() {
 fn release_falls_short_while_the_log_cannot_be_recovered() {
     let verdicts = (1..40).map(|nth| {
         let mut world = World::plain(0, roomy);
-        world.spool(20);
-        world.stop_daemon();
+        world.deliver(5);
+        // The checkpoint names neither frame.
+        world.spool(16);
+        world.cut_power();
         world.strike(Mishap::Release);
         world.stage.disk.fail(nth, Fault::Once);
         world.tick(Duration::ZERO, 1, 0);

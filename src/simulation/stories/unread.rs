@@ -86,6 +86,24 @@ fn an_unreadable_end_is_taken_back_after_more_messages_than_are_remembered() {
 }
 
 #[test]
+fn an_unreadable_end_is_taken_back_once_though_the_segment_after_it_fails_too() {
+    for retention in [Retention::WorkQueue, Retention::Limits] {
+        let mut world = World::plain(0, |setup| {
+            roomy(setup);
+            (setup.stream.retention, setup.segment_bytes) = (retention, 3 * 4096);
+        });
+        world.deliver(100);
+        for _ in 0..2 {
+            world.spool(8);
+            world.spoil_file(&world.segments_in(Path::new(DIR)).pop().unwrap());
+            world.drain().unwrap();
+            world.mend_reads();
+        }
+        world.expect_all_back();
+    }
+}
+
+#[test]
 fn rows_that_the_stream_has_brought_again_are_not_taken_back_too() {
     let mut world = World::plain(0, roomy);
     world.spool(100);
