@@ -205,20 +205,24 @@ impl Rewind<'_> {
         // Its time must be no earlier than those that we pass over, and else no later than those that we take.
         let timestamp_ns = if start > state.first_seq { state.last().timestamp_ns } else { 0 };
         let before = stored.map_or(Identity { sequence, timestamp_ns }, |message| message.identity);
-        if !self.journal.state().source.stream.is_empty() {
+        let has_read_another = !self.journal.state().source.stream.is_empty();
+        if has_read_another {
             self.give_up_owed(Some(LossCause::CutTail))?;
         }
         let journal = self.journal.state_mut();
         journal.source = Source { stream: nats.stream.clone(), subjects: nats.subjects.clone(), start };
         journal.position = Position::after(state.first(), before);
 
-        // Our consumer is made only after our first frame, so that frame and its successors are what is gone.
-        let has_lost_beginning = self.journal.end != LogEnd::Whole
-            && existing.is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
-        if has_lost_beginning {
-            self.note_gone_with_log_end(Sequence(1)..start)?;
+        // Our consumer is made only after our first frame, so that frame was once whole.
+        let was_ours =
+            existing.is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
+        match self.journal.end {
+            LogEnd::Unread if !has_read_another => self.note_gone_with_log_end(Sequence(1)..start)?,
+            LogEnd::Torn if !has_read_another && was_ours => {
+                self.note_gone_with_log_end(Sequence(1)..start)?
+            }
+            _ => self.journal.end = LogEnd::Whole,
         }
-        self.journal.end = LogEnd::Whole;
         let missed = self.journal.missed_mut();
         missed.accounted = sequence;
         // Gaps that the stream had before we came are not ours to report.

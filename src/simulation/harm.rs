@@ -55,9 +55,9 @@ impl World {
         disk.tamper(segment, contents);
         self.ids_in(segment).iter().for_each(|kept| _ = taken.remove(kept));
 
-        let is_blank = |path: &PathBuf| disk.contents(path).is_none_or(|bytes| bytes.is_empty());
+        let is_blank = Reader::new(disk.flawless(), Path::new(DIR)).next_frame().unwrap().is_none();
         let is_unnamed = named_tail(&*disk.flawless()).unwrap().end == Offset(0);
-        if is_unnamed && self.segments_in(Path::new(DIR)).iter().all(is_blank) {
+        if is_unnamed && is_blank {
             self.harmed.wiped.extend(0..self.nats.lock().unwrap().messages.len());
         }
         self.harmed.damaged.extend(taken);

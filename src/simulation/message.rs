@@ -17,6 +17,8 @@ pub struct Message {
 
     /// An ack has spoken for it, whether or not it was delivered.
     pub is_acknowledged: bool,
+    /// An interest stream has dropped it for want of a consumer. A crash of the server can bring it back.
+    pub was_unwanted: bool,
     pub removal: Option<Removal>,
     /// The stream has gone back to before it.
     pub is_rolled_back: bool,

@@ -42,6 +42,8 @@ const TRIGGERS: &[Trigger] = &[
     Trigger::Together(&[VerifyRepair], &[ClickHousePowerCut]),
     // a_hole_across_a_fork_is_named_by_the_wrong_sequences
     Trigger::Together(SEGMENT_HARM, STREAM_GOES_BACK),
+    // The same story: rows that are taken back from a cut lie out of order too.
+    Trigger::Together(&[SegmentDamage], &[BadSegmentPage]),
     // drop_oldest_names_damaged_rows_by_the_wrong_sequences
     Trigger::Given(SEGMENT_HARM, |setup| setup.on_full == OnFull::DropOldest),
     // release_leaves_a_repair_open_that_the_copy_has_made

@@ -175,13 +175,13 @@ impl Accountant {
             let doubtful = ours_until..self.possibly_lost_until(&gap, stream);
             self.add_to(&mut possibly_expired, LossCause::PossiblyExpired, doubtful, 0);
         }
-        if let (Some(loss), Some(vacant)) = (&mut expired, self.missed.vacant)
-            && loss.first.sequence <= vacant.until
-        {
-            // An earlier gap that was taken for a vacancy may be the one that held the message.
-            loss.first.sequence = Sequence(1);
-        }
-        for loss in [expired, possibly_expired].into_iter().flatten() {
+        for mut loss in [expired, possibly_expired].into_iter().flatten() {
+            let is_among_vacancies =
+                self.missed.vacant.is_some_and(|vacant| loss.first.sequence <= vacant.until);
+            if self.takes_all && is_among_vacancies {
+                // An earlier gap that was taken for a vacancy may be the one that held the message.
+                loss.first.sequence = Sequence(1);
+            }
             self.missed.add(loss.clone());
             self.unsaved_losses.push(loss);
             self.is_worth_saving = true;

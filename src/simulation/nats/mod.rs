@@ -124,6 +124,7 @@ impl Nats {
         let mut slot = Slot { id, message: stored, is_removed: is_skipped, is_removal_synced: is_skipped };
         slot.is_removed |= self.stream.retention == Retention::Interest
             && !self.consumers.values().any(|consumer| consumer.takes(&slot));
+        self.messages[id].was_unwanted = slot.is_removed;
         self.slots.push(slot);
         self.enforce_limit();
         if self.slots.len() - self.synced.0 >= self.most_unsynced {
@@ -259,7 +260,10 @@ impl Nats {
 
     fn drop_unwanted(&mut self) {
         for slot in self.slots.iter_mut().filter(|_| self.stream.retention == Retention::Interest) {
-            slot.is_removed |= !self.consumers.values().any(|consumer| consumer.awaits(slot));
+            if !slot.is_removed && !self.consumers.values().any(|consumer| consumer.awaits(slot)) {
+                slot.is_removed = true;
+                self.messages[slot.id].was_unwanted = true;
+            }
         }
     }
 
@@ -325,7 +329,8 @@ impl Nats {
         let first = if ours.config.ack_policy == AckPolicy::All { 0 } else { sequence };
         for (sequence, _) in ours.pending.extract_if(first..=sequence, |_, _| true) {
             if let Some(slot) = self.slots.get_mut(sequence as usize - 1) {
-                self.messages[slot.id].is_acknowledged |= !slot.is_removed;
+                let message = &mut self.messages[slot.id];
+                message.is_acknowledged |= !slot.is_removed && !message.was_unwanted;
                 slot.is_removed |= self.stream.retention == Retention::WorkQueue;
             }
         }
