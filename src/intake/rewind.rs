@@ -68,6 +68,9 @@ impl Rewind<'_> {
             }
         }
         self.account_for_log_end(&stream)?;
+        if !is_new && existing.is_none() {
+            self.account_for_deleted_consumer(&stream)?;
+        }
         // Once the consumer has been replaced, only the log knows where we were to start.
         self.journal.commit(&Group::default())?;
 
@@ -257,9 +260,8 @@ impl Rewind<'_> {
         let is_queue = stream.config.retention != Retention::Limits;
         match self.journal.end {
             LogEnd::Torn | LogEnd::Unread if is_queue => {
-                let first_kept = next_of_ours(self.link, nats, stream, next)?;
-                let end = first_kept.map_or(stream.state.last_seq + 1, |message| message.identity.sequence);
-                self.note_gone_with_log_end(next..end)?;
+                let lacking = self.lacking(stream)?;
+                self.note_gone_with_log_end(lacking)?;
             }
             LogEnd::Unread => self.note_gone_with_log_end(next..stream.state.first_seq)?,
             // What that end did not hold was never taken.
@@ -276,6 +278,31 @@ impl Rewind<'_> {
             self.give_up_owed(Some(LossCause::CutTail))?;
         }
         Ok(())
+    }
+
+    /// An interest stream drops our messages with our consumer. Behind a filter, the gap that this leaves
+    /// looks like any other, so it is counted now, while the missing consumer still shows it.
+    fn account_for_deleted_consumer(&mut self, stream: &StreamInfo) -> Result<(), Trouble> {
+        let nats = &self.settings.nats;
+        if stream.config.retention != Retention::Interest
+            || expiry::takes_whole_stream(&nats.subjects, stream)
+            || self.link.consumer(&nats.stream, &consumer::guard_name(&nats.consumer))?.is_some()
+        {
+            return Ok(());
+        }
+        let lacking = self.lacking(stream)?;
+        if !lacking.is_empty() {
+            self.journal.missed_mut().accounted = Sequence(lacking.end - Sequence(1));
+            self.lose(LossCause::PossiblyExpired, lacking);
+        }
+        Ok(())
+    }
+
+    /// The sequences from the watermark to the first message of ours that the stream has beyond it.
+    fn lacking(&mut self, stream: &StreamInfo) -> jetstream::Result<Range<Sequence>> {
+        let next = self.journal.missed().accounted + 1;
+        let first_kept = next_of_ours(self.link, &self.settings.nats, stream, next)?;
+        Ok(next..first_kept.map_or(stream.state.last_seq + 1, |message| message.identity.sequence))
     }
 
     /// The stream lacks `sequences`, and we may have acknowledged them.

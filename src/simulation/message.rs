@@ -24,8 +24,9 @@ pub struct Message {
     pub is_rolled_back: bool,
     /// An earlier message had its sequence, before the stream went back.
     pub is_successor: bool,
-    /// The stream has gone back since removing it, and so lost the newer messages that pushed it out.
+    /// The newer messages that pushed it out have gone: the stream went back, or someone moved the consumer.
     pub has_outlived_its_evidence: bool,
+    /// The clock was set back in its lifetime, or before that with no message acknowledged in between.
     pub has_seen_clock_set_back: bool,
 }
 

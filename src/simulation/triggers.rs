@@ -46,6 +46,10 @@ const TRIGGERS: &[Trigger] = &[
     Trigger::Together(&[SegmentDamage], &[BadSegmentPage]),
     // drop_oldest_names_damaged_rows_by_the_wrong_sequences
     Trigger::Given(SEGMENT_HARM, |setup| setup.on_full == OnFull::DropOldest),
+    // drop_oldest_names_rows_across_a_fork_by_a_range_that_runs_backwards
+    Trigger::Given(STREAM_GOES_BACK, |setup| setup.on_full == OnFull::DropOldest),
+    // a_repair_doubles_damaged_rows_that_were_fetched_again
+    Trigger::Together(&[VerifyRepair], SEGMENT_HARM),
     // release_leaves_a_repair_open_that_the_copy_has_made
     Trigger::Together(&[Release], &[ClickHousePowerCut, VerifyRepair, RetryDead]),
     // release_stops_at_a_hole_though_the_copy_has_delivered_the_rows_after_it

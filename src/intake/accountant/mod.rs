@@ -226,7 +226,10 @@ impl Accountant {
         if is_pushed_out && state.num_deleted > 0 {
             return end;
         }
-        let is_within_reach = is_pushed_out || expiry::limits_reach(stream, start, self.watched_ns);
+        // A later message with an earlier time shows that the clock was set back, and ages are unknown.
+        let is_set_back = (1..self.judged.timestamp_ns).contains(&state.last().timestamp_ns);
+        let watched_ns = if is_set_back { i64::MAX } else { self.watched_ns };
+        let is_within_reach = is_pushed_out || expiry::limits_reach(stream, start, watched_ns);
         let may_have_held_ours = match config.retention {
             // Its first sequence also moves over messages that it never copied.
             Retention::Limits if config.is_filtered_mirror() => {

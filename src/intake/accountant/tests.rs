@@ -134,3 +134,14 @@ fn a_filtered_mirror_loses_nothing_by_its_gaps_until_it_is_purged() {
     accountant.take(message(20), 0);
     assert_eq!(counts(&mut accountant, &mirror(20, 20)), (0, 11));
 }
+
+#[test]
+fn on_a_shared_queue_a_clock_that_was_set_back_says_nothing_of_age() {
+    for (last_second, possibly_expired) in [(40, 0), (5, 9)] {
+        let mut stream = stream(json!({"retention": "interest", "max_age": 100 * SECOND_NS}), 20, 50);
+        stream.state.last_ts = jiff::Timestamp::from_second(last_second).unwrap();
+        let mut accountant = accountant(FILTERED, &stream, 10);
+        accountant.hear(&stream, 5);
+        assert_eq!(counts(&mut accountant, &stream), (0, possibly_expired));
+    }
+}

@@ -34,6 +34,8 @@ pub struct Nats {
     pub is_paused: bool,
     pub published_at_first_pull: Option<usize>,
     highest_sequence: Sequence,
+    /// The first message under a clock that was set back, until one of those is acknowledged.
+    unseen_clock_from: Option<usize>,
     /// By sequence, from 1.
     slots: Vec<Slot>,
     consumers: BTreeMap<String, Consumer>,
@@ -88,6 +90,7 @@ impl Nats {
             is_paused: false,
             published_at_first_pull: None,
             highest_sequence: Sequence(0),
+            unseen_clock_from: None,
             slots: Vec::new(),
             consumers: BTreeMap::new(),
             synced: Default::default(),
@@ -125,6 +128,7 @@ impl Nats {
         slot.is_removed |= self.stream.retention == Retention::Interest
             && !self.consumers.values().any(|consumer| consumer.takes(&slot));
         self.messages[id].was_unwanted = slot.is_removed;
+        self.messages[id].has_seen_clock_set_back = self.unseen_clock_from.is_some();
         self.slots.push(slot);
         self.enforce_limit();
         if self.slots.len() - self.synced.0 >= self.most_unsynced {
@@ -197,13 +201,14 @@ impl Nats {
     fn set_clock(&mut self, offset_ns: i64) {
         if offset_ns < std::mem::replace(&mut self.clock_offset_ns, offset_ns) {
             self.messages.iter_mut().for_each(|message| message.has_seen_clock_set_back = true);
+            self.unseen_clock_from = Some(self.messages.len());
         }
     }
 
     fn go_back_to(&mut self, length: usize) {
         self.stage.tell(format_args!("nats: goes back from {} to {length}", self.slots.len()));
-        for message in self.messages.iter_mut().filter(|_| length < self.slots.len()) {
-            message.has_outlived_its_evidence |= message.removal.is_some();
+        if length < self.slots.len() {
+            self.lose_evidence();
         }
         self.slots.drain(length..).for_each(|slot| self.messages[slot.id].is_rolled_back = true);
     }
@@ -245,9 +250,24 @@ impl Nats {
         let next = self.stage.roll(1..=self.slots.len() as u64 + 1);
         match self.consumers.get_mut(CONSUMER) {
             Some(ours) if self.stream.can_reset && self.stage.one_in(2) => ours.reset(next),
-            _ => drop(self.consumers.remove(CONSUMER)),
+            _ => return self.delete_our_consumer(),
         }
+        let kept = self.kept().count();
         self.drop_unwanted();
+        if self.kept().count() < kept {
+            self.lose_evidence();
+        }
+    }
+
+    pub fn delete_our_consumer(&mut self) {
+        self.consumers.remove(CONSUMER);
+        self.drop_unwanted();
+    }
+
+    fn lose_evidence(&mut self) {
+        for message in &mut self.messages {
+            message.has_outlived_its_evidence |= message.removal.is_some();
+        }
     }
 
     fn kept(&self) -> impl Iterator<Item = &Slot> {
@@ -329,6 +349,7 @@ impl Nats {
         let first = if ours.config.ack_policy == AckPolicy::All { 0 } else { sequence };
         for (sequence, _) in ours.pending.extract_if(first..=sequence, |_, _| true) {
             if let Some(slot) = self.slots.get_mut(sequence as usize - 1) {
+                self.unseen_clock_from.take_if(|first| slot.id >= *first);
                 let message = &mut self.messages[slot.id];
                 message.is_acknowledged |= !slot.is_removed && !message.was_unwanted;
                 slot.is_removed |= self.stream.retention == Retention::WorkQueue;

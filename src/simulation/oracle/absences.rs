@@ -50,7 +50,7 @@ impl Case {
     /// Whether it must be in the table or in a report.
     fn is_owed(&self, world: &World) -> bool {
         let message = &self.message;
-        let has_expired = message.removal.is_some() && !self.is_before_beginning;
+        let has_expired = message.removal.is_some() && !message.was_unwanted && !self.is_before_beginning;
         let was_ours = self.is_in_stream || self.was_logged || message.is_acknowledged || has_expired;
         message.is_ours && was_ours && !self.has_left_no_trace(world)
     }

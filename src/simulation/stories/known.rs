@@ -28,6 +28,13 @@ fn expect_breach(world: World, kind: &str) {
     }
 }
 
+#[track_caller]
+fn expect_breach_at_some_moment(kind: &str, story: impl Fn(u64) -> World) {
+    let breaches = Vec::from_iter((1..40).filter_map(|moment| story(moment).verdict().err()));
+    assert!(!breaches.is_empty(), "{MENDED}");
+    assert!(breaches.iter().all(|breach| breach.starts_with(kind)), "{breaches:?}");
+}
+
 impl World {
     /// Delivers ten more rows, and then damage leaves only a slot from before them.
     fn deliver_behind_old_checkpoint(&mut self) {
@@ -181,6 +188,39 @@ fn drop_oldest_names_damaged_rows_by_the_wrong_sequences() {
     expect_breach(world, MISSING);
 }
 
+#[test]
+fn drop_oldest_names_rows_across_a_fork_by_a_range_that_runs_backwards() {
+    let mut world = World::plain(0, |setup| {
+        roomy(setup);
+        (setup.on_full, setup.segments) = (OnFull::DropOldest, TIGHT);
+    });
+    world.deliver(200);
+    world.spool(60);
+    world.nats().restore_to(0);
+    world.clickhouse().is_box_cut_off = true;
+    world.step_until(|world| world.nats().is_up());
+    world.spool(200);
+    expect_breach(world, MISSING);
+}
+
+/// A batch in doubt cuts the hole in two. `verify` fetches all of it for each part, and expects two copies.
+#[test]
+fn a_repair_doubles_damaged_rows_that_were_fetched_again() {
+    expect_breach_at_some_moment(DOUBLED, |steps| {
+        let mut world = World::plain(0, |setup| {
+            roomy(setup);
+            setup.shape.has_window = false;
+        });
+        world.spool(7);
+        (0..steps).for_each(|_| world.tick(Duration::from_millis(100), 0, 1));
+        world.cut_power();
+        world.kill_and_delete_segments();
+        world.deliver(8);
+        world.strike(Mishap::VerifyRepair);
+        world
+    });
+}
+
 /// The box has looked already, and sends what it then found missing.
 #[test]
 fn release_leaves_a_repair_open_that_the_copy_has_made() {
@@ -219,7 +259,7 @@ fn release_takes_rows_to_have_identities_that_the_copy_sent_without() {
 /// Until its last frame has been synced again, the log seems to end before that frame.
 #[test]
 fn release_falls_short_while_the_log_cannot_be_recovered() {
-    let verdicts = (1..40).map(|nth| {
+    expect_breach_at_some_moment(DOUBLED, |nth| {
         let mut world = World::plain(0, roomy);
         world.deliver(5);
         // The checkpoint names neither frame.
@@ -229,9 +269,6 @@ fn release_falls_short_while_the_log_cannot_be_recovered() {
         world.stage.disk.fail(nth, Fault::Once);
         world.tick(Duration::ZERO, 1, 0);
         world.tick(Duration::ZERO, 0, 2);
-        world.verdict()
+        world
     });
-    let breaches = Vec::from_iter(verdicts.filter_map(Result::err));
-    assert!(!breaches.is_empty(), "{MENDED}");
-    assert!(breaches.iter().all(|breach| breach.starts_with(DOUBLED)), "{breaches:?}");
 }

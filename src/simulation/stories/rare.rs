@@ -203,3 +203,22 @@ fn a_dead_letter_hides_no_row_that_both_the_log_and_the_stream_have_lost() {
         assert_eq!(world.verdict(), Ok(()), "seed {seed}, retried: {is_retried}");
     }
 }
+
+#[test]
+fn what_a_filtered_interest_stream_drops_with_our_consumer_is_counted() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            (setup.stream.retention, setup.stream.share) = (Retention::Interest, Share::Filtered);
+        });
+        world.deliver(0);
+        world.deliver(5);
+        world.stop_daemon();
+        world.publish(20);
+        world.nats().delete_our_consumer();
+        world.deliver(0);
+        let counted: u64 = world.witness.heard().losses.iter().map(|loss| loss.rows).sum();
+        assert_eq!(counted, 20, "seed {seed}");
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
