@@ -56,6 +56,7 @@ impl Checkpoint {
     /// is kept as `checkpoint.old`, and a new one gets the newest value that could be read.
     pub fn open(disk: Arc<dyn Disk>, dir: &Path) -> Result<(Self, Option<Bytes>)> {
         let path = dir.join(NAME);
+        finish_replacement(&*disk, dir)?;
         let Contents { newest, is_partly_unread } = Contents::read(&*disk, &path)?;
         let files = disk.list(dir).doing("list", dir)?;
         let mut checkpoint = Self { disk, path, generation: 0, free_slot: 0, poisoned: false };
@@ -182,4 +183,15 @@ fn parse_slot(bytes: &[u8]) -> Option<(u32, u64, Section)> {
     (crc == crc32fast::hash(&bytes[8..HEADER_BYTES + stored_length])).then(|| {
         (version, header.get_u64_le(), Section { stored: Bytes::copy_from_slice(stored), raw_length })
     })
+}
+
+/// After a crash between the two renames, the new file is whole and lacks only its name.
+fn finish_replacement(disk: &dyn Disk, dir: &Path) -> Result<()> {
+    let (path, files) = (dir.join(NAME), disk.list(dir).doing("list", dir)?);
+    let exists = |path: &Path| files.iter().any(|(name, _)| dir.join(name) == path);
+    let new = path.with_extension("new");
+    if exists(&path) || !exists(&new) {
+        return Ok(());
+    }
+    disk.rename(&new, &path).doing("rename", &new)
 }
