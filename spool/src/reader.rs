@@ -123,6 +123,12 @@ impl Reader {
         self.markers.owed()
     }
 
+    /// The first offset that the log has used twice, because recovery could not read its end.
+    pub fn first_cut(&self) -> Result<Option<Offset>> {
+        let markers = Markers::list(&*self.disk, &self.dir)?;
+        Ok(markers.0.iter().filter_map(|marker| markers.cut(&marker.file)).min())
+    }
+
     /// From now on yields only frames that hold `offset` or later records.
     pub fn seek(&mut self, offset: Offset) -> Result<()> {
         let segment = self.segments()?.iter().rev().find(|segment| segment.first_offset <= offset).copied();

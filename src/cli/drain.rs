@@ -1,10 +1,11 @@
 //! `spool drain` and `spool release`: for a site with no link, whose rows travel as a copy of the directory.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::bail;
 use indicatif::{ProgressBar, ProgressStyle};
-use spool_wal::{FileSystem, Offset, Segment};
+use spool_wal::{FileSystem, Offset, Reader, Segment};
 
 use super::holder::{self, Errand, OwnFlusher};
 use super::target::Pipelines;
@@ -29,6 +30,9 @@ pub struct ReleaseArgs {
     /// The offset that `spool drain` printed
     #[arg(long, value_name = "OFFSET")]
     through: u64,
+    /// The stream sequence that `spool drain` printed with it, which shows that the copy had the same rows
+    #[arg(long, value_name = "SEQUENCE")]
+    sequence: Option<u64>,
     #[command(flatten)]
     pipelines: Pipelines,
 }
@@ -110,7 +114,10 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         let end = ledger.first_hole().unwrap_or(ledger.delivered);
         if after.has_unread_end {
             is_incomplete = true;
-            say(&format!("{name}: the end of this copy cannot be read, and may hold more rows: copy again"));
+            say(&format!(
+                "{name}: the end of this copy cannot be read, and may hold more rows. \
+                 Only a daemon that reaches NATS takes them back: start it on the box, and copy again"
+            ));
         }
         let damaged_rows = after.damaged_rows + after.unread_rows;
         if damaged_rows > 0 {
@@ -123,7 +130,12 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
             ));
         }
         if let Some(last) = end.0.checked_sub(1) {
-            say(&format!("{name}: on the box, run: spool release --pipeline {name} --through {last}"));
+            let stretch = ledger.trail.iter().find(|stretch| stretch.offsets.end == end);
+            let proof = stretch.map(|stretch| format!(" --sequence {}", stretch.last.sequence));
+            say(&format!(
+                "{name}: on the box, run: spool release --pipeline {name} --through {last}{}",
+                proof.unwrap_or_default()
+            ));
             status::print(if is_single { last.to_string() } else { format!("{name} {last}") })?;
         }
     }
@@ -137,6 +149,28 @@ fn check_beginning(pipeline: &config::Pipeline) -> anyhow::Result<()> {
         bail!("{}: this copy has no checkpoint, and may lack its first rows: copy again", pipeline.name);
     }
     Ok(())
+}
+
+/// A log whose end could not be read uses those offsets again, for rows that an older copy never had.
+fn check_same_rows(args: &ReleaseArgs, pipeline: &config::Pipeline) -> anyhow::Result<()> {
+    let (name, through) = (&pipeline.name, Offset(args.through));
+    let mut reader = Reader::new(Arc::new(FileSystem), &pipeline.dir).past_read_errors();
+    reader.seek(through)?;
+    let here = reader.next_frame()?.filter(|frame| frame.offsets().contains(&through)).and_then(|frame| {
+        let index = (through - frame.offsets().start) as usize;
+        Some(frame.unpack_envelopes()?.records().nth(index)?.identity.sequence.0)
+    });
+    match args.sequence.zip(here) {
+        Some((copied, here)) if copied != here => bail!(
+            "{name}: offset {through} holds message {here} here, and held {copied} in the copy. \
+             Nothing was released: copy again"
+        ),
+        None if reader.first_cut()?.is_some_and(|cut| cut <= through) => bail!(
+            "{name}: the end of this log could not be read once, so offset {through} may be another row than \
+             in the copy. Nothing was released: give the --sequence that `spool drain` printed, or copy again"
+        ),
+        _ => Ok(()),
+    }
 }
 
 pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
@@ -153,6 +187,7 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
             args.through
         );
     }
+    check_same_rows(args, pipeline)?;
     Errand::new("release", &config, pipeline, Reach::Nothing)
         .ask(&Request::Release { until: Offset(args.through + 1) })?;
     let after = pipeline::read_facts(&pipeline.dir)?;

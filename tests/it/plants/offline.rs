@@ -58,9 +58,11 @@ fn rows_travel_by_copy_and_arrive_once() {
     }
 
     plant.daemon.run(&["release", "--through", "3500"]).expect_code(1);
+    plant.daemon.run(&["release", "--through", "2999", "--sequence", "2900"]).expect_code(1);
+    assert_eq!(plant.daemon.inspect()["backlog_rows"], 3_500);
     let held_bytes = plant.daemon.disk_bytes();
     for _ in 0..2 {
-        plant.daemon.run(&["release", "--through", "2999"]).expect_code(0);
+        plant.daemon.run(&["release", "--through", "2999", "--sequence", "3000"]).expect_code(0);
         assert_eq!(plant.daemon.inspect()["backlog_rows"], 500);
     }
     assert!(plant.daemon.disk_bytes() < held_bytes - (2 << 20));
@@ -89,6 +91,7 @@ fn below_exactly_once_drain_says_what_a_second_run_would_do() {
 
     for _ in 0..2 {
         let said = office.drain("stick").expect_code(0).stderr;
+        assert!(said.contains("--through 199 --sequence 200"), "{said}");
         assert!(said.contains("a fresh copy would store these rows again"), "{said}");
         assert_eq!(plant.clickhouse.count(), Count::exactly(200));
     }
