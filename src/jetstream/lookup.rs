@@ -135,6 +135,9 @@ impl Lookup {
         let mut unanswered = lessons.unanswered.lock();
         let is_repeat = unanswered.take_if(|last| last.sequences == wanted.sequences).is_some();
         if found.is_err() {
+            // By the next try, the operator may have allowed what the pause asks for.
+            lessons.is_consumer_denied.send_replace(false);
+            lessons.is_direct_get_denied.send_replace(false);
             let sequences = wanted.sequences.to_vec();
             *unanswered = Some(Unanswered { sequences, repeated_at: is_repeat.then(Instant::now) });
         }
@@ -274,7 +277,11 @@ async fn by_direct_get(
     let get = async |sequence: &Sequence| {
         let reply = requests.send(&call, query(*sequence, wanted.next_on)).await?;
         Ok::<_, Error>(match reply.status {
-            Some(StatusCode::NOT_FOUND) => Some(None),
+            // A replica that lags says so too. The leader's "not found" is small.
+            Some(StatusCode::NOT_FOUND) => {
+                let one = Wanted { sequences: std::slice::from_ref(sequence), ..wanted };
+                by_get(requests, stream, one).await?.pop()
+            }
             _ => from_direct_get(&reply).map(Some),
         })
     };
