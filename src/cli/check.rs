@@ -156,7 +156,10 @@ fn check_disk(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
         (Err(error), _) => {
             report.add("disk", Grade::Error, format!("cannot write in {}: {error}", existing.display()), fix)
         }
-        (_, Err(error)) => report.add("disk", Grade::Error, format!("{error:#}"), fix),
+        (_, Err(error)) => {
+            let fix = "Check that spool's user may read it. For an input/output error, see dmesg.";
+            report.add("disk", Grade::Error, format!("{error:#}"), Some(fix.to_owned()))
+        }
         (_, Ok(facts)) => {
             let (used, share) = (ByteSize(facts.disk_bytes), ByteSize(pipeline.share_bytes));
             report.add(

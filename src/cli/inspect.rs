@@ -96,7 +96,7 @@ fn from_files(name: &str, dir: &Path, state: Overall) -> PipelineStatus {
 /// Reads every frame of the log and of the dead letters.
 fn read_deep(dir: &Path) -> spool_wal::Result<DeepRead> {
     let disk = Arc::new(FileSystem);
-    let before = Snapshot::read(disk.clone(), dir)?;
+    let (before, _) = Snapshot::salvage(disk.clone(), dir)?;
     let mut deep = DeepRead::default();
     let mut gaps = Vec::new();
     let logs = [
@@ -134,7 +134,7 @@ fn read_deep(dir: &Path) -> spool_wal::Result<DeepRead> {
         }));
     }
     // Read afresh: a daemon may have delivered and deleted segments meanwhile.
-    let ledger = Snapshot::read(disk, dir)?.ledger;
+    let ledger = Snapshot::salvage(disk, dir)?.0.ledger;
     deep.unreadable_waiting_rows = ledger.damaged_rows() - ledger.unread_rows()
         + gaps.into_iter().map(|gap| ledger.logged_rows(gap)).sum::<u64>();
     Ok(deep)

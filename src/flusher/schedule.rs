@@ -188,7 +188,7 @@ impl Work {
         };
         let rows = (offsets.end - offsets.start).saturating_sub(buried_rows);
         context.observer.observe(Event::Damage(&format!(
-            "{rows} rows are damaged or missing in the log: sequences {} to {} of stream {} are to be fetched again",
+            "{rows} rows are damaged, missing or unreadable in the log: sequences {} to {} of stream {} are to be fetched again",
             stretch.first.sequence, stretch.last.sequence, stretch.source.stream
         )));
         let extent = Extent { origin, keys, rules };
