@@ -192,6 +192,7 @@ impl Intake {
             return connection.step(journal, &self.settings, &self.parts);
         }
         let mut link = (self.parts.connector)()?;
+        let mut foreseen = None;
         let rewind = Rewind {
             link: &mut *link,
             journal,
@@ -199,9 +200,10 @@ impl Intake {
             settings: &self.settings,
             observer: &**observer,
             suspects_undeliverable: self.suspects_undeliverable,
+            foreseen: &mut foreseen,
         };
         let rewound = rewind.run(self.parts.random.u64(1..));
-        (self.parts.on_missed)(journal.missed());
+        (self.parts.on_missed)(foreseen.as_ref().unwrap_or(journal.missed()));
         handoff.wake();
         let rewound = rewound?;
         // Where there was one such message, the next break is likely to be another.

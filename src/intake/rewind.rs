@@ -7,12 +7,12 @@ use spool_wal::{Group, Identity, Log, Sequence};
 use super::accountant::Accountant;
 use super::by_sequence::{BySequence, next_of_ours};
 use super::journal::{Journal, LogEnd};
-use super::missed::Vacant;
+use super::missed::{Missed, Vacant};
 use super::position::{Position, Replay, Testimony};
 use super::trouble::Trouble;
-use super::{Settings, consumer, expiry};
+use super::{Settings, consumer, expiry, findings};
 use crate::config::Start;
-use crate::event::{Event, Loss, LossCause, Observer};
+use crate::event::{Event, Loss, LossCause, Observer, StreamView};
 use crate::jetstream::{
     self, ConsumerConfig, ConsumerInfo, ConsumerPosition, JetStream, Retention, StreamInfo, delivery,
 };
@@ -40,6 +40,8 @@ pub struct Rewind<'a> {
     pub observer: &'a dyn Observer,
     /// The last connection broke as it would at a message that our client cannot parse.
     pub suspects_undeliverable: bool,
+    /// Gets what has expired by now, if nothing can be taken and so nothing is counted in the log.
+    pub foreseen: &'a mut Option<Missed>,
 }
 
 impl Rewind<'_> {
@@ -51,7 +53,8 @@ impl Rewind<'_> {
             if !self.settings.take_over {
                 consumer::check_owner(&existing.config, self.journal.state().id, &self.settings.place)?;
             }
-            consumer::check_unpaused(&nats.stream, existing)?;
+            consumer::check_unpaused(&nats.stream, existing)
+                .inspect_err(|_| self.watch_while_paused(&stream, existing))?;
         }
 
         if self.journal.state().id == 0 {
@@ -95,6 +98,8 @@ impl Rewind<'_> {
             // A stream at its limit has removed some more while we got ready.
             let state = self.link.existing_stream(&nats.stream)?.state;
             accountant.begin_by(stream.state.last_seq.max(Sequence(state.first_seq - Sequence(1))));
+        } else if is_new && stream.state.num_deleted > 0 {
+            self.recount_vacancies(replay.start, &mut accountant)?;
         }
         Ok(Rewound {
             stream,
@@ -105,6 +110,31 @@ impl Rewind<'_> {
             unenforced_filter,
             found_undeliverable,
         })
+    }
+
+    /// The stream's limits do not pause with the consumer.
+    fn watch_while_paused(&mut self, stream: &StreamInfo, consumer: &ConsumerInfo) {
+        let (nats, state) = (&self.settings.nats, self.journal.state());
+        let newest = state.position.newest();
+        let pending = consumer.num_pending.saturating_add(consumer.num_ack_pending);
+        let oldest_ns = (pending > 0).then(|| stream.state.first().timestamp_ns.max(newest.timestamp_ns));
+        let expiry_ratio = findings::expiry_ratio(stream, pending, oldest_ns);
+        self.observer.observe(Event::Stream(StreamView { pending_messages: pending, expiry_ratio }));
+        if state.source.stream == nats.stream {
+            let accountant = Accountant::new(nats, self.journal.missed(), newest, stream);
+            *self.foreseen = Some(accountant.foresee(stream, Sequence(0), pending));
+        }
+    }
+
+    /// The stream tells only how many gaps it has in all, and those before our start must hide no loss.
+    fn recount_vacancies(&mut self, start: Sequence, accountant: &mut Accountant) -> jetstream::Result<()> {
+        let nats = &self.settings.nats;
+        if let Some(ours) = self.link.consumer(&nats.stream, &nats.consumer)? {
+            let sequences = self.link.existing_stream(&nats.stream)?.state.last_seq + 1 - start;
+            let messages = ours.num_pending.saturating_add(ours.num_ack_pending);
+            accountant.limit_vacancies(sequences.saturating_sub(messages));
+        }
+        Ok(())
     }
 
     fn by_sequence<'a>(
@@ -132,6 +162,10 @@ impl Rewind<'_> {
         let Some(ConsumerInfo { config, delivered, num_ack_pending, .. }) = usable else {
             self.by_sequence(stream, accountant).take_until(Sequence(u64::MAX), replay)?;
             let config = consumer::put_unguarded(self.link, &nats.stream, wanted)?;
+            if !expiry::takes_whole_stream(&nats.subjects, stream) {
+                let now = self.link.existing_stream(&nats.stream)?;
+                accountant.doubt(self.lacking(&now)?);
+            }
             return Ok((config, ConsumerPosition::before(replay.start)));
         };
         let synced = self.by_sequence(stream, accountant).take_until(delivered.stream_seq, replay)?;
@@ -210,7 +244,7 @@ impl Rewind<'_> {
         let before = stored.map_or(Identity { sequence, timestamp_ns }, |message| message.identity);
         let has_read_another = !self.journal.state().source.stream.is_empty();
         if has_read_another {
-            self.give_up_owed(Some(LossCause::CutTail))?;
+            self.give_up_owed(LossCause::CutTail)?;
         }
         let journal = self.journal.state_mut();
         journal.source = Source { stream: nats.stream.clone(), subjects: nats.subjects.clone(), start };
@@ -264,18 +298,20 @@ impl Rewind<'_> {
                 self.note_gone_with_log_end(lacking)?;
             }
             LogEnd::Unread => self.note_gone_with_log_end(next..stream.state.first_seq)?,
-            // What that end did not hold was never taken.
-            LogEnd::TakenBack if expiry::takes_whole_stream(&nats.subjects, stream) => {
-                self.give_up_owed(Some(LossCause::Expired))?
+            // A page that was replaced by zeros looks like one that was never written.
+            LogEnd::TakenBack if is_queue && !stream.config.has_limits() => {
+                self.give_up_owed(LossCause::CutTail)?
             }
-            LogEnd::TakenBack if is_queue && !stream.config.has_limits() => self.give_up_owed(None)?,
-            LogEnd::TakenBack => self.give_up_owed(Some(LossCause::PossiblyExpired))?,
+            LogEnd::TakenBack if expiry::takes_whole_stream(&nats.subjects, stream) => {
+                self.give_up_owed(LossCause::Expired)?
+            }
+            LogEnd::TakenBack => self.give_up_owed(LossCause::PossiblyExpired)?,
             // What a limits stream lacks of a torn end, it has removed, and that is counted as always.
             LogEnd::Torn | LogEnd::Whole => {}
         }
         self.journal.end = LogEnd::Whole;
         if self.log.cut_segments().is_empty() {
-            self.give_up_owed(Some(LossCause::CutTail))?;
+            self.give_up_owed(LossCause::CutTail)?;
         }
         Ok(())
     }
@@ -324,21 +360,18 @@ impl Rewind<'_> {
         Ok(())
     }
 
-    /// Nothing more will be taken back. With no `cause`, what is still owed was never ours.
-    fn give_up_owed(&mut self, cause: Option<LossCause>) -> spool_wal::Result<()> {
+    /// Nothing more will be taken back.
+    fn give_up_owed(&mut self, cause: LossCause) -> spool_wal::Result<()> {
         let owed = self.log.owed()?;
         if owed.is_empty() {
             return Ok(());
         }
-        if let Some(cause) = cause {
-            let mut missed = self.journal.missed().clone();
-            let stream = &self.journal.state().source.stream;
-            let losses =
-                Vec::from_iter(owed.into_iter().map(|range| Loss::of_sequences(cause, stream, range)));
-            losses.iter().for_each(|loss| missed.add(loss.clone()));
-            self.journal.commit_counted(&Group::default(), &missed, true)?;
-            losses.iter().for_each(|loss| self.observer.observe(Event::Loss(loss)));
-        }
+        let mut missed = self.journal.missed().clone();
+        let stream = &self.journal.state().source.stream;
+        let losses = Vec::from_iter(owed.into_iter().map(|range| Loss::of_sequences(cause, stream, range)));
+        losses.iter().for_each(|loss| missed.add(loss.clone()));
+        self.journal.commit_counted(&Group::default(), &missed, true)?;
+        losses.iter().for_each(|loss| self.observer.observe(Event::Loss(loss)));
         self.log.set_owed(&[])
     }
 

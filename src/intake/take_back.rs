@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use spool_wal::{Frame, Group, Identity, Log, Result, Sequence};
+use spool_wal::{Frame, Group, Identity, Log, Offset, Result, Sequence};
 
 use super::journal::{Journal, LogEnd};
 use crate::event::{Event, Observer};
@@ -18,13 +18,35 @@ struct Lacking {
     /// All that has been taken since the cut is remembered, so a record that is not was never taken
     /// again: the stream has gone back, or removed it since.
     is_recent: bool,
+    /// How far the frames that were read go on from the cut with none missing.
+    unbroken_until: Offset,
+    is_unbroken: bool,
 }
 
 impl Lacking {
+    /// `previous` is that of the segment before, which this one may continue.
+    fn new(journal: &Journal, log: &Log, cut: Offset, previous: Option<Self>) -> Result<Self> {
+        Ok(Self {
+            owed: log.owed()?,
+            is_recent: journal.remembers_all_since(cut),
+            unbroken_until: previous.map_or(cut, |previous| previous.unbroken_until.max(cut)),
+            is_unbroken: true,
+        })
+    }
+
+    fn reach(&mut self, frame: &Frame) {
+        self.is_unbroken = frame.offsets().start <= self.unbroken_until;
+        if self.is_unbroken {
+            self.unbroken_until = self.unbroken_until.max(frame.offsets().end);
+        }
+    }
+
     fn includes(&self, journal: &Journal, message: Identity) -> bool {
         let position = &journal.state().position;
         let is_owed = self.owed.iter().any(|range| range.contains(&message.sequence));
-        let is_unknown = self.is_recent && !position.may_have_forgotten(message);
+        // Appending it would move our place in the stream past the frames that were not read.
+        let would_jump = !self.is_unbroken && message.sequence > position.newest().sequence;
+        let is_unknown = self.is_recent && !position.may_have_forgotten(message) && !would_jump;
         (is_owed || is_unknown) && !position.remembers(message)
     }
 
@@ -43,10 +65,12 @@ impl Lacking {
 
 /// Whether [`run`] would change anything.
 pub fn is_worthwhile(journal: &Journal, log: &Log) -> Result<bool> {
-    let (mut has_rows, mut reads_whole) = (false, true);
+    let (mut has_rows, mut reads_whole, mut earlier) = (false, true, None);
     for (segment, cut) in log.cut_segments() {
-        let lacking = Lacking { owed: log.owed()?, is_recent: journal.remembers_all_since(cut) };
+        let lacking = Lacking::new(journal, log, cut, earlier.take())?;
+        let lacking = earlier.insert(lacking);
         reads_whole &= log.read_beyond_cut((segment, cut), |frame| {
+            lacking.reach(&frame);
             if let Some(unpacked) = frame.unpack_envelopes().filter(|_| is_of_this_stream(journal, &frame)) {
                 has_rows |= unpacked.records().any(|record| lacking.includes(journal, record.identity));
             }
@@ -58,15 +82,17 @@ pub fn is_worthwhile(journal: &Journal, log: &Log) -> Result<bool> {
 
 /// No connection may be open. It can be interrupted and repeated.
 pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<()> {
-    let (first, mut reads_whole) = (journal.next_offset(), true);
+    let (first, mut reads_whole, mut earlier) = (journal.next_offset(), true, None);
     for (segment, cut) in log.cut_segments() {
-        let mut lacking = Lacking { owed: log.owed()?, is_recent: journal.remembers_all_since(cut) };
+        let lacking = Lacking::new(journal, log, cut, earlier.take())?;
+        let lacking = earlier.insert(lacking);
         let mut previous: Option<Frame> = None;
         reads_whole &= log.read_beyond_cut((segment, cut), |frame| {
+            lacking.reach(&frame);
             if frame.count() == 0 || !is_of_this_stream(journal, &frame) {
                 return Ok(());
             }
-            append_lacking(journal, &frame, &lacking)?;
+            append_lacking(journal, &frame, lacking)?;
             // Between two frames that follow each other, the stream had nothing for us.
             let before = previous.replace(frame.clone());
             let adjoining = before.filter(|before| before.offsets().end == frame.offsets().start);

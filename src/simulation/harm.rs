@@ -14,7 +14,7 @@ use super::stage::DIR;
 use super::world::World;
 use crate::read_retry::{CHECKPOINT_PATIENCE, SEGMENT_PATIENCE};
 
-const PAGE_BYTES: u64 = 4096;
+pub const PAGE_BYTES: u64 = 4096;
 
 /// By id.
 #[derive(Default)]

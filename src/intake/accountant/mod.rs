@@ -79,6 +79,28 @@ impl Accountant {
         self.begins_by = Some(last);
     }
 
+    /// At most `count` of the sequences from our start on were empty when this spool began.
+    pub fn limit_vacancies(&mut self, count: u64) {
+        if let Some(vacant) = self.missed.vacant.as_mut().filter(|vacant| count < vacant.count) {
+            (vacant.count, self.is_worth_saving) = (count, true);
+        }
+    }
+
+    /// `sequences` are gone, and for a moment nothing kept messages of ours among them.
+    pub fn doubt(&mut self, sequences: Range<Sequence>) {
+        let sequences = sequences.start.max(self.missed.accounted + 1)..sequences.end;
+        if !sequences.is_empty() {
+            self.pass(Sequence(sequences.end - Sequence(1)));
+            self.count(Loss::of_sequences(LossCause::PossiblyExpired, &self.stream, sequences));
+        }
+    }
+
+    fn count(&mut self, loss: Loss) {
+        self.missed.add(loss.clone());
+        self.unsaved_losses.push(loss);
+        self.is_worth_saving = true;
+    }
+
     /// A message has come that the log holds already.
     pub fn pass(&mut self, sequence: Sequence) {
         self.missed.accounted = self.missed.accounted.max(sequence);
@@ -182,9 +204,7 @@ impl Accountant {
                 // An earlier gap that was taken for a vacancy may be the one that held the message.
                 loss.first.sequence = Sequence(1);
             }
-            self.missed.add(loss.clone());
-            self.unsaved_losses.push(loss);
-            self.is_worth_saving = true;
+            self.count(loss);
         }
         let accounted = self.missed.accounted;
         self.is_worth_saving |= self.missed.vacant.take_if(|vacant| vacant.until <= accounted).is_some();

@@ -59,7 +59,7 @@ impl Case {
     /// such a message, and docs/guarantees.md names each way.
     fn has_left_no_trace(&self, world: &World) -> bool {
         let (message, stream) = (&self.message, &world.setup.stream);
-        if self.is_wiped {
+        if self.is_wiped && (message.is_acknowledged || !self.is_in_stream) {
             return true;
         }
         let is_known_to_log = (self.was_logged || message.is_acknowledged) && !self.is_displaced;

@@ -1,13 +1,15 @@
 //! Pages that stay unreadable for a long time, or for good.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::{checkpoint, exactly_once, roomy};
 use crate::flusher::{Ledger, Request};
 use crate::jetstream::Retention;
 use crate::read_retry::SEGMENT_PATIENCE;
 use crate::simulation::faults::Mishap;
-use crate::simulation::setup::{Setup, TIGHT};
+use crate::simulation::harm::PAGE_BYTES;
+use crate::simulation::setup::{Setup, Share, TIGHT};
 use crate::simulation::stage::DIR;
 use crate::simulation::world::World;
 
@@ -200,5 +202,60 @@ fn a_disk_that_reads_nothing_is_waited_for_however_long() {
         world.tick(SEGMENT_PATIENCE, 2, 2);
     }
     assert_eq!(world.stage.disk.paths(), paths);
+    world.expect_all_back();
+}
+
+#[test]
+fn an_end_that_reads_again_in_part_does_not_move_our_place_past_the_rest() {
+    let mut world = World::plain(0, |setup| {
+        roomy(setup);
+        setup.segment_bytes = 16 * PAGE_BYTES;
+    });
+    world.spool(120);
+    let segment = world.segment(0);
+    world.spoil_file(&segment);
+    while world.stage.disk.paths().iter().all(|path| path.extension().is_none_or(|kind| kind != "cut")) {
+        world.nats().kill();
+        world.tick(SEGMENT_PATIENCE / 4, 1, 1);
+    }
+    world.stage.disk.mend_reads();
+    world.stage.disk.spoil(&segment, PAGE_BYTES..2 * PAGE_BYTES);
+    world.stage.pass(SEGMENT_PATIENCE);
+    world.tick(Duration::ZERO, 4, 0);
+    world.drain().unwrap();
+
+    assert_eq!(world.stored_rows(), 120);
+    world.expect_all_back();
+}
+
+#[test]
+fn an_unreadable_end_that_is_replaced_by_zeros_is_a_named_loss() {
+    let mut world = World::plain(0, |setup| {
+        work_queue(setup);
+        (setup.stream.share, setup.segment_bytes) = (Share::Filtered, 3 * PAGE_BYTES);
+    });
+    world.deliver(5);
+    world.spool(30);
+    let segment = world.segment(0);
+    world.spoil_file(&segment);
+    world.drain().unwrap();
+    world.cut_power();
+    world.stage.disk.mend_reads();
+    world.stage.disk.tamper(&segment, Some(vec![0; 3 * PAGE_BYTES as usize]));
+    world.drain().unwrap();
+
+    let named: u64 = world.witness.heard().losses.iter().map(|loss| loss.rows).sum();
+    assert_eq!((world.stored_rows(), named), (5, 30));
+}
+
+#[test]
+fn a_checkpoint_that_was_being_replaced_at_a_crash_is_found() {
+    let mut world = World::plain(0, roomy);
+    world.deliver(20);
+    world.stop_daemon();
+    let bytes = world.stage.disk.contents(&checkpoint());
+    world.stage.disk.tamper(&checkpoint().with_extension("new"), bytes);
+    world.stage.disk.tamper(&checkpoint(), None);
+    world.strike(Mishap::TokensForgotten);
     world.expect_all_back();
 }

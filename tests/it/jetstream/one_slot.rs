@@ -72,3 +72,19 @@ fn a_guard_that_was_left_in_the_slot_gives_up_its_messages_and_goes(version: Nat
     plant.wait_for_exactly(400);
     plant.assert_no_loss_is_reported();
 }
+
+#[test]
+fn what_goes_in_a_swap_behind_a_filter_is_counted() {
+    let mut plant = plant_with_one_slot(NatsVersion::Default);
+    plant.nats.create_consumer(STREAM, &json!({"durable_name": CONSUMER, "ack_policy": "explicit"}));
+    plant.daemon.set("nats.subjects", json!(["opex.v1.telemetry.cnc-4"]));
+    plant.publish(101);
+
+    plant.daemon.start();
+
+    plant.clickhouse.wait_for_exactly(25);
+    // The last message was not ours, but one of ours that came in the swap would have left the same gap.
+    spool_rig::wait_until("the doubt is shown", || {
+        plant.daemon.inspect()["possibly_expired_rows"].as_u64() > Some(0)
+    });
+}

@@ -45,3 +45,23 @@ fn a_paused_consumer_is_named_and_left_alone_until_it_is_resumed() {
     wait_for("the status of /readyz", 200, || plant.daemon.get("/readyz").status);
     plant.assert_no_loss_is_reported();
 }
+
+#[test]
+fn what_expires_behind_a_paused_consumer_is_shown_before_it_is_resumed() {
+    let mut plant = quick_plant(NatsVersion::Newest);
+    plant.recreate_stream(&json!({"max_msgs": 500}));
+    plant.daemon.set("nats.consumer", CONSUMER).start();
+    plant.publish(100);
+    plant.clickhouse.wait_for_exactly(100);
+    let pause = format!("CONSUMER.PAUSE.{STREAM}.{CONSUMER}");
+    plant.nats.api(&pause, &json!({"pause_until": "2099-01-01T00:00:00Z"}));
+    wait_until_shown_as_paused(&plant);
+
+    plant.publish(2_000);
+
+    let expired_rows = || plant.daemon.inspect()["expired_rows"].as_u64();
+    wait_for("the expired rows", Some(1_500), expired_rows);
+    plant.nats.api(&pause, &Value::Null);
+    plant.clickhouse.wait_for_exactly(600);
+    assert_eq!(expired_rows(), Some(1_500));
+}

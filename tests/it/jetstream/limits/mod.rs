@@ -143,3 +143,26 @@ fn expired_rows_are_shown_while_the_log_is_full(version: NatsVersion) {
     plant.clickhouse.start();
     plant.wait_until_accounted_for(3_500);
 }
+
+#[test]
+fn gaps_from_before_the_start_hide_no_loss() {
+    let mut plant = super::quick_plant(NatsVersion::Default);
+    plant.publish(100);
+    for sequence in 2..=50 {
+        plant.nats.api(&format!("STREAM.MSG.DELETE.{STREAM}"), &json!({"seq": sequence, "no_erase": true}));
+    }
+    plant.daemon.set("nats.start", 60).set("spool.max_size", "16MiB");
+    // They are published before the start, and are more than the log holds while the table is away.
+    plant.telemetry = plant.telemetry.clone().with_noise(16 << 10);
+    plant.publish(1_900);
+    plant.daemon.set("clickhouse.enabled", false).start();
+    spool_rig::wait_until("the log is full", || plant.daemon.inspect()["intake"]["state"] == "full");
+    plant.daemon.stop();
+    plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &spool_rig::Value::Null);
+
+    plant.daemon.set("clickhouse.enabled", true).start();
+
+    spool_rig::wait_for("stored and expired rows", 2_000 - 59, || {
+        plant.clickhouse.count().rows + plant.daemon.inspect()["expired_rows"].as_u64().unwrap()
+    });
+}
