@@ -74,6 +74,12 @@ fn note(frame: &Frame) -> Option<Note> {
     spool_wal::decode(&frame.note()?)
 }
 
+/// Whether `frame` was appended by [`Journal::commit_out_of_turn`].
+pub fn is_out_of_turn(frame: &Frame) -> bool {
+    let state = note(frame).and_then(|(_, state)| state);
+    state.is_some_and(|state| state.position.holds_out_of_turn(frame.first()))
+}
+
 /// Visits every frame from the newest segment that still opens with the whole state.
 fn replay(reader: &mut Reader, mut visit: impl FnMut(&Frame, Option<Note>)) -> Result<()> {
     for segment in reader.segments()?.to_vec().into_iter().rev() {

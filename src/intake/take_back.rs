@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use spool_wal::{Frame, Group, Identity, Log, Offset, Result, Sequence};
 
-use super::journal::{Journal, LogEnd};
+use super::journal::{Journal, LogEnd, is_out_of_turn};
 use crate::event::{Event, Observer};
 use crate::source::Source;
 
@@ -21,6 +21,9 @@ struct Lacking {
     /// How far the frames that were read go on from the cut with none missing.
     unbroken_until: Offset,
     is_unbroken: bool,
+    /// The frame holds rows that were taken back before, which no stream brings again. It is set only
+    /// in the last pass, or a later one that has forgotten them would take them twice.
+    is_only_copy: bool,
 }
 
 impl Lacking {
@@ -31,6 +34,7 @@ impl Lacking {
             is_recent: journal.remembers_all_since(cut),
             unbroken_until: previous.map_or(cut, |previous| previous.unbroken_until.max(cut)),
             is_unbroken: true,
+            is_only_copy: false,
         })
     }
 
@@ -47,7 +51,7 @@ impl Lacking {
         // Appending it would move our place in the stream past the frames that were not read.
         let would_jump = !self.is_unbroken && message.sequence > position.newest().sequence;
         let is_unknown = self.is_recent && !position.may_have_forgotten(message) && !would_jump;
-        (is_owed || is_unknown) && !position.remembers(message)
+        (is_owed || is_unknown || self.is_only_copy) && !position.remembers(message)
     }
 
     fn settle(&mut self, log: &Log, sequences: &Range<Sequence>) -> Result<()> {
@@ -82,7 +86,11 @@ pub fn is_worthwhile(journal: &Journal, log: &Log) -> Result<bool> {
 
 /// No connection may be open. It can be interrupted and repeated.
 pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<()> {
-    let (first, mut reads_whole, mut earlier) = (journal.next_offset(), true, None);
+    let mut is_last_pass = true;
+    for cut in log.cut_segments() {
+        is_last_pass &= log.read_beyond_cut(cut, |_| Ok(()))?;
+    }
+    let (first, mut reads_whole, mut earlier) = (journal.next_offset(), is_last_pass, None);
     for (segment, cut) in log.cut_segments() {
         let lacking = Lacking::new(journal, log, cut, earlier.take())?;
         let lacking = earlier.insert(lacking);
@@ -92,6 +100,7 @@ pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<
             if frame.count() == 0 || !is_of_this_stream(journal, &frame) {
                 return Ok(());
             }
+            lacking.is_only_copy = is_last_pass && is_out_of_turn(&frame);
             append_lacking(journal, &frame, lacking)?;
             // Between two frames that follow each other, the stream had nothing for us.
             let before = previous.replace(frame.clone());

@@ -31,7 +31,8 @@ mishaps! {
     StrayFile: 8,
     /// It passes by itself, as a rule before spool has set anything aside.
     ReadError: 3,
-    BadSegmentPage: 6,
+    BadSegmentPage: 5,
+    BadLetterPage: 2,
     BadCheckpointPage: 16,
     SegmentDamage: 6,
     CheckpointDamage: 8,
@@ -81,7 +82,7 @@ impl Mishap {
     }
 
     pub fn harms_segments(self) -> bool {
-        matches!(self, Self::SegmentDamage | Self::BadSegmentPage)
+        matches!(self, Self::SegmentDamage | Self::BadSegmentPage | Self::BadLetterPage)
     }
 
     pub fn harms_checkpoint(self) -> bool {
@@ -110,7 +111,8 @@ impl World {
                 stage.disk.tamper(&Path::new(DIR).join(name), Some(vec![7; 100]));
             }
             Mishap::ReadError => self.fail_reads(),
-            Mishap::BadSegmentPage => self.spoil_segment(),
+            Mishap::BadSegmentPage => self.spoil_segment(Path::new(DIR)),
+            Mishap::BadLetterPage => self.spoil_segment(&Path::new(DIR).join("dead")),
             Mishap::BadCheckpointPage => self.spoil_checkpoint(),
             Mishap::SegmentDamage => self.damage_segment(),
             Mishap::CheckpointDamage => self.damage_checkpoint(),

@@ -106,9 +106,8 @@ impl World {
     }
 
     /// One page of a segment, most often the newest, stops reading for longer than spool waits.
-    pub fn spoil_segment(&mut self) {
-        let dir = if self.stage.one_in(4) { Path::new(DIR).join("dead") } else { DIR.into() };
-        let segments = self.segments_in(&dir);
+    pub fn spoil_segment(&mut self, dir: &Path) {
+        let segments = self.segments_in(dir);
         let Some(newest) = segments.len().checked_sub(1) else { return };
         let index = if self.stage.one_in(2) { newest } else { self.stage.roll(..=newest as u64) as usize };
         let pages =

@@ -10,7 +10,7 @@ use crate::clickhouse::Level;
 use crate::config::OnFull;
 
 const CHECKPOINT_HARM: &[Mishap] = &[CheckpointDamage, CheckpointLost, BadCheckpointPage];
-const SEGMENT_HARM: &[Mishap] = &[SegmentDamage, BadSegmentPage];
+const SEGMENT_HARM: &[Mishap] = &[SegmentDamage, BadSegmentPage, BadLetterPage];
 const STREAM_GOES_BACK: &[Mishap] = &[NatsPowerCut, NatsRestore];
 
 enum Trigger {
@@ -50,6 +50,8 @@ const TRIGGERS: &[Trigger] = &[
     Trigger::Given(STREAM_GOES_BACK, |setup| setup.on_full == OnFull::DropOldest),
     // a_repair_doubles_damaged_rows_that_were_fetched_again
     Trigger::Together(&[VerifyRepair], SEGMENT_HARM),
+    // rows_are_buried_again_while_their_dead_letters_cannot_be_read
+    Trigger::Together(&[BadLetterPage], &[SegmentDamage, BadSegmentPage]),
     // release_leaves_a_repair_open_that_the_copy_has_made
     Trigger::Together(&[Release], &[ClickHousePowerCut, VerifyRepair, RetryDead]),
     // release_stops_at_a_hole_though_the_copy_has_delivered_the_rows_after_it

@@ -59,7 +59,10 @@ impl Case {
     /// such a message, and docs/guarantees.md names each way.
     fn has_left_no_trace(&self, world: &World) -> bool {
         let (message, stream) = (&self.message, &world.setup.stream);
-        if self.is_wiped && (message.is_acknowledged || !self.is_in_stream) {
+        // A blank spool begins where its consumer stands, and that may have been moved past the message.
+        let may_be_passed =
+            self.was_logged || message.is_acknowledged || world.saw(&[Mishap::ConsumerMeddling]);
+        if self.is_wiped && (may_be_passed || !self.is_in_stream) {
             return true;
         }
         let is_known_to_log = (self.was_logged || message.is_acknowledged) && !self.is_displaced;
@@ -99,7 +102,12 @@ impl Case {
                 let was_taken = self.was_logged || self.message.is_acknowledged;
                 // An end that was set aside is left to the stream, if that has its messages at the time.
                 let has_expired_since_cut = self.is_displaced && self.message.removal.is_some();
-                !self.is_in_stream && (!was_taken || is_gone_from_log || has_expired_since_cut)
+                // A blank spool can only begin where its consumer has been moved to, and names all before that.
+                let is_passed_over = cause == LossCause::CutTail
+                    && !world.harmed.wiped.is_empty()
+                    && world.saw(&[Mishap::ConsumerMeddling]);
+                is_passed_over && !was_taken
+                    || !self.is_in_stream && (!was_taken || is_gone_from_log || has_expired_since_cut)
             }
         }
     }
@@ -142,7 +150,11 @@ pub fn judge(world: &World, account: &Account, destination: &Destination) -> Res
     // The files name a loss whose event died with the daemon. That may be twice, so totals are checked too.
     let mut losses =
         Vec::from_iter(heard.losses.iter().chain(&account.missed.losses).chain(&account.facts.losses));
-    losses.extend(heard.once_shown.values().filter(|_| has_lost_frames(world)));
+    // They keep only the latest, and damage can take those.
+    let is_forgotten =
+        |shown: &&Loss| has_lost_frames(world) || losses.iter().all(|loss| loss.first != shown.first);
+    let forgotten = Vec::from_iter(heard.once_shown.values().filter(is_forgotten));
+    losses.extend(forgotten);
     let covering = |case: &Case| {
         let fits =
             |index: &usize| case.is_covered_by(losses[*index]) && case.allows(world, losses[*index].cause);

@@ -221,6 +221,28 @@ fn a_repair_doubles_damaged_rows_that_were_fetched_again() {
     });
 }
 
+/// A retry then sends both dead letters of each row.
+#[test]
+fn rows_are_buried_again_while_their_dead_letters_cannot_be_read() {
+    expect_breach_at_some_moment(DOUBLED, |steps| {
+        let mut world = World::plain(0, |setup| {
+            roomy(setup);
+            (setup.stream.retention, setup.shape.has_window, setup.mix.bad) =
+                (Retention::WorkQueue, false, 2);
+        });
+        world.spool(60);
+        (0..steps).for_each(|_| world.tick(Duration::from_millis(100), 0, 1));
+        world.spoil_file(&world.segments_in(Path::new(DIR))[0]);
+        world.drain().unwrap();
+        if let Some(letters) = world.segments_in(&Path::new(DIR).join("dead")).first() {
+            world.stage.disk.mend_reads();
+            world.spoil_file(letters);
+            world.drain().unwrap();
+        }
+        world
+    });
+}
+
 /// The box has looked already, and sends what it then found missing.
 #[test]
 fn release_leaves_a_repair_open_that_the_copy_has_made() {

@@ -20,7 +20,7 @@ fn work_queue(setup: &mut Setup) {
 
 impl World {
     /// From the next boot on, the whole of `path` fails to read.
-    fn spoil_file(&mut self, path: &Path) {
+    pub(super) fn spoil_file(&mut self, path: &Path) {
         self.cut_power();
         self.happened.insert(Mishap::BadSegmentPage);
         self.stage.disk.spoil(path, 0..u64::MAX);
@@ -256,6 +256,7 @@ fn a_checkpoint_that_was_being_replaced_at_a_crash_is_found() {
     let bytes = world.stage.disk.contents(&checkpoint());
     world.stage.disk.tamper(&checkpoint().with_extension("new"), bytes);
     world.stage.disk.tamper(&checkpoint(), None);
-    world.strike(Mishap::TokensForgotten);
+    world.drain().unwrap();
+    assert_eq!(world.stage.disk.contents(&checkpoint().with_extension("new")), None);
     world.expect_all_back();
 }
