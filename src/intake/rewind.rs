@@ -292,20 +292,19 @@ impl Rewind<'_> {
         let nats = &self.settings.nats;
         let next = self.journal.missed().accounted + 1;
         let is_queue = stream.config.retention != Retention::Limits;
+        let is_all_ours = nats.subjects.is_empty() && expiry::takes_whole_stream(&nats.subjects, stream);
         match self.journal.end {
             LogEnd::Torn | LogEnd::Unread if is_queue => {
                 let lacking = self.lacking(stream)?;
                 self.note_gone_with_log_end(lacking)?;
             }
             LogEnd::Unread => self.note_gone_with_log_end(next..stream.state.first_seq)?,
-            // A page that was replaced by zeros looks like one that was never written.
-            LogEnd::TakenBack if is_queue && !stream.config.has_limits() => {
-                self.give_up_owed(LossCause::CutTail)?
-            }
-            LogEnd::TakenBack if expiry::takes_whole_stream(&nats.subjects, stream) => {
+            // What that end did not hold was never taken.
+            LogEnd::TakenBack if is_all_ours && stream.config.has_limits() => {
                 self.give_up_owed(LossCause::Expired)?
             }
-            LogEnd::TakenBack => self.give_up_owed(LossCause::PossiblyExpired)?,
+            // It may have been another subject's, or in a page that was replaced by zeros.
+            LogEnd::TakenBack => self.give_up_owed(LossCause::CutTail)?,
             // What a limits stream lacks of a torn end, it has removed, and that is counted as always.
             LogEnd::Torn | LogEnd::Whole => {}
         }
