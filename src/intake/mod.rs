@@ -183,9 +183,8 @@ impl Intake {
             }
         }
         if has_cuts && handoff.log.is_full_of_kept() {
-            // The next connection counts what they may have held.
-            handoff.log.release_cuts()?;
             self.connection = None;
+            take_back::give_up(journal, &handoff.log, &**observer)?;
         }
 
         if let Some(connection) = &mut self.connection {

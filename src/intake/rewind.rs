@@ -70,6 +70,8 @@ impl Rewind<'_> {
                 state.position.forget_spans();
             }
         }
+        // A spool whose first frame is gone looks new, and yet has a claim to all that has come since.
+        let is_first_start = is_new && self.journal.end == LogEnd::Whole;
         self.account_for_log_end(&stream)?;
         if !is_new && existing.is_none() {
             self.account_for_deleted_consumer(&stream)?;
@@ -94,7 +96,7 @@ impl Rewind<'_> {
             Some(config) => (config, ConsumerPosition::before(replay.start)),
             None => self.put_without_guard(&stream, existing, &wanted, &mut replay, &mut accountant)?,
         };
-        if is_new && self.journal.state().source.start <= stream.state.first_seq.max(Sequence(1)) {
+        if is_first_start && self.journal.state().source.start <= stream.state.first_seq.max(Sequence(1)) {
             // A stream at its limit has removed some more while we got ready.
             let state = self.link.existing_stream(&nats.stream)?.state;
             accountant.begin_by(stream.state.last_seq.max(Sequence(state.first_seq - Sequence(1))));

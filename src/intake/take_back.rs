@@ -3,12 +3,13 @@
 //! Nobody knew how many records that end held, so their offsets have been used again. Those that the
 //! stream did not bring a second time are appended anew.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use spool_wal::{Frame, Group, Identity, Log, Offset, Result, Sequence};
 
 use super::journal::{Journal, LogEnd, is_out_of_turn};
-use crate::event::{Event, Observer};
+use crate::event::{Event, Loss, LossCause, Observer};
 use crate::source::Source;
 
 /// Tells which records beyond one cut the log lacks.
@@ -119,6 +120,34 @@ pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<
         journal.end = LogEnd::TakenBack;
     }
     Ok(())
+}
+
+/// Lets the segments that were cut go unread, for room. The next connection counts what is still owed.
+///
+/// A row that was taken back is no longer owed, but a later cut may have taken it out of the log again.
+/// Those that may have fared so are counted here, from whichever of their two copies reads.
+pub fn give_up(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<()> {
+    let cuts = log.cut_segments();
+    let mut doubtful = BTreeSet::new();
+    for (index, cut) in cuts.iter().enumerate() {
+        let has_later_cut = index + 1 < cuts.len();
+        log.read_beyond_cut(*cut, |frame| {
+            if is_of_this_stream(journal, &frame) && (has_later_cut || is_out_of_turn(&frame)) {
+                let unpacked = frame.unpack_envelopes();
+                let messages = unpacked.iter().flat_map(|unpacked| unpacked.records());
+                let lacking = messages.filter(|record| !journal.state().position.remembers(record.identity));
+                doubtful.extend(lacking.map(|record| record.identity));
+            }
+            Ok(())
+        })?;
+    }
+    if let (Some(&first), Some(&last)) = (doubtful.first(), doubtful.last()) {
+        let stream = journal.state().source.stream.clone();
+        let loss = Loss { cause: LossCause::CutTail, rows: doubtful.len() as u64, stream, first, last };
+        observer.observe(Event::Loss(&loss));
+        journal.missed_mut().add(loss);
+    }
+    log.release_cuts()
 }
 
 fn append_lacking(journal: &mut Journal, frame: &Frame, lacking: &Lacking) -> Result<()> {

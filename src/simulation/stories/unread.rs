@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{checkpoint, exactly_once, roomy};
+use super::{SEEDS, checkpoint, exactly_once, roomy};
 use crate::flusher::{Ledger, Request};
 use crate::jetstream::Retention;
 use crate::read_retry::SEGMENT_PATIENCE;
 use crate::simulation::faults::Mishap;
 use crate::simulation::harm::PAGE_BYTES;
-use crate::simulation::setup::{Setup, Share, TIGHT};
+use crate::simulation::setup::{Limit, Setup, Share, TIGHT};
 use crate::simulation::stage::DIR;
 use crate::simulation::world::World;
 
@@ -259,4 +259,44 @@ fn a_checkpoint_that_was_being_replaced_at_a_crash_is_found() {
     world.drain().unwrap();
     assert_eq!(world.stage.disk.contents(&checkpoint().with_extension("new")), None);
     world.expect_all_back();
+}
+
+#[test]
+fn a_spool_whose_only_segment_is_unreadable_counts_what_expires_while_it_starts() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.stream.limit = Some(Limit::Messages(50));
+        });
+        world.spool(5);
+        world.spoil_file(&world.segment(0));
+        world.publish(70);
+        world.nats().trickle = 2;
+        (0..12).for_each(|_| world.tick(SEGMENT_PATIENCE / 4, 3, 3));
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn rows_that_are_taken_back_cut_off_again_and_given_up_are_named() {
+    let mut world = World::plain(0, |setup| {
+        work_queue(setup);
+        setup.segments = TIGHT;
+    });
+    // Intake runs alone, so that no checkpoint names what it appends before the log is cut.
+    let append_and_cut = |world: &mut World, count| {
+        world.publish(count);
+        (0..10).for_each(|_| world.tick(Duration::from_millis(100), 2, 0));
+        world.spoil_file(&world.segments_in(Path::new(DIR)).pop().unwrap());
+        world.drain().unwrap();
+    };
+    world.deliver(5);
+    append_and_cut(&mut world, 8);
+    world.deliver(5);
+    world.cut_power();
+    world.mend_reads();
+    append_and_cut(&mut world, 0);
+    (0..2).for_each(|_| append_and_cut(&mut world, 8));
+    world.deliver(100);
+    assert_eq!(world.verdict(), Ok(()));
 }
