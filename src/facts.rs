@@ -33,10 +33,14 @@ pub struct Facts {
     pub has_unread_end: bool,
     /// Confirmed by ClickHouse, and still kept in case it takes that back.
     pub unsettled_rows: u64,
-    /// Delivered, but ClickHouse then restarted or changed and we could not look. `verify` decides.
+    /// Delivered, but they cannot be shown to be in the table. `verify` decides.
     pub unconfirmed_rows: u64,
-    /// Sent again where nothing could tell whether the first try had landed.
+    /// Why, each cause once.
+    pub unconfirmed_causes: Vec<Doubt>,
+    /// Sent again where nothing could tell whether the first try had landed. Over the spool's life.
     pub possibly_doubled_rows: u64,
+    /// Those of them that `verify` has not cleared since.
+    pub suspected_double_rows: u64,
     /// Removed from the stream before we took them.
     pub expired_rows: u64,
     /// An upper bound on more of those, where they cannot be counted.
@@ -58,7 +62,7 @@ pub struct Facts {
     /// As `database.table`, when it was last seen.
     pub table: Option<String>,
     pub guarantee: Option<Level>,
-    /// The batch whose plan is on disk. If no daemon is running, it is in doubt.
+    /// The oldest batch whose plan is on disk. If no daemon is running, it is in doubt.
     pub batch: Option<BatchFacts>,
 }
 
@@ -69,4 +73,41 @@ pub struct BatchFacts {
     pub server: String,
     /// A try has ended with no answer.
     pub in_doubt: bool,
+    /// It, or a batch behind it, has not moved for a while though ClickHouse answers.
+    #[serde(default)]
+    pub stuck: bool,
+}
+
+/// Why rows are unconfirmed. Stored by its index, so new causes go at the end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Doubt {
+    /// The server that took them has restarted, or another answers, and they cannot be looked for.
+    Restarted,
+    /// Another table has taken the place of the one that they went to.
+    TableChanged,
+    /// They are not in the table, though its server has run all the time.
+    Removed,
+    /// They are not in the table, and sending them again has not helped or would not be safe.
+    Missing,
+    /// They were found only by their payloads, which other messages may have too.
+    PayloadOnly,
+    /// What was known of them is gone: the checkpoint was lost, or they can no longer be read.
+    Forgotten,
+}
+
+/// Completes "they are unconfirmed, because".
+impl std::fmt::Display for Doubt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Restarted => "ClickHouse has restarted or changed since it took them",
+            Self::TableChanged => "the table has been replaced since they went to it",
+            Self::Removed => {
+                "they are no longer in the table: it was emptied, they were deleted, or they are hidden"
+            }
+            Self::Missing => "they were not found in the table",
+            Self::PayloadOnly => "the table has their payloads, which may be other messages'",
+            Self::Forgotten => "what was known of them is gone",
+        })
+    }
 }

@@ -117,6 +117,22 @@ tests:
               summary: Pipeline default on bad cannot reach NATS or ClickHouse.
               runbook_url: docs/runbook.md#spoolcutoff
 
+  - name: unconfirmed rows fire until they are verified
+    interval: 1m
+    input_series:
+      - series: spool_unconfirmed_rows{instance="bad", pipeline="default"}
+        values: 0x5 40x10 0x5
+    alert_rule_test:
+      - {alertname: SpoolRowsUnconfirmed, eval_time: 8m, exp_alerts: []}
+      - alertname: SpoolRowsUnconfirmed
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {instance: bad, pipeline: default, severity: warning}
+            exp_annotations:
+              summary: Pipeline default on bad has rows that may be missing from the table.
+              runbook_url: docs/runbook.md#spoolrowsunconfirmed
+      - {alertname: SpoolRowsUnconfirmed, eval_time: 20m, exp_alerts: []}
+
   - name: new dead letters fire, and old ones do not
     interval: 1m
     input_series:

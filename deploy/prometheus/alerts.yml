@@ -19,6 +19,14 @@ groups:
           summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} has rows that its disk cannot read.
           runbook_url: docs/runbook.md#spoolrowsunread
 
+      - alert: SpoolRowsUnconfirmed
+        expr: spool_unconfirmed_rows > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} has rows that may be missing from the table.
+          runbook_url: docs/runbook.md#spoolrowsunconfirmed
+
       - alert: SpoolDiskFilling
         expr: spool_time_to_full_seconds < 86400
         for: 15m

@@ -25,10 +25,12 @@ pub struct Checkpoint {
     /// The other slot holds the newest synced value, and must not be touched.
     free_slot: usize,
     poisoned: bool,
+    had_both_slots: bool,
 }
 
 struct Slot {
     index: usize,
+    version: u32,
     generation: u64,
     value: Bytes,
 }
@@ -37,6 +39,7 @@ struct Slot {
 #[derive(Default)]
 struct Contents {
     newest: Option<Slot>,
+    good_slots: usize,
     /// A page that was set aside has been stepped over.
     is_partly_unread: bool,
 }
@@ -57,9 +60,11 @@ impl Checkpoint {
     pub fn open(disk: Arc<dyn Disk>, dir: &Path) -> Result<(Self, Option<Bytes>)> {
         let path = dir.join(NAME);
         finish_replacement(&*disk, dir)?;
-        let Contents { newest, is_partly_unread } = Contents::read(&*disk, &path)?;
+        let Contents { newest, good_slots, is_partly_unread } = Contents::read(&*disk, &path)?;
         let files = disk.list(dir).doing("list", dir)?;
-        let mut checkpoint = Self { disk, path, generation: 0, free_slot: 0, poisoned: false };
+        let had_both_slots = good_slots == 2;
+        let mut checkpoint =
+            Self { disk, path, generation: 0, free_slot: 0, poisoned: false, had_both_slots };
         if is_partly_unread {
             checkpoint.replace_file(newest.as_ref())?;
         } else {
@@ -75,13 +80,18 @@ impl Checkpoint {
         Ok((checkpoint, newest.map(|slot| slot.value)))
     }
 
+    /// Whether both slots held a value when it was opened. If one did not, that may have been the newer.
+    pub fn had_both_slots(&self) -> bool {
+        self.had_both_slots
+    }
+
     fn write_again(&mut self, newest: Option<&Slot>) -> Result<()> {
         let Some(slot) = newest else {
             // Some file systems need free space to write into space that was only reserved.
             return self.write_bytes(0, &vec![0; Self::BYTES as usize], Durability::Synced);
         };
-        // In place: the other slot may be the only one that the disk really has.
-        self.write(slot.index, slot.generation, &slot.value, Durability::Synced)?;
+        // In place, and byte for byte: the other slot may be the only one that the disk really has.
+        self.write(slot.index, (slot.version, slot.generation), &slot.value, Durability::Synced)?;
         (self.generation, self.free_slot) = (slot.generation, 1 - slot.index);
         Ok(())
     }
@@ -104,14 +114,20 @@ impl Checkpoint {
     /// any since the last that was. A failed write is final: open the checkpoint again.
     pub fn store(&mut self, value: &[u8], durability: Durability) -> Result<()> {
         self.generation = self.generation.saturating_add(1);
-        self.write(self.free_slot, self.generation, value, durability)?;
+        self.write(self.free_slot, (FORMAT_VERSION, self.generation), value, durability)?;
         if durability == Durability::Synced {
             self.free_slot = 1 - self.free_slot;
         }
         Ok(())
     }
 
-    fn write(&mut self, index: usize, generation: u64, value: &[u8], durability: Durability) -> Result<()> {
+    fn write(
+        &mut self,
+        index: usize,
+        (version, generation): (u32, u64),
+        value: &[u8],
+        durability: Durability,
+    ) -> Result<()> {
         let section = Section::pack(value);
         if HEADER_BYTES + section.stored.len() > SLOT_BYTES {
             return Err(Error::TooLarge { what: "a checkpoint", bytes: section.stored.len() });
@@ -119,7 +135,7 @@ impl Checkpoint {
         let mut slot = Vec::with_capacity(HEADER_BYTES + section.stored.len());
         slot.put_slice(MAGIC);
         slot.put_u32_le(0);
-        slot.put_u32_le(FORMAT_VERSION);
+        slot.put_u32_le(version);
         slot.put_u32_le(section.stored.len() as u32);
         slot.put_u32_le(section.raw_length as u32);
         slot.put_u64_le(generation);
@@ -151,10 +167,11 @@ impl Contents {
             if version > FORMAT_VERSION {
                 return Err(Error::NewerFormat { path: path.to_owned(), version });
             }
+            contents.good_slots += 1;
             if contents.newest.as_ref().is_none_or(|slot| slot.generation < generation)
                 && let Some(value) = section.unpack()
             {
-                contents.newest = Some(Slot { index, generation, value });
+                contents.newest = Some(Slot { index, version, generation, value });
             }
         }
         Ok(contents)

@@ -56,4 +56,4 @@ pub use unreadable::Unreadable;
 pub use writer::{Synced, Writer};
 
 /// The version of every file that this crate writes.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;

@@ -48,6 +48,8 @@ pub(crate) struct State {
     /// The size of the segment that the limit last refused, until one is made.
     pub refused_bytes: Option<u64>,
     kept_offsets: Vec<Range<Offset>>,
+    /// What holds in the place of [`Limits::max_bytes`].
+    max_bytes: Option<u64>,
 }
 
 impl State {
@@ -93,6 +95,17 @@ impl Log {
     /// What it was made with.
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// From now on its segments may take `max_bytes`, whatever [`Self::limits`] say. So two logs can share
+    /// their room. A limit below what it takes now deletes nothing, and only refuses new segments.
+    pub fn set_max_bytes(&self, max_bytes: u64) {
+        self.state().max_bytes = Some(max_bytes);
+    }
+
+    /// What its segments may take now.
+    pub fn max_bytes(&self) -> u64 {
+        self.state().max_bytes.unwrap_or(self.limits.max_bytes)
     }
 
     /// Starts at its first frame.
@@ -176,9 +189,9 @@ impl Log {
     /// Whether the last append still finds no room, and nothing could be deleted but segments that are
     /// [kept](Self::keep) or [cut](Self::cut_segments).
     pub fn is_full_of_kept(&self) -> bool {
-        let used_bytes = self.used_bytes();
+        let (used_bytes, max_bytes) = (self.used_bytes(), self.max_bytes());
         let state = self.state();
-        let has_no_room = state.refused_bytes.is_some_and(|bytes| used_bytes + bytes > self.limits.max_bytes);
+        let has_no_room = state.refused_bytes.is_some_and(|bytes| used_bytes + bytes > max_bytes);
         has_no_room && state.finished().all(|(segment, end)| state.is_kept(segment, end))
     }
 

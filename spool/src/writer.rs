@@ -130,7 +130,9 @@ impl Writer {
     }
 
     fn allocate(&self, frame_bytes: u64) -> Result<Active> {
-        let limits = self.log.limits();
+        // A limit that was lowered for a time may make the log full, but says nothing of what can ever fit.
+        let (room_bytes, mut limits) = (self.log.max_bytes(), self.log.limits());
+        limits.max_bytes = limits.max_bytes.max(room_bytes);
         let bytes = fitted_bytes(limits.segment_bytes, frame_bytes);
         // The newest segment is never deleted. One that was made under a higher limit and leaves no
         // room for another must be given a successor all the same, or it would stay for ever.
@@ -141,8 +143,7 @@ impl Writer {
             return Err(Error::NeverFits { bytes: frame_bytes });
         }
         let older_bytes = self.log.used_bytes().saturating_sub(newest_bytes);
-        let is_full =
-            older_bytes + counted_bytes + bytes > limits.max_bytes || is_outsized && older_bytes > 0;
+        let is_full = older_bytes + counted_bytes + bytes > room_bytes || is_outsized && older_bytes > 0;
         self.log.state().refused_bytes = is_full.then_some(bytes);
         if is_full {
             return Err(Error::Full);

@@ -1,8 +1,10 @@
 //! `spool check`: tries everything that `run` will need, and stores nothing.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Serialize;
@@ -11,7 +13,7 @@ use tokio::runtime::Handle;
 
 use super::Outcome;
 use super::target::Pipelines;
-use crate::clickhouse::{Client, Level, Server};
+use crate::clickhouse::{Client, Level, Server, Statement};
 use crate::config::{self, Config};
 use crate::event::Finding;
 use crate::facts::Facts;
@@ -89,7 +91,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         if let Err(error) = check_nats(&config, pipeline, &mut report) {
             report.add("nats", Grade::Error, error.message, error.fix);
         }
-        check_clickhouse(&pipeline.clickhouse, runtime.handle(), &mut report);
+        check_clickhouse(pipeline, runtime.handle(), &mut report);
         reports.push(report);
     }
     match args.json {
@@ -214,8 +216,45 @@ fn check_nats(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
     Ok(())
 }
 
-fn check_clickhouse(config: &config::ClickHouse, runtime: &Handle, report: &mut Report) {
+/// Says what stands behind one URL, and whether `retain` is long enough for it.
+fn check_servers(client: &Client, statement: &Statement, retain: Duration, report: &mut Report) {
+    /// Behind a balancer, each may reach another server.
+    const PULSES: usize = 8;
+    /// Linux writes a part out within about 35 s.
+    const FOR_ONE_SERVER: Duration = Duration::from_mins(1);
+    /// A replica can show a part for 300 s that it then takes back.
+    const FOR_REPLICAS: Duration = Duration::from_mins(6);
+
+    let hosts = BTreeSet::from_iter((0..PULSES).filter_map(|_| client.pulse().ok()).map(|pulse| pulse.host));
+    let found = match (hosts.len(), statement.replicated) {
+        (..2, false) => "one server".to_owned(),
+        (..2, true) => "a replica of a replicated table".to_owned(),
+        (hosts, true) => format!("a balancer before {hosts} replicas or more"),
+        (hosts, false) => format!("a balancer before {hosts} servers or more"),
+    };
+    report.add("clickhouse", Grade::Ok, format!("{} is {found}", client.url()), None);
+    if hosts.len() > 1 && !statement.can_look() {
+        let message = "behind a balancer, spool cannot tell which server took rows that it cannot look for";
+        let fix = "Raise the table to exactly-once, or list the servers in clickhouse.url.";
+        report.add("clickhouse", Grade::Warning, message.into(), Some(fix.into()));
+    }
+    let needed = if statement.replicated { FOR_REPLICAS } else { FOR_ONE_SERVER };
+    if retain < needed {
+        let [retain, needed] = [retain, needed].map(humantime::format_duration);
+        let message =
+            format!("spool.retain is {retain}, and ClickHouse can take rows back for longer than that");
+        report.add(
+            "clickhouse",
+            Grade::Warning,
+            message,
+            Some(format!("Set spool.retain to {needed} or more.")),
+        );
+    }
+}
+
+fn check_clickhouse(pipeline: &config::Pipeline, runtime: &Handle, report: &mut Report) {
     const PART: &str = "clickhouse";
+    let config = &pipeline.clickhouse;
     if !config.enabled {
         return report.add(PART, Grade::Note, "switched off: rows are only spooled".into(), None);
     }
@@ -237,6 +276,7 @@ fn check_clickhouse(config: &config::ClickHouse, runtime: &Handle, report: &mut 
             statement.level.name()
         );
         report.add(PART, Grade::Ok, message, None);
+        check_servers(&client, statement, pipeline.retain, report);
         report.add_findings(PART, table.findings.clone());
         report.guarantee = Some(report.guarantee.map_or(statement.level, |level| level.min(statement.level)));
         if *first_home.get_or_insert_with(|| statement.home.clone()) != statement.home {

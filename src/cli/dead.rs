@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use bytesize::ByteSize;
-use spool_wal::FileSystem;
+use spool_wal::{FileSystem, Offset};
 
 use super::holder::{self, Errand};
 use super::target::{Pipelines, Target};
@@ -53,7 +53,7 @@ fn list(target: &Target, json: bool) -> anyhow::Result<Outcome> {
     let (mut text, mut values) = (String::new(), Vec::new());
     for (name, dir) in target.folders()?.pipelines {
         let snapshot = Snapshot::read(Arc::new(FileSystem), &dir)?;
-        let (rows, causes) = (snapshot.ledger.dead_rows(), snapshot.dead_causes()?);
+        let (rows, causes) = (snapshot.ledger.dead_rows(), snapshot.dead_causes(Offset(0))?);
         writeln!(text, "{}: {}", status::printable(&name), letters(rows))?;
         for cause in &causes {
             writeln!(text, "{:>9}  {}", cause.rows, status::printable(&cause.example))?;
@@ -86,7 +86,7 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
             continue;
         }
         say(&format!("{name}: sending {} again", letters(rows)));
-        let request = Request::RetryDead { until: before.dead.tail.end };
+        let request = Request::RetryDead { until: before.letters_tail.end };
         Errand::new("dead retry", &config, pipeline, Reach::Both(runtime.handle())).ask(&request)?;
         let after = holder::snapshot(pipeline)?.ledger;
         let left = after.dead_rows();
@@ -95,7 +95,7 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
             letters(rows),
             status::number(left)
         ))?;
-        if after.unconfirmed != before.unconfirmed {
+        if after.unconfirmed_rows() > before.unconfirmed_rows() {
             say(&format!(
                 "{name}: some were not sent, because the table has their payloads. Those may be other \
                  messages': `spool verify --repair` will tell"
@@ -108,7 +108,7 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
 
 /// Returns whether there was any.
 fn tell_of_loss(name: &str, before: &Ledger, after: &Ledger) -> bool {
-    let rows = after.lost_rows.saturating_sub(before.lost_rows);
+    let rows = after.totals.lost_rows.saturating_sub(before.totals.lost_rows);
     if rows > 0 {
         say(&format!(
             "{name}: {} lost meanwhile. `spool inspect` says which, and why",
@@ -142,7 +142,7 @@ fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
                 }
             }
             Errand::new("dead drop", &config, pipeline, Reach::Nothing)
-                .ask(&Request::DropDead { until: ledger.dead.tail.end })?;
+                .ask(&Request::DropDead { until: ledger.letters_tail.end })?;
         }
         status::print(format_args!("{name}: discarded {}", letters(rows)))?;
     }
@@ -155,9 +155,9 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
     for pipeline in &chosen {
         let snapshot = holder::snapshot(pipeline)?;
         let (name, before) = (&pipeline.name, &snapshot.ledger);
-        let Some(plan) = before.plan.as_ref().filter(|_| before.is_paused_on_plan) else { continue };
+        let Some(plan) = before.stuck_plan() else { continue };
         // Segments are not filled to the brim, and a burial keeps two in reserve.
-        let (bytes, room) = (snapshot.planned_bytes()?, Budget::of(&config, pipeline).dead.max_bytes / 2);
+        let (bytes, room) = (snapshot.planned_bytes(plan)?, Budget::of(&config, pipeline).dead.max_bytes / 2);
         anyhow::ensure!(
             bytes <= room,
             "{name}: the batch takes {}, and the dead letters have room for {}, so nothing was skipped. \
@@ -167,14 +167,14 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         );
         Errand::new("skip", &config, pipeline, Reach::Nothing).ask(&Request::Skip { token: plan.token })?;
         let after = holder::snapshot(pipeline)?.ledger;
-        let rows = after.dead.tail.end - before.dead.tail.end;
+        let rows = after.letters_tail.end - before.letters_tail.end;
         status::print(format_args!("{name}: moved {} to the dead letters", status::count(rows, "row")))?;
         has_lost |= tell_of_loss(name, before, &after);
         has_skipped = true;
     }
     anyhow::ensure!(
         has_skipped,
-        "no pipeline is paused on a batch, so nothing was skipped. `spool inspect` says what each is doing."
+        "no pipeline has a batch that does not move, so nothing was skipped. `spool inspect` says what each is doing."
     );
     Ok(Outcome::wrong_if(has_lost))
 }

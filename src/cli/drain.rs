@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use indicatif::{ProgressBar, ProgressStyle};
-use spool_wal::{FileSystem, Offset, Reader, Segment};
+use spool_wal::{FileSystem, Offset, Reader, Segment, Sequence};
 
 use super::holder::{self, Errand, OwnFlusher};
 use super::target::Pipelines;
 use super::{Outcome, Usage, say};
 use crate::clickhouse::Level;
 use crate::config;
-use crate::flusher::{Request, Snapshot};
+use crate::flusher::{Book, Request, Snapshot};
 use crate::pipeline::{self, Reach};
 use crate::status::{self, count};
 
@@ -111,7 +111,7 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
             );
         }
         // The box may still have what this copy lacks, and must not release it.
-        let end = ledger.first_hole().unwrap_or(ledger.delivered);
+        let end = ledger.delivered_until();
         if after.has_unread_end {
             is_incomplete = true;
             say(&format!(
@@ -126,12 +126,11 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
                 "{name}: this copy has {} that cannot be read, and the offset stops before the damage: copy again. \
                  If `spool inspect --deep` finds the damage on the box too, releasing through {} gives them up",
                 count(damaged_rows, "damaged row"),
-                ledger.delivered.0.saturating_sub(1)
+                ledger.first_open(Book::Log).0.saturating_sub(1)
             ));
         }
         if let Some(last) = end.0.checked_sub(1) {
-            let stretch = ledger.trail.iter().find(|stretch| stretch.offsets.end == end);
-            let proof = stretch.map(|stretch| format!(" --sequence {}", stretch.last.sequence));
+            let proof = ledger.sequence_before(end).map(|sequence| format!(" --sequence {sequence}"));
             say(&format!(
                 "{name}: on the box, run: spool release --pipeline {name} --through {last}{}",
                 proof.unwrap_or_default()
@@ -189,7 +188,7 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
     }
     check_same_rows(args, pipeline)?;
     Errand::new("release", &config, pipeline, Reach::Nothing)
-        .ask(&Request::Release { until: Offset(args.through + 1) })?;
+        .ask(&Request::Release { until: Offset(args.through + 1), sequence: args.sequence.map(Sequence) })?;
     let after = pipeline::read_facts(&pipeline.dir)?;
     let rows = after.delivered_rows.saturating_sub(before.delivered_rows);
     status::print(format_args!(

@@ -15,7 +15,7 @@ use super::target::Target;
 use super::{Outcome, say};
 use crate::clickhouse::Encoder;
 use crate::config::filter::subject_matches;
-use crate::flusher::Snapshot;
+use crate::flusher::{Book, Snapshot};
 use crate::source::Source;
 use crate::status;
 
@@ -148,14 +148,18 @@ impl Cursor<'_> {
         let (snapshot, has_skipped) = Snapshot::salvage(Arc::new(FileSystem), self.dir)?;
         self.has_skipped_pages |= has_skipped;
         if self.args.dead {
-            let from = self.next.replace(snapshot.ledger.dead.tail.end).unwrap_or_default();
+            let from = self.next.replace(snapshot.ledger.letters_tail.end).unwrap_or_default();
             return snapshot.dead_letters(from, |letter| {
                 self.print(out, letter.offset, letter.source, &letter.record, Some(letter.cause))
             });
         }
         // A follower prints each row that arrives, though the flusher may have been quicker.
         let takes_delivered = self.args.all || self.next.is_some();
-        let mut end = self.next.unwrap_or(if self.args.all { Offset(0) } else { snapshot.ledger.delivered });
+        let mut end = self.next.unwrap_or(if self.args.all {
+            Offset(0)
+        } else {
+            snapshot.ledger.first_open(Book::Log)
+        });
         let (mut reader, mut gaps) =
             (Reader::new(Arc::new(FileSystem), self.dir).past_read_errors(), Vec::new());
         reader.seek(end)?;

@@ -101,7 +101,7 @@ fn read_deep(dir: &Path) -> spool_wal::Result<DeepRead> {
     let mut gaps = Vec::new();
     let logs = [
         ("", Reader::new(disk.clone(), dir), &before.tail),
-        ("dead/", before.dead_reader(), &before.ledger.dead.tail),
+        ("dead/", before.dead_reader(), &before.ledger.letters_tail),
     ];
     for (folder, reader, tail) in logs {
         let (mut reader, mut end) = (reader.past_read_errors(), Offset(0));

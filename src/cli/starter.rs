@@ -87,7 +87,9 @@ pub fn table_sql(database: &str, table: &str) -> String {
     nats_subject LowCardinality(String),
     nats_sequence UInt64 CODEC(Delta, ZSTD(1)),
     nats_timestamp DateTime64(9) CODEC(Delta, ZSTD(1)),
-    INDEX spool_look nats_timestamp TYPE minmax GRANULARITY 1
+    nats_spool UInt64 CODEC(ZSTD(1)),
+    INDEX spool_look nats_timestamp TYPE minmax GRANULARITY 1,
+    INDEX spool_id nats_spool TYPE minmax GRANULARITY 1
 )
 ENGINE = MergeTree
 PARTITION BY toYYYYMM(nats_timestamp, 'UTC')

@@ -27,6 +27,9 @@ pub struct Args {
     /// Send the missing rows again, and then verify once more
     #[arg(long)]
     repair: bool,
+    /// Stop showing rows as unconfirmed or possibly doubled, even those that this cannot check
+    #[arg(long)]
+    accept: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -50,7 +53,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         if pipeline.clickhouse.table.is_empty() {
             bail!(Usage(format!("pipeline {name} has no table to compare with: set clickhouse.sink_table")));
         }
-        match verify(&config, pipeline, runtime.handle(), args.repair) {
+        match verify(&config, pipeline, runtime.handle(), args) {
             Ok(verified) => all.push(verified),
             Err(error) => {
                 let fix = error.downcast_ref::<clickhouse::Error>().and_then(|error| error.fix.as_deref());
@@ -75,12 +78,12 @@ fn verify(
     config: &Config,
     pipeline: &config::Pipeline,
     runtime: &Handle,
-    repair: bool,
+    args: &Args,
 ) -> anyhow::Result<Verified> {
     let clients = Client::new(&pipeline.clickhouse, runtime.clone());
     let tables =
         Tables::read(clients.into_iter().map(|client| Box::new(client) as Box<dyn Server>).collect())?;
-    let (mut repairs, _only_repair) = match repair && pipeline.dir.exists() {
+    let (mut repairs, _only_repair) = match args.repair && pipeline.dir.exists() {
         true => begin_repairs(config, pipeline, runtime).map(|(errand, lock)| (Some(errand), Some(lock)))?,
         false => (None, None),
     };
@@ -89,7 +92,7 @@ fn verify(
     if repaired_rows > 0 {
         (report, ledger) = compare(pipeline, &tables, None)?;
     }
-    if let Some(request) = report.confirmation(&ledger)
+    if let Some(request) = report.confirmation(&ledger, &tables, args.accept)
         && let Err(error) = Errand::new("verify", config, pipeline, Reach::Nothing).ask(&request)
     {
         say(&format!("{}: the rows are there, but are still shown as unconfirmed: {error:#}", pipeline.name));
@@ -124,7 +127,8 @@ fn compare(
     repairs: Option<&mut Errand<'_>>,
 ) -> anyhow::Result<(Report, Ledger)> {
     let snapshot = holder::snapshot(pipeline)?;
-    let mut terminal = Terminal { bar: progress_bar(&pipeline.name, snapshot.ledger.delivered.0), repairs };
+    let mut terminal =
+        Terminal { bar: progress_bar(&pipeline.name, snapshot.ledger.delivered_until().0), repairs };
     let report =
         Verification::new(&snapshot, tables, jetstream::connector(&pipeline.nats), &mut terminal).run();
     terminal.bar.finish_and_clear();

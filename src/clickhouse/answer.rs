@@ -68,7 +68,10 @@ impl Asked<'_> {
             Failure::Http(error) => error,
             Failure::Stalled(patience) => {
                 let what = format!("has not answered for {} s", patience.as_secs());
-                return self.error(self.interrupted(), Landed::Unknown, &what);
+                // A replica also stalls while ZooKeeper is away, however small the batch.
+                let is_replica = self.insert.is_some_and(|insert| insert.replicated);
+                let class = if is_replica { Class::Transient } else { self.interrupted() };
+                return self.error(class, Landed::Unknown, &what);
             }
         };
         let cause = root_cause(error);
@@ -174,6 +177,8 @@ fn classify(code: u32, text: &str) -> (Class, Landed) {
     match code {
         252 if text.contains("Too many partitions") => (Class::TooLarge, Landed::Nothing),
         202 | 252 => (Class::Transient, Landed::Nothing),
+        // The whole server is short of memory, whatever the batch.
+        241 if text.contains("(total)") => (Class::Transient, Landed::Unknown),
         // A short body, a timeout, a memory limit.
         3 | 32 | 33 | 159 | 209 | 241 => (Class::Strained, Landed::Unknown),
         201 | 203 | 210 | 216 | 225 | 236 | 242..=244 | 279 | 285 | 286 | 319 | 394 | 425 | 439 | 473 => {

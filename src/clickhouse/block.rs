@@ -62,6 +62,11 @@ impl BlockBuilder {
         Self { fields, columns, rows: 0, encoder: Encoder::default() }
     }
 
+    pub fn sent_by(mut self, id: u64) -> Self {
+        self.encoder.spool_id = id;
+        self
+    }
+
     /// Whether [`Self::push_packed_payloads`] is all that a row needs.
     pub fn payload_only(&self) -> bool {
         self.columns.iter().all(|column| column.input == Input::Payload)

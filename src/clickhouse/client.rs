@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use reqwest::Method;
 use reqwest::header::{self, HeaderMap, HeaderValue};
 use tokio::runtime::Handle;
 use url::Url;
@@ -14,22 +15,28 @@ use url::Url;
 use super::answer::Asked;
 use super::block::{Block, compress};
 use super::dry_run::Screening;
+use super::gateway::{Passage, TOKEN};
 use super::http::{Failure, Http, Reply, Request};
-use super::server::{Class, Error, Landed, Pulse, Row, Server, Sought, Statement, Table, Token};
+use super::server::{
+    Among, Class, Error, Landed, Pulse, Row, Server, Session, Sought, Statement, Table, Token,
+};
 use super::settings::{OFF_WHILE_READING, Parameters, Profile};
+use super::tally::Tally;
 use super::throttle::Throttle;
-use super::{describe, dry_run, look};
+use super::{describe, dry_run, look, replica};
 use crate::config;
 
 /// Longer SQL goes in the body, since proxies limit the length of a URL. Counted as escaped.
 const MAX_SQL_IN_URL_BYTES: usize = 4096;
 const DEFAULT_MAX_QUERY_BYTES: usize = 256 << 10;
 /// How long to go by what seldom changes, unless the server refuses a request.
-const MEMORY: Duration = Duration::from_secs(60);
+const MEMORY: Duration = Duration::from_mins(10);
 /// A description of the table that took longer than this is not asked for again after a cut.
 const SLOW_DESCRIPTION: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(15);
-const MAX_PATIENCE_DOUBLINGS: u32 = 4;
+/// Where another replica could take the rows, one that is frozen must not hold them up for long.
+const REPLICA_PATIENCE: Duration = Duration::from_secs(3);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(320);
 
 /// Rows of text.
 pub(super) type Rows = Vec<Vec<String>>;
@@ -41,19 +48,23 @@ pub struct Client {
     shown_url: String,
     runtime: Handle,
     throttle: Arc<Throttle>,
-    session: Mutex<Session>,
-    /// Each stall doubles our patience with heavy requests, in case it was only a slow link or server.
-    stalls: AtomicU32,
+    memory: Mutex<Memory>,
+    /// For light requests and for heavy ones. Each stall doubles our patience, in case it was only a slow
+    /// link or server.
+    stalls: [AtomicU32; 2],
+    pub(super) id: u64,
+    pub(super) described: Mutex<describe::Described>,
     pub(super) screening: Mutex<Screening>,
 }
 
 /// What is read again after a refusal or a restart. It outlives a cut, since a slow link may not stay up
 /// for long enough to ask it all again and then send rows.
 #[derive(Default)]
-struct Session {
+struct Memory {
     http: Option<Http>,
     since: Option<Instant>,
     profile: Option<Arc<Profile>>,
+    passage: Passage,
     answers: HashMap<String, Option<Rows>>,
     slow_table: Option<Table>,
     /// The last request got no answer.
@@ -106,8 +117,10 @@ impl Client {
             shown_url: url[..url::Position::AfterPath].trim_end_matches('/').to_owned(),
             runtime: runtime.clone(),
             throttle: throttle.clone(),
-            session: Mutex::default(),
-            stalls: AtomicU32::new(0),
+            memory: Mutex::default(),
+            stalls: Default::default(),
+            id: fastrand::u64(..),
+            described: Mutex::new(describe::Described::nothing(config)),
             screening: Mutex::default(),
         };
         config.urls.iter().map(client).collect()
@@ -117,38 +130,66 @@ impl Client {
         Asked { url: &self.shown_url, user: self.config.user.as_deref().unwrap_or("default"), insert }
     }
 
-    /// Runs one call of [`Server`] on a session that is neither old nor has seen a refusal.
+    /// Runs one call of [`Server`] with a profile that is neither old nor from before a refusal.
     pub(super) fn call<T>(&self, work: impl FnOnce(&Profile) -> Result<T, Error>) -> Result<T, Error> {
         let unsent = |error: Error| {
             let class = if error.class == Class::Row { Class::Operator } else { error.class };
             Error { class, landed: Landed::Nothing, ..error }
         };
         let result = self.profile().map_err(unsent).and_then(|profile| work(&profile));
-        let mut session = self.session.lock();
-        if result.as_ref().is_err_and(|error| error.class != Class::Row) && !session.is_cut {
-            session.profile = None;
+        let mut memory = self.memory.lock();
+        if result.as_ref().is_err_and(|error| !matches!(error.class, Class::Row | Class::Unsure))
+            && !memory.is_cut
+        {
+            memory.profile = None;
         }
         result
     }
 
     fn profile(&self) -> Result<Arc<Profile>, Error> {
         {
-            let mut session = self.session.lock();
-            if let Some(profile) = session.profile.clone()
-                && session.since.is_some_and(|since| since.elapsed() < MEMORY)
+            let mut memory = self.memory.lock();
+            if let Some(profile) = memory.profile.clone()
+                && memory.since.is_some_and(|since| since.elapsed() < MEMORY)
             {
-                if session.is_cut {
-                    session.http = Some(Http::open(&self.config, &self.url, session.http.as_ref())?);
+                if memory.is_cut {
+                    memory.http = Some(Http::open(&self.config, &self.url, memory.http.as_ref())?);
                 }
                 return Ok(profile);
             }
-            let http = Http::open(&self.config, &self.url, session.http.as_ref())?;
-            *session = Session { http: Some(http), since: Some(Instant::now()), ..Session::default() };
+            let http = Http::open(&self.config, &self.url, memory.http.as_ref())?;
+            *memory = Memory { http: Some(http), since: Some(Instant::now()), ..Memory::default() };
         }
         let rows = self.read_settings()?;
-        let profile = Arc::new(Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?);
-        self.session.lock().profile = Some(profile.clone());
+        let mut profile = Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?;
+        profile.passage = self.prove_passage(&profile)?;
+        let profile = Arc::new(profile);
+        self.memory.lock().profile = Some(profile.clone());
         Ok(profile)
+    }
+
+    /// Sends our settings in the URL, and then if need be in the SQL, and asks which of them have arrived.
+    fn prove_passage(&self, profile: &Profile) -> Result<Passage, Error> {
+        let mut lacking = String::new();
+        for strips_settings in [false, true] {
+            let sent = profile.for_proof();
+            let mut passage = Passage { strips_settings, replaces_query_id: false };
+            self.memory.lock().passage = passage;
+            let rows = self.rows(&Profile::query(), sent.clone(), Effort::Light)?;
+            let arrived = Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?;
+            passage.replaces_query_id = !arrived.has_query_id_of(&sent);
+            match arrived.lacks(&sent) {
+                Some(name) => name.clone_into(&mut lacking),
+                None => return Ok(passage),
+            }
+        }
+        Err(Error::operator(
+            format!(
+                "the setting {lacking} reaches ClickHouse at {} neither in the URL nor in the SQL",
+                self.shown_url
+            ),
+            "Let the gateway pass it on, or point clickhouse.url at ClickHouse itself.",
+        ))
     }
 
     /// A profile can spoil this very question with a limit or a cache, and may also forbid switching them off.
@@ -182,11 +223,11 @@ impl Client {
         question: &str,
         ask: impl FnOnce() -> Result<Rows, Error>,
     ) -> Result<Option<Rows>, Error> {
-        if let Some(answer) = self.session.lock().answers.get(question) {
+        if let Some(answer) = self.memory.lock().answers.get(question) {
             return Ok(answer.clone());
         }
         let answer = unless_refused(ask())?;
-        self.session.lock().answers.insert(question.to_owned(), answer.clone());
+        self.memory.lock().answers.insert(question.to_owned(), answer.clone());
         Ok(answer)
     }
 
@@ -212,10 +253,10 @@ impl Client {
     pub(super) fn send(&self, query: Query<'_>, meanwhile: &mut dyn FnMut()) -> Result<Reply, Error> {
         let asked =
             self.asked(if let Data::Insert(statement, _) = query.data { Some(statement) } else { None });
-        let is_heavy = query.effort == Effort::Heavy;
+        let (effort, stalls) = (query.effort, &self.stalls[usize::from(query.effort != Effort::Light)]);
         let stores_rows = matches!(query.data, Data::Insert(_, [_, ..]));
         let stopping = |landed| Error::new(Class::Transient, landed, "spool is stopping");
-        let http = self.session.lock().http.clone().ok_or_else(|| stopping(Landed::Nothing))?;
+        let http = self.memory.lock().http.clone().ok_or_else(|| stopping(Landed::Nothing))?;
         let sending = http.send(self.request(query)?, self.throttle.clone());
         let task = self.runtime.spawn(async {
             let started = Instant::now();
@@ -224,20 +265,35 @@ impl Client {
         meanwhile();
         let (result, took) = self.runtime.block_on(task).map_err(|_| stopping(Landed::Unknown))?;
         match result {
-            Err(Failure::Stalled(_)) if is_heavy => {
-                self.stalls.store(MAX_PATIENCE_DOUBLINGS.min(self.stalls.load(Relaxed) + 1), Relaxed);
+            Err(Failure::Stalled(_)) => _ = stalls.fetch_add(1, Relaxed),
+            Ok(_) if (stores_rows || effort == Effort::Light) && took < self.first_patience() => {
+                stalls.store(0, Relaxed)
             }
-            Ok(_) if stores_rows && took < PATIENCE => self.stalls.store(0, Relaxed),
             _ => {}
         }
-        let mut session = self.session.lock();
-        session.is_cut = result.is_err();
-        session.was_cut |= result.is_err();
+        let mut memory = self.memory.lock();
+        memory.is_cut = result.is_err();
+        memory.was_cut |= result.is_err();
         result.map_err(|failure| asked.failure(&failure))
+    }
+
+    fn first_patience(&self) -> Duration {
+        if self.described.lock().is_replicated { REPLICA_PATIENCE } else { PATIENCE }
+    }
+
+    fn patience(&self, effort: Effort) -> Duration {
+        let doubled = |first: Duration, stalls: &AtomicU32| first * (1 << stalls.load(Relaxed).min(8));
+        match effort {
+            Effort::Light => doubled(self.first_patience(), &self.stalls[0]).min(PATIENCE),
+            Effort::Heavy => doubled(self.first_patience() * 4 / 3, &self.stalls[1]).min(LONGEST_PATIENCE),
+            Effort::Scan => PATIENCE * 60,
+        }
     }
 
     fn request(&self, query: Query<'_>) -> Result<Request, Error> {
         let Query { sql, mut parameters, data, effort, whole_reply } = query;
+        let passage = self.memory.lock().passage;
+        let sql = &*passage.carry(sql, &mut parameters);
         let mut add = |name: &str, value: &str| parameters.push((name.to_owned(), value.to_owned()));
         let (mut headers, mut body) = (HeaderMap::new(), Vec::new());
         let escaped_bytes: usize = url::form_urlencoded::byte_serialize(sql.as_bytes()).map(str::len).sum();
@@ -268,18 +324,13 @@ impl Client {
             }
         }
         if sql.len() > DEFAULT_MAX_QUERY_BYTES / 2
-            && let Some(profile) = &self.session.lock().profile
+            && let Some(profile) = &self.memory.lock().profile
         {
             profile.set(&mut parameters, "max_query_size", &(2 * sql.len()).to_string());
         }
         let mut url = self.url.clone();
         url.query_pairs_mut().extend_pairs(parameters);
-        let patience = match effort {
-            Effort::Light => PATIENCE,
-            Effort::Heavy => PATIENCE * 4 / 3 * (1 << self.stalls.load(Relaxed)),
-            Effort::Scan => PATIENCE * 60,
-        };
-        Ok(Request { url, headers, body, patience })
+        Ok(Request { method: Method::POST, url, headers, body, patience: self.patience(effort) })
     }
 }
 
@@ -309,39 +360,58 @@ impl Server for Client {
         &self.shown_url
     }
 
+    fn ping(&self) -> Result<(), Error> {
+        let earlier = self.memory.lock().http.clone();
+        let http = earlier.map_or_else(|| Http::open(&self.config, &self.url, None), Ok)?;
+        let mut url = self.url.clone();
+        url.set_path(&format!("{}/ping", self.url.path().trim_end_matches('/')));
+        let (headers, body) = Default::default();
+        let request = Request { method: Method::GET, url, headers, body, patience: PATIENCE };
+        match self.runtime.block_on(http.send(request, self.throttle.clone())) {
+            // A gateway need not know this path. It answers with a 5xx when its servers are away.
+            Ok(reply) if reply.status < 500 => Ok(()),
+            Ok(reply) => Err(self.asked(None).refusal(&reply)),
+            Err(failure) => Err(self.asked(None).failure(&failure)),
+        }
+    }
+
     fn pulse(&self) -> Result<Pulse, Error> {
-        const SQL: &str = "SELECT [toString(uptime()),toString(toUnixTimestamp(now())),hostName()] AS r";
+        let sql = format!(
+            "SELECT [toString(uptime()),toString(toUnixTimestamp(now())),hostName(),toString({})] AS r",
+            self.described.lock().fingerprint_sql()
+        );
         let parse = |rows: Rows| {
-            let [uptime, now, host] = <[String; 3]>::try_from(rows.into_iter().next()?).ok()?;
+            let [uptime, now, host, fingerprint] = <[String; 4]>::try_from(rows.into_iter().next()?).ok()?;
             let (uptime, now) = (uptime.parse::<u32>().ok()?, now.parse::<u32>().ok()?);
             Some(Pulse {
                 uptime_seconds: uptime.into(),
                 started_at: i64::from(now) - i64::from(uptime),
                 host,
+                fingerprint: fingerprint.parse().ok()?,
             })
         };
         let pulse = self.call(|profile| {
-            parse(self.rows(SQL, profile.for_catalog(), Effort::Light)?)
+            parse(self.rows(&sql, profile.for_catalog(), Effort::Light)?)
                 .ok_or_else(|| self.asked(None).garbled())
         })?;
-        let mut session = self.session.lock();
-        if session.was_cut
-            && session.since.is_some_and(|since| pulse.uptime_seconds <= since.elapsed().as_secs())
+        let mut memory = self.memory.lock();
+        if memory.was_cut
+            && memory.since.is_some_and(|since| pulse.uptime_seconds <= since.elapsed().as_secs())
         {
-            session.profile = None;
+            memory.profile = None;
         }
         Ok(pulse)
     }
 
     fn describe(&self) -> Result<Table, Error> {
         self.call(|profile| {
-            let was_cut = std::mem::take(&mut self.session.lock().was_cut);
-            if let Some(table) = self.session.lock().slow_table.clone().filter(|_| was_cut) {
+            let was_cut = std::mem::take(&mut self.memory.lock().was_cut);
+            if let Some(table) = self.memory.lock().slow_table.clone().filter(|_| was_cut) {
                 return Ok(table);
             }
             let began = Instant::now();
             let table = describe::describe(self, profile)?;
-            self.session.lock().slow_table = (began.elapsed() > SLOW_DESCRIPTION).then(|| table.clone());
+            self.memory.lock().slow_table = (began.elapsed() > SLOW_DESCRIPTION).then(|| table.clone());
             Ok(table)
         })
     }
@@ -357,7 +427,7 @@ impl Server for Client {
         let mut once = || pending.take().into_iter().for_each(|meanwhile| meanwhile());
         let result = self.call(|profile| {
             let mut parameters = profile.for_insert(statement, &self.config.settings)?;
-            profile.set(&mut parameters, "insert_deduplication_token", &token.to_string());
+            profile.set(&mut parameters, TOKEN, &token.to_string());
             parameters.push(("query_id".to_owned(), token.to_string()));
             self.send_insert(statement, parameters, &block.chunks, &mut once)
         });
@@ -369,22 +439,31 @@ impl Server for Client {
         self.call(|profile| look::ensure_ended(self, profile, token))
     }
 
+    fn catch_up(&self, statement: &Statement) -> Result<Session, Error> {
+        self.call(|profile| replica::catch_up(self, profile, statement))
+    }
+
+    fn tally(&self, statement: &Statement, expected: &[(&str, Tally)]) -> Result<Vec<Tally>, Error> {
+        self.call(|profile| look::Look::new(self, profile, statement, None)?.tally(expected))
+    }
+
     fn count_identities(
         &self,
         statement: &Statement,
         sought: &[Sought],
-        after: Option<Token>,
+        session: Option<Session>,
     ) -> Result<Vec<u32>, Error> {
-        self.call(|profile| look::Look::begin(self, profile, statement, after)?.identities(sought))
+        self.call(|profile| look::Look::new(self, profile, statement, session)?.identities(sought))
     }
 
     fn count_payloads(
         &self,
         statement: &Statement,
         hashes: &[u64],
-        after: Option<Token>,
+        among: Among,
+        session: Option<Session>,
     ) -> Result<Vec<u32>, Error> {
-        self.call(|profile| look::Look::begin(self, profile, statement, after)?.payloads(hashes))
+        self.call(|profile| look::Look::new(self, profile, statement, session)?.payloads(hashes, among))
     }
 
     fn first_refused(&self, table: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error> {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use reqwest::header::{self, HeaderMap, HeaderValue};
-use reqwest::{Body, Certificate, Identity, Proxy, redirect, retry};
+use reqwest::{Body, Certificate, Identity, Method, Proxy, redirect, retry};
 use secrecy::ExposeSecret;
 use tokio::time::{Instant, sleep_until};
 use url::Url;
@@ -33,6 +33,7 @@ const MAX_PEM_BYTES: u64 = 4 << 20;
 const HEADER_BYTES: usize = 200;
 
 pub struct Request {
+    pub method: Method,
     pub url: Url,
     pub headers: HeaderMap,
     pub body: Vec<Bytes>,
@@ -90,13 +91,13 @@ impl Http {
 
     /// Gives up when nothing has moved for a while, or the whole has taken far too long.
     pub async fn send(self, request: Request, throttle: Arc<Throttle>) -> Result<Reply, Failure> {
-        let Request { url, headers, body, patience } = request;
+        let Request { method, url, headers, body, patience } = request;
         if let Some(turn) = throttle.book(url.as_str().len() + HEADER_BYTES) {
             sleep_until(turn).await;
         }
         let watchdog = Arc::new(Watchdog::new(patience));
         let length: usize = body.iter().map(Bytes::len).sum();
-        let sending = (self.client.post(url).headers(self.login).headers(headers))
+        let sending = (self.client.request(method, url).headers(self.login).headers(headers))
             .header(header::CONTENT_LENGTH, length)
             .body(paced(body, throttle, watchdog.clone()))
             .send();

@@ -5,23 +5,30 @@
 
 use std::collections::HashMap;
 
-use xxhash_rust::xxh64::xxh64;
-
 use super::client::{Client, Data, EXTERNAL, Effort, Query};
-use super::server::{Error, Sought, Statement, Tiebreaker, Token, payload_hash};
+use super::replica;
+use super::server::{Among, Class, Error, Session, Sought, Statement, Tiebreaker, Token, payload_hash};
 use super::settings::{Parameters, Profile};
-use super::sql::identifier;
+use super::sql::{identifier, string};
+use super::tally::{Tally, identity_hash};
 
 const MAX_STRETCHES: usize = 32;
 const MIN_STRETCH_ROWS: usize = 256;
 const NANOSECONDS: &str = "toUnixTimestamp64Nano(nats_timestamp)";
+/// The server's side of [`identity_hash`].
+const IDENTITY_HASH: &str = "xxHash64(concat(reinterpretAsFixedString(nats_sequence),\
+    reinterpretAsFixedString(toUnixTimestamp64Nano(nats_timestamp))))";
+const QUERY_IS_RUNNING: u32 = 216;
 
 /// The server refuses a `query_id` that is in use. This is a request of its own, so that the id is long
 /// free again when the next insert needs it.
 pub fn ensure_ended(client: &Client, profile: &Profile, token: Token) -> Result<(), Error> {
     let mut parameters = profile.for_query_id();
     parameters.push(("query_id".to_owned(), token.to_string()));
-    client.run(Query::new("SELECT 1", parameters, Effort::Light)).map(drop)
+    match client.run(Query::new("SELECT 1", parameters, Effort::Light)) {
+        Err(error) if error.code == Some(QUERY_IS_RUNNING) => Err(Error { class: Class::Unsure, ..error }),
+        answer => answer.map(drop),
+    }
 }
 
 pub struct Look<'a> {
@@ -29,25 +36,52 @@ pub struct Look<'a> {
     statement: &'a Statement,
     table: String,
     parameters: Parameters,
+    session: Option<Session>,
 }
 
 impl<'a> Look<'a> {
-    /// Makes sure that the insert under `after` has ended, and then that this replica has caught up.
-    pub fn begin(
+    pub fn new(
         client: &'a Client,
         profile: &Profile,
         statement: &'a Statement,
-        after: Option<Token>,
+        session: Option<Session>,
     ) -> Result<Self, Error> {
         let table = format!("{}.{}", identifier(&statement.database), identifier(&statement.table));
-        let parameters = profile.for_look()?;
-        if let Some(token) = after {
-            ensure_ended(client, profile, token)?;
+        Ok(Self { client, statement, table, parameters: profile.for_look()?, session })
+    }
+
+    fn ask<T>(&self, ask: impl Fn(Parameters) -> Result<T, Error>) -> Result<T, Error> {
+        replica::within(self.client, (self.statement, self.session), self.parameters.clone(), ask)
+    }
+
+    /// It leaves out other writers' rows as far as the table tells them apart, so it may miss rows of ours
+    /// that are older than those columns. Only a look by identity can show that a row is absent.
+    pub fn tally(&self, expected: &[(&str, Tally)]) -> Result<Vec<Tally>, Error> {
+        let (mut names, mut sums, mut ranges) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, (stream, tally)) in expected.iter().enumerate() {
+            let mut condition = bounds_sql(tally);
+            if self.statement.tiebreaker == Some(Tiebreaker::Stream) {
+                condition += &format!(" AND nats_stream={}", string(stream));
+            }
+            names.push(format!("({condition}) AS _in{index}"));
+            sums.push(format!("toString(countIf(_in{index})),toString(sumIf(_hash,_in{index}))"));
+            ranges.push(format!("_in{index}"));
         }
-        if statement.replicated {
-            sync_replica(client, profile, &table)?;
-        }
-        Ok(Self { client, statement, table, parameters })
+        let spool = match self.statement.names_spool() {
+            true => format!("nats_spool={} AND ", self.statement.spool_id),
+            false => String::new(),
+        };
+        let (names, sums, ranges) = (names.join(","), sums.join(","), ranges.join(" OR "));
+        let select = format!(
+            "WITH {IDENTITY_HASH} AS _hash,{names} SELECT [{sums}] AS r FROM {} WHERE {spool}({ranges})",
+            self.table
+        );
+        let numbers = self.ask(|parameters| self.client.rows(&select, parameters, Effort::Heavy))?.concat();
+        let found = numbers.chunks_exact(2).zip(expected).map(|(pair, (_, tally))| {
+            Some(Tally { rows: pair[0].parse().ok()?, digest: pair[1].parse().ok()?, ..*tally })
+        });
+        let found = found.collect::<Option<Vec<_>>>().filter(|found| found.len() == expected.len());
+        found.ok_or_else(|| self.client.asked(None).garbled())
     }
 
     pub fn identities(&self, sought: &[Sought]) -> Result<Vec<u32>, Error> {
@@ -66,14 +100,19 @@ impl<'a> Look<'a> {
             }
         }
         let keys = unsettled.iter().flat_map(|message| self.keys(message)).collect();
-        counts.extend(self.count(&self.key_sql(), &bounds_sql(&unsettled), keys, Effort::Heavy)?);
+        counts.extend(self.count(
+            &self.key_sql(),
+            &bounds_sql(&tally_of(&unsettled)),
+            keys,
+            Effort::Heavy,
+        )?);
         let copies = |message| self.keys(message).filter_map(|key| counts.get(&key)).sum();
         Ok(sought.iter().map(copies).collect())
     }
 
     /// What [`Self::key_sql`] gives for the row that `message` would become today.
     fn key(&self, message: &Sought) -> u64 {
-        identity_hash(message)
+        identity_hash(message.identity)
             ^ match self.statement.tiebreaker {
                 Some(Tiebreaker::Stream) => message.stream_hash,
                 Some(Tiebreaker::Payload) => message.payload_hash,
@@ -84,21 +123,18 @@ impl<'a> Look<'a> {
     /// That key, and the key of its row if that is older than the tiebreaker's column and so has it empty.
     fn keys(&self, message: &Sought) -> impl Iterator<Item = u64> {
         let key = self.key(message);
-        let older = self.statement.tiebreaker.map(|_| identity_hash(message) ^ payload_hash(b""));
+        let older = self.statement.tiebreaker.map(|_| identity_hash(message.identity) ^ payload_hash(b""));
         older.filter(|older| *older != key).into_iter().chain([key])
     }
 
     fn key_sql(&self) -> String {
-        let identity = format!(
-            "xxHash64(concat(reinterpretAsFixedString(nats_sequence),reinterpretAsFixedString({NANOSECONDS})))"
-        );
         match self.statement.tiebreaker.map(Tiebreaker::column) {
-            Some(column) => format!("bitXor({identity},xxHash64(CAST(ifNull({column},''),'String')))"),
-            None => identity,
+            Some(column) => format!("bitXor({IDENTITY_HASH},xxHash64(CAST(ifNull({column},''),'String')))"),
+            None => IDENTITY_HASH.to_owned(),
         }
     }
 
-    pub fn payloads(&self, hashes: &[u64]) -> Result<Vec<u32>, Error> {
+    pub fn payloads(&self, hashes: &[u64], among: Among) -> Result<Vec<u32>, Error> {
         let column = self.statement.payload_column.as_deref().ok_or_else(|| {
             Error::operator(
                 format!("{} has no payload column that spool may read", self.table),
@@ -106,7 +142,10 @@ impl<'a> Look<'a> {
             )
         })?;
         let key = format!("xxHash64(CAST(assumeNotNull({0}),'String'))", identifier(column));
-        let filter = format!("isNotNull({})", identifier(column));
+        let mut filter = format!("isNotNull({})", identifier(column));
+        if among == Among::RowsWithoutIdentity {
+            filter += " AND (nats_sequence=0 OR nats_timestamp=fromUnixTimestamp64Nano(toInt64(0)))";
+        }
         let counts = self.count(&key, &filter, hashes.to_vec(), Effort::Scan)?;
         Ok(hashes.iter().map(|hash| counts.get(hash).copied().unwrap_or(0)).collect())
     }
@@ -128,12 +167,12 @@ impl<'a> Look<'a> {
              GROUP BY _stretch",
             key = self.key_sql(),
             table = self.table,
-            bounds = bounds_sql(&stretches.concat()),
+            bounds = bounds_sql(&tally_of(&stretches.concat())),
             earliest = list(|stretch| time_span(stretch).0.to_string()),
             latest = list(|stretch| time_span(stretch).1.to_string()),
         );
         let mut summaries = vec![Summary::default(); stretches.len()];
-        for row in self.client.rows(&select, self.parameters.clone(), Effort::Heavy)? {
+        for row in self.ask(|parameters| self.client.rows(&select, parameters, Effort::Heavy))? {
             let mut note = || {
                 let [stretch, rows, checksum] = row.as_slice() else { return None };
                 let summary = summaries.get_mut(stretch.parse::<usize>().ok()?.checked_sub(1)?)?;
@@ -164,9 +203,11 @@ impl<'a> Look<'a> {
              GROUP BY _key ORDER BY _key FORMAT TSV",
             table = self.table
         );
-        let rows = keys.iter().flat_map(|key| key.to_le_bytes()).collect();
-        let data = Data::External { structure: "_key UInt64", rows };
-        let body = self.client.run(Query { data, ..Query::new(&sql, self.parameters.clone(), effort) })?;
+        let body = self.ask(|parameters| {
+            let rows = keys.iter().flat_map(|key| key.to_le_bytes()).collect();
+            let data = Data::External { structure: "_key UInt64", rows };
+            self.client.run(Query { data, ..Query::new(&sql, parameters, effort) })
+        })?;
         let counts = String::from_utf8_lossy(&body).lines().map(str::parse).collect::<Result<Vec<u32>, _>>();
         match counts {
             Ok(counts) if counts.len() == keys.len() && body.ends_with(b"\n") => {
@@ -175,12 +216,6 @@ impl<'a> Look<'a> {
             _ => Err(self.client.asked(None).garbled()),
         }
     }
-}
-
-/// Waits for the parts that other replicas have, but not for merges.
-pub fn sync_replica(client: &Client, profile: &Profile, table: &str) -> Result<(), Error> {
-    let sql = format!("SYSTEM SYNC REPLICA {table} LIGHTWEIGHT");
-    client.run(Query::new(&sql, profile.for_catalog(), Effort::Heavy)).map(drop)
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -206,9 +241,8 @@ fn stretches(mut sorted: &[Sought]) -> Vec<&[Sought]> {
     stretches
 }
 
-fn identity_hash(Sought { identity, .. }: &Sought) -> u64 {
-    let both = u128::from(identity.sequence.0) | u128::from(identity.timestamp_ns.cast_unsigned()) << 64;
-    xxh64(&both.to_le_bytes(), 0)
+fn tally_of(messages: &[Sought]) -> Tally {
+    messages.iter().map(|message| message.identity).collect()
 }
 
 /// Clocks jump, so the first and the last say nothing.
@@ -218,15 +252,13 @@ fn time_span(messages: &[Sought]) -> (i64, i64) {
 }
 
 /// In the plain form that lets an index on either column skip the rest of the table.
-fn bounds_sql(sorted: &[Sought]) -> String {
-    let sequence = |message: Option<&Sought>| message.map_or(0, |message| message.identity.sequence.0);
+fn bounds_sql(Tally { low, high, .. }: &Tally) -> String {
     let time = |nanoseconds: i64| format!("fromUnixTimestamp64Nano(toInt64({nanoseconds}))");
-    let (earliest, latest) = time_span(sorted);
     format!(
         "nats_sequence BETWEEN {} AND {} AND nats_timestamp BETWEEN {} AND {}",
-        sequence(sorted.first()),
-        sequence(sorted.last()),
-        time(earliest),
-        time(latest)
+        low.sequence,
+        high.sequence,
+        time(low.timestamp_ns),
+        time(high.timestamp_ns)
     )
 }

@@ -7,6 +7,7 @@ use spool_wal::{Identity, Record};
 
 use super::block::Block;
 use super::mapping::{Input, Mapping};
+use super::tally::Tally;
 pub use crate::event::Finding;
 
 /// One server, seen through blocking calls. The simulation puts a model in its place.
@@ -14,7 +15,10 @@ pub trait Server {
     /// Holds no credentials.
     fn url(&self) -> &str;
 
-    /// The cheapest question that proves a ClickHouse is there and accepts our login.
+    /// Whether anything answers. It runs no query, so a service that sleeps when idle stays asleep.
+    fn ping(&self) -> Result<(), Error>;
+
+    /// One small query: which server this is, since when it runs, and whether the table has changed.
     fn pulse(&self) -> Result<Pulse, Error>;
 
     /// Reads the configured table as it is now, and tries an empty INSERT into it.
@@ -29,23 +33,31 @@ pub trait Server {
         meanwhile: &mut dyn FnMut(),
     ) -> Result<(), Error>;
 
-    /// Fails as transient while the insert under `token` is still running.
+    /// Fails as [`Class::Unsure`] while the insert under `token` is still running. See [`Table::can_ask`].
     fn ensure_ended(&self, token: Token) -> Result<(), Error>;
 
-    /// How many rows the table holds for each message. With `after`, begins as [`Self::ensure_ended`] does.
+    /// Waits a moment for a replica to fetch what the others have. A look in that session then reaches the
+    /// same replica, or fails as [`Class::Unsure`]. So does this, if the replica lags.
+    fn catch_up(&self, statement: &Statement) -> Result<Session, Error>;
+
+    /// What the table holds of `stream` within the bounds of each of `expected`, in one query.
+    fn tally(&self, statement: &Statement, expected: &[(&str, Tally)]) -> Result<Vec<Tally>, Error>;
+
+    /// How many rows the table holds for each message.
     fn count_identities(
         &self,
         statement: &Statement,
         sought: &[Sought],
-        after: Option<Token>,
+        session: Option<Session>,
     ) -> Result<Vec<u32>, Error>;
 
-    /// The same for each [`payload_hash`]. This scans the whole table.
+    /// The same for each [`payload_hash`]. This may scan the whole table.
     fn count_payloads(
         &self,
         statement: &Statement,
         hashes: &[u64],
-        after: Option<Token>,
+        among: Among,
+        session: Option<Session>,
     ) -> Result<Vec<u32>, Error>;
 
     /// Dry run: the first of `rows` that the table would refuse, with the server's words.
@@ -53,6 +65,18 @@ pub trait Server {
 
     /// Dry run: which of `rows` the table's TTL no longer keeps.
     fn past_ttl(&self, table: &Table, rows: &[Row<'_>]) -> Result<Vec<bool>, Error>;
+}
+
+/// Ties requests to one server process, whatever stands in front of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Session(pub u64);
+
+/// The rows in which a payload is looked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Among {
+    AllRows,
+    /// Those from before the table had its identity columns, which hold zeros there.
+    RowsWithoutIdentity,
 }
 
 /// What ClickHouse's `xxHash64` gives for a String.
@@ -118,6 +142,8 @@ pub struct Pulse {
     pub started_at: i64,
     /// Differs between the servers behind one load balancer.
     pub host: String,
+    /// Changes when the table or a view of it is altered or replaced, even if that is undone again.
+    pub fingerprint: u64,
 }
 
 /// What a table lets us promise.
@@ -162,9 +188,15 @@ pub struct Statement {
     /// The replica must catch up before a look.
     pub replicated: bool,
     pub tiebreaker: Option<Tiebreaker>,
+    /// The value of [`Input::Spool`]. The flusher fills it in.
+    pub spool_id: u64,
 }
 
 impl Statement {
+    pub fn names_spool(&self) -> bool {
+        self.fields.iter().any(|(_, input)| *input == Input::Spool)
+    }
+
     /// With views, a row in the table says nothing of their targets, so only the token can end a doubt.
     pub fn can_look(&self) -> bool {
         self.by_identity && !self.feeds_views
@@ -180,8 +212,13 @@ impl Statement {
 #[derive(Debug, Clone)]
 pub struct Table {
     pub statement: Statement,
-    /// Changes when the table or a view of it is altered.
+    /// Of its definition and the INSERT.
     pub fingerprint: u64,
+    /// Whether [`Server::ensure_ended`] can tell. It cannot see another replica, and a gateway may replace
+    /// the id that it goes by.
+    pub can_ask: bool,
+    /// Whether it deletes rows by itself.
+    pub has_ttl: bool,
     /// Why the level is no higher, and whatever else endangers rows.
     pub findings: Vec<Finding>,
     /// `None` in the simulation.
@@ -215,6 +252,8 @@ pub struct Error {
 pub enum Class {
     /// Waiting helps.
     Transient,
+    /// The server works, but cannot answer this yet: its replica lags, or an insert still runs.
+    Unsure,
     /// Waiting may help, or a smaller batch: a cut or stalled upload, a memory limit.
     Strained,
     /// Only a smaller batch helps: 413, too many partitions.
@@ -226,7 +265,7 @@ pub enum Class {
 }
 
 /// What a failed insert may have left in the table.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Landed {
     /// It never reached ClickHouse, or was turned away before any row was written.
     Nothing,

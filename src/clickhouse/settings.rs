@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::gateway::{Passage, TOKEN};
 use super::mapping;
 use super::server::{Error, Statement};
 use super::sql::{identifier, string};
@@ -37,7 +38,8 @@ const DEDUPLICATING: Pins = &[
     ("deduplicate_insert", "enable"),
     ("use_strict_insert_block_limits", "0"),
 ];
-const DEDUPLICATING_SELECT: Pins = &[("deduplicate_insert_select", "enable_when_possible")];
+/// On 26.1, `enable_when_possible` ignores the token.
+const DEDUPLICATING_SELECT: Pins = &[("deduplicate_insert_select", "enable_even_for_bad_queries")];
 const DEDUPLICATING_VIEWS: Pins = &[("deduplicate_blocks_in_dependent_materialized_views", "1")];
 
 /// Without these a look may miss rows that are there, or see rows that are not.
@@ -75,7 +77,8 @@ pub const OFF_WHILE_READING: [&str; 3] = ["limit", "offset", "use_query_cache"];
 
 /// Only read, or set to a value that varies.
 const OTHERS: &[&str] = &[
-    "insert_deduplication_token",
+    TOKEN,
+    "receive_timeout",
     "materialize_skip_indexes_on_insert",
     "exclude_materialize_skip_indexes_on_insert",
     "max_block_size",
@@ -98,6 +101,9 @@ pub struct Profile {
     settings: BTreeMap<String, Setting>,
     pub user: String,
     pub version: String,
+    /// As the server saw it, for the request that read this.
+    query_id: String,
+    pub passage: Passage,
 }
 
 /// A setting that the profile holds at a value that is not safe.
@@ -115,7 +121,7 @@ impl Profile {
         let names = groups.chain([mapping::SETTINGS]).flatten().map(|(name, _)| name).chain(OTHERS);
         format!(
             "SELECT [name,value,toString(readonly),ifNull(min,''),ifNull(max,'')] AS r FROM system.settings \
-             WHERE name IN ({}) UNION ALL SELECT [currentUser(),version()]",
+             WHERE name IN ({}) UNION ALL SELECT [currentUser(),version(),queryID()]",
             names.map(|name| string(name)).collect::<Vec<_>>().join(",")
         )
     }
@@ -124,7 +130,10 @@ impl Profile {
         let mut profile = Self::default();
         for row in rows {
             match row.as_slice() {
-                [user, version] => (profile.user, profile.version) = (user.clone(), version.clone()),
+                [user, version, query_id] => {
+                    (profile.user, profile.version) = (user.clone(), version.clone());
+                    profile.query_id.clone_from(query_id);
+                }
                 [name, value, readonly, min, max] => {
                     let (locked, min, max) = (readonly != "0", min.parse().ok(), max.parse().ok());
                     profile.settings.insert(name.clone(), Setting { value: value.clone(), locked, min, max });
@@ -145,6 +154,28 @@ impl Profile {
             parameters.retain(|(earlier, _)| earlier != name);
             parameters.push((name.to_owned(), value.to_owned()));
         }
+    }
+
+    /// Every setting that we may pin, a token, a query id, and a value that no profile has by chance.
+    pub fn for_proof(&self) -> Parameters {
+        let groups = [STORING, VIEWS, SHARDS, EVERY_ROW, LOOKING, CAUTIOUS, mapping::SETTINGS];
+        let deduplicating = [DEDUPLICATING, DEDUPLICATING_SELECT, DEDUPLICATING_VIEWS];
+        let mut parameters = self.pin(self.pin(Parameters::new(), &groups), &deduplicating);
+        let proof = format!("spool-proof-{:016x}", fastrand::u64(..));
+        self.set(&mut parameters, "max_block_size", "4243");
+        self.set(&mut parameters, TOKEN, &proof);
+        parameters.push(("query_id".to_owned(), proof));
+        parameters
+    }
+
+    /// For a profile that was read with `sent`: the first setting of those that has not arrived.
+    pub fn lacks<'a>(&self, sent: &'a Parameters) -> Option<&'a str> {
+        let is_lacking = |(name, value): &&(String, String)| self.value(name).is_some_and(|got| got != value);
+        sent.iter().find(is_lacking).map(|(name, _)| name.as_str())
+    }
+
+    pub fn has_query_id_of(&self, sent: &Parameters) -> bool {
+        sent.iter().any(|(name, value)| name == "query_id" && *value == self.query_id)
     }
 
     /// For questions about the server and its tables, whose answers show it if they are cut short.
@@ -246,7 +277,7 @@ impl Setting {
 fn is_as_good(name: &str, value: &str) -> bool {
     match name {
         // The other values defer to `insert_deduplicate`, or insist.
-        "deduplicate_insert" | "deduplicate_insert_select" => value != "disable",
+        "deduplicate_insert" => value != "disable",
         "short_circuit_function_evaluation" => value == "force_enable",
         _ => false,
     }

@@ -10,6 +10,7 @@ use super::server::Row;
 /// Keeps its scratch space from row to row.
 #[derive(Default)]
 pub struct Encoder {
+    pub spool_id: u64,
     json: Vec<u8>,
     /// Where each header's name and value are.
     headers: Vec<(Range<usize>, Range<usize>)>,
@@ -24,6 +25,7 @@ impl Encoder {
             Input::Stream => put_string(out, row.stream.as_bytes()),
             Input::Sequence => out.extend(record.identity.sequence.0.to_le_bytes()),
             Input::Timestamp => out.extend(record.identity.timestamp_ns.to_le_bytes()),
+            Input::Spool => out.extend(self.spool_id.to_le_bytes()),
             Input::Headers => put_string(out, self.headers_as_json(record.headers)),
         }
     }

@@ -5,15 +5,19 @@ use std::io;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use spool_wal::{Frame, Identity, Unpacked};
+use spool_wal::{Frame, Identity, Sequence, Unpacked};
 
+use super::extent::Rules;
 use super::keys::Keys;
-use crate::clickhouse::{Block, BlockBuilder, Row, Statement};
+use super::stretch::{Beyond, Edge, Stretch};
+use crate::clickhouse::{Block, BlockBuilder, Row, Statement, Tally};
 use crate::config::{DropRule, filter};
-use crate::source::Source;
+use crate::source::{Source, Turn};
 
 /// Frames with less payload compress better together than they did alone.
 const SPLICE_BYTES: u64 = 32 << 10;
+/// Less than this is never blamed for its size.
+pub const HEAVY_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Batch {
@@ -34,6 +38,7 @@ pub struct Batch {
 pub struct Part {
     pub frame: Frame,
     pub source: Arc<Source>,
+    pub turn: Turn,
     /// Rows from a stream are named by sequence, the others by offset.
     pub is_by_sequence: bool,
     /// Kept for a frame that several small batches share.
@@ -46,7 +51,15 @@ pub struct Gap {
     /// May reach beyond the batch.
     pub keys: Range<u64>,
     /// The first record after it.
-    pub next: Option<(Identity, Arc<Source>)>,
+    pub next: Option<Beyond>,
+}
+
+impl Gap {
+    /// Where no frame follows it, a gap seems to end with what was asked for. It goes on to `end`.
+    pub fn as_far_as(&self, end: u64) -> Self {
+        let keys = if self.next.is_some() { self.keys.clone() } else { self.keys.start..end };
+        Self { keys, next: self.next.clone() }
+    }
 }
 
 fn malformed() -> io::Error {
@@ -132,6 +145,42 @@ impl Batch {
         Ok(repeats.into_iter().flatten().collect())
     }
 
+    /// For a batch from the log: its keys, parted wherever the stream's order or the source changes.
+    pub fn stretches(&self, rules: &Rules, by_identity: bool) -> io::Result<Vec<(Range<u64>, Stretch)>> {
+        let mut all: Vec<(Range<u64>, Stretch)> = Vec::new();
+        for part in &self.parts {
+            let (keys, first, last) = part.ends(&self.range)?;
+            let (source, left, right) = ((*part.source).clone(), Edge::inside(first), Edge::inside(last));
+            let next = Stretch { source, turn: part.turn, left, right, rules: rules.clone(), by_identity };
+            match all.last_mut() {
+                Some((earlier, stretch)) if stretch.is_continued_by(&next) => {
+                    (earlier.end, stretch.right) = (keys.end, right);
+                }
+                _ => all.push((keys, next)),
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn tally(&self, keys: &Keys) -> io::Result<Tally> {
+        Ok(self.collect(keys, false, |_, row| row.record.identity)?.into_iter().collect())
+    }
+
+    /// No row lies outside these. Dead letters are in no order, so each of them is read.
+    pub fn sequences(&self, is_in_order: bool) -> io::Result<Range<Sequence>> {
+        let tally = match is_in_order {
+            true => self.parts.iter().flat_map(|part| [part.frame.first(), part.frame.last()]).collect(),
+            false => self.tally(&self.loaded)?,
+        };
+        Ok(tally.low.sequence..tally.high.sequence + 1)
+    }
+
+    /// What its frames take on disk, and what their payloads would uncompressed.
+    pub fn stored_and_raw_bytes(&self) -> (u64, u64) {
+        let stored = self.parts.iter().map(|part| part.frame.stored_bytes() as u64).sum();
+        (stored, self.parts.iter().map(Part::payload_bytes).sum())
+    }
+
     /// Visits the rows of `keys` in order, until `visit` breaks.
     pub fn visit(
         &self,
@@ -182,7 +231,7 @@ impl Batch {
 
     /// The rows of `keys` as one Native block. A whole frame's payloads go in as they lie on disk.
     pub fn block(&self, keys: &Keys, statement: &Statement) -> io::Result<Block> {
-        let mut builder = BlockBuilder::new(&statement.fields);
+        let mut builder = BlockBuilder::new(&statement.fields).sent_by(statement.spool_id);
         for part in &self.parts {
             let is_whole =
                 part.payload_bytes() >= SPLICE_BYTES && !part.is_by_sequence && keys.covers(part.keys());
@@ -216,6 +265,10 @@ pub struct Window {
 impl Window {
     pub fn rows(&self) -> Vec<Row<'_>> {
         self.group.records().map(|record| Row { stream: &self.source.stream, record }).collect()
+    }
+
+    pub fn is_one_heavy_row(&self) -> bool {
+        self.keys.len() == 1 && self.group.raw_bytes() >= HEAVY_BYTES
     }
 
     /// The key after its last.

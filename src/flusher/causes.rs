@@ -43,10 +43,10 @@ pub fn cause_kind(words: &str) -> String {
 }
 
 impl Snapshot {
-    /// The most frequent first. Reads every dead letter.
-    pub fn dead_causes(&self) -> spool_wal::Result<Vec<Cause>> {
+    /// Of the dead letters at `from` and beyond, the most frequent first. Reads each of them.
+    pub fn dead_causes(&self, from: Offset) -> spool_wal::Result<Vec<Cause>> {
         let mut causes: Vec<Cause> = Vec::new();
-        self.dead_letters(Offset(0), |letter| {
+        self.dead_letters(from, |letter| {
             let (mut cause, sequence) = (cause_kind(letter.cause), letter.record.identity.sequence);
             if causes.len() >= MAX_CAUSES && causes.iter().all(|known| known.cause != cause) {
                 cause = "other causes".into();
@@ -67,6 +67,17 @@ impl Snapshot {
             }
             spool_wal::Result::Ok(())
         })?;
+        let evicted = self.evicted_letters()?;
+        if let (Some(&first_sequence), Some(&last_sequence)) = (evicted.iter().min(), evicted.iter().max()) {
+            let cause = "deleted to make room: `spool dead retry` fetches them from JetStream".to_owned();
+            causes.push(Cause {
+                example: cause.clone(),
+                cause,
+                rows: evicted.len() as u64,
+                first_sequence,
+                last_sequence,
+            });
+        }
         causes.sort_by_key(|cause| std::cmp::Reverse(cause.rows));
         Ok(causes)
     }

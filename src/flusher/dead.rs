@@ -5,15 +5,16 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Checkpoint, Disk, Frame, Identity, Offset, Reader, Record, Result};
+use spool_wal::{Frame, Identity, Offset, Reader, Record, Result, Sequence};
 
 use super::keys::Keys;
-use super::ledger::{Hole, Ledger, Sent};
-use super::plan::Origin;
+use super::ledger::{Book, Ledger};
+use super::map::Save;
 use crate::clickhouse::Token;
 use crate::source::Source;
 
 const MAX_DISCARDED_RUNS: usize = 2048;
+const MAX_EVICTED_RUNS: usize = 12_000;
 
 pub fn dir(pipeline_dir: &Path) -> PathBuf {
     pipeline_dir.join("dead")
@@ -29,6 +30,14 @@ pub struct Burial {
     pub tried: Option<Sent>,
     /// The server's words for each.
     pub causes: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Sent {
+    WithIdentity,
+    WithoutIdentity,
+    /// Only in a checkpoint of version 1.
+    Never,
 }
 
 impl Burial {
@@ -72,20 +81,92 @@ pub fn visit<E: From<spool_wal::Error>>(
 
 /// Tells `ledger` of the letters that were buried after it was stored.
 pub fn catch_up(ledger: &mut Ledger, reader: &mut Reader) -> Result<()> {
-    reader.seek(ledger.dead.tail.end)?;
+    reader.seek(ledger.letters_tail.end)?;
     while let Some(frame) = reader.next_frame()? {
-        if let (Some(plan), Some(burial)) = (&mut ledger.plan, Burial::of(&frame))
-            && plan.token == burial.token
+        if let Some(burial) = Burial::of(&frame)
+            && let Some(mut plan) = ledger.plans().iter().find(|plan| plan.token == burial.token).cloned()
         {
             plan.set_aside.add_all(&burial.keys);
+            ledger.put_plan(plan, Save::Later);
         }
-        ledger.dead.tail = frame.tail();
+        ledger.letters_tail = frame.tail();
     }
     Ok(())
 }
 
-/// The stream ranges of dead letters that are gone, so that nobody takes them for missing rows.
-/// Stored in the dead letters' own checkpoint.
+/// The dead letters whose bytes are gone. Stored in the dead letters' own checkpoint.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Gone {
+    pub discarded: Discarded,
+    /// In the order of their offsets.
+    pub evicted: Vec<Evicted>,
+}
+
+/// Letters that were deleted for room. They are still dead letters, and a retry fetches them from the stream.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Evicted {
+    pub first_offset: Offset,
+    /// One for each offset from there on.
+    pub sequences: Keys,
+    pub source: Source,
+    /// The first message and the last.
+    pub ends: (Identity, Identity),
+}
+
+impl Evicted {
+    pub fn offsets(&self) -> Range<u64> {
+        self.first_offset.0..(self.first_offset + self.sequences.count()).0
+    }
+
+    pub fn sequences_at(&self, offsets: Range<u64>) -> Keys {
+        let skipped = Offset(offsets.start) - self.first_offset;
+        let count = Offset(offsets.end) - self.first_offset.max(Offset(offsets.start));
+        self.sequences.iter().skip(skipped as usize).take(count as usize).collect()
+    }
+
+    fn offset_of(&self, message: Identity) -> Option<Offset> {
+        let (first, last) = self.ends;
+        let is_of_our_time = (first.timestamp_ns..=last.timestamp_ns).contains(&message.timestamp_ns);
+        (is_of_our_time && self.sequences.contains(message.sequence.0))
+            .then(|| self.first_offset + self.sequences.within(0..message.sequence.0).count())
+    }
+}
+
+impl Gone {
+    pub fn is_evicted(&self, offset: Offset) -> bool {
+        self.evicted.iter().any(|letters| letters.offsets().contains(&offset.0))
+    }
+
+    pub fn evict(&mut self, offset: Offset, source: &Source, message: Identity) {
+        let index = self.evicted.partition_point(|letters| letters.first_offset < offset);
+        let before = index.checked_sub(1).map(|before| &mut self.evicted[before]).filter(|before| {
+            let last = before.ends.1;
+            let is_later = last.sequence < message.sequence && last.timestamp_ns <= message.timestamp_ns;
+            before.offsets().end == offset.0 && before.source == *source && is_later
+        });
+        match before {
+            Some(before) => {
+                before.sequences.add(message.sequence.0);
+                before.ends.1 = message;
+            }
+            None => {
+                let (sequences, source) = (Keys::from_iter([message.sequence.0]), source.clone());
+                self.evicted.insert(
+                    index,
+                    Evicted { first_offset: offset, sequences, source, ends: (message, message) },
+                );
+            }
+        }
+    }
+
+    /// Whether it has grown too long for a checkpoint's slot.
+    pub fn is_crowded(&self) -> bool {
+        self.evicted.iter().map(|letters| 16 + letters.sequences.runs().len()).sum::<usize>()
+            > MAX_EVICTED_RUNS
+    }
+}
+
+/// The stream ranges of dead letters that were given up, so that nobody takes them for missing rows.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Discarded(Vec<Run>);
 
@@ -113,18 +194,26 @@ impl Run {
 }
 
 impl Discarded {
-    pub fn read(disk: &dyn Disk, pipeline_dir: &Path) -> Result<Self> {
-        Ok(Self::decode(Checkpoint::read(disk, &dir(pipeline_dir))?.as_deref()))
-    }
-
-    pub fn decode(bytes: Option<&[u8]>) -> Self {
-        bytes.and_then(spool_wal::decode).unwrap_or_default()
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Letters are listed one by one while there is room. A run would also cover the message that
     /// takes a letter's place when the stream goes back under a clock that repeats itself.
     pub fn add(&mut self, row: Identity) {
-        self.0.push(Run { first: row, last: row, is_exact: true });
+        self.add_run(row, row);
+    }
+
+    /// Of these, only the sequences and the times of the first and the last are known.
+    pub fn add_evicted(&mut self, letters: &Evicted, sequences: &Keys) {
+        let at = |sequence, end: Identity| Identity { sequence: Sequence(sequence), ..end };
+        for run in sequences.runs() {
+            self.add_run(at(run.start, letters.ends.0), at(run.end - 1, letters.ends.1));
+        }
+    }
+
+    fn add_run(&mut self, first: Identity, last: Identity) {
+        self.0.push(Run { first, last, is_exact: true });
         if self.0.len() > MAX_DISCARDED_RUNS {
             let unbroken = self.0.windows(2).position(|pair| pair[0].leads_to(&pair[1]));
             let later = self.0.remove(unbroken.unwrap_or(0) + 1);
@@ -145,12 +234,13 @@ pub struct LeftOut {
     pub surely: Keys,
     /// They lie among discarded letters that are no longer listed one by one, or some letters cannot be read.
     pub perhaps: Keys,
+    pub has_unread_letters: bool,
 }
 
 pub fn left_out(
     rows: &[(u64, Identity)],
     ledger: &Ledger,
-    discarded: &Discarded,
+    Gone { discarded, evicted }: &Gone,
     reader: &mut Reader,
 ) -> Result<LeftOut> {
     let mut left_out = LeftOut::default();
@@ -161,7 +251,7 @@ pub fn left_out(
     };
     let mut dead = HashSet::new();
     if ledger.dead_rows() > 0 {
-        reader.seek(ledger.dead.delivered)?;
+        reader.seek(ledger.first_open(Book::Letters))?;
         while let Some(frame) = reader.next_frame()? {
             if let Some(unpacked) = frame.unpack_envelopes() {
                 let letters =
@@ -178,14 +268,18 @@ pub fn left_out(
         .iter()
         .filter(|run| run.first.sequence <= highest.sequence && run.last.sequence >= lowest.sequence)
         .partition(|run| run.first == run.last);
-    let is_letter_hole = |hole: &Hole| hole.extent.origin == Origin::DeadLetters;
-    let has_unread_letters = !reader.take_unread().is_empty() || ledger.holes.iter().any(is_letter_hole);
+    let has_hole = ledger.map(Book::Letters).holes().next().is_some();
+    left_out.has_unread_letters = !reader.take_unread().is_empty() || has_hole;
     dead.extend(singles.iter().map(|run| run.first));
     for &(key, row) in rows {
         let covering = || near.iter().filter(|run| run.covers(row));
-        if dead.contains(&row) || covering().any(|run| run.is_exact) {
+        let mut offsets = evicted.iter().filter_map(|letters| letters.offset_of(row));
+        if dead.contains(&row)
+            || offsets.any(|offset| ledger.is_dead(offset))
+            || covering().any(|run| run.is_exact)
+        {
             left_out.surely.add(key);
-        } else if has_unread_letters || covering().next().is_some() {
+        } else if left_out.has_unread_letters || covering().next().is_some() {
             left_out.perhaps.add(key);
         }
     }
@@ -194,8 +288,6 @@ pub fn left_out(
 
 #[cfg(test)]
 mod tests {
-    use spool_wal::Sequence;
-
     use super::*;
 
     fn row(sequence: u64, timestamp_ns: i64) -> Identity {

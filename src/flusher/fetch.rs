@@ -1,16 +1,15 @@
-//! Rows that the log no longer has: naming them in the stream, and reading them from there.
+//! Reading rows from the stream that the log no longer has.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use spool_wal::{Frame, Group, Identity, Sequence, Tail};
 
-use super::Trouble;
 use super::batch::{Batch, Part};
-use super::load::Limit;
-use super::plan::Origin;
+use super::keys::Keys;
+use super::pace::Limit;
+use super::trouble::Trouble;
 use crate::jetstream::{self, JetStream};
-use crate::source::Source;
+use crate::source::{Source, Turn};
 
 /// Requests in flight. Each answer may be as large as a message can be.
 const FETCH_AT_ONCE: u64 = 16;
@@ -57,9 +56,10 @@ pub fn fetch(
     link: &mut dyn JetStream,
     source: &Source,
     (left, right): (Identity, Identity),
-    keys: Range<u64>,
+    wanted: &Keys,
     limit: Option<Limit>,
 ) -> Result<Batch, Trouble> {
+    let keys = wanted.first().unwrap_or(0)..wanted.last().map_or(0, |last| last + 1);
     let mut batch = Batch { range: keys.clone(), ..Batch::default() };
     if source.stream.is_empty() || keys.is_empty() {
         return Ok(batch);
@@ -76,23 +76,25 @@ pub fn fetch(
 
     let (start, end) =
         (keys.start.max(stream.state.first_seq.0).max(1), keys.end.min(stream.state.last_seq.0 + 1));
-    let (mut group, mut at) = (Group::default(), start);
+    let (mut group, mut asked) = (Group::default(), 0);
+    let wanted = wanted.within(start..end);
+    let mut rest = wanted.iter().peekable();
     let mut previous_ns = i64::MIN;
     batch.is_forked = kinship == Kinship::Forked;
     if batch.is_forked && start > left.sequence.0 + 1 {
         let before = link.messages(&source.stream, &[Sequence(start - 1)])?.pop().flatten();
         previous_ns = before.map_or(previous_ns, |message| message.identity.timestamp_ns);
     }
-    'fetch: while at < end {
+    'fetch: while let Some(&at) = rest.peek() {
         let room = limit
             .map_or(FETCH_AT_ONCE, |limit| limit.rows.saturating_sub(group.len() as u64).min(FETCH_AT_ONCE));
         let is_full =
-            |limit: Limit| group.raw_bytes() as u64 >= limit.bytes || at - start >= MAX_FETCHED_SEQUENCES;
-        if at > start && (room == 0 || limit.is_some_and(is_full)) {
+            |limit: Limit| group.raw_bytes() as u64 >= limit.bytes || asked >= MAX_FETCHED_SEQUENCES;
+        if asked > 0 && (room == 0 || limit.is_some_and(is_full)) {
             batch.range.end = at;
             break;
         }
-        let sequences: Vec<_> = (at..end.min(at + room.max(1))).map(Sequence).collect();
+        let sequences: Vec<_> = rest.by_ref().take(room.max(1) as usize).map(Sequence).collect();
         for (message, sequence) in link.messages(&source.stream, &sequences)?.iter().zip(&sequences) {
             let message = message.as_ref().filter(|message| message.identity.sequence == *sequence);
             if let Some(message) = message.filter(|_| batch.is_forked) {
@@ -108,42 +110,17 @@ pub fn fetch(
                 batch.loaded.add(sequence.0);
             }
         }
-        at += sequences.len() as u64;
+        asked += sequences.len() as u64;
     }
     if !group.is_empty() {
         let frame = Frame::pack(&group, &[], &Tail::default())?;
         batch.parts.push(Part {
             frame,
             source: Arc::new(source.clone()),
+            turn: Turn::default(),
             is_by_sequence: true,
             unpacked: None,
         });
     }
     Ok(batch)
-}
-
-/// One side of a gap.
-#[derive(Clone, Copy)]
-pub struct Edge<'a> {
-    pub identity: Identity,
-    pub source: &'a Source,
-    /// Whether that message was itself in the gap.
-    pub is_inside: bool,
-}
-
-/// Names a gap's messages in the stream, by the identities on either side.
-pub fn locate(gap: &Range<u64>, left: Option<Edge<'_>>, right: Edge<'_>) -> (Origin, Range<u64>) {
-    let end = right.identity.sequence.0.saturating_add(right.is_inside.into());
-    let is_first_of_stream = left.map_or(gap.start == 0, |left| left.source.stream != right.source.stream);
-    let left = left.filter(|_| !is_first_of_stream);
-    let start = match left {
-        Some(left) if left.identity.sequence.0 + u64::from(!left.is_inside) < end => {
-            left.identity.sequence.0 + u64::from(!left.is_inside)
-        }
-        None if is_first_of_stream && right.source.start.0 < end => right.source.start.0,
-        // The stream went back within the gap, or its left side is gone: count backwards.
-        _ => end.saturating_sub(gap.end - gap.start),
-    };
-    let left = left.map(|left| left.identity).unwrap_or_default();
-    (Origin::Stream { source: right.source.clone(), left, right: right.identity }, start..end)
 }

@@ -4,17 +4,23 @@ use std::path::Path;
 
 use spool_wal::fuzz::{Target, complete, group, log};
 use spool_wal::simulation::SimulatedDisk;
-use spool_wal::{Offset, Reader, Tail, Writer, decode, encode};
+use spool_wal::{Offset, Reader, Tail, Writer, encode};
 
-use super::dead::{self, Burial, Discarded};
-use super::{Ledger, Request, Snapshot};
+use super::dead::{self, Burial, Gone};
+use super::{Ledger, Request, Snapshot, format, store};
 
 pub const LEDGER: Target = Target {
-    samples: || vec![encode(&Ledger::starting_at(Offset(2), Offset(1)))],
+    samples: || {
+        let ledger = store::lost_ledger(Offset(2)..Offset(5), Offset(1)..Offset(1), &Gone::default());
+        // An empty ledger of version 1 is all zeros.
+        vec![format::encode(&ledger), vec![0; 35]]
+    },
     run: |bytes| {
-        let Some(ledger) = decode::<Ledger>(bytes).or_else(|| complete(bytes)) else { return };
-        assert_eq!(decode(&encode(&ledger)).as_ref(), Some(&ledger));
-        if let Some(plan) = &ledger.plan {
+        let read = |bytes: &[u8]| format::ledger(bytes, Path::new("log")).ok();
+        let completed = || read(&format::encode(&complete::<Ledger>(bytes)?));
+        let Some(ledger) = read(bytes).or_else(completed) else { return };
+        assert_eq!(read(&format::encode(&ledger)).as_ref(), Some(&ledger));
+        for plan in ledger.plans() {
             plan.extent.rules.parse();
         }
         let facts = Snapshot::of(SimulatedDisk::new(0), Path::new("log"), ledger, None).facts().unwrap();
@@ -41,8 +47,8 @@ pub const DEAD_LETTERS: Target = Target {
         snapshot.dead_letters(Offset(0), visit).unwrap();
         assert_eq!(count, letters.len());
         let rows: Vec<_> = (0..).zip(group(4).records().map(|record| record.identity)).collect();
-        let discarded = Discarded::decode(Some(bytes));
-        dead::left_out(&rows, &snapshot.ledger, &discarded, &mut Reader::new(disk, &dead::dir(dir))).unwrap();
+        let gone = format::gone(bytes, dir).unwrap_or_default();
+        dead::left_out(&rows, &snapshot.ledger, &gone, &mut Reader::new(disk, &dead::dir(dir))).unwrap();
     },
 };
 

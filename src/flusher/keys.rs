@@ -68,6 +68,22 @@ impl Keys {
         rest
     }
 
+    pub fn shared_with(&self, other: &Self) -> Self {
+        self.without(&self.without(other))
+    }
+
+    pub fn runs(&self) -> &[Range<u64>] {
+        &self.0
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().cloned().flatten()
+    }
+
+    pub fn last(&self) -> Option<u64> {
+        self.0.last().map(|run| run.end - 1)
+    }
+
     pub fn first(&self) -> Option<u64> {
         self.0.first().map(|run| run.start)
     }

@@ -1,103 +1,63 @@
-//! The checkpoint's contents: the marks, the plan and the lifetime totals.
+//! The checkpoint's contents: the maps, the open plans and the lifetime totals.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Identity, Offset, Sequence, Tail};
+use spool_wal::{Offset, Sequence, Tail};
 
-use super::plan::{Extent, Origin, Plan, Purpose, Rules};
-use crate::clickhouse::Level;
+use super::keys::Keys;
+use super::map::{Change, Map, Run, Save};
+use super::plan::{Plan, Purpose};
+use super::state::{Hole, Receipt, State};
+use crate::clickhouse::{Level, Token};
 use crate::event::Loss;
-use crate::source::Source;
+use crate::facts::Doubt;
 
-const TRAIL_STRETCHES: usize = 64;
+/// What a map's keys count.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Book {
+    /// Offsets in the log.
+    Log,
+    /// Offsets among the dead letters. Those that are waiting are still dead.
+    Letters,
+    /// Rows that have been repaired, numbered as they went. They must be audited like any others.
+    Repairs,
+}
+
+pub const BOOKS: [Book; 3] = [Book::Log, Book::Letters, Book::Repairs];
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
     /// The log has been this long, and must never be shorter.
     pub tail: Tail,
-    /// Every row before this has left the backlog, but for those in `holes`.
-    pub delivered: Offset,
-    /// ClickHouse has run on long enough to be believed about every row before this.
-    pub settled: Mark,
-    /// A checkpoint was lost, so rows before this may have been delivered already.
-    pub forgotten_until: Offset,
-    pub plan: Option<Plan>,
-    /// ClickHouse refuses the plan's batch, and waiting will not help. Only then may it be skipped.
-    pub is_paused_on_plan: bool,
-    /// Ranges that the log could not give, and that wait for the stream or the disk. A plan restores the first.
-    pub holes: Vec<Hole>,
-    /// What `drop_oldest` has dropped beyond `delivered`, behind a plan that it must not touch.
-    pub dropped: Vec<Stretch>,
-    /// Which messages the rows before `delivered` were. It outlives their segments.
-    pub trail: Vec<Stretch>,
-    pub dead: DeadMarks,
-
-    pub filtered_rows: u64,
-    pub lost_rows: u64,
-    pub discarded_rows: u64,
-    pub possibly_doubled_rows: u64,
-    pub losses: Vec<Loss>,
-    pub unconfirmed: Option<Range<Offset>>,
-
+    /// Letters beyond this were buried after the last checkpoint, and their plan does not know of them yet.
+    pub letters_tail: Tail,
+    maps: [Map; 3],
+    plans: Vec<Plan>,
+    /// The dead letters before this are to be sent again.
+    pub retry_until: Offset,
+    pub totals: Totals,
     pub table: Option<SeenTable>,
-    /// ClickHouse's host, and when it started by its own clock. Tells of a restart while we were down.
-    pub server_start: Option<(String, i64)>,
     /// Rows that we store cannot be seen, so their absence means nothing.
     pub is_blind: bool,
     /// The last repair request that became a plan, so that it never becomes two.
     pub last_repair: u64,
     /// For readers that have no config.
     pub log_limit_bytes: u64,
-}
-
-/// A place between two records.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Mark {
-    pub offset: Offset,
-    /// The record before it.
-    pub after: Identity,
+    /// What the changes since the last write ask for.
+    #[serde(skip)]
+    unsaved: Save,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct DeadMarks {
-    /// Letters beyond this were buried after the last checkpoint, and the plan does not know of them yet.
-    pub tail: Tail,
-    /// Letters before this have been retried or discarded.
-    pub delivered: Offset,
-    pub settled: Offset,
-    pub retry_until: Offset,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Hole {
-    pub offsets: Range<Offset>,
-    /// Those not yet restored.
-    pub rows: u64,
-    /// Those that became dead letters. They are not among `rows`, but the stream gives them too.
-    pub buried_rows: u64,
-    /// What has not been fetched yet.
-    pub extent: Extent,
-    /// How a try that may have landed sent them, if there was one.
-    pub tried: Option<Sent>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Sent {
-    WithIdentity,
-    WithoutIdentity,
-    Never,
-}
-
-/// Rows of one stream, in ascending sequence, that were all treated alike.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Stretch {
-    pub offsets: Range<Offset>,
-    pub source: Source,
-    pub first: Identity,
-    pub last: Identity,
-    pub rules: Rules,
-    pub sent: Sent,
+pub struct Totals {
+    pub filtered_rows: u64,
+    pub lost_rows: u64,
+    pub discarded_rows: u64,
+    pub possibly_doubled_rows: u64,
+    /// Those of them that `verify` has since found only once.
+    pub cleared_doubles: u64,
+    pub losses: Vec<Loss>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -105,205 +65,214 @@ pub struct SeenTable {
     pub name: String,
     pub home: String,
     pub level: Level,
-    pub by_identity: bool,
-}
-
-impl Sent {
-    pub fn with(by_identity: bool) -> Self {
-        if by_identity { Self::WithIdentity } else { Self::WithoutIdentity }
-    }
-}
-
-impl Hole {
-    /// Whether it waits for the disk, and not for the stream.
-    pub fn is_unread(&self) -> bool {
-        !matches!(self.extent.origin, Origin::Stream { .. })
-    }
-
-    /// From now on it waits for the disk. The log will also give the rows that the stream gave, which
-    /// were `sent` so, and must be looked for first.
-    pub fn leave_to_log(&mut self, sent: Sent) {
-        self.buried_rows = (self.offsets.end - self.offsets.start).saturating_sub(self.rows);
-        self.tried = self.tried.or((self.buried_rows > 0).then_some(sent));
-        (self.extent.origin, self.extent.keys) = (Origin::Log, self.offsets.start.0..self.offsets.end.0);
-    }
-
-    /// Parts an unread hole at `key`. The first part gets the doubt about which rows are still owed.
-    pub fn split_off(&mut self, key: u64) -> Self {
-        let mut rest = self.clone();
-        (self.extent.keys.end, rest.extent.keys.start) = (key, key);
-        if self.extent.origin == Origin::Log {
-            (self.offsets.end, rest.offsets.start) = (Offset(key), Offset(key));
-        }
-        let length = key.saturating_sub(self.extent.keys.start);
-        self.rows = self.rows.min(length);
-        self.buried_rows = self.buried_rows.min(length - self.rows);
-        (rest.rows, rest.buried_rows) = (rest.rows - self.rows, rest.buried_rows - self.buried_rows);
-        rest
-    }
-
-    pub fn bury(&mut self, rows: u64) {
-        self.rows = self.rows.saturating_sub(rows);
-        self.buried_rows = self.buried_rows.saturating_add(rows);
-    }
-
-    /// Notes that the stream has given `rows`. A letter that was retried cannot be told from the rest,
-    /// so the first count as the buried ones: a loss is rather overstated than hidden.
-    pub fn pass(&mut self, rows: u64) {
-        let buried = rows.min(self.buried_rows);
-        self.buried_rows -= buried;
-        self.rows = self.rows.saturating_sub(rows - buried);
-    }
-}
-
-impl Stretch {
-    /// Appends it to a list, where it extends the last entry if it continues that.
-    pub fn add_to(self, stretches: &mut Vec<Self>) {
-        match stretches.last_mut() {
-            Some(last)
-                if (last.offsets.end, &last.source, &last.rules, last.sent)
-                    == (self.offsets.start, &self.source, &self.rules, self.sent)
-                    && last.last.sequence < self.first.sequence =>
-            {
-                last.offsets.end = self.offsets.end;
-                last.last = self.last;
-            }
-            _ => stretches.push(self),
-        }
-    }
 }
 
 impl Ledger {
-    /// For a checkpoint that is missing or unreadable: all that the logs hold is waiting.
-    pub fn starting_at(log_start: Offset, dead_start: Offset) -> Self {
-        let dead = DeadMarks { delivered: dead_start, settled: dead_start, ..DeadMarks::default() };
-        Self {
-            delivered: log_start,
-            settled: Mark { offset: log_start, ..Mark::default() },
-            dead,
-            ..Self::default()
+    pub fn map(&self, book: Book) -> &Map {
+        &self.maps[book as usize]
+    }
+
+    pub fn change(&mut self, book: Book, keys: Range<u64>, change: Change) {
+        let save = self.maps[book as usize].apply(keys, change);
+        self.must_save(save);
+    }
+
+    /// The waiting rows before `key` may be in the table already.
+    pub fn doubt_until(&mut self, book: Book, key: u64) {
+        let save = self.maps[book as usize].doubt_until(key);
+        self.must_save(save);
+    }
+
+    pub fn receipts_mut(&mut self) -> impl Iterator<Item = (Book, &Range<u64>, &mut Receipt)> {
+        let maps = BOOKS.into_iter().zip(&mut self.maps);
+        maps.flat_map(|(book, map)| map.receipts_mut().map(move |(keys, receipt)| (book, keys, receipt)))
+    }
+
+    pub fn must_save(&mut self, save: Save) {
+        self.unsaved = self.unsaved.max(save);
+    }
+
+    pub fn take_unsaved(&mut self) -> Save {
+        std::mem::take(&mut self.unsaved)
+    }
+
+    /// Oldest first.
+    pub fn plans(&self) -> &[Plan] {
+        &self.plans
+    }
+
+    pub fn plan(&self, id: Token) -> Option<&Plan> {
+        self.plans.iter().find(|plan| plan.id == id)
+    }
+
+    /// Adds it, or replaces the one with its id.
+    pub fn put_plan(&mut self, plan: Plan, save: Save) {
+        match self.plans.iter_mut().find(|known| known.id == plan.id) {
+            Some(known) => *known = plan,
+            None => self.plans.push(plan),
         }
+        self.must_save(save);
     }
 
-    pub fn delivered_mark(&self) -> Mark {
-        Mark {
-            offset: self.delivered,
-            after: self.trail.last().map(|stretch| stretch.last).unwrap_or_default(),
-        }
+    pub fn remove_plan(&mut self, id: Token) {
+        self.plans.retain(|plan| plan.id != id);
+        self.must_save(Save::Cached);
     }
 
-    /// Moves the delivered mark over `stretch`, which must begin there.
-    pub fn pass(&mut self, stretch: Stretch) {
-        self.delivered = stretch.offsets.end;
-        stretch.add_to(&mut self.trail);
-        self.trail.drain(..self.trail.len().saturating_sub(TRAIL_STRETCHES));
+    /// The first batch that may be skipped.
+    pub fn stuck_plan(&self) -> Option<&Plan> {
+        self.plans.iter().find(|plan| plan.is_stuck)
     }
 
-    /// Moves the delivered mark over dropped rows that it has reached.
-    pub fn pass_dropped(&mut self) {
-        while self.dropped.first().is_some_and(|next| next.offsets.start <= self.delivered) {
-            let stretch = self.dropped.remove(0);
-            if stretch.offsets.end > self.delivered {
-                self.pass(stretch);
+    /// Whether the code that changes it can rely on it.
+    pub fn is_sound(&self) -> bool {
+        let has_its_rows = |plan: &Plan| {
+            let keys = &plan.extent.keys;
+            let is_planned = |book| {
+                let rows = self.planned(book, keys).map(Run::rows).sum();
+                keys.end.checked_sub(keys.start) == Some(rows)
+            };
+            match plan.purpose {
+                Purpose::Backlog => is_planned(Book::Log),
+                Purpose::Retry => is_planned(Book::Letters),
+                Purpose::Restore(hole) => self.hole_at(Book::Log, hole.0).is_some(),
+                Purpose::Repair => true,
             }
-        }
+        };
+        self.maps.iter().all(Map::is_sound) && self.plans.iter().all(has_its_rows)
     }
 
-    pub fn lose(&mut self, loss: Loss) {
-        self.lost_rows += loss.rows;
-        loss.add_to(&mut self.losses);
+    /// The planned runs that lie within `keys`.
+    pub fn planned(&self, book: Book, keys: &Range<u64>) -> impl Iterator<Item = &Run> {
+        let is_within = |run: &&Run| keys.start <= run.keys.start && run.keys.end <= keys.end;
+        self.map(book).runs().iter().filter(|run| run.state == State::Planned).filter(is_within)
     }
 
-    pub fn unconfirm(&mut self, offsets: Range<Offset>) {
-        if !offsets.is_empty() {
-            let known = self.unconfirmed.take().unwrap_or(offsets.clone());
-            self.unconfirmed = Some(known.start.min(offsets.start)..known.end.max(offsets.end));
-        }
+    pub fn hole_at(&self, book: Book, start: u64) -> Option<(&Run, &Hole)> {
+        self.map(book).holes().find(|(run, _)| run.keys.start == start)
     }
 
-    /// Offsets among which the delivered messages with these sequences lie. Exact if a stretch skips no sequence.
-    pub fn offsets_around(&self, first: Sequence, last: Sequence) -> Range<Offset> {
-        let touched =
-            self.trail.iter().filter(|near| near.first.sequence <= last && first <= near.last.sequence);
-        let ranges = touched.map(|Stretch { offsets, first: oldest, last: newest, .. }| {
-            let start = Offset(offsets.end.0.saturating_sub((newest.sequence - first).saturating_add(1)));
-            let end = offsets.start + (last - oldest.sequence) + 1;
-            Some(start.max(offsets.start)..end.min(offsets.end))
-                .filter(|range| !range.is_empty())
-                .unwrap_or(offsets.clone())
-        });
-        let all = ranges.reduce(|one, other| one.start.min(other.start)..one.end.max(other.end));
-        all.unwrap_or(Offset(0)..self.delivered)
+    pub fn holes(&self) -> impl Iterator<Item = (Book, &Run, &Hole)> {
+        BOOKS.into_iter().flat_map(|book| self.map(book).holes().map(move |(run, hole)| (book, run, hole)))
     }
 
-    pub fn plan_for(&self, purpose: Purpose) -> Option<&Plan> {
-        self.plan.as_ref().filter(|plan| plan.purpose == purpose)
+    pub fn unconfirmed(&self) -> impl Iterator<Item = (Book, &Run, Doubt)> {
+        let runs =
+            BOOKS.into_iter().flat_map(|book| self.map(book).runs().iter().map(move |run| (book, run)));
+        runs.filter_map(|(book, run)| match run.state {
+            State::Unconfirmed { doubt, .. } => Some((book, run, doubt)),
+            _ => None,
+        })
+    }
+
+    pub fn has_unsettled(&self) -> bool {
+        self.maps.iter().any(|map| map.receipts().next().is_some())
+    }
+
+    fn plans_for(&self, purpose: Purpose) -> impl Iterator<Item = &Plan> {
+        self.plans.iter().filter(move |plan| plan.purpose == purpose)
     }
 
     pub fn is_repairing(&self) -> bool {
-        self.plan_for(Purpose::Repair).is_some()
+        self.plans_for(Purpose::Repair).next().is_some()
     }
 
     pub fn is_retrying(&self) -> bool {
-        self.plan_for(Purpose::Retry).is_some()
+        self.plans_for(Purpose::Retry).next().is_some()
     }
 
-    fn set_aside_rows(&self, purpose: Purpose) -> u64 {
-        self.plan_for(purpose).map_or(0, |plan| plan.set_aside.count())
-    }
-
-    pub fn damaged_rows(&self) -> u64 {
-        let rows = self.holes.iter().map(|hole| hole.rows).fold(0, u64::saturating_add);
-        rows.saturating_sub(self.set_aside_rows(Purpose::Restore))
-    }
-
-    /// Those of them that wait for the disk.
-    pub fn unread_rows(&self) -> u64 {
-        let unread = self.holes.iter().filter(|hole| hole.is_unread());
-        unread.map(|hole| hole.rows).fold(0, u64::saturating_add).min(self.damaged_rows())
-    }
-
-    /// Where the first rows lie that were passed over, and still wait.
-    pub fn first_hole(&self) -> Option<Offset> {
-        let in_log = self.holes.iter().filter(|hole| hole.extent.origin != Origin::DeadLetters);
-        in_log.map(|hole| hole.offsets.start).min()
+    /// How many of `keys` are waiting, or planned and not yet done with.
+    fn open_rows(&self, book: Book, keys: Range<u64>) -> u64 {
+        let overlap = |other: Range<u64>| other.end.min(keys.end).saturating_sub(other.start.max(keys.start));
+        let waiting: u64 = self.map(book).waiting(keys.end).map(overlap).sum();
+        let plans = self.plans_for(if book == Book::Log { Purpose::Backlog } else { Purpose::Retry });
+        let planned = plans.map(|plan| plan.owed(&Keys::of(plan.extent.keys.clone())).within(keys.clone()));
+        planned.map(|owed| owed.count()).fold(waiting, u64::saturating_add)
     }
 
     /// For a log that ends at `end`.
     pub fn backlog_rows(&self, end: Offset) -> u64 {
-        let dropped = self.dropped.iter().map(|stretch| stretch.offsets.end - stretch.offsets.start);
-        let gone = dropped.fold(self.set_aside_rows(Purpose::Backlog), u64::saturating_add);
-        (end - self.delivered).saturating_sub(gone).saturating_add(self.damaged_rows())
+        self.open_rows(Book::Log, 0..end.0).saturating_add(self.damaged_rows())
     }
 
-    /// How many of `offsets` are neither delivered nor dropped, and so must be in the log.
+    /// How many of `offsets` have yet to be sent from the log, and so must be in it.
     pub fn logged_rows(&self, offsets: Range<Offset>) -> u64 {
-        let start = offsets.start.max(self.delivered);
-        let overlap = |other: &Range<Offset>| other.end.min(offsets.end) - other.start.max(start);
-        (offsets.end - start)
-            .saturating_sub(self.dropped.iter().map(|stretch| overlap(&stretch.offsets)).sum())
+        self.open_rows(Book::Log, offsets.start.0..offsets.end.0)
+    }
+
+    /// Whether the record at `offset` has yet to be sent from the log.
+    pub fn is_waiting(&self, offset: Offset) -> bool {
+        self.logged_rows(offset..offset + 1) > 0
     }
 
     pub fn dead_rows(&self) -> u64 {
-        (self.dead.tail.end - self.dead.delivered).saturating_sub(self.set_aside_rows(Purpose::Retry))
-    }
-
-    /// Whether the record at `offset` has yet to be delivered.
-    pub fn is_waiting(&self, offset: Offset) -> bool {
-        offset >= self.delivered
-            && !self.dropped.iter().any(|stretch| stretch.offsets.contains(&offset))
-            && !self.plan_for(Purpose::Backlog).is_some_and(|plan| plan.set_aside.contains(offset.0))
+        self.open_rows(Book::Letters, 0..self.letters_tail.end.0)
     }
 
     /// Whether the dead letter at `offset` has been neither retried nor discarded.
     pub fn is_dead(&self, offset: Offset) -> bool {
-        offset >= self.dead.delivered
-            && !self.plan_for(Purpose::Retry).is_some_and(|plan| plan.set_aside.contains(offset.0))
+        self.open_rows(Book::Letters, offset.0..offset.0.saturating_add(1)) > 0
+    }
+
+    /// Whether any of the letters at `offsets` may yet be sent, or looked for.
+    pub fn needs_letters(&self, offsets: Range<u64>) -> bool {
+        let sent = self
+            .map(Book::Letters)
+            .runs()
+            .iter()
+            .filter(|run| matches!(run.state, State::Sent(_) | State::Planned));
+        let mut sent = sent.map(|run| &run.keys);
+        sent.any(|keys| keys.start < offsets.end && offsets.start < keys.end)
+            || self.open_rows(Book::Letters, offsets) > 0
+    }
+
+    /// The first offset that is waiting or planned.
+    pub fn first_open(&self, book: Book) -> Offset {
+        let map = self.map(book);
+        let planned = map.runs().iter().find(|run| run.state == State::Planned).map(|run| run.keys.start);
+        let waiting = map.waiting(u64::MAX).next().map(|keys| keys.start);
+        Offset(planned.into_iter().chain(waiting).min().unwrap_or(u64::MAX))
+    }
+
+    /// Every row before this has left the backlog.
+    pub fn delivered_until(&self) -> Offset {
+        let first_hole = self.map(Book::Log).holes().next().map(|(run, _)| Offset(run.keys.start));
+        first_hole.into_iter().fold(self.first_open(Book::Log), Offset::min)
+    }
+
+    /// The sequence of the message before `offset`, if a run ends there.
+    pub fn sequence_before(&self, offset: Offset) -> Option<Sequence> {
+        let run =
+            self.map(Book::Log).run_at(offset.0.checked_sub(1)?).filter(|run| run.keys.end == offset.0)?;
+        let right = run.stretch.as_ref()?.right;
+        right.is_inside.then_some(right.identity.sequence)
+    }
+
+    pub fn damaged_rows(&self) -> u64 {
+        let rows = self.holes().map(|(_, _, hole)| hole.rows).fold(0, u64::saturating_add);
+        let restoring = self.plans.iter().filter(|plan| matches!(plan.purpose, Purpose::Restore(_)));
+        restoring.map(|plan| plan.set_aside.count()).fold(rows, u64::saturating_sub)
+    }
+
+    /// Those of them that wait for the disk.
+    pub fn unread_rows(&self) -> u64 {
+        let unread = self.holes().filter(|(_, _, hole)| hole.is_unread());
+        unread.map(|(_, _, hole)| hole.rows).fold(0, u64::saturating_add).min(self.damaged_rows())
+    }
+
+    pub fn unconfirmed_rows(&self) -> u64 {
+        self.unconfirmed().map(|(_, run, _)| run.unconfirmed_rows()).fold(0, u64::saturating_add)
+    }
+
+    /// Rows of the log that are sent, and are still kept.
+    pub fn unsettled_rows(&self) -> u64 {
+        let map = self.map(Book::Log);
+        let sent = map.receipts().map(|(run, _)| run.rows());
+        sent.chain(map.runs().iter().map(Run::unconfirmed_rows)).fold(0, u64::saturating_add)
     }
 
     pub fn level(&self) -> Option<Level> {
-        self.table
-            .as_ref()
-            .map(|table| if self.is_blind { table.level.min(Level::Deduplicated) } else { table.level })
+        let highest = if self.is_blind { Level::Deduplicated } else { Level::ExactlyOnce };
+        self.table.as_ref().map(|table| table.level.min(highest))
     }
 }

@@ -3,24 +3,21 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use spool_wal::{Offset, Reader};
+use spool_wal::{Frame, Group, Offset, Reader, Tail};
 
-use super::Trouble;
 use super::batch::{Batch, Gap, Part};
+use super::dead::Evicted;
+use super::extent::{Extent, Origin};
 use super::fetch::fetch;
-use super::plan::{Extent, Origin};
-use crate::jetstream::{self, Connector, JetStream};
-use crate::source::Source;
+use super::keys::Keys;
+use super::pace::Limit;
+use super::stretch::{Beyond, Edge};
+use super::trouble::Trouble;
+use crate::jetstream::{self, Connector, JetStream, StreamInfo};
+use crate::source::{Provenance, Turn};
 
 /// What ClickHouse must hold in memory for one block.
 const MAX_RAW_BYTES: u64 = 64 << 20;
-
-#[derive(Debug, Clone, Copy)]
-pub struct Limit {
-    pub rows: u64,
-    /// Compressed.
-    pub bytes: u64,
-}
 
 pub struct Loader {
     log: Cursor,
@@ -49,11 +46,6 @@ impl Loader {
         self.connector.is_some()
     }
 
-    pub fn log_reader(&mut self) -> &mut Reader {
-        self.log.last = None;
-        &mut self.log.reader
-    }
-
     pub fn take_damage(&mut self) -> Vec<spool_wal::Damage> {
         self.log.reader.take_damage()
     }
@@ -69,26 +61,83 @@ impl Loader {
     }
 
     /// Loads all of `extent`, which must be durable. With a limit, loads at least one key of it, and
-    /// either no gap or nothing else.
-    pub fn load(&mut self, extent: &Extent, limit: Option<Limit>) -> Result<Batch, Trouble> {
+    /// either no gap or nothing else. `evicted` are the dead letters that only the stream has.
+    pub fn load(
+        &mut self,
+        extent: &Extent,
+        limit: Option<Limit>,
+        evicted: &[Evicted],
+    ) -> Result<Batch, Trouble> {
+        let keys = extent.keys.clone();
         let mut batch = match &extent.origin {
-            Origin::Log => self.log.load(extent.keys.clone(), limit)?,
-            Origin::DeadLetters => self.dead.load(extent.keys.clone(), limit)?,
+            Origin::Log => self.log.load(keys, limit)?,
+            Origin::DeadLetters => match evicted.iter().find(|letters| letters.offsets().end > keys.start) {
+                Some(letters) if letters.first_offset.0 <= keys.start => {
+                    self.load_evicted(letters, keys, limit)?
+                }
+                Some(later) => self.dead.load(keys.start..keys.end.min(later.first_offset.0), limit)?,
+                None => self.dead.load(keys, limit)?,
+            },
             Origin::Stream { source, left, right } => {
-                let mut link = match (self.link.take(), &self.connector) {
-                    (Some(link), _) => link,
-                    (None, Some(connect)) => connect()?,
-                    (None, None) => {
-                        return Err(jetstream::Error::passing("these rows can only come from NATS").into());
-                    }
-                };
-                let batch = fetch(&mut *link, source, (*left, *right), extent.keys.clone(), limit)?;
-                self.link = Some(link);
+                let mut batch = self.with_stream(|link| {
+                    fetch(link, source, (*left, *right), &Keys::of(keys.clone()), limit)
+                })?;
+                batch.range = if keys.is_empty() { keys } else { batch.range };
                 batch
             }
         };
         batch.apply(&extent.rules.parse())?;
         Ok(batch)
+    }
+
+    /// `None` if there is no such stream.
+    pub fn stream(&mut self, name: &str) -> Result<Option<StreamInfo>, Trouble> {
+        self.with_stream(|link| Ok(link.stream(name)?))
+    }
+
+    fn with_stream<T>(
+        &mut self,
+        ask: impl FnOnce(&mut dyn JetStream) -> Result<T, Trouble>,
+    ) -> Result<T, Trouble> {
+        let mut link = match (self.link.take(), &self.connector) {
+            (Some(link), _) => link,
+            (None, Some(connect)) => connect()?,
+            (None, None) => {
+                return Err(jetstream::Error::passing("these rows can only come from NATS").into());
+            }
+        };
+        let answer = ask(&mut *link)?;
+        self.link = Some(link);
+        Ok(answer)
+    }
+
+    /// Fetches the first of `keys`, and gives them their offsets again: a run of letters, or else a gap.
+    fn load_evicted(
+        &mut self,
+        letters: &Evicted,
+        keys: Range<u64>,
+        limit: Option<Limit>,
+    ) -> Result<Batch, Trouble> {
+        let wanted = letters.sequences_at(keys.clone());
+        let fetched = self.with_stream(|link| fetch(link, &letters.source, letters.ends, &wanted, limit))?;
+        let asked = wanted.within(0..fetched.range.end);
+        let is_there = asked.first().is_some_and(|first| fetched.loaded.contains(first));
+        let alike: Keys =
+            asked.iter().take_while(|sequence| fetched.loaded.contains(*sequence) == is_there).collect();
+        let range = keys.start..keys.start + alike.count();
+        if !is_there {
+            return Ok(Batch {
+                gaps: vec![Gap { keys: range.clone(), next: None }],
+                range,
+                ..Batch::default()
+            });
+        }
+        let mut group = Group::default();
+        fetched.collect(&alike, true, |_, row| group.push(&row.record))?;
+        let frame = Frame::pack(&group, &[], &Tail { end: Offset(range.start), ..Tail::default() })?;
+        let source = Arc::new(letters.source.clone());
+        let part = Part { frame, source, turn: Turn::default(), is_by_sequence: false, unpacked: None };
+        Ok(Batch { parts: vec![part], loaded: Keys::of(range.clone()), range, ..Batch::default() })
     }
 }
 
@@ -105,16 +154,27 @@ impl Cursor {
         while batch.range.end < keys.end {
             let at = batch.range.end;
             while last.as_ref().is_none_or(|last| last.keys().end <= at) {
-                let source = last.take().map(|last| (last.frame.source().to_vec(), last.source));
+                let earlier = last.take();
                 let Some(frame) = self.reader.next_frame()? else { break };
-                let source = source.filter(|(bytes, _)| bytes == frame.source()).map(|(_, source)| source);
-                let source = source.unwrap_or_else(|| Arc::new(Source::decode(frame.source())));
-                last = Some(Part { frame, source, is_by_sequence: false, unpacked: None });
+                let (source, turn) = match earlier.filter(|earlier| earlier.frame.source() == frame.source())
+                {
+                    Some(earlier) => (earlier.source, earlier.turn),
+                    None => {
+                        let Provenance { source, turn, .. } = Provenance::decode(frame.source());
+                        (Arc::new(source), turn)
+                    }
+                };
+                last = Some(Part { frame, source, turn, is_by_sequence: false, unpacked: None });
             }
             let Some(part) = last.as_mut().filter(|part| part.keys().start <= at) else {
                 if limit.is_none() || batch.parts.is_empty() {
                     let end = last.as_ref().map_or(keys.end, |next| next.keys().start);
-                    let next = last.as_ref().map(|next| (next.frame.first(), next.source.clone()));
+                    let next = last.as_ref().map(|next| Beyond {
+                        // A frame with no records repeats the last record before it.
+                        edge: Edge { identity: next.frame.first(), is_inside: next.frame.count() == 0 },
+                        source: (*next.source).clone(),
+                        turn: next.turn,
+                    });
                     batch.gaps.push(Gap { keys: at..end, next });
                     batch.range.end = end.min(keys.end);
                 }

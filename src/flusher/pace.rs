@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use super::load::Limit;
-
 /// A thin link gets this through in about two seconds.
 const FIRST_BYTES: u64 = 64 << 10;
 const LEAST_BYTES: u64 = 4 << 10;
@@ -11,6 +9,13 @@ const LEAST_BYTES: u64 = 4 << 10;
 const AIM: Duration = Duration::from_secs(2);
 /// So many good batches after a refusal, a size that was refused is tried again.
 const FORGET_CEILING_AFTER: u32 = 1000;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limit {
+    pub rows: u64,
+    /// Compressed.
+    pub bytes: u64,
+}
 
 pub struct Pace {
     most: Limit,

@@ -1,129 +1,126 @@
-//! A plan: what is on disk before a batch's first byte leaves, and which step it takes next.
+//! A plan: what is on disk before a batch's first byte leaves.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use spool_wal::Identity;
+use spool_wal::{Offset, Sequence};
 
+use super::batch::Batch;
+use super::extent::Extent;
 use super::keys::Keys;
-use crate::clickhouse::{Landed, Statement, Token};
-use crate::config::DropRule;
-use crate::source::Source;
-
-/// Some rows, and where to load them from.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Extent {
-    pub origin: Origin,
-    /// Offsets in a log, or sequences in a stream.
-    pub keys: Range<u64>,
-    pub rules: Rules,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum Origin {
-    Log,
-    DeadLetters,
-    /// For rows that the log no longer has. The two identities are messages of ours at or just beyond
-    /// either end, by which we know that the stream is still the one that we read.
-    Stream {
-        source: Source,
-        left: Identity,
-        right: Identity,
-    },
-}
-
-/// The `drop` rules as JSON. Rows keep the rules under which they were first planned.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Rules(String);
-
-impl Rules {
-    pub fn new(rules: &[DropRule]) -> Self {
-        Self(if rules.is_empty() { String::new() } else { serde_json::to_string(rules).unwrap_or_default() })
-    }
-
-    pub fn parse(&self) -> Vec<DropRule> {
-        serde_json::from_str(&self.0).unwrap_or_default()
-    }
-}
+use super::link::Link;
+use super::state::ServerRun;
+use crate::clickhouse::{Statement, Token};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
     /// The next rows of the log.
     Backlog,
-    /// Rows of the oldest hole, from the stream.
-    Restore,
+    /// Rows of the hole that begins there, from the stream.
+    Restore(Offset),
     /// Dead letters, sent again.
     Retry,
     /// Delivered rows that the table turned out not to have.
     Repair,
 }
 
+/// A plan has one token at a time. Most plans need only their first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TokenUse {
+    /// No request under it is running, and none will be made.
+    None,
+    /// Any request under it may have been made.
+    Open,
+    /// It has been given up, but a request under it may still be running.
+    Spent,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
+    /// Its first token, which names it for good.
+    pub id: Token,
     pub purpose: Purpose,
     pub extent: Extent,
-    /// The batch is the extent up to here. The rest follows under new tokens.
-    pub cut: u64,
-    /// Left out because they are accounted for elsewhere: as dead letters, in a hole, or as lost.
+    /// No row of it lies outside these.
+    pub sequences: Range<Sequence>,
+
+    /// Left out because they are accounted for elsewhere: as dead letters, or by `release`.
     pub set_aside: Keys,
-    /// Left out because the table had them before this token was drawn.
-    pub found: Keys,
+    /// Answered or found under an earlier token.
+    pub stored: Keys,
+    /// They may be in the table, and must be looked for before they go under a token.
+    pub doubted: Keys,
+    /// They go again though they may have landed. Unless a look then shows one copy, that is reported.
+    pub resent: Keys,
+    /// Those that have been counted as possibly stored twice.
+    pub reported: Keys,
+    /// So many of `stored` were found only by a payload, which another message may have too.
+    pub unsure_rows: u64,
+
+    pub token: Token,
+    pub token_use: TokenUse,
+    /// The token stands for the rows before this key.
+    pub cut: u64,
     pub server: String,
     pub statement: Statement,
-    pub token: Token,
+    /// The table's when the token was drawn, if that is known.
+    pub fingerprint: Option<u64>,
+
+    /// These four go into the receipt.
+    pub home: String,
+    pub server_run: Option<ServerRun>,
+    pub by_identity: bool,
+    pub is_unanswered: bool,
+    /// A try has failed, and none has succeeded since. Only then may it be skipped.
+    pub is_stuck: bool,
 }
 
 impl Plan {
-    pub fn batch(&self) -> Extent {
-        Extent { keys: self.extent.keys.start..self.cut, ..self.extent.clone() }
-    }
-}
-
-/// What is known of the tries under a plan's present token. It is not stored: after a start, any try may have landed.
-#[derive(Debug, Clone, Copy)]
-pub struct Tries {
-    pub landed: Landed,
-    /// The table has not been asked since rows may have reached it.
-    pub owes_look: bool,
-    /// ClickHouse has answered 200.
-    pub is_confirmed: bool,
-    /// A row was refused, and the rows from this key on have not been dry-run since.
-    pub screen_from: Option<u64>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Step {
-    Look,
-    Send,
-    Screen {
-        from: u64,
-    },
-    /// The token is spent and rows are missing: ClickHouse remembers a try whose rows it has lost.
-    RenewToken,
-    /// Rows that were just stored under a fresh token cannot be seen, so looking proves nothing here.
-    GoBlind,
-    Finish,
-}
-
-impl Tries {
-    pub fn none(look_first: bool) -> Self {
-        Self { landed: Landed::Nothing, owes_look: look_first, is_confirmed: false, screen_from: None }
-    }
-
-    pub fn unknown() -> Self {
-        Self { landed: Landed::Unknown, ..Self::none(true) }
-    }
-
-    /// `has_rows` is whether any row is neither left out nor known to be in the table.
-    pub fn next_step(&self, has_rows: bool, can_look: bool) -> Step {
-        match self {
-            _ if !has_rows => Step::Finish,
-            Self { owes_look: true, .. } if can_look => Step::Look,
-            Self { is_confirmed: true, .. } if !can_look => Step::Finish,
-            Self { is_confirmed: true, landed: Landed::Nothing, .. } => Step::GoBlind,
-            Self { is_confirmed: true, .. } => Step::RenewToken,
-            Self { screen_from: Some(from), .. } => Step::Screen { from: *from },
-            _ => Step::Send,
+    /// From now on its rows go under `token`, to the server that `link` talks to.
+    pub fn address(&mut self, token: Token, statement: Statement, link: &Link) {
+        (self.token, self.token_use, self.fingerprint) = (token, TokenUse::Open, link.fingerprint());
+        self.by_identity &= statement.by_identity;
+        self.statement = statement;
+        self.move_to(link.server().url());
+        if self.stored.is_empty() {
+            (self.home, self.server_run) = (self.statement.home.clone(), link.run().cloned());
         }
+    }
+
+    pub fn move_to(&mut self, url: &str) {
+        if self.server != url && self.statement.replicated {
+            // Its rows may now be on either replica, so no one server's run speaks for them.
+            self.server_run = None;
+        }
+        url.clone_into(&mut self.server);
+    }
+
+    /// Whether `batch`, which was loaded again, has the rows that it needs. A stream has what it has.
+    pub fn can_go_on_with(&self, batch: &Batch) -> bool {
+        let mut lacking = Keys::default();
+        batch.gaps.iter().for_each(|gap| lacking.add_run(gap.keys.clone()));
+        lacking.add_run(batch.range.end..self.extent.keys.end);
+        let lacking = lacking.within(self.extent.keys.clone());
+        if self.purpose == Purpose::Repair {
+            lacking.without(&self.set_aside).is_empty()
+        } else {
+            lacking.is_empty()
+        }
+    }
+
+    /// Those of `rows` that it has yet to get into the table.
+    pub fn owed(&self, rows: &Keys) -> Keys {
+        rows.without(&self.set_aside).without(&self.stored)
+    }
+
+    /// Those that go under the present token.
+    pub fn owed_now(&self, rows: &Keys) -> Keys {
+        self.owed(rows).within(0..self.cut)
+    }
+
+    /// For a token that is given up: any row that went under it may have landed.
+    pub fn doubt_batch(&mut self) {
+        let batch = self.owed_now(&Keys::of(self.extent.keys.clone()));
+        self.doubted.add_all(&batch);
     }
 }

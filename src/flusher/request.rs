@@ -1,14 +1,24 @@
 //! What a command may ask of the holder of the lock. Each request is safe to serve twice.
 
-use serde::{Deserialize, Serialize};
-use spool_wal::{Durability, Offset};
+use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+use spool_wal::{Offset, Sequence};
+
+use super::context::Context;
+use super::extent::Extent;
 use super::keys::Keys;
-use super::ledger::{Hole, Sent, Stretch};
-use super::load::Limit;
+use super::ledger::Book;
 use super::look::WINDOW_ROWS;
-use super::plan::{Extent, Origin, Purpose};
-use super::{Context, Trouble, Work};
+use super::map::{Change, Save};
+use super::pace::Limit;
+use super::plan::{Plan, Purpose, TokenUse};
+use super::schedule::{self, Asker};
+use super::state::{Hole, Proof, Receipt, ServerRun, State};
+use super::store::Store;
+use super::stretch::Stretch;
+use super::trouble::Trouble;
+use super::{bury, close, holes, room};
 use crate::clickhouse::Token;
 use crate::event::LossCause;
 
@@ -16,145 +26,236 @@ use crate::event::LossCause;
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     /// Send the dead letters before this offset again.
-    RetryDead { until: Offset },
+    RetryDead {
+        until: Offset,
+    },
     /// Discard the dead letters before this offset.
-    DropDead { until: Offset },
+    DropDead {
+        until: Offset,
+    },
     /// Move the batch with this token to the dead letters.
-    Skip { token: Token },
-    /// The rows before this offset were delivered from a copy.
-    Release { until: Offset },
-    /// `verify` has found the rows before this offset in the table.
-    Confirm { until: Offset },
+    Skip {
+        token: Token,
+    },
+    /// The rows before this offset were delivered from a copy, where the last had this sequence.
+    Release {
+        until: Offset,
+        #[serde(default)]
+        sequence: Option<Sequence>,
+    },
+    /// The first release's `verify` has found the rows before this offset in the table.
+    Confirm {
+        until: Offset,
+    },
+    Verified(Verified),
     /// `verify` has not found these rows.
-    Repair { extent: Extent, missing: Keys },
+    Repair {
+        extent: Extent,
+        missing: Keys,
+    },
     /// Finish the repair that is under way, and never begin one that was asked for before this.
     EndRepairs,
 }
 
-impl Work {
-    pub(super) fn serve(
-        &mut self,
-        context: &mut Context,
-        id: u64,
-        request: &Request,
-    ) -> Result<bool, Trouble> {
-        let ledger = &mut self.store.ledger;
-        match request {
-            Request::RetryDead { until } => {
-                let until = ledger.dead.tail.end.min(*until);
-                if ledger.dead.retry_until < until {
-                    ledger.dead.retry_until = until;
-                    context.link.forget_table();
-                }
-                if ledger.dead.delivered < until {
-                    return Ok(false);
-                }
+/// What `verify` has settled.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Verified {
+    /// Unconfirmed runs whose rows it has found, or that the operator accepts as they are.
+    pub runs: Vec<(Book, Range<u64>)>,
+    /// The table and the server that showed them. They wait for `retain` once more, unless this is `None`.
+    pub seen_in: Option<(String, ServerRun)>,
+    /// So many of all the rows that were ever possibly doubled are not.
+    pub cleared_doubles: u64,
+}
+
+/// Returns whether it is done. A plan is opened only if it `may_plan`. `refusal` is why a batch is stuck.
+pub fn serve(
+    context: &mut Context,
+    store: &mut Store,
+    (id, request): (u64, &Request),
+    may_plan: bool,
+    refusal: Option<&str>,
+) -> Result<bool, Trouble> {
+    let ledger = &mut store.ledger;
+    match request {
+        Request::RetryDead { until } => {
+            let until = ledger.letters_tail.end.min(*until);
+            if ledger.retry_until < until {
+                ledger.retry_until = until;
+                context.link.forget_table();
             }
-            Request::DropDead { .. } if ledger.is_retrying() => return Ok(false),
-            Request::DropDead { until } => self.store.discard_dead(*until, LossCause::DeadLettersDropped)?,
-            Request::Skip { token } if ledger.plan.as_ref().is_some_and(|plan| plan.token == *token) => {
-                self.skip(context)?
-            }
-            Request::Skip { .. } => {}
-            Request::Release { until } => self.release(context, *until)?,
-            Request::Confirm { until } => {
-                let rest = ledger.unconfirmed.take().map(|range| range.start.max(*until)..range.end);
-                ledger.unconfirmed = rest.filter(|range| !range.is_empty());
-            }
-            Request::EndRepairs => {
-                ledger.last_repair = ledger.last_repair.max(id);
-                if ledger.is_repairing() {
-                    return Ok(false);
-                }
-            }
-            Request::Repair { .. } if ledger.last_repair >= id => {
-                if ledger.is_repairing() {
-                    return Ok(false);
-                }
-            }
-            Request::Repair { extent, missing } => {
-                if ledger.plan.is_none() && context.link.table().is_some() {
-                    let before = std::mem::replace(&mut ledger.last_repair, id);
-                    let planned = self.plan_repair(context, extent.clone(), missing);
-                    if planned.is_err() {
-                        self.store.ledger.last_repair = before;
-                    }
-                    self.unless_stream_is_away(context, planned)?;
-                }
+            if ledger.first_open(Book::Letters) < until {
                 return Ok(false);
             }
         }
-        self.store.save(Durability::Synced)?;
-        self.make_room(context)?;
-        Ok(true)
-    }
-
-    fn skip(&mut self, context: &mut Context) -> Result<(), Trouble> {
-        let Some(attempt) = self.take_attempt(context)? else { return Ok(()) };
-        let words = attempt.refusal.as_ref().map_or("no reason is known", |refusal| &refusal.message);
-        let cause = format!("skipped by an operator: {words}");
-        while let Some(plan) = self.store.ledger.plan.clone() {
-            let window =
-                attempt.batch.window(&attempt.absent(&plan), WINDOW_ROWS, self.store.burial_bytes())?;
-            if window.keys.is_empty() {
-                return self.finish(context, &plan, &attempt);
-            }
-            let guilty = (0..window.keys.len()).map(|index| (index, cause.clone())).collect();
-            self.store.bury(&window, guilty, attempt.tried_at_all(&plan))?;
+        Request::DropDead { .. } if ledger.is_retrying() => return Ok(false),
+        Request::DropDead { until } => {
+            bury::discard_within(store, 0..until.0, LossCause::DeadLettersDropped)?
         }
-        Ok(())
+        Request::Skip { token } => {
+            if let Some(plan) = ledger.plans().iter().find(|plan| plan.token == *token).cloned() {
+                skip(context, store, plan, refusal.unwrap_or("no reason is known"))?;
+            }
+        }
+        // Until it has been recovered, the log may seem shorter than it is.
+        Request::Release { .. } if store.log.tail().is_none() => return Ok(false),
+        Request::Release { until, sequence } => release(context, store, *until, *sequence)?,
+        Request::Confirm { until } => {
+            let runs = ledger.unconfirmed().map(|(book, run, _)| (book, run.keys.clone()));
+            let runs = runs.filter(|(book, keys)| *book == Book::Log && keys.end <= until.0).collect();
+            confirm(context, store, &Verified { runs, seen_in: None, cleared_doubles: 0 });
+        }
+        Request::Verified(verified) => confirm(context, store, verified),
+        Request::Repair { extent, missing } if ledger.last_repair < id => {
+            if may_plan && !ledger.is_repairing() && context.link.table().is_some() {
+                let loaded = store.load(context, extent, None);
+                if let Some(batch) = context.unless_stream_is_away(loaded)? {
+                    store.ledger.last_repair = id;
+                    schedule::plan_repair(context, store, extent.clone(), &batch, missing, Asker::Verify)?;
+                }
+            }
+            return Ok(false);
+        }
+        Request::Repair { .. } | Request::EndRepairs => {
+            ledger.last_repair = ledger.last_repair.max(id);
+            if ledger.is_repairing() {
+                return Ok(false);
+            }
+        }
     }
+    store.save(Save::Twice)?;
+    room::make(context, store)?;
+    Ok(true)
+}
 
-    fn release(&mut self, context: &mut Context, until: Offset) -> Result<(), Trouble> {
-        let until = until.min(self.store.end());
-        let ledger = &mut self.store.ledger;
-        let is_released =
-            |hole: &Hole| hole.extent.origin != Origin::DeadLetters && hole.offsets.end <= until;
-        let is_overtaken = |purpose| match purpose {
-            Purpose::Backlog => ledger.delivered < until,
-            Purpose::Restore => ledger.holes.first().is_some_and(is_released),
-            Purpose::Retry | Purpose::Repair => false,
+/// It needs no server. The plan stays open, with no rows, until its request is known to have ended.
+fn skip(context: &mut Context, store: &mut Store, mut plan: Plan, refusal: &str) -> Result<(), Trouble> {
+    let batch = store.load(context, &plan.extent, None)?;
+    let (cause, bytes) =
+        (format!("skipped by an operator: {refusal}"), store.dead.limits().segment_bytes as usize);
+    loop {
+        let window = batch.window(&plan.owed_now(&batch.wanted()), WINDOW_ROWS, bytes)?;
+        if window.keys.is_empty() {
+            break;
+        }
+        let guilty = (0..window.keys.len()).map(|index| (index, cause.clone())).collect();
+        bury::bury(context, store, &mut plan, &window, guilty, true)?;
+    }
+    plan.is_stuck = false;
+    spend(store, plan);
+    Ok(())
+}
+
+fn spend(store: &mut Store, mut plan: Plan) {
+    if plan.token_use == TokenUse::Open {
+        plan.token_use = TokenUse::Spent;
+    }
+    store.ledger.put_plan(plan, Save::Twice);
+}
+
+fn release(
+    context: &mut Context,
+    store: &mut Store,
+    until: Offset,
+    sequence: Option<Sequence>,
+) -> Result<(), Trouble> {
+    if until > store.end() || !holds(context, store, until, sequence)? {
+        // The log has lost its end since it was copied, and has used those offsets again.
+        store.ledger.doubt_until(Book::Log, until.max(store.end()).0);
+        return Ok(());
+    }
+    for plan in store.ledger.plans().to_vec() {
+        release_plan(store, plan, until)?;
+    }
+    while let Some(waiting) = room::first_waiting(store, until) {
+        let extent = Extent::in_log(waiting.start..waiting.end.min(until.0), &Default::default());
+        let batch = store.load(context, &extent, Some(Limit { rows: u64::MAX, ..context.settings.batch }))?;
+        if let Some(gap) = batch.gaps.first() {
+            holes::open(context, store, &gap.as_far_as(waiting.end), waiting.end);
+        }
+        // How the copy sent them is not known, so `verify` falls back on their payloads.
+        for (keys, stretch) in batch.stretches(&context.rules, false)? {
+            store.ledger.change(Book::Log, keys, Change::Settle(Some(stretch)));
+        }
+    }
+    // No copy can be trusted to have had what is damaged here.
+    let holes = holes::free_holes(store).filter(|(book, run)| *book == Book::Log && run.keys.end <= until.0);
+    for start in Vec::from_iter(holes.map(|(_, run)| run.keys.start)) {
+        holes::close(context, store, Book::Log, start);
+    }
+    // If the copy's rows end at damage, it has delivered those after that as well.
+    let next = Extent::in_log(until.0..store.end().0, &Default::default());
+    let is_at_gap = !store.load(context, &next, Some(Limit { rows: 1, bytes: u64::MAX }))?.gaps.is_empty();
+    if is_at_gap || store.ledger.map(Book::Log).holes().next().is_some() {
+        store.ledger.doubt_until(Book::Log, store.end().0);
+        for (run, hole) in
+            Vec::from_iter(store.ledger.map(Book::Log).holes().map(|(run, hole)| (run.clone(), hole.clone())))
+        {
+            store.ledger.change(Book::Log, run.keys, Change::Damage(None, Hole { is_doubted: true, ..hole }));
+        }
+    }
+    Ok(())
+}
+
+/// Whether the row before `until` is the message `sequence`, as far as can be told.
+fn holds(
+    context: &mut Context,
+    store: &Store,
+    until: Offset,
+    sequence: Option<Sequence>,
+) -> Result<bool, Trouble> {
+    let last = Extent::in_log(until.0.saturating_sub(1)..until.0, &Default::default());
+    let batch = store.load(context, &last, None)?;
+    let found = batch.tally(&batch.loaded)?;
+    Ok(found.rows == 0 || sequence.is_none_or(|sequence| sequence == found.low.sequence))
+}
+
+/// The copy has worked on the same plans, and may have given up their tokens.
+fn release_plan(store: &mut Store, mut plan: Plan, until: Offset) -> Result<(), Trouble> {
+    let keys = plan.extent.keys.clone();
+    match plan.purpose {
+        Purpose::Backlog if keys.end <= until.0 => {
+            let resent = plan.resent.clone();
+            close::report_doubles(store, &mut plan, &resent);
+            for run in Vec::from_iter(store.ledger.planned(Book::Log, &keys).cloned()) {
+                let stretch = run.stretch.map(|stretch| Stretch { by_identity: false, ..stretch });
+                store.ledger.change(Book::Log, run.keys, Change::Settle(stretch));
+            }
+            store.ledger.remove_plan(plan.id);
+            return Ok(());
+        }
+        Purpose::Restore(hole) if hole < until => return close::abandon(store, &plan),
+        Purpose::Backlog if keys.start < until.0 => {
+            plan.set_aside.add_run(keys.start..until.0);
+            plan.by_identity = false;
+        }
+        _ => {}
+    }
+    plan.doubted = Keys::of(keys);
+    spend(store, plan);
+    Ok(())
+}
+
+fn confirm(context: &Context, store: &mut Store, verified: &Verified) {
+    for (book, keys) in &verified.runs {
+        // One that has grown since has rows that `verify` did not see.
+        let run = store.ledger.map(*book).run_at(keys.start).filter(|run| run.keys == *keys);
+        let Some(run) = run.filter(|run| matches!(run.state, State::Unconfirmed { .. })) else { continue };
+        let change = match verified.seen_in.clone().zip(run.stretch.clone()) {
+            Some(((home, server_run), stretch)) => {
+                let (server_run, timer) = (Some(server_run), Some(close::timer(context)));
+                let proof = Proof::ServerRun;
+                close::sent(
+                    context,
+                    stretch,
+                    Receipt { home, server_run, proof, is_unanswered: false, elsewhere: None, timer },
+                )
+            }
+            None => Change::Settle(None),
         };
-        if ledger.plan.as_ref().is_some_and(|plan| is_overtaken(plan.purpose)) {
-            (ledger.plan, self.attempt, self.prepared, self.is_wary) = (None, None, None, true);
-        }
-        while self.store.ledger.delivered < until {
-            let mut extent = self.backlog_from(self.store.ledger.delivered, &Default::default());
-            extent = Extent {
-                origin: Origin::Log,
-                keys: extent.keys.start..extent.keys.end.min(until.0),
-                ..extent
-            };
-            let batch =
-                context.loader.load(&extent, Some(Limit { rows: u64::MAX, ..context.settings.batch }))?;
-            if let Some(gap) = batch.gaps.first() {
-                self.pass_gap(context, gap, None);
-                continue;
-            }
-            for part in &batch.parts {
-                let (keys, first, last) = part.ends(&batch.range)?;
-                let (offsets, source) = (Offset(keys.start)..Offset(keys.end), (*part.source).clone());
-                // How the copy sent them is not known. `verify` falls back on payloads if the table has no identity.
-                self.store.ledger.pass(Stretch {
-                    offsets,
-                    source,
-                    first,
-                    last,
-                    rules: context.rules.clone(),
-                    sent: Sent::WithIdentity,
-                });
-            }
-            self.store.ledger.delivered = Offset(batch.range.end);
-            self.store.ledger.pass_dropped();
-        }
-        // No copy can be trusted to have had what is damaged here.
-        while let Some(index) = self.store.ledger.holes.iter().position(is_released) {
-            self.close_hole(index);
-        }
-        let ledger = &mut self.store.ledger;
-        if ledger.holes.is_empty() {
-            ledger.settled = ledger.delivered_mark();
-        }
-        Ok(())
+        store.ledger.change(*book, keys.clone(), change);
     }
+    let totals = &mut store.ledger.totals;
+    totals.cleared_doubles =
+        totals.cleared_doubles.max(verified.cleared_doubles).min(totals.possibly_doubled_rows);
 }

@@ -1,94 +1,100 @@
-//! Making room: settled segments go, then delivered ones, and waiting ones only under `drop_oldest`.
+//! Making room: settled segments go at once, sent ones when intake needs the room, and waiting ones only
+//! under `drop_oldest`.
 
-use spool_wal::{Durability, Identity, Offset};
+use std::ops::Range;
 
-use super::ledger::{Sent, Stretch};
-use super::plan::{Purpose, Rules};
-use super::{Context, Trouble, Work};
+use spool_wal::Offset;
+
+use super::context::Context;
+use super::extent::Extent;
+use super::keys::Keys;
+use super::ledger::Book;
+use super::map::{Change, Save};
+use super::pace::Limit;
+use super::state::State;
+use super::store::Store;
+use super::trouble::Trouble;
+use super::{bury, holes};
 use crate::config::OnFull;
-use crate::event::{Loss, LossCause};
-use crate::source::Source;
+use crate::event::LossCause;
 
-impl Work {
-    /// Whether the log has fewer than two segments to spare.
-    pub(super) fn is_short_of_room(&self) -> bool {
-        let limits = self.store.log.limits();
-        self.store.log.used_bytes() + 2 * limits.segment_bytes > limits.max_bytes
-    }
-
-    pub(super) fn make_room(&mut self, context: &mut Context) -> Result<(), Trouble> {
-        let (log, dead) = (self.store.log.clone(), self.store.dead.clone());
-        self.store.remove(&log, Offset(0)..self.store.ledger.settled.offset)?;
-        let marks = &self.store.ledger.dead;
-        let unneeded =
-            if dead.used_bytes() > dead.limits().max_bytes { marks.delivered } else { marks.settled };
-        self.store.remove(&dead, Offset(0)..unneeded)?;
-        // The checkpoint must know of each segment, or the loss of the last would go unseen.
-        let named = self.store.ledger.tail.end;
-        if self.store.end() > named && log.newest_start().is_some_and(|start| start >= named) {
-            self.store.save(Durability::Synced)?;
-        }
-
-        let is_starved = context.handoff.take_starved();
-        if is_starved || self.is_short_of_room() {
-            let oldest_end = log.first_end(Offset(0)).filter(|end| *end <= self.store.ledger.delivered);
-            match oldest_end {
-                Some(end) => self.store.remove(&log, Offset(0)..end)?,
-                None if is_starved && log.is_full_of_kept() => self.make_room_from_unread()?,
-                None if is_starved && context.settings.on_full == OnFull::DropOldest => {
-                    self.drop_oldest(context)?
-                }
-                None => {}
-            }
-        }
-        Ok(())
-    }
-
-    /// Drops the waiting rows up to the end of the oldest segment that no plan needs.
-    fn drop_oldest(&mut self, context: &mut Context) -> Result<(), Trouble> {
-        let (log, ledger) = (self.store.log.clone(), &self.store.ledger);
-        let planned_end = ledger.plan_for(Purpose::Backlog).map(|plan| Offset(plan.extent.keys.end));
-        let start =
-            ledger.dropped.last().map(|last| last.offsets.end).or(planned_end).unwrap_or(ledger.delivered);
-        let first_segment =
-            planned_end.or(ledger.dropped.first().map(|first| first.offsets.start)).unwrap_or_default();
-        let Some(end) = log.first_end(first_segment) else { return Ok(()) };
-        if start < end {
-            let stretch = dropped_stretch(context.loader.log_reader(), start..end)?;
-            let (first, last, stream) = (stretch.first, stretch.last, stretch.source.stream.clone());
-            self.store.lose(Loss { cause: LossCause::DropOldest, rows: end - start, stream, first, last });
-            let ledger = &mut self.store.ledger;
-            match ledger.dropped.last_mut() {
-                Some(before) if before.offsets.end == start => {
-                    (before.offsets.end, before.last) = (end, last)
-                }
-                _ => ledger.dropped.push(stretch),
-            }
-            if planned_end.is_none() {
-                ledger.pass_dropped();
-            }
-            self.prepared = None;
-        }
-        Ok(self.store.remove(&log, first_segment..end)?)
-    }
+/// Whether the log has fewer than two segments to spare.
+pub fn is_short(store: &Store) -> bool {
+    store.log.used_bytes() + 2 * store.log.limits().segment_bytes > store.log.max_bytes()
 }
 
-/// Names the messages at `offsets`, as far as their frames are readable.
-fn dropped_stretch(
-    reader: &mut spool_wal::Reader,
-    offsets: std::ops::Range<Offset>,
-) -> spool_wal::Result<Stretch> {
-    let (source, first, last) = (Source::default(), Identity::default(), Identity::default());
-    let mut stretch =
-        Stretch { offsets: offsets.clone(), source, first, last, rules: Rules::default(), sent: Sent::Never };
-    reader.seek(offsets.start)?;
-    let mut first = None;
-    while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start < offsets.end) {
-        first = first.or_else(|| {
-            let unpacked = frame.unpack_envelopes()?;
-            Some(unpacked.records().nth((offsets.start - frame.offsets().start) as usize)?.identity)
-        });
-        (stretch.last, stretch.source) = (frame.last(), Source::decode(frame.source()));
+pub fn make(context: &mut Context, store: &mut Store) -> Result<(), Trouble> {
+    let (log, dead) = (store.log.clone(), store.dead.clone());
+    for (log, book) in [(&log, Book::Log), (&dead, Book::Letters)] {
+        for keys in runs_where(store, book, |state| matches!(state, State::Settled | State::Lost(_))).runs() {
+            store.remove(log, Offset(keys.start)..Offset(keys.end))?;
+        }
     }
-    Ok(Stretch { first: first.unwrap_or_default(), ..stretch })
+    if bury::borrowed_bytes(store) > 0 {
+        store.remove(&dead, Offset(0)..store.ledger.first_open(Book::Letters))?;
+    }
+    bury::share_room(store);
+    // The checkpoint must know of each segment, or the loss of the last would go unseen.
+    let named = store.ledger.tail.end;
+    if store.end() > named && log.newest_start().is_some_and(|start| start >= named) {
+        store.save(Save::Synced)?;
+    }
+
+    let is_starved = context.handoff.take_starved();
+    if !is_starved && !is_short(store) || remove_oldest_sent(store)? || !is_starved {
+        return Ok(());
+    }
+    if bury::borrowed_bytes(store) > 0 && bury::evict_oldest(store)? {
+        bury::share_room(store);
+    } else if log.is_full_of_kept() {
+        holes::give_up_unread(context, store)?;
+    } else if context.settings.on_full == OnFull::DropOldest {
+        drop_oldest(context, store)?;
+    }
+    Ok(store.commit()?)
+}
+
+fn runs_where(store: &Store, book: Book, includes: fn(&State) -> bool) -> Keys {
+    let mut keys = Keys::default();
+    let runs = store.ledger.map(book).runs().iter().filter(|run| includes(&run.state));
+    runs.for_each(|run| keys.add_run(run.keys.clone()));
+    keys
+}
+
+/// Deletes the oldest segment that has no waiting row, and that nothing keeps. Returns whether there was one.
+fn remove_oldest_sent(store: &mut Store) -> Result<bool, Trouble> {
+    let log = store.log.clone();
+    for keys in runs_where(store, Book::Log, |_| true).runs() {
+        if let Some(end) = log.first_end(Offset(keys.start)).filter(|end| end.0 <= keys.end) {
+            return Ok(store.remove(&log, Offset(keys.start)..end)?);
+        }
+    }
+    Ok(false)
+}
+
+/// Drops the waiting rows up to the end of the oldest segment that nothing keeps.
+fn drop_oldest(context: &mut Context, store: &mut Store) -> Result<(), Trouble> {
+    let Some(end) = store.log.first_end(Offset(0)) else { return Ok(()) };
+    while let Some(waiting) = first_waiting(store, end) {
+        let extent = Extent::in_log(waiting.start..waiting.end.min(end.0), &Default::default());
+        let batch = store.load(context, &extent, Some(Limit { rows: u64::MAX, ..context.settings.batch }))?;
+        let mut dropped = Vec::new();
+        if let Some(gap) = batch.gaps.first() {
+            let located = holes::locate_gap(store, &gap.as_far_as(waiting.end), waiting.end);
+            dropped.push((located.offsets, located.sequences, located.stretch));
+        }
+        let stretches = batch.stretches(&extent.rules, false)?.into_iter();
+        dropped.extend(stretches.map(|(keys, stretch)| (keys, stretch.sequences(), stretch)));
+        for (keys, sequences, stretch) in dropped {
+            store.lose(stretch.loss(LossCause::DropOldest, keys.end - keys.start, sequences));
+            store.ledger.change(Book::Log, keys, Change::Lose(Some(stretch), LossCause::DropOldest));
+        }
+    }
+    store.remove(&store.log.clone(), Offset(0)..end)?;
+    Ok(())
+}
+
+/// The first waiting rows, if they begin before `end`.
+pub fn first_waiting(store: &Store, end: Offset) -> Option<Range<u64>> {
+    store.ledger.map(Book::Log).waiting(store.end().0).next().filter(|waiting| waiting.start < end.0)
 }

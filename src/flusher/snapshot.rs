@@ -1,14 +1,17 @@
 //! A pipeline's files as a reader without the lock sees them.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use spool_wal::{Checkpoint, Disk, Offset, Reader, Result, Segment, Tail};
+use spool_wal::{Checkpoint, Disk, Offset, Reader, Result, Segment, Sequence, Tail};
 
-use super::dead::{self, Letter};
+use super::dead::{self, Gone, Letter};
+use super::extent::Origin;
 use super::keys::Keys;
-use super::ledger::Ledger;
-use super::plan::Origin;
+use super::ledger::{Book, Ledger};
+use super::plan::Plan;
+use super::{format, store};
 use crate::facts::{BatchFacts, Facts};
 use crate::source::Source;
 
@@ -22,7 +25,22 @@ pub struct Snapshot {
 impl Snapshot {
     /// The checkpoint alone, which may lag behind both logs.
     pub fn read_ledger(disk: &dyn Disk, dir: &Path) -> Result<Option<Ledger>> {
-        Ok(Checkpoint::read(disk, dir)?.and_then(|bytes| spool_wal::decode(&bytes)))
+        Checkpoint::read(disk, dir)?.map(|bytes| format::ledger(&bytes, dir)).transpose()
+    }
+
+    /// The dead letters whose bytes are gone. Read afresh each time, since letters may be discarded meanwhile.
+    pub(super) fn gone(&self) -> Result<Gone> {
+        read_gone(&*self.disk, &self.dir)
+    }
+
+    /// The sequences of the dead letters that only the stream still has, oldest first.
+    pub fn evicted_letters(&self) -> Result<Vec<Sequence>> {
+        let evicted = self.gone()?.evicted;
+        let all = evicted.iter().flat_map(|letters| letters.offsets().zip(letters.sequences.iter()));
+        Ok(all
+            .filter(|(offset, _)| self.ledger.is_dead(Offset(*offset)))
+            .map(|(_, at)| Sequence(at))
+            .collect())
     }
 
     /// Reads the checkpoint and the newest segment, and changes nothing.
@@ -42,7 +60,10 @@ impl Snapshot {
         };
         let mut ledger = match Self::read_ledger(&*disk, dir)? {
             Some(ledger) => ledger,
-            None => Ledger::starting_at(start(dir)?, start(&dead::dir(dir))?),
+            None => {
+                let (log, letters): (Offset, Offset) = (start(dir)?, start(&dead::dir(dir))?);
+                store::lost_ledger(log..log, letters..letters, &read_gone(&*disk, dir)?)
+            }
         };
         dead::catch_up(&mut ledger, &mut Reader::new(disk.clone(), &dead::dir(dir)))?;
         let last = log.last_before(Offset(u64::MAX))?;
@@ -55,12 +76,12 @@ impl Snapshot {
         Self { ledger, tail, disk, dir: dir.to_owned() }
     }
 
-    /// About how much of the log the plan's batch takes. Zero for a batch from elsewhere.
-    pub fn planned_bytes(&self) -> Result<u64> {
-        let Some(plan) = self.ledger.plan.as_ref().filter(|plan| plan.extent.origin == Origin::Log) else {
+    /// About how much of the log the batch of `plan` takes. Zero for a batch from elsewhere.
+    pub fn planned_bytes(&self, plan: &Plan) -> Result<u64> {
+        if plan.extent.origin != Origin::Log {
             return Ok(0);
-        };
-        let rows = Keys::of(plan.batch().keys).without(&plan.set_aside).without(&plan.found);
+        }
+        let rows = plan.owed_now(&Keys::of(plan.extent.keys.clone()));
         let (mut reader, mut bytes) = (Reader::new(self.disk.clone(), &self.dir), 0);
         reader.seek(Offset(plan.extent.keys.start))?;
         while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start.0 < plan.cut) {
@@ -80,19 +101,25 @@ impl Snapshot {
         from: Offset,
         mut visit: impl FnMut(Letter<'_>) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        let marks = &self.ledger.dead;
-        dead::visit(&mut self.dead_reader(), marks.delivered.max(from)..marks.tail.end, |letter| {
-            if self.ledger.is_dead(letter.offset) { visit(letter) } else { Ok(()) }
+        let (ledger, gone) = (&self.ledger, self.gone()?);
+        let offsets = ledger.first_open(Book::Letters).max(from)..ledger.letters_tail.end;
+        dead::visit(&mut self.dead_reader(), offsets, |letter| {
+            if ledger.is_dead(letter.offset) && !gone.is_evicted(letter.offset) {
+                visit(letter)
+            } else {
+                Ok(())
+            }
         })
     }
 
     /// All but what intake knows, and the size of the folder.
     pub fn facts(&self) -> Result<Facts> {
         let (ledger, received_rows) = (&self.ledger, self.tail.end.0);
+        let (totals, first_open) = (&ledger.totals, ledger.first_open(Book::Log));
         let mut rest = received_rows;
         // Clamped, so that the sum holds even while an old checkpoint catches up with the dead letters.
         let [lost_rows, filtered_rows, dead_rows, backlog_rows] =
-            [ledger.lost_rows, ledger.filtered_rows, ledger.dead_rows(), ledger.backlog_rows(self.tail.end)]
+            [totals.lost_rows, totals.filtered_rows, ledger.dead_rows(), ledger.backlog_rows(self.tail.end)]
                 .map(|rows| {
                     let rows = rows.min(rest);
                     rest -= rows;
@@ -102,9 +129,9 @@ impl Snapshot {
         let segments = reader.segments()?.to_vec();
         let owed_rows = reader.owed().into_iter().map(|sequences| sequences.end - sequences.start);
         let first_needed =
-            segments.partition_point(|segment| segment.first_offset <= ledger.delivered).saturating_sub(1);
-        let head = if ledger.delivered < self.tail.end { head(&mut reader, ledger.delivered)? } else { None };
-        let logged_rows = self.tail.end - ledger.delivered;
+            segments.partition_point(|segment| segment.first_offset <= first_open).saturating_sub(1);
+        let head = if first_open < self.tail.end { head(&mut reader, first_open)? } else { None };
+        let logged_rows = self.tail.end - first_open;
         let logged_bytes =
             head.map_or(0, |(_, bytes_before)| self.tail.payload_bytes.saturating_sub(bytes_before));
         Ok(Facts {
@@ -121,26 +148,36 @@ impl Snapshot {
             damaged_rows: ledger.damaged_rows() - ledger.unread_rows(),
             unread_rows: owed_rows.fold(ledger.unread_rows(), u64::saturating_add),
             has_unread_end: reader.ends_in_cut(),
-            unsettled_rows: (ledger.delivered - ledger.settled.offset).min(rest),
-            unconfirmed_rows: ledger.unconfirmed.as_ref().map_or(0, |range| range.end - range.start),
-            possibly_doubled_rows: ledger.possibly_doubled_rows,
-            discarded_rows: ledger.discarded_rows,
-            losses: ledger.losses.clone(),
+            unsettled_rows: ledger.unsettled_rows().min(rest),
+            unconfirmed_rows: ledger.unconfirmed_rows().min(received_rows),
+            unconfirmed_causes: BTreeSet::from_iter(ledger.unconfirmed().map(|(.., doubt)| doubt))
+                .into_iter()
+                .collect(),
+            possibly_doubled_rows: totals.possibly_doubled_rows,
+            suspected_double_rows: totals.possibly_doubled_rows.saturating_sub(totals.cleared_doubles),
+            discarded_rows: totals.discarded_rows,
+            losses: totals.losses.clone(),
             segments: segments.len() as u64,
             backlog_disk_bytes: segments[first_needed..].iter().map(|segment| segment.bytes).sum(),
             backlog_limit_bytes: Some(ledger.log_limit_bytes).filter(|bytes| *bytes > 0),
             stream: Some(Source::decode(&self.tail.source).stream).filter(|stream| !stream.is_empty()),
             table: ledger.table.as_ref().map(|table| table.name.clone()),
             guarantee: ledger.level(),
-            batch: ledger.plan.as_ref().map(|plan| BatchFacts {
-                rows: Keys::of(plan.batch().keys).without(&plan.set_aside).without(&plan.found).count(),
+            batch: ledger.plans().first().map(|plan| BatchFacts {
+                rows: plan.owed_now(&Keys::of(plan.extent.keys.clone())).count(),
                 token: plan.token.to_string(),
                 server: plan.server.clone(),
                 in_doubt: true,
+                stuck: false,
             }),
             ..Facts::default()
         })
     }
+}
+
+fn read_gone(disk: &dyn Disk, pipeline_dir: &Path) -> Result<Gone> {
+    let dir = dead::dir(pipeline_dir);
+    Ok(Checkpoint::read(disk, &dir)?.map(|bytes| format::gone(&bytes, &dir)).transpose()?.unwrap_or_default())
 }
 
 /// The timestamp of the first readable record from `offset` on, and the log's payload bytes before it.

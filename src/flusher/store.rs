@@ -1,267 +1,226 @@
-//! The flusher's own files, the checkpoint and the dead letters, and the deleting of segments.
+//! The flusher's own files: the checkpoint, and the dead letters with their list.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use spool_wal::{Checkpoint, Disk, Durability, Group, Identity, Limits, Log, Offset, Result, Writer};
+use spool_wal::{Checkpoint, Durability, Group, Log, Offset, Result, Sequence, Tail, Writer};
 
-use super::batch::{Batch, Window};
-use super::dead::{self, Burial, Discarded, LeftOut};
+use super::batch::Batch;
+use super::context::Context;
+use super::dead::{self, Gone, LeftOut};
+use super::extent::{Extent, Origin};
+use super::format;
 use super::keys::Keys;
-use super::ledger::{Hole, Ledger, Sent};
-use super::plan::{Origin, Purpose};
-use crate::event::{Event, Loss, LossCause, Observer};
+use super::ledger::{Book, Ledger};
+use super::map::{Change, Save};
+use super::pace::Limit;
+use super::settings::MAX_BATCH_ROWS;
+use super::state::Timer;
+use super::trouble::Trouble;
+use crate::event::{Event, Loss, Observer};
+use crate::facts::Doubt;
 
 /// After a failed write it is dropped and opened again, so what it holds never runs ahead of the disk for long.
 pub struct Store {
     pub ledger: Ledger,
     pub log: Arc<Log>,
     pub dead: Arc<Log>,
+    pub dead_writer: Writer,
+    pub gone: Gone,
     checkpoint: Checkpoint,
-    dead_writer: Writer,
-    disk: Arc<dyn Disk>,
-    dead_dir: PathBuf,
-    discarded: Discarded,
-    discarded_file: Checkpoint,
+    gone_file: Checkpoint,
     observer: Arc<dyn Observer>,
 }
 
-impl Store {
-    /// `log` must have been recovered.
-    pub fn open(
-        disk: &Arc<dyn Disk>,
-        dir: &Path,
-        log: Arc<Log>,
-        dead_limits: Limits,
-        observer: Arc<dyn Observer>,
-    ) -> Result<Self> {
-        let (checkpoint, stored) = Checkpoint::open(disk.clone(), dir)?;
-        let stored: Option<Ledger> = stored.and_then(|bytes| spool_wal::decode(&bytes));
-        let (discarded_file, discarded) = Checkpoint::open(disk.clone(), &dead::dir(dir))?;
-        let dead = Log::new(disk.clone(), &dead::dir(dir), dead_limits);
-        let dead_writer = Writer::open(
-            dead.clone(),
-            &stored.as_ref().map(|ledger| ledger.dead.tail.clone()).unwrap_or_default(),
-        )?;
+/// For a checkpoint that is missing: all that the logs hold is waiting, and may have been sent.
+pub fn lost_ledger(log: Range<Offset>, letters: Range<Offset>, gone: &Gone) -> Ledger {
+    let mut ledger = Ledger::default();
+    if log.start.0 > 0 {
+        // Some may have been deleted before they were settled.
+        ledger.change(Book::Log, 0..log.start.0, Change::Unconfirm(None, Doubt::Forgotten, log.start.0));
+    }
+    let mut done = Keys::of(0..letters.start.0);
+    gone.evicted.iter().for_each(|evicted| done = done.without(&Keys::of(evicted.offsets())));
+    done.runs().iter().for_each(|keys| ledger.change(Book::Letters, keys.clone(), Change::Settle(None)));
+    ledger.doubt_until(Book::Log, log.end.0);
+    ledger.doubt_until(Book::Letters, letters.end.0);
+    ledger
+}
 
-        let mut ledger = stored.unwrap_or_else(|| Ledger {
-            forgotten_until: log.tail().unwrap_or_default().end,
-            ..Ledger::starting_at(log.start().unwrap_or_default(), dead.start().unwrap_or_default())
+impl Store {
+    /// The log must have been recovered, and end at `tail`.
+    pub fn open(context: &Context, tail: &Tail) -> Result<Self> {
+        let (disk, dir, log) = (&context.disk, &context.settings.dir, context.handoff.log.clone());
+        let dead_dir = dead::dir(dir);
+        let (mut checkpoint, mut stored) = Checkpoint::open(disk.clone(), dir)?;
+        let mut may_be_old = stored.is_some() && !checkpoint.had_both_slots();
+        if stored.is_none() && is_first_start(context, &dead_dir)? {
+            // Before the dead letters' folder is made, so that a crash cannot make this look like a loss.
+            let value = format::encode(&Ledger::default());
+            (0..2).try_for_each(|_| checkpoint.store(&value, Durability::Synced))?;
+            stored = Some(value.into());
+        }
+        let is_current = stored.as_ref().is_some_and(|bytes| format::is_current(bytes));
+        let stored = stored.map(|bytes| format::ledger(&bytes, dir)).transpose()?;
+        // Nothing is sent before the dead letters' folder has been made.
+        may_be_old = may_be_old && !is_first_start(context, &dead_dir)?;
+
+        let (gone_file, gone) = Checkpoint::open(disk.clone(), &dead_dir)?;
+        let gone = gone.map(|bytes| format::gone(&bytes, &dead_dir)).transpose()?.unwrap_or_default();
+        let dead = Log::new(disk.clone(), &dead_dir, context.settings.dead_limits);
+        let named = stored.as_ref().map(|ledger| ledger.letters_tail.clone()).unwrap_or_default();
+        let dead_writer = Writer::open(dead.clone(), &named)?;
+        let ledger = stored.unwrap_or_else(|| {
+            let letters = dead.start().unwrap_or_default()..dead_writer.tail().end;
+            lost_ledger(log.start().unwrap_or_default()..tail.end, letters, &gone)
         });
-        dead::catch_up(&mut ledger, &mut dead.reader())?;
-        let has_new_limit =
-            std::mem::replace(&mut ledger.log_limit_bytes, log.limits().max_bytes) != ledger.log_limit_bytes;
-        let discarded = Discarded::decode(discarded.as_deref());
-        let mut store = Self {
-            ledger,
-            log,
-            dead,
-            checkpoint,
-            dead_writer,
-            disk: disk.clone(),
-            dead_dir: dead::dir(dir),
-            discarded,
-            discarded_file,
-            observer,
-        };
-        store.keep_holes();
-        // A letter beyond the cut was never taken out of its plan, and is buried again.
-        store.dead.release_cuts()?;
-        if has_new_limit {
-            store.save(Durability::Synced)?;
+        let observer = context.observer.clone();
+        let mut store = Self { ledger, log, dead, dead_writer, gone, checkpoint, gone_file, observer };
+        store.catch_up(context)?;
+        if may_be_old {
+            // The slot that is gone may have held one more plan, for the first rows that wait.
+            let waiting = store.ledger.map(Book::Log).waiting(tail.end.0).next().unwrap_or_default();
+            store.ledger.doubt_until(Book::Log, waiting.end.min(waiting.start + MAX_BATCH_ROWS));
         }
-        if store.dead.start().is_none() {
-            // An empty frame makes the first segment, which is the reserve for when the disk is full.
-            match store.dead_writer.append(&Group::default(), &[], |_| Vec::new()) {
-                Err(error) if !error.is_full() => return Err(error),
-                _ => {}
-            }
+        let limit = store.log.limits().max_bytes;
+        if std::mem::replace(&mut store.ledger.log_limit_bytes, limit) != limit || !is_current || may_be_old {
+            store.ledger.must_save(Save::Twice);
         }
+        store.commit()?;
+        store.make_first_dead_segment()?;
         Ok(store)
     }
 
+    /// Makes the ledger and the list agree with the dead letters, and begins every wait anew.
+    fn catch_up(&mut self, context: &Context) -> Result<()> {
+        dead::catch_up(&mut self.ledger, &mut self.dead.reader())?;
+        let end = self.dead_writer.tail().end.0;
+        for letters in self.gone.evicted.iter_mut().filter(|letters| letters.offsets().end > end) {
+            letters.sequences = letters.sequences_at(0..end);
+        }
+        self.gone.evicted.retain(|letters| !letters.sequences.is_empty());
+        self.keep_segments();
+        // A letter beyond the cut was never taken out of its plan, and is buried again.
+        self.dead.release_cuts()?;
+        let now = context.clock.now();
+        for (_, _, receipt) in self.ledger.receipts_mut() {
+            receipt.timer = Some(Timer { sent_at: now, next_look: now, open_until: now });
+        }
+        Ok(())
+    }
+
+    /// It is the reserve for when the disk is full.
+    fn make_first_dead_segment(&mut self) -> Result<()> {
+        if self.dead.start().is_some() {
+            return Ok(());
+        }
+        match self.dead_writer.append(&Group::default(), &[], |_| Vec::new()) {
+            Err(error) if !error.is_full() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn tail(&self) -> Tail {
+        self.log
+            .tail()
+            .filter(|tail| tail.end >= self.ledger.tail.end)
+            .unwrap_or_else(|| self.ledger.tail.clone())
+    }
+
     pub fn end(&self) -> Offset {
-        self.log.tail().map_or(self.ledger.tail.end, |tail| tail.end)
+        self.tail().end
     }
 
-    pub fn save(&mut self, durability: Durability) -> Result<()> {
-        if let Some(tail) = self.log.tail().filter(|tail| tail.end > self.ledger.tail.end) {
-            self.ledger.tail = tail;
-        }
-        self.keep_holes();
-        self.checkpoint.store(&spool_wal::encode(&self.ledger), durability)
+    /// Makes the ledger's changes as durable as they must be.
+    pub fn commit(&mut self) -> Result<()> {
+        let writes: &[Durability] = match self.ledger.take_unsaved() {
+            Save::Later => return Ok(()),
+            Save::Cached => &[Durability::Cached],
+            Save::Synced => &[Durability::Synced],
+            Save::Twice => &[Durability::Synced; 2],
+        };
+        self.ledger.tail = self.tail();
+        let value = format::encode(&self.ledger);
+        writes.iter().try_for_each(|durability| self.checkpoint.store(&value, *durability))?;
+        self.keep_segments();
+        Ok(())
     }
 
-    /// A hole's segment may have been unreadable rather than damaged, so it stays while the hole does.
-    fn keep_holes(&self) {
-        let (mut in_log, mut in_dead) = (Vec::new(), Vec::new());
-        for Hole { offsets, extent, .. } in &self.ledger.holes {
-            match extent.origin {
-                Origin::DeadLetters => in_dead.push(Offset(extent.keys.start)..Offset(extent.keys.end)),
-                _ => in_log.push(offsets.clone()),
-            }
+    pub fn save(&mut self, save: Save) -> Result<()> {
+        self.ledger.must_save(save);
+        self.commit()
+    }
+
+    /// A plan needs its segments. So does a hole, whose segment may be unreadable rather than damaged.
+    fn keep_segments(&self) {
+        for (log, book, origin) in
+            [(&self.log, Book::Log, Origin::Log), (&self.dead, Book::Letters, Origin::DeadLetters)]
+        {
+            let holes = self.ledger.map(book).holes().map(|(run, _)| &run.keys);
+            let extents = self.ledger.plans().iter().map(|plan| &plan.extent);
+            let planned = extents.filter(|extent| extent.origin == origin).map(|extent| &extent.keys);
+            log.keep(holes.chain(planned).map(|keys| Offset(keys.start)..Offset(keys.end)).collect());
         }
-        self.log.keep(in_log);
-        self.dead.keep(in_dead);
+    }
+
+    /// Deletes the segments of `log` that lie within `offsets`, which the ledger must have given up.
+    /// Returns whether there were any.
+    pub fn remove(&mut self, log: &Arc<Log>, offsets: Range<Offset>) -> Result<bool> {
+        if log.first_end(offsets.start).is_none_or(|end| end > offsets.end) {
+            return Ok(false);
+        }
+        // Both slots, or damage to one would bring back a map that points at deleted rows.
+        self.save(Save::Twice)?;
+        log.remove(offsets.start, offsets.end)?;
+        Ok(true)
+    }
+
+    pub fn save_gone(&mut self) -> Result<()> {
+        let value = format::encode(&self.gone);
+        (0..2).try_for_each(|_| self.gone_file.store(&value, Durability::Synced))
     }
 
     pub fn lose(&mut self, loss: Loss) {
         self.observer.observe(Event::Loss(&loss));
-        self.ledger.lose(loss);
+        self.ledger.totals.lost_rows += loss.rows;
+        loss.add_to(&mut self.ledger.totals.losses);
+        self.ledger.must_save(Save::Twice);
     }
 
-    /// Counts `rows` that are sent though they may be in the table, and names the `keys` that they are among.
-    pub fn count_possibly_doubled(&mut self, batch: &Batch, keys: &Keys, rows: u64) -> std::io::Result<()> {
-        let sequences = batch.collect(keys, false, |_, row| row.record.identity.sequence)?;
-        if let (1.., Some(&first), Some(&last)) = (rows, sequences.iter().min(), sequences.iter().max()) {
-            self.ledger.possibly_doubled_rows += rows;
-            self.observer.observe(Event::PossiblyDoubled { rows, sequences: first..=last });
+    /// Says that `rows` among `sequences` may be stored twice. `new_rows` of them have not been counted before.
+    pub fn report_doubles(&mut self, rows: u64, new_rows: u64, sequences: Range<Sequence>) {
+        if rows > 0 {
+            let sequences = sequences.start..=Sequence(sequences.end - Sequence(1));
+            self.observer.observe(Event::PossiblyDoubled { rows, sequences });
+            self.ledger.totals.possibly_doubled_rows += new_rows;
+            self.ledger.must_save(Save::Twice);
         }
-        Ok(())
     }
 
-    /// Deletes the segments of `log` that lie within `offsets`, which the ledger must have given up.
-    pub fn remove(&mut self, log: &Arc<Log>, offsets: Range<Offset>) -> Result<()> {
-        if log.first_end(offsets.start).is_some_and(|end| end <= offsets.end) {
-            // Both slots, or damage to one would bring back a mark that points at deleted rows.
-            self.save(Durability::Synced)?;
-            self.save(Durability::Synced)?;
-            log.remove(offsets.start, offsets.end)?;
-        }
-        Ok(())
+    pub fn load(
+        &self,
+        context: &mut Context,
+        extent: &Extent,
+        limit: Option<Limit>,
+    ) -> std::result::Result<Batch, Trouble> {
+        let batch = context.loader.load(extent, limit, &self.gone.evicted);
+        context.loader.take_damage().iter().for_each(|damage| self.log.keep_evidence(damage));
+        batch
     }
 
     /// Which of the rows `keys` of `batch` are absent from the table on purpose.
-    pub fn left_out(&self, batch: &Batch, keys: &Keys) -> std::result::Result<LeftOut, super::Trouble> {
-        if self.ledger.dead.tail.end == Offset(0) && self.ledger.lost_rows == 0 {
+    pub fn left_out(&self, batch: &Batch, keys: &Keys) -> std::result::Result<LeftOut, Trouble> {
+        if self.ledger.letters_tail.end == Offset(0) && self.gone.discarded.is_empty() {
             return Ok(LeftOut::default());
         }
         let rows = batch.collect(keys, false, |key, row| (key, row.record.identity))?;
-        Ok(dead::left_out(&rows, &self.ledger, &self.discarded, &mut self.dead.reader())?)
+        Ok(dead::left_out(&rows, &self.ledger, &self.gone, &mut self.dead.reader())?)
     }
+}
 
-    /// The most that one burial should hold, uncompressed.
-    pub fn burial_bytes(&self) -> usize {
-        self.dead.limits().segment_bytes as usize
-    }
-
-    /// Takes the `guilty` rows of `window`, given by index with their causes, out of the plan for good.
-    pub fn bury(&mut self, window: &Window, guilty: Vec<(usize, String)>, tried: Option<Sent>) -> Result<()> {
-        let (Some(plan), Some((_, first_cause))) = (&self.ledger.plan, guilty.first().cloned()) else {
-            return Ok(());
-        };
-        let (rows, mut group) = (window.rows(), Group::default());
-        guilty.iter().for_each(|(index, _)| group.push(&rows[*index].record));
-        let keys: Keys = guilty.iter().map(|(index, _)| window.keys[*index]).collect();
-        let causes = guilty.into_iter().map(|(_, cause)| cause).collect();
-        let note = spool_wal::encode(&Burial { token: plan.token, keys: keys.clone(), tried, causes });
-        let source = spool_wal::encode(&*window.source);
-
-        // A retry buries again before it frees anything, so other burials leave room for that.
-        let limits = self.dead.limits();
-        let is_retry = plan.purpose == Purpose::Retry;
-        let spare_bytes = if is_retry { 0 } else { 2 * limits.segment_bytes };
-        while self.dead.used_bytes() + spare_bytes > limits.max_bytes && self.free_dead_segment()? {}
-        let could_fit = (group.raw_bytes() as u64) < 8 * limits.max_bytes;
-        let is_kept = loop {
-            match self.dead_writer.append(&group, &source, |_| note.clone()) {
-                Ok(_) => break true,
-                Err(error) if !error.is_full() => return Err(error),
-                Err(_) if could_fit && (self.free_delivered_segments()? || self.free_dead_segment()?) => {}
-                Err(_) => break is_retry && self.bury_beyond_limit(&group, &source, &note)?,
-            }
-        };
-        self.ledger.dead.tail = self.dead_writer.tail().clone();
-        if let Some(plan) = &mut self.ledger.plan {
-            plan.set_aside.add_all(&keys);
-        }
-        if is_kept {
-            self.observer.observe(Event::Buried { rows: keys.count(), cause: &first_cause });
-            return Ok(());
-        }
-        let identities: Vec<_> = group.records().map(|record| record.identity).collect();
-        identities.iter().for_each(|identity| self.discarded.add(*identity));
-        self.forget(&identities, identities.len() as u64, &window.source.stream, LossCause::DeadLettersFull)?;
-        self.save(Durability::Synced)
-    }
-
-    /// A letter that is refused again must not be lost for want of room beside its own first copy,
-    /// which goes as soon as the retry has passed it. Returns whether the disk had the room.
-    fn bury_beyond_limit(&mut self, group: &Group, source: &[u8], note: &[u8]) -> Result<bool> {
-        let limits = self.dead.limits();
-        self.reopen_dead(Limits { max_bytes: limits.max_bytes.saturating_mul(2), ..limits })?;
-        let is_kept = match self.dead_writer.append(group, source, |_| note.to_vec()) {
-            Err(error) if !error.is_full() => return Err(error),
-            appended => appended.is_ok(),
-        };
-        self.reopen_dead(limits)?;
-        Ok(is_kept)
-    }
-
-    fn reopen_dead(&mut self, limits: Limits) -> Result<()> {
-        self.dead = Log::new(self.disk.clone(), &self.dead_dir, limits);
-        self.dead_writer = Writer::open(self.dead.clone(), self.dead_writer.tail())?;
-        self.keep_holes();
-        self.dead.release_cuts()
-    }
-
-    /// Deletes segments that are delivered but not settled. Returns whether there were any.
-    pub fn free_delivered_segments(&mut self) -> Result<bool> {
-        let (log, before) = (self.log.clone(), self.log.start());
-        self.remove(&log, Offset(0)..self.ledger.delivered)?;
-        Ok(log.start() != before)
-    }
-
-    /// Deletes the oldest segment of dead letters, unless a plan needs it. Returns whether it did.
-    fn free_dead_segment(&mut self) -> Result<bool> {
-        let Some(end) = self.dead.first_end(Offset(0)) else { return Ok(false) };
-        if end > self.ledger.dead.delivered && self.ledger.is_retrying() {
-            return Ok(false);
-        }
-        self.discard_dead(end, LossCause::DeadLettersFull)?;
-        self.remove(&self.dead.clone(), Offset(0)..end)?;
-        Ok(true)
-    }
-
-    /// Gives up the dead letters before `end`, and counts them as lost.
-    pub fn discard_dead(&mut self, end: Offset, cause: LossCause) -> Result<()> {
-        let offsets = self.ledger.dead.delivered..end.min(self.ledger.dead.tail.end);
-        if offsets.is_empty() {
-            return Ok(());
-        }
-        let (mut ends, mut stream, mut visited) = (Vec::new(), String::new(), 0);
-        dead::visit(&mut self.dead.reader(), offsets.clone(), |letter| {
-            self.discarded.add(letter.record.identity);
-            // Letters that were refused again lie out of order.
-            ends.push(letter.record.identity);
-            ends.sort_unstable();
-            if ends.len() > 2 {
-                ends.remove(1);
-            }
-            visited += 1;
-            stream.clone_from(&letter.source.stream);
-            Result::Ok(())
-        })?;
-        if visited < offsets.end - offsets.start {
-            // A letter that cannot be read may be any row that has been sent.
-            let sent = self.ledger.trail.iter().map(|stretch| stretch.last);
-            ends.extend(sent.chain([Identity::default(), self.ledger.tail.last]));
-        }
-        self.forget(&ends, offsets.end - offsets.start, &stream, cause)?;
-        if cause == LossCause::DeadLettersDropped {
-            self.ledger.discarded_rows += offsets.end - offsets.start;
-        }
-        self.ledger.dead.delivered = offsets.end;
-        self.save(Durability::Synced)
-    }
-
-    /// Stores the list of the discarded, and counts `rows` as lost. `identities` hold the first and the last.
-    fn forget(&mut self, identities: &[Identity], rows: u64, stream: &str, cause: LossCause) -> Result<()> {
-        self.discarded_file.store(&spool_wal::encode(&self.discarded), Durability::Synced)?;
-        let (first, last) = (identities.iter().min(), identities.iter().max());
-        let (first, last) = (first.copied().unwrap_or_default(), last.copied().unwrap_or_default());
-        self.lose(Loss { cause, rows, stream: stream.to_owned(), first, last });
-        Ok(())
-    }
+fn is_first_start(context: &Context, dead_dir: &Path) -> Result<bool> {
+    let unlisted = |cause| spool_wal::Error::Io { action: "list", path: PathBuf::from(dead_dir), cause };
+    let has_dead_files = !context.disk.list(dead_dir).map_err(unlisted)?.is_empty();
+    Ok(!has_dead_files && context.handoff.log.start().unwrap_or_default() == Offset(0))
 }

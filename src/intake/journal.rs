@@ -6,11 +6,11 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Frame, Group, Log, Reader, Result, Sequence, Synced, Tail, Writer};
+use spool_wal::{Frame, Group, Identity, Log, Offset, Reader, Result, Sequence, Synced, Tail, Writer};
 
 use super::missed::Missed;
 use super::position::Position;
-use crate::source::Source;
+use crate::source::{Provenance, Source, Turn};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct State {
@@ -30,6 +30,9 @@ pub struct Journal {
     /// How many messages the position remembers exactly.
     capacity: usize,
     unsaved: Unsaved,
+    /// These two go into each frame's [`Provenance`].
+    turn: Turn,
+    unseen_until: Offset,
     /// What became of the log's end, while no connection has asked whether the stream still has that.
     pub end: LogEnd,
 }
@@ -102,15 +105,19 @@ impl Journal {
         let tail = writer.tail().clone();
         let mut is_torn = writer.cut_tail();
         let (state, missed) = Default::default();
-        let mut journal =
-            Self { writer, state, missed, capacity, unsaved: Unsaved::Nothing, end: LogEnd::Whole };
-        let mut end = spool_wal::Offset(0);
+        let Provenance { turn, unseen_until, .. } = Provenance::decode(&tail.source);
+        let (unsaved, end) = (Unsaved::Nothing, LogEnd::Whole);
+        let mut journal = Self { writer, state, missed, capacity, unsaved, turn, unseen_until, end };
+        let mut end = Offset(0);
         let mut reader = log.reader();
         replay(&mut reader, |frame, note| {
             let (missed, state) = note.unzip();
             match state.flatten() {
                 Some(state) => journal.state = state,
-                None => journal.follow(frame.source(), (frame.offsets().start > end).then(|| frame.first())),
+                None => {
+                    let start = frame.offsets().start;
+                    journal.follow(frame.source(), (start > end).then(|| (start, frame.first())));
+                }
             }
             if let Some(missed) = missed {
                 journal.missed = missed;
@@ -121,7 +128,7 @@ impl Journal {
             end = frame.offsets().end;
         })?;
         if tail.end > end {
-            journal.follow(&tail.source, Some(tail.last));
+            journal.follow(&tail.source, Some((tail.end, tail.last)));
             journal.remember(tail.last);
             // What followed the checkpoint's tail has gone with it.
             (journal.unsaved, is_torn) = (Unsaved::State, true);
@@ -136,20 +143,20 @@ impl Journal {
     }
 
     /// Makes up for notes and records that damage has taken.
-    fn follow(&mut self, source: &[u8], after_gap: Option<spool_wal::Identity>) {
+    fn follow(&mut self, source: &[u8], after_gap: Option<(Offset, Identity)>) {
         let source = Source::decode(source);
         if source.stream != self.state.source.stream {
-            let before =
-                spool_wal::Identity { sequence: Sequence(source.start - Sequence(1)), timestamp_ns: 0 };
+            let before = Identity { sequence: Sequence(source.start - Sequence(1)), timestamp_ns: 0 };
             self.state.position = Position::after(before, before);
         }
         self.state.source = source;
-        if let Some(next) = after_gap {
+        if let Some((gap_end, next)) = after_gap {
             self.state.position.bridge(next);
+            self.unseen_until = self.unseen_until.max(gap_end);
         }
     }
 
-    fn remember(&mut self, message: spool_wal::Identity) {
+    fn remember(&mut self, message: Identity) {
         // It was taken back, out of its turn, and says nothing of where in the stream we are.
         if self.state.position.holds_out_of_turn(message) {
             return;
@@ -168,13 +175,13 @@ impl Journal {
         &self.missed
     }
 
-    pub fn next_offset(&self) -> spool_wal::Offset {
+    pub fn next_offset(&self) -> Offset {
         self.writer.tail().end
     }
 
-    /// Whether fewer messages have been appended from `offset` on than the position remembers one by one.
-    pub fn remembers_all_since(&self, offset: spool_wal::Offset) -> bool {
-        self.next_offset() - offset < self.capacity as u64
+    /// Whether the position remembers, one by one, every message that was appended from `offset` on.
+    pub fn remembers_all_since(&self, offset: Offset) -> bool {
+        self.unseen_until <= offset && self.next_offset() - offset < self.capacity as u64
     }
 
     /// The change is saved with the next commit.
@@ -221,9 +228,27 @@ impl Journal {
             Unsaved::Nothing => Vec::new(),
             unsaved => spool_wal::encode(&(&self.missed, (unsaved == Unsaved::State).then_some(&self.state))),
         };
-        let synced = self.writer.append(group, &spool_wal::encode(&self.state.source), note)?;
-        self.unsaved = Unsaved::Nothing;
+        let turn = self.turn_for(group);
+        let provenance =
+            Provenance { source: self.state.source.clone(), turn, unseen_until: self.unseen_until };
+        let synced = self.writer.append(group, &provenance.encode(), note)?;
+        (self.unsaved, self.turn) = (Unsaved::Nothing, turn);
         group.envelopes().for_each(|record| self.remember(record.identity));
         Ok(synced)
+    }
+
+    /// The turn that holds for `group`: a new one, unless it follows the log's last record in the stream.
+    fn turn_for(&self, group: &Group) -> Turn {
+        let tail = self.writer.tail();
+        let Some(first) = group.envelopes().next().map(|record| record.identity) else { return self.turn };
+        let position = &self.state.position;
+        let is_next = tail.last.sequence < first.sequence
+            && !position.holds_out_of_turn(first)
+            && tail.last == position.newest();
+        if is_next || tail.end == Offset(0) {
+            return self.turn;
+        }
+        let highest = self.turn.highest.max(tail.last.sequence);
+        Turn { offset: tail.end, first, highest, previous: self.turn.offset }
     }
 }

@@ -216,6 +216,8 @@ impl Position {
             }
             match ask(span.last)? {
                 Testimony::Confirmed if !is_work_queue => replay.start = span.last.sequence + 1,
+                // It bridges the log's first frames, which are gone, and so covers any time at all.
+                Testimony::Denied if span.first.timestamp_ns == 0 => {}
                 Testimony::Denied if is_work_queue || ask(span.first)? == Testimony::Denied => {}
                 Testimony::Denied => {
                     replay.previous_ns = Some(i64::MIN);

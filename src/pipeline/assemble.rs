@@ -15,9 +15,6 @@ use crate::handoff::Handoff;
 use crate::intake::{self, Intake, Missed};
 use crate::jetstream;
 
-/// The look-ups take no more at once.
-const MAX_BATCH_ROWS: usize = 200_000;
-
 /// Only the holder of the lock may make one.
 pub struct Assembly {
     pub pipeline: config::Pipeline,
@@ -102,7 +99,7 @@ impl Assembly {
                 _ => self.budget.dead,
             },
             batch: Limit {
-                rows: pipeline.clickhouse.batch_rows.min(MAX_BATCH_ROWS) as u64,
+                rows: flusher::MAX_BATCH_ROWS.min(pipeline.clickhouse.batch_rows as u64),
                 bytes: self.budget.batch_bytes,
             },
             batch_interval: pipeline.clickhouse.batch_interval,
@@ -117,7 +114,11 @@ impl Assembly {
                 Client::new(&pipeline.clickhouse, runtime.clone())
             }
         };
+        let log = self.handoff.log.clone();
         let parts = flusher::Parts {
+            spool_id: Box::new(move || {
+                Ok(intake::JournalState::read(&mut log.reader().past_read_errors())?.id)
+            }),
             disk: Arc::new(FileSystem),
             handoff: self.handoff.clone(),
             servers: clients.into_iter().map(|client| Box::new(client) as Box<dyn Server + Send>).collect(),

@@ -21,7 +21,7 @@ pub use files::{disk_bytes, folders, is_pipeline, read_facts};
 pub use mailbox::Mailbox;
 
 use crate::facts::{Facts, FactsSource};
-use crate::flusher::{Flusher, Ledger, Snapshot};
+use crate::flusher::{Flusher, Ledger, Progress, Snapshot};
 use crate::intake::{Intake, Missed};
 
 /// Every call to a server ends by a timeout well before this, so a step that takes longer hangs.
@@ -41,8 +41,7 @@ struct Shared {
 /// What the two threads last showed of themselves.
 #[derive(Clone)]
 struct Seen {
-    /// With whether its plan is in doubt.
-    ledger: Option<(Arc<Ledger>, bool)>,
+    ledger: Option<(Arc<Ledger>, Progress)>,
     missed: Missed,
     steps: [Instant; 2],
 }
@@ -127,19 +126,19 @@ impl Shared {
     }
 
     fn show(&self, flusher: &Flusher) {
-        let ledger = flusher.ledger().map(|ledger| (Arc::new(ledger.clone()), flusher.is_in_doubt()));
+        let ledger = flusher.ledger().map(|ledger| (Arc::new(ledger.clone()), flusher.progress()));
         let mut seen = self.seen.lock();
         (seen.ledger, seen.steps[1]) = (ledger, Instant::now());
     }
 
     fn facts(&self) -> anyhow::Result<Facts> {
         let (seen, dir) = (self.seen.lock().clone(), &self.assembly.pipeline.dir);
-        let Some((ledger, is_in_doubt)) = seen.ledger else { return read_facts(dir) };
+        let Some((ledger, progress)) = seen.ledger else { return read_facts(dir) };
         let snapshot =
             Snapshot::of(Arc::new(FileSystem), dir, (*ledger).clone(), self.assembly.handoff.log.tail());
         let mut facts = files::facts(&snapshot, &seen.missed, dir)?;
         if let Some(batch) = &mut facts.batch {
-            batch.in_doubt = is_in_doubt;
+            (batch.in_doubt, batch.stuck) = (progress.is_in_doubt, progress.is_stuck);
         }
         Ok(facts)
     }

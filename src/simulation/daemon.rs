@@ -94,6 +94,7 @@ impl World {
             disk,
             handoff,
             servers: clickhouse::servers(&self.clickhouse, place),
+            spool_id: Box::new(|| Ok(0)),
             connector: (!is_copy).then(|| nats::connector(&self.nats)),
             observer: self.witness.clone(),
             clock: stage.clock(),

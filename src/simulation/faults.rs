@@ -4,9 +4,10 @@ use std::path::Path;
 
 use spool_wal::simulation::{Fault, ReadFault};
 
-use super::clickhouse::Obstacle;
+use super::clickhouse::{Obstacle, Shape};
 use super::stage::{DIR, Stage};
 use super::world::World;
+use crate::clickhouse::Level;
 use crate::flusher::Request;
 
 /// Lists each kind once, with the one in how many runs that it is possible in.
@@ -48,6 +49,9 @@ mishaps! {
     ClickHouseRestart: 4,
     ClickHousePowerCut: 2,
     TokensForgotten: 4,
+    FetchesStopped: 2,
+    /// From then on it may die just before an insert's commit.
+    ZooKeeperLost: 2,
     Obstacle: 4,
     /// From then on, or no longer, the table hides every row from spool's user.
     RowPolicy: 8,
@@ -68,7 +72,7 @@ mishaps! {
 
 impl Mishap {
     /// Each run leaves most kinds out, so that the rest strike often enough to meet each other.
-    pub fn some(stage: &Stage) -> Vec<Self> {
+    pub fn some(stage: &Stage, shape: &Shape) -> Vec<Self> {
         let mut kinds =
             Vec::from_iter(CHANCES.iter().filter(|(_, one_in)| stage.one_in(*one_in)).map(|(kind, _)| *kind));
         // Never both: only the checkpoint can tell that rows are gone from the log.
@@ -77,6 +81,14 @@ impl Mishap {
             kinds.retain(
                 |kind| if spares_segments { !kind.harms_segments() } else { !kind.harms_checkpoint() },
             );
+        }
+        // docs/guarantees.md: what replicas take back is found only where rows can be looked for.
+        let ends_looks = |kind: &Self| matches!(kind, Self::RowPolicy | Self::IdentityDropped);
+        if shape.has_balancer {
+            kinds.retain(|kind| !ends_looks(kind));
+        }
+        if shape.replicas == 1 || shape.level() < Level::ExactlyOnce || kinds.iter().any(ends_looks) {
+            kinds.retain(|kind| *kind != Self::ZooKeeperLost);
         }
         kinds
     }
@@ -128,6 +140,8 @@ impl World {
             Mishap::ClickHouseRestart => self.clickhouse().restart(server),
             Mishap::ClickHousePowerCut => self.clickhouse().cut_power(server),
             Mishap::TokensForgotten => self.clickhouse().forget_tokens(),
+            Mishap::FetchesStopped => self.clickhouse().stop_fetches(),
+            Mishap::ZooKeeperLost => self.clickhouse().may_lose_zookeeper = true,
             Mishap::Obstacle => {
                 let obstacles = [Obstacle::Refusal, Obstacle::Impostor, Obstacle::FailingView];
                 self.clickhouse().obstacle = Some(stage.pick(&obstacles));
@@ -139,12 +153,13 @@ impl World {
             Mishap::StrictnessChanged => self.clickhouse().shape.is_strict ^= true,
             Mishap::TableReplaced => self.clickhouse().replace_table(),
 
-            Mishap::RetryDead => self.ask(|ledger| Some(Request::RetryDead { until: ledger.dead.tail.end })),
-            Mishap::DropDead => self.ask(|ledger| Some(Request::DropDead { until: ledger.dead.tail.end })),
-            Mishap::Skip => self.ask(|ledger| {
-                let paused = ledger.plan.as_ref().filter(|_| ledger.is_paused_on_plan);
-                paused.map(|plan| Request::Skip { token: plan.token })
-            }),
+            Mishap::RetryDead => {
+                self.ask(|ledger| Some(Request::RetryDead { until: ledger.letters_tail.end }))
+            }
+            Mishap::DropDead => self.ask(|ledger| Some(Request::DropDead { until: ledger.letters_tail.end })),
+            Mishap::Skip => {
+                self.ask(|ledger| ledger.stuck_plan().map(|plan| Request::Skip { token: plan.token }))
+            }
             Mishap::Release => self.carry_out(),
             Mishap::VerifyRepair => self.verify(),
         }

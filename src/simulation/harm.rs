@@ -43,7 +43,11 @@ impl World {
         alone.tamper(segment, self.stage.disk.contents(segment));
         let (mut reader, mut ids) = (Reader::new(alone, segment.parent().unwrap()), Vec::new());
         while let Some(frame) = reader.next_frame().unwrap() {
-            ids.extend(frame.unpack().unwrap().records().map(|record| Payload::read(record.payload).id));
+            // A dead letter that found no room has no payload.
+            let unpacked = frame.unpack().unwrap();
+            let payloads =
+                unpacked.records().map(|record| record.payload).filter(|payload| !payload.is_empty());
+            ids.extend(payloads.map(|payload| Payload::read(payload).id));
         }
         ids
     }

@@ -14,7 +14,6 @@ mod oracle;
 mod setup;
 mod stage;
 mod stories;
-mod triggers;
 mod witness;
 mod world;
 

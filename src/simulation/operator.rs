@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use spool_wal::{Offset, Writer};
+use spool_wal::{Offset, Sequence, Writer};
 
 use super::clickhouse::{self, Place, WRITEBACK};
 use super::daemon::named_tail;
@@ -69,12 +69,14 @@ impl World {
             return;
         }
         let mut repairs = Repairs(Vec::new());
-        let report = self.stage.undisturbed(|| {
+        let confirmation = self.stage.undisturbed(|| {
             let servers = clickhouse::servers(&self.clickhouse, Place::Office);
-            let tables = Tables::read(servers.into_iter().map(|server| server as Box<dyn Server>).collect());
-            Verification::new(&snapshot, &tables.unwrap(), nats::connector(&self.nats), &mut repairs).run()
+            let tables =
+                Tables::read(servers.into_iter().map(|server| server as Box<dyn Server>).collect()).unwrap();
+            let report =
+                Verification::new(&snapshot, &tables, nats::connector(&self.nats), &mut repairs).run();
+            report.unwrap().confirmation(&snapshot.ledger, &tables, false)
         });
-        let confirmation = report.unwrap().confirmation(&snapshot.ledger);
         repairs.0.into_iter().chain(confirmation).for_each(|request| self.post(request));
     }
 
@@ -83,15 +85,15 @@ impl World {
         if !self.may_run_command() || !self.stage.disk.spoilt().is_empty() {
             return;
         }
-        let until = self.drain_copy();
+        let (until, sequence) = self.drain_copy();
         // The way back takes longer than ClickHouse needs to write the rows out.
         self.stage.pass(WRITEBACK);
         self.clickhouse().is_box_cut_off = true;
-        self.post(Request::Release { until });
+        self.post(Request::Release { until, sequence });
     }
 
-    /// Returns the offset before which the copy has delivered every row.
-    pub fn drain_copy(&mut self) -> Offset {
+    /// Returns the offset before which the copy has delivered every row, and the last one's sequence.
+    fn drain_copy(&mut self) -> (Offset, Option<Sequence>) {
         let copy = self.stage.disk.copy();
         copy.mend();
         copy.mend_reads();
@@ -116,6 +118,7 @@ impl World {
         let snapshot = Snapshot::read(copy, Path::new(DIR)).unwrap();
         self.dead_in_copies.extend(dead_letters(&snapshot).unwrap());
         self.unconfirmed_in_copies.extend(self.witness.heard().unconfirmed(&snapshot.ledger));
-        snapshot.ledger.first_hole().unwrap_or(snapshot.ledger.delivered)
+        let until = snapshot.ledger.delivered_until();
+        (until, snapshot.ledger.sequence_before(until))
     }
 }

@@ -75,13 +75,15 @@ impl Setup {
             can_reset: stage.one_in(2),
         };
         let has_window = !stage.one_in(10);
+        let (has_identity, has_view) = (has_window && !stage.one_in(3), stage.one_in(8));
+        let (replicas, stale) = (stage.pick(&[1, 1, 2]), stage.pick(&[0, 0, 0, 10]));
         Self {
             stream,
             mix: Mix {
                 others: if share == Share::All { 0 } else { 3 },
                 bad: stage.pick(&[0, 0, 40, 4]),
                 offline: stage.pick(&[0, 0, 0, 10]),
-                stale: stage.pick(&[0, 0, 0, 10]),
+                stale,
             },
             remembered_messages: stage.pick(&[32, 128]),
             segment_bytes: stage.pick(&[4096, 4096, 3 * 4096]),
@@ -91,9 +93,13 @@ impl Setup {
             batch_rows: None,
             shape: Shape {
                 has_window,
-                has_identity: has_window && !stage.one_in(3),
-                has_view: stage.one_in(8),
-                replicas: stage.pick(&[1, 1, 1, 2]),
+                has_identity,
+                has_view,
+                replicas,
+                // Where rows cannot be looked for, nobody can tell which replica behind a balancer took them.
+                has_balancer: replicas == 2 && has_identity && !has_view && stage.one_in(2),
+                has_gateway: replicas == 1 && stage.one_in(8),
+                has_ttl: stale > 0,
                 is_strict: true,
                 throws_late: stage.one_in(2),
                 max_rows: stage.pick(&[7, usize::MAX, usize::MAX, usize::MAX]),
@@ -123,6 +129,9 @@ impl Setup {
                 has_identity: false,
                 has_view: false,
                 replicas: 1,
+                has_balancer: false,
+                has_gateway: false,
+                has_ttl: false,
                 is_strict: true,
                 throws_late: stage.one_in(2),
                 max_rows: usize::MAX,

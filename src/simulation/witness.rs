@@ -10,7 +10,7 @@ use spool_wal::{Offset, Reader, Sequence};
 use super::message::Payload;
 use super::stage::{DIR, Stage};
 use crate::event::{Condition, Event, Failure, Loss, Observer};
-use crate::flusher::Ledger;
+use crate::flusher::{Book, Ledger};
 use crate::intake::Missed;
 
 pub struct Witness {
@@ -27,6 +27,8 @@ pub struct Heard {
     pub possibly_doubled: Vec<(u64, RangeInclusive<Sequence>)>,
     /// The id of the message at each offset.
     pub at_offset: BTreeMap<Offset, usize>,
+    /// Of each message there, by id.
+    pub sequences: BTreeMap<usize, Sequence>,
     /// Every message that has been durable in the log.
     pub logged: BTreeSet<usize>,
     /// Those whose offsets were used again, because the log's end was lost before a checkpoint named it.
@@ -38,9 +40,21 @@ pub struct Heard {
 }
 
 impl Heard {
-    pub fn unconfirmed(&self, ledger: &Ledger) -> impl Iterator<Item = usize> + use<'_> {
-        let offsets = ledger.unconfirmed.clone().unwrap_or_default();
-        self.at_offset.range(offsets).map(|(_, id)| *id)
+    /// A run of the log names its rows by their offsets, and any other by their sequences.
+    pub fn unconfirmed(&self, ledger: &Ledger) -> impl Iterator<Item = usize> + use<> {
+        let mut ids = Vec::new();
+        for (book, run, _) in ledger.unconfirmed() {
+            if book == Book::Log {
+                ids.extend(
+                    self.at_offset.range(Offset(run.keys.start)..Offset(run.keys.end)).map(|(_, id)| *id),
+                );
+            } else {
+                let is_among =
+                    |at| run.stretch.as_ref().is_none_or(|stretch| stretch.sequences().contains(at));
+                ids.extend(self.sequences.iter().filter(|(_, at)| is_among(*at)).map(|(id, _)| *id));
+            }
+        }
+        ids.into_iter()
     }
 }
 
@@ -68,6 +82,7 @@ impl Witness {
                 let before = heard.at_offset.insert(Offset(offset), id);
                 heard.displaced.extend(before.filter(|before| *before != id));
                 heard.logged.insert(id);
+                heard.sequences.insert(id, record.identity.sequence);
             }
             if frame.offsets().end >= end {
                 break;

@@ -11,7 +11,6 @@ use super::harm::Harmed;
 use super::nats::Nats;
 use super::setup::Setup;
 use super::stage::Stage;
-use super::triggers;
 use super::witness::Witness;
 use crate::flusher::Request;
 use crate::read_retry::SEGMENT_PATIENCE;
@@ -45,8 +44,8 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, is_told: bool) -> Self {
         let stage = Stage::new(seed, is_told);
-        let (setup, mut possible) = (Setup::draw(&stage), Mishap::some(&stage));
-        triggers::switch_off(&stage, &setup, &mut possible);
+        let setup = Setup::draw(&stage);
+        let possible = Mishap::some(&stage, &setup.shape);
         stage.tell(format_args!("{setup:?}\n{possible:?}"));
         Self { possible, ..Self::of(stage, setup) }
     }
@@ -197,16 +196,17 @@ impl World {
 
     fn is_drained(&self) -> bool {
         let Some(Daemon { flusher, log, .. }) = &self.daemon else { return false };
-        let holes = flusher.ledger().map_or(&[][..], |ledger| &ledger.holes);
+        let Some(ledger) = flusher.ledger() else { return false };
         let has_all_back = match self.has_bad_page {
-            true => holes.iter().all(|hole| hole.is_unread()),
-            false => holes.is_empty() && log.cut_segments().is_empty(),
+            true => ledger.holes().all(|(.., hole)| hole.is_unread()),
+            false => ledger.holes().next().is_none() && log.cut_segments().is_empty(),
         };
         self.requests.is_empty()
             && self.nats().is_all_taken()
             && self.clickhouse().is_quiet()
             && flusher.is_drained()
             && has_all_back
+            && !ledger.has_unsettled()
     }
 
     pub fn drain(&mut self) -> Result<(), String> {
@@ -215,7 +215,7 @@ impl World {
             let is_drained = self.is_drained();
             if !is_drained {
                 busy_at = self.stage.now();
-            } else if self.stage.now() > busy_at + 3 * RETAIN {
+            } else if self.stage.now() > busy_at + 2 * RETAIN {
                 return Ok(());
             }
             let pause =

@@ -12,12 +12,10 @@ use crate::flusher::Snapshot;
 const NEWEST_LETTERS: u64 = 2_000;
 
 pub fn dead_causes(pipeline_dir: &Path) -> Vec<DeadCause> {
-    let Ok(mut files) = Snapshot::read(Arc::new(FileSystem), pipeline_dir) else { return Vec::new() };
+    let Ok(files) = Snapshot::read(Arc::new(FileSystem), pipeline_dir) else { return Vec::new() };
     let all_rows = files.ledger.dead_rows();
-    let marks = &mut files.ledger.dead;
-    marks.delivered = marks.delivered.max(Offset(marks.tail.end.0.saturating_sub(NEWEST_LETTERS)));
-
-    let causes = files.dead_causes().into_iter().flatten();
+    let newest = Offset(files.ledger.letters_tail.end.0.saturating_sub(NEWEST_LETTERS));
+    let causes = files.dead_causes(newest).into_iter().flatten();
     let mut causes: Vec<_> = causes.map(|cause| DeadCause { cause: cause.cause, rows: cause.rows }).collect();
     let rows = all_rows.saturating_sub(causes.iter().map(|cause| cause.rows).sum());
     if rows > 0 {

@@ -64,6 +64,14 @@ pub struct Hour {
     pub dead_rows: u64,
 }
 
+impl Happening {
+    /// Whether its text is `text`, but for the numbers in it.
+    pub fn has_gist_of(&self, text: &str) -> bool {
+        let is_kept = |character: &char| !character.is_ascii_digit();
+        self.text.chars().filter(is_kept).eq(text.chars().filter(is_kept))
+    }
+}
+
 impl History {
     pub fn record(&mut self, at_ms: i64, kind: Kind, side: Option<Side>, text: String) {
         let is_same = |event: &&mut Happening| {
@@ -71,6 +79,7 @@ impl History {
             (event.kind, event.side) == (kind, side)
                 && (0..SAME_EVENT_MS.into()).contains(&quiet_ms)
                 && (!matches!(kind, Kind::Loss | Kind::Remark) || event.text == text)
+                && (kind != Kind::Pause || event.has_gist_of(&text))
         };
         let ongoing = side.is_some();
         match self.events.iter_mut().rev().find(is_same) {

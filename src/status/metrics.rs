@@ -52,6 +52,8 @@ const SERIES: &[Series] = &[
     ("unread_rows", "Rows that the disk cannot read, kept until it can.", |p| p.facts.unread_rows as f64),
     ("unsettled_rows", "Delivered rows that are still kept.", |p| p.facts.unsettled_rows as f64),
     ("unconfirmed_rows", "Delivered rows that ClickHouse may have lost.", |p| p.facts.unconfirmed_rows as f64),
+    ("suspected_double_rows", "Rows that may be stored twice, until `spool verify` clears them.",
+        |p| p.facts.suspected_double_rows as f64),
     ("disk_bytes", "Everything in the pipeline's folder.", |p| p.facts.disk_bytes as f64),
     ("disk_limit_bytes", "The pipeline's share of spool.max_size.", |p| p.disk_limit_bytes.unwrap_or(0) as f64),
     ("stream_pending_messages", "Messages in JetStream that are not yet taken.",

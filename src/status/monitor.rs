@@ -340,12 +340,16 @@ impl Heard {
 
         let reason = words::without_values(&reason.unwrap_or_default());
         let event = self.history.ongoing(side);
-        if before == condition.state {
+        // An outage words itself anew at each try, but each cause of a pause needs a repair of its own.
+        let is_new_pause =
+            before == State::Paused && event.as_ref().is_some_and(|event| !event.has_gist_of(&reason));
+        if before == condition.state && !is_new_pause {
             event.into_iter().for_each(|event| event.text.clone_from(&reason));
             return true;
         }
         if let Some(event) = event {
             (event.ongoing, event.seconds) = (false, event.seconds.saturating_add(lasted.as_secs()));
+            watch.since = now;
             self.stir(Unsaved::Trouble);
         }
         match condition.state {

@@ -57,17 +57,23 @@ fn is_expiring(pipeline: &PipelineStatus) -> bool {
         .is_some_and(|view| view.pending_messages > 0 && view.expiry_ratio >= EXPIRY_RATIO_AT_RISK)
 }
 
+fn is_stuck(pipeline: &PipelineStatus) -> bool {
+    pipeline.facts.batch.as_ref().is_some_and(|batch| batch.stuck)
+}
+
 fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
     let facts = &pipeline.facts;
     let doubts = [facts.unconfirmed_rows, facts.possibly_expired_rows, facts.damaged_rows, facts.unread_rows];
     let uncertain = doubts != [0; 4] || facts.has_unread_end;
     let worth_a_look = facts.dead_rows > 0
+        || facts.suspected_double_rows > 0
         || matches!(pipeline.state, Overall::CutOff | Overall::Orphaned | Overall::Stopped)
         || pipeline.findings.iter().any(|finding| finding.warning);
     let (tone, headline) = match (pipeline.state, pipeline.unwanted_loss_rows()) {
         _ if pipeline.deep.as_ref().is_some_and(|deep| deep.found_damage()) => (Tone::Bad, "Damaged."),
         (Overall::Paused, _) => (Tone::Bad, "Paused."),
         (Overall::Full, _) => (Tone::Bad, "Full."),
+        _ if is_stuck(pipeline) => (Tone::Bad, "Stuck."),
         _ if is_expiring(pipeline) => (Tone::Bad, "At risk."),
         (_, lost @ 1..) => return (Tone::Warning, format!("{} lost.", rows(lost))),
         _ if uncertain => (Tone::Warning, "Not certain."),
@@ -138,6 +144,8 @@ fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
 fn doubts(pipeline: &PipelineStatus) -> Vec<String> {
     let facts = &pipeline.facts;
     let unreadable = pipeline.deep.as_ref().map_or(0, |deep| deep.unreadable_waiting_rows);
+    let causes = Vec::from_iter(facts.unconfirmed_causes.iter().map(ToString::to_string));
+    let unconfirmed = format!("delivered, but unconfirmed: {}", causes.join("; "));
     let counts = [
         (facts.lost_rows.saturating_sub(facts.discarded_rows), "lost after being received"),
         (facts.expired_rows, "expired in JetStream before being taken"),
@@ -145,11 +153,14 @@ fn doubts(pipeline: &PipelineStatus) -> Vec<String> {
         (facts.damaged_rows.max(unreadable), "damaged on disk, to be fetched from JetStream again"),
         (facts.unread_rows, "at most cannot be read from the disk, and will be delivered when they can"),
         (facts.dead_rows, "set aside as dead letters"),
-        (facts.unconfirmed_rows, "delivered, but unconfirmed since ClickHouse restarted or changed"),
-        (facts.possibly_doubled_rows, "possibly stored twice"),
+        (facts.unconfirmed_rows, &unconfirmed),
+        (facts.suspected_double_rows, "possibly stored twice"),
     ];
     let named = counts.into_iter().filter(|(count, _)| *count > 0);
     let mut said: Vec<_> = named.map(|(count, what)| format!("{} {what}.", rows(count))).collect();
+    if is_stuck(pipeline) && pipeline.state != Overall::Paused {
+        said.push("A batch does not move, though ClickHouse answers.".into());
+    }
     if facts.has_unread_end {
         said.push("The end of the log cannot be read, and may hold more rows.".into());
     }
@@ -212,6 +223,14 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
             facts.unconfirmed_rows > 0,
             format!("{} sends what the table lacks, if JetStream still has it.", spool("verify --repair")),
         ),
+        (
+            facts.suspected_double_rows > 0,
+            format!("{} tells whether any row is stored twice.", spool("verify")),
+        ),
+        (
+            is_stuck(pipeline) && pipeline.state != Overall::Paused,
+            format!("Mend what the batch waits for, or move it to the dead letters with {}.", spool("skip")),
+        ),
     ];
     steps.extend(further.into_iter().filter_map(|(applies, step)| applies.then_some(step)));
     steps.dedup();
@@ -222,7 +241,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
 mod tests {
     use super::*;
     use crate::event::{Condition, StreamView};
-    use crate::facts::Facts;
+    use crate::facts::{BatchFacts, Facts};
     use crate::status::model::SideStatus;
 
     fn live(flusher: Condition, facts: Facts) -> PipelineStatus {
@@ -254,6 +273,9 @@ mod tests {
         assert_eq!(headline(Facts { possibly_expired_rows: 1, ..none() }), "Not certain.");
         assert_eq!(headline(Facts { unread_rows: 1, ..none() }), "Not certain.");
         assert_eq!(headline(Facts { has_unread_end: true, ..none() }), "Not certain.");
+        let batch =
+            BatchFacts { rows: 1, token: String::new(), server: String::new(), in_doubt: true, stuck: true };
+        assert_eq!(headline(Facts { batch: Some(batch), ..none() }), "Stuck.");
         assert_eq!(headline(Facts { lost_rows: 2, discarded_rows: 2, ..none() }), "Safe.");
     }
 

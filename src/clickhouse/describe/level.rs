@@ -46,6 +46,8 @@ pub struct Sight {
     pub identity: bool,
     pub payload: bool,
     pub sync_replica: bool,
+    /// Something in front of the replicas keeps us from tying a look to the one that has caught up.
+    pub drops_sessions: bool,
     /// A row policy that hides rows from us.
     pub policy: Option<String>,
     pub stuck: Option<Stuck>,
@@ -271,6 +273,11 @@ impl<'a> Judge<'a> {
         if store.is_replicated() && !sight.sync_replica {
             let fix = format!("GRANT SYSTEM SYNC REPLICA ON {name} TO {user}");
             self.blind(format!("{user} may not wait for a replica of {name} to catch up"), fix);
+        }
+        if sight.drops_sessions {
+            let fix =
+                "Let the gateway pass session_id and session_check, or list the replicas in clickhouse.url.";
+            self.blind(format!("a gateway hides which replica of {name} answers"), fix.to_owned());
         }
         if let Some(policy) = &sight.policy {
             let fix = format!("CREATE ROW POLICY spool ON {name} USING 1 TO {user}");

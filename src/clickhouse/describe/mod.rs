@@ -1,9 +1,9 @@
 //! Reads a table, and all that its rows pass through, into a [`Table`].
 //!
-//! Hundreds of boxes do this every few seconds, so a plain table takes three small requests: its
-//! definition, an empty SELECT and an empty INSERT. It needs no grant beyond INSERT.
+//! A plain table takes three small requests: its definition, an empty SELECT and an empty INSERT. It needs
+//! no grant beyond INSERT. In between, a fingerprint tells whether it must be read again.
 
-mod ddl;
+pub(super) mod ddl;
 mod definition;
 mod expressions;
 mod level;
@@ -14,22 +14,54 @@ mod rate;
 use xxhash_rust::xxh64::xxh64;
 
 use super::client::{Client, Effort, Query, Rows, unless_refused};
-use super::look::sync_replica;
 use super::mapping::{Input, Mapping};
-use super::server::{Error, Finding, Statement, Table, Tiebreaker};
+use super::replica;
+use super::server::{Error, Finding, Session, Statement, Table, Tiebreaker};
 use super::settings::Profile;
 use super::sql::{identifier, string};
 use super::values::structure;
-use crate::config::{ColumnSource, Columns};
+use crate::config::{self, ColumnSource, Columns};
 use definition::{Catalog, Definition, Name};
 use level::{IDENTITY, Sight, Survey, Windows};
 
 /// How far rows are followed through Buffer tables, views and shards.
 const MAX_HOPS: usize = 16;
 const DISTRIBUTED_HOME: &str = "cluster ";
+const SHARED_HOME: &str = "shared ";
+
+/// What the last description leaves for the requests that follow it.
+pub struct Described {
+    /// The tables and views that rows pass through.
+    names: Vec<Name>,
+    pub is_replicated: bool,
+}
+
+impl Described {
+    pub fn nothing(config: &config::ClickHouse) -> Self {
+        Self { names: vec![Name::new(&config.database, &config.table)], is_replicated: config.urls.len() > 1 }
+    }
+
+    /// An expression that changes with every ALTER, and is the same on every replica.
+    pub fn fingerprint_sql(&self) -> String {
+        let all = |part: fn(&Name) -> &str| Vec::from_iter(self.names.iter().map(|name| string(part(name))));
+        // Old servers have no metadata_version, and the pattern then matches nothing.
+        format!(
+            "(SELECT sum(cityHash64(create_table_query,dependencies_table,COLUMNS('^metadata_version$'),\
+             if(match(engine,'^(Replicated|Shared)'),'',concat(toString(uuid),toString(metadata_modification_time))))) \
+             FROM system.tables WHERE database IN ({}) AND name IN ({}))",
+            all(|name| &name.database).join(","),
+            all(|name| &name.table).join(",")
+        )
+    }
+}
 
 impl Statement {
-    pub(super) fn is_distributed(&self) -> bool {
+    /// Whether it is a table of ClickHouse Cloud, whose replicas share their storage.
+    pub(super) fn is_shared(&self) -> bool {
+        self.home.starts_with(SHARED_HOME)
+    }
+
+    pub fn is_distributed(&self) -> bool {
         self.home.starts_with(DISTRIBUTED_HOME)
     }
 
@@ -91,7 +123,15 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
         feeds_views,
         replicated: target.is_replicated(),
         tiebreaker,
+        spool_id: 0,
     };
+    let mut names = Described::nothing(&client.config).names;
+    names.extend(catalog.keys().filter(|name| !names.contains(name)).cloned().collect::<Vec<_>>());
+    *client.described.lock() = Described { names, is_replicated: statement.replicated };
+    if profile.passage.strips_settings {
+        let message = "a gateway strips settings from the URL, so spool carries them in the SQL".to_owned();
+        findings.push(Finding { warning: false, message, fix: None });
+    }
     let parameters = profile.for_insert(&statement, &client.config.settings)?;
     client.send_insert(&statement, parameters, &[], &mut || {}).map_err(not_a_rows_fault)?;
 
@@ -99,11 +139,14 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
     let with_indexes = setting("materialize_skip_indexes_on_insert") != Some("0")
         && setting("exclude_materialize_skip_indexes_on_insert").is_none_or(str::is_empty);
     let definitions = catalog.values().flat_map(|table| [&table.uuid, &table.create_query]);
+    let dry_run = expressions::dry_run(mapping, target, store, with_indexes);
     Ok(Table {
+        can_ask: !statement.replicated && !profile.passage.replaces_query_id,
+        has_ttl: dry_run.expired.is_some(),
         fingerprint: definitions.chain([&statement.sql]).fold(0, |hash, text| xxh64(text.as_bytes(), hash)),
         statement,
         findings,
-        dry_run: Some(expressions::dry_run(mapping, target, store, with_indexes)),
+        dry_run: Some(dry_run),
     })
 }
 
@@ -296,10 +339,12 @@ impl Reader<'_> {
                 tiebreaker = Some(candidate);
             }
         }
+        let must_sync = table.is_replicated() && !table.engine.starts_with("Shared");
         let sight = Sight {
             identity: reads_identity,
             payload: payload_column.is_some() && reads(payload_column)?,
-            sync_replica: table.is_replicated() && self.may_sync(&name)?,
+            sync_replica: !must_sync || self.may_sync(&name)?,
+            drops_sessions: must_sync && !replica::checks_sessions(self.client, self.profile)?,
             policy: if reads_identity { self.hiding_policy(&table.name)? } else { None },
             stuck: self.profile.stuck_for_look(),
         };
@@ -312,7 +357,11 @@ impl Reader<'_> {
             return Ok(answer.starts_with(b"1"));
         }
         // A server too old for that question can only be tried.
-        let sync = || sync_replica(self.client, self.profile, table).map(|()| Rows::new());
+        let sync = || match replica::sync(self.client, self.profile, table, Session(self.client.id)) {
+            // It has begun to wait for another replica, so it may.
+            Err(error) if error.code.is_some() && error.class != super::Class::Operator => Ok(Rows::new()),
+            synced => synced.map(|()| Rows::new()),
+        };
         Ok(self.client.remembered(&check, sync)?.is_some())
     }
 
@@ -370,7 +419,7 @@ fn home(table: &Definition, lookup: impl Fn(&str) -> Result<Option<String>, Erro
     Ok(if table.is_distributed() {
         format!("{DISTRIBUTED_HOME}{} {}", expand(&first_argument)?, table.destination().unwrap_or_default())
     } else if table.is_replicated() && table.engine.starts_with("Shared") {
-        format!("shared {}", table.uuid)
+        format!("{SHARED_HOME}{}", table.uuid)
     } else if table.is_replicated() && !first_argument.is_empty() {
         format!("keeper {} {}", expand(&first_argument)?, lookup("cluster")?.unwrap_or_default())
     } else {

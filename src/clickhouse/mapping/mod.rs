@@ -31,13 +31,14 @@ pub const SETTINGS: &[(&str, &str)] = &[
 const RAW: &str = "raw";
 
 /// Filled whenever the table has them.
-const ENVELOPE: [(&str, Input); 6] = [
+const ENVELOPE: [(&str, Input); 7] = [
     (RAW, Input::Payload),
     ("nats_subject", Input::Subject),
     ("nats_sequence", Input::Sequence),
     ("nats_timestamp", Input::Timestamp),
     ("nats_stream", Input::Stream),
     ("nats_headers", Input::Headers),
+    ("nats_spool", Input::Spool),
 ];
 
 /// A row of `system.columns`.
@@ -55,7 +56,9 @@ impl Column {
     }
 
     fn envelope(&self) -> Option<Input> {
-        ENVELOPE.iter().find(|(name, _)| *name == self.name).map(|&(_, input)| input)
+        let input = ENVELOPE.iter().find(|(name, _)| *name == self.name).map(|&(_, input)| input);
+        // A look compares it with a number.
+        input.filter(|input| *input != Input::Spool || self.type_name == input.type_name())
     }
 }
 
@@ -69,6 +72,8 @@ pub enum Input {
     Stream,
     /// A JSON object of name to array of values; `{}` when there are none.
     Headers,
+    /// The id of the spool that sends the row.
+    Spool,
 }
 
 impl Input {
@@ -80,13 +85,14 @@ impl Input {
             Self::Timestamp => "timestamp",
             Self::Stream => "stream",
             Self::Headers => "headers",
+            Self::Spool => "spool",
         }
     }
 
     pub fn type_name(self) -> &'static str {
         match self {
             Self::Payload | Self::Subject | Self::Stream | Self::Headers => "String",
-            Self::Sequence => "UInt64",
+            Self::Sequence | Self::Spool => "UInt64",
             Self::Timestamp => "DateTime64(9)",
         }
     }

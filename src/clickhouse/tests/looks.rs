@@ -17,7 +17,7 @@ fn a_look_counts_our_rows_and_no_others() {
         let sought: Vec<_> = identities.iter().map(|&identity| row(identity, b"x").into()).collect();
         let look = || {
             let before = proxy.traffic().bytes;
-            let counts = client.count_identities(&table.statement, &sought, Some(Token([1; 16])))?;
+            let counts = client.count_identities(&table.statement, &sought, None)?;
             Ok((counts, proxy.traffic().bytes - before))
         };
         once_the_id_is_free(look).unwrap()
@@ -49,7 +49,7 @@ fn a_look_counts_our_rows_and_no_others() {
 
     send(&client, &table, 5, &rows(&[&b""[..], b"\xff\n", b"\xff\n"])).unwrap();
     let hashes = [&b"\xff\n"[..], b"absent", b""].map(payload_hash);
-    assert_eq!(client.count_payloads(&table.statement, &hashes, None).unwrap(), [2, 0, 1]);
+    assert_eq!(client.count_payloads(&table.statement, &hashes, Among::AllRows, None).unwrap(), [2, 0, 1]);
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn a_row_of_another_stream_is_not_ours_and_one_from_before_the_tiebreaker_is() {
 }
 
 #[test]
-fn a_look_waits_for_the_insert_that_is_still_running() {
+fn an_insert_that_is_still_running_can_be_asked_after() {
     let server = server(&[]);
     server.query(&format!(
         "CREATE TABLE d.t (raw String, slow UInt8 DEFAULT sleepEachRow(0.1), {IDENTITY}) {PLAIN}"
@@ -107,8 +107,7 @@ fn a_look_waits_for_the_insert_that_is_still_running() {
     let result = client.insert(&table.statement, token, &block.finish().unwrap(), &mut || {
         let running = format!("SELECT count() FROM system.processes WHERE query_id = '{token}'");
         wait_until("the insert runs", || server.number(&running) == 1);
-        let look = client.count_identities(&table.statement, &sought(&rows(&["a"])), Some(token));
-        assert_error(look, Class::Transient, Landed::Unknown, "code 216");
+        assert_error(client.ensure_ended(token), Class::Unsure, Landed::Unknown, "code 216");
         server.query(&format!("KILL QUERY WHERE query_id = '{token}'"));
     });
     assert_error(result, Class::Transient, Landed::Unknown, "code 394");

@@ -1,4 +1,4 @@
-//! Comparing the delivered rows with the table: the steps load and look, for all that the trail names.
+//! Comparing the delivered rows with the table: the steps load and look, for all that the map names.
 //!
 //! A row is looked for by identity if the table allows it. One that is not found, and that was sent
 //! without identity, is then compared by payload.
@@ -12,17 +12,21 @@ use spool_wal::{Offset, Reader, Sequence};
 pub use report::Report;
 pub use tables::Tables;
 
-use super::Trouble;
 use super::batch::Batch;
-use super::dead::{self, Discarded, LeftOut};
+use super::dead::{self, LeftOut};
+use super::extent::Extent;
 use super::keys::Keys;
-use super::ledger::{Ledger, Mark, Sent};
-use super::load::{Limit, Loader};
+use super::ledger::{Book, Ledger};
+use super::load::Loader;
 use super::look;
-use super::plan::{Extent, Purpose};
-use super::request::Request;
+use super::map::Run;
+use super::pace::Limit;
+use super::request::{Request, Verified};
 use super::snapshot::Snapshot;
-use super::survey::{Chunk, Survey};
+use super::state::State;
+use super::stretch::Stretch;
+use super::survey::Survey;
+use super::trouble::Trouble;
 use crate::clickhouse::{Sought, payload_hash};
 use crate::jetstream::Connector;
 use payloads::Pages;
@@ -93,7 +97,8 @@ impl<'a> Verification<'a> {
 
     pub fn run(mut self) -> anyhow::Result<Report> {
         let ledger = &self.snapshot.ledger;
-        let needs_payloads = ledger.trail.iter().any(|stretch| !self.is_by_identity(stretch.sent));
+        let mut stretches = delivered(ledger).filter_map(|run| run.stretch.as_ref());
+        let needs_payloads = stretches.any(|stretch| !self.is_by_identity(stretch.by_identity));
         // A payload may recur anywhere, so no row is judged until all have been seen.
         let mut pages = (needs_payloads && self.tables.by_payload()).then(Pages::new);
         self.walk(&mut pages)?;
@@ -110,27 +115,47 @@ impl<'a> Verification<'a> {
         Ok(self.report)
     }
 
-    fn is_by_identity(&self, sent: Sent) -> bool {
-        sent == Sent::Never || sent == Sent::WithIdentity && self.tables.by_identity()
+    fn is_by_identity(&self, was_sent_so: bool) -> bool {
+        was_sent_so && self.tables.by_identity()
     }
 
     fn walk(&mut self, pages: &mut Option<Pages<Place>>) -> anyhow::Result<()> {
         let ledger = &self.snapshot.ledger;
-        let start = ledger.trail.first().map_or(ledger.delivered, |first| first.offsets.start);
-        self.report.leave_unchecked(start.0, start, FORGOTTEN);
-        let (mut survey, mut done_rows) = (Survey::new(ledger, Mark::default(), |_| true), 0);
+        let (mut survey, mut all_rows, mut done_rows) = (Survey::default(), 0, 0);
+        for run in delivered(ledger) {
+            let Some(stretch) = &run.stretch else {
+                self.report.leave_unchecked(run.rows(), Offset(run.keys.end), FORGOTTEN);
+                continue;
+            };
+            survey.add(
+                Extent::in_log(run.keys.clone(), &stretch.rules),
+                run.rows(),
+                stretch.by_identity,
+                Some(stretch),
+            );
+            all_rows += run.rows();
+        }
+        for (run, _) in ledger.map(Book::Log).holes() {
+            self.report.leave_unchecked(run.rows(), Offset(run.keys.end), DAMAGED);
+        }
         let mut no_stream = None;
-        while !survey.is_done() {
+        while let Some((extent, by_identity)) = survey.next_extent() {
             if survey.needs_stream() && no_stream.is_some() {
-                survey.skip_stream();
+                survey.skip();
             } else {
-                match survey.load(&mut self.loader, CHUNK) {
-                    Ok(None) => {}
-                    Ok(Some(chunk)) => {
-                        self.look(&chunk, pages)?;
-                        survey.advance(&chunk)?;
-                        done_rows += chunk.batch.loaded.count();
-                        self.witness.progress(done_rows, ledger.delivered - start);
+                match self.loader.load(extent, Some(CHUNK), &[]) {
+                    // Newer messages may have taken the places of ours.
+                    Ok(batch) if batch.is_forked => survey.skip(),
+                    Ok(batch) => {
+                        self.look(
+                            &Extent { keys: batch.range.clone(), ..extent.clone() },
+                            by_identity,
+                            &batch,
+                            pages,
+                        )?;
+                        survey.advance(&batch)?;
+                        done_rows += batch.loaded.count();
+                        self.witness.progress(done_rows, all_rows);
                     }
                     Err(Trouble::Nats(error)) => {
                         no_stream = Some(format!("only JetStream may still have them: {error}"))
@@ -139,25 +164,24 @@ impl<'a> Verification<'a> {
                 }
             }
             for (offsets, rows) in std::mem::take(&mut survey.unreachable) {
-                let mut holes = ledger.holes.iter().map(|hole| &hole.offsets);
-                let is_hole = holes.any(|hole| hole.start < offsets.end && offsets.start < hole.end);
-                let reason = if is_hole { DAMAGED } else { no_stream.as_deref().unwrap_or(GONE) };
-                self.report.leave_unchecked(rows, offsets.end, reason);
+                self.report.leave_unchecked(rows, Offset(offsets.end), no_stream.as_deref().unwrap_or(GONE));
             }
         }
         Ok(())
     }
 
-    fn look(&mut self, chunk: &Chunk, pages: &mut Option<Pages<Place>>) -> anyhow::Result<()> {
-        let Chunk { extent, sent, batch } = chunk;
+    fn look(
+        &mut self,
+        extent: &Extent,
+        by_identity: bool,
+        batch: &Batch,
+        pages: &mut Option<Pages<Place>>,
+    ) -> anyhow::Result<()> {
         let Some(part) = batch.parts.first() else { return Ok(()) };
         let place = Place { extent: extent.clone(), stream: part.source.stream.clone() };
         self.report.filtered_rows += batch.filtered.count();
 
-        let delivered = batch.wanted().without(&self.snapshot.ledger.holes_in(&extent.origin));
-        self.leave_unchecked(batch.wanted().count() - delivered.count(), DAMAGED);
-
-        let rows = batch.collect(&delivered, true, |key, row| {
+        let rows = batch.collect(&batch.wanted(), true, |key, row| {
             let sought = Sought::from(row);
             let (sequence, hash) = (sought.identity.sequence, sought.payload_hash);
             (Entry { key, sequence, hash, copies: 0, basis: Basis::Identity }, sought)
@@ -167,7 +191,7 @@ impl<'a> Verification<'a> {
             let copies = self.tables.count_identities(&sought)?;
             entries.iter_mut().zip(copies).for_each(|(entry, copies)| entry.copies = copies);
         }
-        if !self.is_by_identity(*sent) {
+        if !self.is_by_identity(by_identity) {
             let dead = self.left_out(batch, &absent(&entries))?.surely;
             for entry in entries.iter_mut().filter(|entry| entry.copies == 0) {
                 entry.basis = if dead.contains(entry.key) { Basis::Excused } else { Basis::Payload };
@@ -207,19 +231,29 @@ impl<'a> Verification<'a> {
     fn later_payloads(&mut self, mut visit: impl FnMut(u64)) -> anyhow::Result<()> {
         let Snapshot { ledger, disk, dir, .. } = self.snapshot;
         let now = Snapshot::read_ledger(&**disk, dir)?.unwrap_or_else(|| ledger.clone());
-        let mut survey = Survey::new(&now, ledger.delivered_mark(), |_| true);
-        if let Some(plan) = now.plan_for(Purpose::Backlog) {
-            survey.add(plan.batch(), Sent::with(plan.statement.by_identity));
+        let mut later = Keys::default();
+        now.map(Book::Log).runs().iter().for_each(|run| later.add_run(run.keys.clone()));
+        let later = delivered(ledger).fold(later, |later, run| later.without(&Keys::of(run.keys.clone())));
+        let mut survey = Survey::default();
+        for run in now.map(Book::Log).runs().iter().filter(|run| !matches!(run.state, State::Lost(_))) {
+            for keys in later.within(run.keys.clone()).runs() {
+                // The stream can stand in only for a whole run.
+                let stretch = run.stretch.as_ref().filter(|_| *keys == run.keys);
+                survey.add(
+                    Extent::in_log(keys.clone(), &Default::default()),
+                    keys.end - keys.start,
+                    false,
+                    stretch,
+                );
+            }
         }
-        while !survey.is_done() {
-            match survey.load(&mut self.loader, CHUNK) {
-                Ok(None) => {}
-                Ok(Some(chunk)) => {
-                    let batch = &chunk.batch;
+        while let Some((extent, _)) = survey.next_extent() {
+            match self.loader.load(extent, Some(CHUNK), &[]) {
+                Ok(batch) => {
                     batch.collect(&batch.wanted(), true, |_, row| visit(payload_hash(row.record.payload)))?;
-                    survey.advance(&chunk)?;
+                    survey.advance(&batch)?;
                 }
-                Err(Trouble::Nats(_)) => survey.skip_stream(),
+                Err(Trouble::Nats(_)) => survey.skip(),
                 Err(trouble) => return Err(trouble.into()),
             }
         }
@@ -233,7 +267,7 @@ impl<'a> Verification<'a> {
             missing = match batch {
                 Some(batch) => self.without_excused(batch, &missing)?,
                 None => {
-                    let batch = self.loader.load(&place.extent, None)?;
+                    let batch = self.loader.load(&place.extent, None, &[])?;
                     self.without_excused(&batch, &missing)?
                 }
             };
@@ -255,7 +289,7 @@ impl<'a> Verification<'a> {
         self.leave_unchecked(gone.count(), GONE);
         let absent = absent.without(&gone);
 
-        let LeftOut { surely, perhaps } = self.left_out(batch, &absent)?;
+        let LeftOut { surely, perhaps, .. } = self.left_out(batch, &absent)?;
         self.report.dead_rows += surely.count();
         self.leave_unchecked(perhaps.count(), AMONG_DISCARDED);
         let absent = absent.without(&surely).without(&perhaps);
@@ -272,11 +306,9 @@ impl<'a> Verification<'a> {
     }
 
     fn left_out(&self, batch: &Batch, keys: &Keys) -> anyhow::Result<LeftOut> {
-        let Snapshot { ledger, disk, dir, .. } = self.snapshot;
         let rows = batch.collect(keys, false, |key, row| (key, row.record.identity))?;
-        // Read each time, since letters may be discarded while we walk.
-        let discarded = Discarded::read(&**disk, dir)?;
-        Ok(dead::left_out(&rows, ledger, &discarded, &mut self.snapshot.dead_reader())?)
+        let snapshot = self.snapshot;
+        Ok(dead::left_out(&rows, &snapshot.ledger, &snapshot.gone()?, &mut snapshot.dead_reader())?)
     }
 
     /// For rows that may lie anywhere.
@@ -289,11 +321,45 @@ fn absent(entries: &[Entry]) -> Keys {
     entries.iter().filter(|entry| entry.copies == 0).map(|entry| entry.key).collect()
 }
 
+/// The runs of the log whose rows should be in the table.
+fn delivered(ledger: &Ledger) -> impl Iterator<Item = &Run> {
+    let runs = ledger.map(Book::Log).runs().iter();
+    runs.filter(|run| matches!(run.state, State::Sent(_) | State::Settled | State::Unconfirmed { .. }))
+}
+
+/// Where the first delivered rows lie that may have any sequence of `stretch`.
+fn first_offset_among(ledger: &Ledger, stretch: Option<&Stretch>) -> u64 {
+    let Some(lowest) = stretch.map(|stretch| stretch.sequences().start) else { return 0 };
+    let may_have = |run: &&Run| run.stretch.as_ref().is_none_or(|near| lowest < near.sequences().end);
+    ledger.map(Book::Log).runs().iter().find(may_have).map_or(0, |run| run.keys.start)
+}
+
 impl Report {
-    /// What ends the doubt about `ledger`'s unconfirmed rows, if this report of it has found them all.
-    pub fn confirmation(&self, ledger: &Ledger) -> Option<Request> {
-        let unconfirmed = ledger.unconfirmed.as_ref()?;
-        (self.missing_rows == 0 && self.unchecked_end <= unconfirmed.start)
-            .then_some(Request::Confirm { until: ledger.delivered })
+    /// What this report of `ledger` clears of its unconfirmed and its possibly doubled rows, if anything.
+    /// An operator who `accepts` it clears them all.
+    pub fn confirmation(&self, ledger: &Ledger, tables: &Tables, accepts: bool) -> Option<Request> {
+        // A row in the table says nothing of its views' targets.
+        let is_conclusive = !tables.feeds_views();
+        let is_found = |(book, run, _): &(Book, &Run, _)| {
+            let start = if *book == Book::Log {
+                run.keys.start
+            } else {
+                first_offset_among(ledger, run.stretch.as_ref())
+            };
+            accepts || is_conclusive && self.missing_rows == 0 && self.unchecked_end <= Offset(start)
+        };
+        let runs = Vec::from_iter(
+            ledger.unconfirmed().filter(is_found).map(|(book, run, _)| (book, run.keys.clone())),
+        );
+        let totals = &ledger.totals;
+        let cleared_doubles = match is_conclusive {
+            _ if accepts => totals.possibly_doubled_rows,
+            true => totals.possibly_doubled_rows.saturating_sub(self.duplicate_rows + self.unchecked_rows),
+            false => 0,
+        };
+        let home = tables.first().1.statement.home.clone();
+        let seen_in = tables.server_run.clone().filter(|_| !accepts).map(|run| (home, run));
+        (!runs.is_empty() || cleared_doubles > totals.cleared_doubles)
+            .then_some(Request::Verified(Verified { runs, seen_in, cleared_doubles }))
     }
 }

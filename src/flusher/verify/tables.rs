@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::clickhouse::{Class, Error, Server, Sought, Statement, Table};
+use crate::clickhouse::{Among, Class, Error, Server, Session, Sought, Statement, Table};
+use crate::flusher::state::ServerRun;
 
 /// A long walk should outlast a dropped connection.
 const RETRY_WAITS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
@@ -11,6 +12,8 @@ pub struct Tables {
     /// One for each set of servers that share their rows. Never empty.
     homes: Vec<(Box<dyn Server>, Table)>,
     away: Vec<Error>,
+    /// The one server that has the table, from before any row was looked for.
+    pub(super) server_run: Option<ServerRun>,
 }
 
 impl Tables {
@@ -18,7 +21,12 @@ impl Tables {
     pub fn read(servers: Vec<Box<dyn Server>>) -> anyhow::Result<Self> {
         let (mut homes, mut away) = (Vec::<(_, Table)>::new(), Vec::new());
         for server in servers {
-            match patiently(|| server.describe()) {
+            let table = patiently(|| server.describe());
+            if let Some(table) = table.as_ref().ok().filter(|table| table.statement.replicated) {
+                // Rows that are then found are on every replica. If this fails, so may a look, which says why.
+                let _ = server.catch_up(&table.statement);
+            }
+            match table {
                 Ok(table) if homes.iter().any(|(_, known)| known.statement.home == table.statement.home) => {}
                 Ok(table) => homes.push((server, table)),
                 Err(error) => away.push(error),
@@ -29,7 +37,12 @@ impl Tables {
             return Err(away.swap_remove(0).into());
         }
         anyhow::ensure!(!homes.is_empty(), "there is no server to ask: set clickhouse.url");
-        Ok(Self { homes, away })
+        let server_run = match &homes[..] {
+            [(server, _)] if !is_shared => Some(patiently(|| server.pulse())?),
+            _ => None,
+        };
+        let server_run = server_run.map(|pulse| ServerRun { host: pulse.host, started_at: pulse.started_at });
+        Ok(Self { homes, away, server_run })
     }
 
     pub fn name(&self) -> String {
@@ -49,12 +62,20 @@ impl Tables {
         self.homes.iter().all(|(_, table)| table.statement.payload_column.is_some())
     }
 
+    pub(super) fn feeds_views(&self) -> bool {
+        self.homes.iter().any(|(_, table)| table.statement.feeds_views)
+    }
+
     pub(super) fn count_identities(&self, sought: &[Sought]) -> Result<Vec<u32>, Error> {
-        self.sum(sought, &|server, statement, rows| server.count_identities(statement, rows, None))
+        self.sum(sought, &|server, statement, rows| {
+            server.count_identities(statement, rows, session(server, statement)?)
+        })
     }
 
     pub(super) fn count_payloads(&self, hashes: &[u64]) -> Result<Vec<u32>, Error> {
-        self.sum(hashes, &|server, statement, hashes| server.count_payloads(statement, hashes, None))
+        self.sum(hashes, &|server, statement, hashes| {
+            server.count_payloads(statement, hashes, Among::AllRows, session(server, statement)?)
+        })
     }
 
     pub(super) fn notes(&self) -> Vec<String> {
@@ -63,7 +84,7 @@ impl Tables {
         if self.homes.len() > 1 {
             notes.push(format!("{} servers have separate tables, which were added up", self.homes.len()));
         }
-        if self.homes.iter().any(|(_, table)| table.statement.feeds_views) {
+        if self.feeds_views() {
             notes.push("the targets of views were not checked, and a repair passes through the views".into());
         }
         notes
@@ -77,6 +98,10 @@ impl Tables {
         }
         Ok(sums)
     }
+}
+
+fn session(server: &dyn Server, statement: &Statement) -> Result<Option<Session>, Error> {
+    statement.replicated.then(|| server.catch_up(statement)).transpose()
 }
 
 type Count<'a, T> = &'a dyn Fn(&dyn Server, &Statement, &[T]) -> Result<Vec<u32>, Error>;
@@ -100,7 +125,7 @@ fn in_pieces<T>(
 fn patiently<T>(ask: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
     for wait in RETRY_WAITS {
         match ask() {
-            Err(error) if matches!(error.class, Class::Transient | Class::Strained) => {
+            Err(error) if matches!(error.class, Class::Transient | Class::Unsure | Class::Strained) => {
                 std::thread::sleep(wait)
             }
             answer => return answer,

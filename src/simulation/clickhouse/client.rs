@@ -2,13 +2,18 @@
 
 use std::sync::{Arc, Mutex};
 
+use spool_wal::Identity;
+
 use super::target::Insert;
-use super::{ClickHouse, Obstacle, error};
+use super::{ClickHouse, Obstacle, Shape, error};
 use crate::clickhouse::{
-    Block, Class, Error, Landed, Level, Pulse, Row, Server, Sought, Statement, Table, Token,
+    Among, Block, Class, Error, Landed, Level, Pulse, Row, Server, Session, Sought, Statement, Table, Tally,
+    Token,
 };
 use crate::simulation::message::Payload;
 use crate::simulation::stage::Passage;
+
+const HOSTS: [&str; 2] = ["http://first/", "http://second/"];
 
 /// Where a client runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,53 +25,75 @@ pub enum Place {
 
 struct Client {
     clickhouse: Arc<Mutex<ClickHouse>>,
-    server: usize,
+    /// `None` for a balancer.
+    server: Option<usize>,
     place: Place,
 }
 
 pub fn servers(clickhouse: &Arc<Mutex<ClickHouse>>, place: Place) -> Vec<Box<dyn Server + Send>> {
     let client = |server| Box::new(Client { clickhouse: clickhouse.clone(), server, place }) as _;
-    (0..clickhouse.lock().unwrap().shape.replicas).map(client).collect()
+    match clickhouse.lock().unwrap().shape {
+        Shape { has_balancer: true, .. } => vec![client(None)],
+        Shape { replicas, .. } => (0..replicas).map(Some).map(client).collect(),
+    }
 }
 
 impl Client {
-    fn call<T>(&self, cut: Class, act: impl FnOnce(&mut ClickHouse) -> Result<T, Error>) -> Result<T, Error> {
+    /// `act` is told which server the call has reached.
+    fn call<T>(
+        &self,
+        cut: Class,
+        act: impl FnOnce(&mut ClickHouse, usize) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let mut clickhouse = self.clickhouse.lock().unwrap();
+        let server = self.server.unwrap_or_else(|| clickhouse.route());
         let lost = error(cut, Landed::Unknown, "the connection is lost");
         let has_link = self.place == Place::Office || !clickhouse.is_box_cut_off;
         match clickhouse.stage.passage() {
-            _ if !clickhouse.is_up(self.server) || !has_link => {
+            _ if !clickhouse.is_up(server) || !has_link => {
                 Err(error(Class::Transient, Landed::Nothing, "refused"))
             }
             Passage::RequestLost => Err(lost),
             _ if clickhouse.obstacle == Some(Obstacle::Refusal) => {
                 Err(error(Class::Operator, Landed::Nothing, "516: the login is refused"))
             }
-            Passage::ReplyLost => act(&mut clickhouse).map_err(|_| lost.clone()).and(Err(lost)),
-            Passage::Whole => act(&mut clickhouse),
+            Passage::ReplyLost => act(&mut clickhouse, server).map_err(|_| lost.clone()).and(Err(lost)),
+            Passage::Whole => act(&mut clickhouse, server),
         }
     }
 }
 
 impl Server for Client {
     fn url(&self) -> &str {
-        ["http://first/", "http://second/"][self.server]
+        self.server.map_or("http://balancer/", |server| HOSTS[server])
+    }
+
+    fn ping(&self) -> Result<(), Error> {
+        self.call(Class::Transient, |_, _| Ok(()))
     }
 
     fn pulse(&self) -> Result<Pulse, Error> {
-        self.call(Class::Transient, |clickhouse| {
-            let start = clickhouse.starts[self.server];
-            let uptime_seconds = (clickhouse.stage.now() - start).as_secs();
-            Ok(Pulse { uptime_seconds, started_at: start.as_secs() as i64, host: self.url().to_owned() })
+        self.call(Class::Transient, |clickhouse, server| {
+            let start = clickhouse.starts[server];
+            Ok(Pulse {
+                uptime_seconds: (clickhouse.stage.now() - start).as_secs(),
+                started_at: start.as_secs() as i64,
+                host: HOSTS[server].to_owned(),
+                fingerprint: clickhouse.alterations << 1 | u64::from(clickhouse.shape.is_strict),
+            })
         })
     }
 
     fn describe(&self) -> Result<Table, Error> {
-        self.call(Class::Transient, |ClickHouse { shape, retired, .. }| {
-            let fingerprint =
-                (retired.len() as u64) << 2 | u64::from(shape.has_identity) << 1 | u64::from(shape.is_strict);
-            let statement = shape.statement(format!("table {}", retired.len()));
-            Ok(Table { statement, fingerprint, findings: Vec::new(), dry_run: None })
+        self.call(Class::Transient, |ClickHouse { shape, retired, alterations, .. }, _| {
+            Ok(Table {
+                statement: shape.statement(format!("table {}", retired.len())),
+                fingerprint: *alterations,
+                can_ask: shape.replicas == 1 && !shape.has_gateway,
+                has_ttl: shape.has_ttl,
+                findings: Vec::new(),
+                dry_run: None,
+            })
         })
     }
 
@@ -78,16 +105,16 @@ impl Server for Client {
         meanwhile: &mut dyn FnMut(),
     ) -> Result<(), Error> {
         let mut upsets = 0;
-        let answer = self.call(Class::Strained, |clickhouse| {
+        let answer = self.call(Class::Strained, |clickhouse, server| {
             // spool says so as soon as it finds that it cannot see its rows.
             let highest = if clickhouse.hides_rows { Level::Deduplicated } else { Level::ExactlyOnce };
-            let insert = Insert::of(self.server, token, statement.level.min(highest), block);
+            let insert = Insert::of(server, token, statement.level.min(highest), block);
             upsets = clickhouse.stage.upsets();
             let mut ids: Vec<_> = insert.partitions.values().flatten().map(|row| row.id).collect();
             ids.sort_unstable();
             let answer = clickhouse.insert(insert);
             let words = answer.as_ref().map_or_else(|error| &error.message[..], |()| "200");
-            clickhouse.stage.tell(format_args!("clickhouse {}: {token} {ids:?}: {words}", self.server));
+            clickhouse.stage.tell(format_args!("clickhouse {server}: {token} {ids:?}: {words}"));
             answer
         });
         if answer.is_ok() {
@@ -98,28 +125,46 @@ impl Server for Client {
     }
 
     fn ensure_ended(&self, token: Token) -> Result<(), Error> {
-        self.call(Class::Transient, |clickhouse| clickhouse.is_running(self.server, Some(token)))
+        self.call(Class::Transient, |clickhouse, server| clickhouse.is_running(server, token, Class::Unsure))
+    }
+
+    fn catch_up(&self, _: &Statement) -> Result<Session, Error> {
+        self.call(Class::Transient, |clickhouse, server| clickhouse.catch_up(server))
+    }
+
+    fn tally(&self, _: &Statement, expected: &[(&str, Tally)]) -> Result<Vec<Tally>, Error> {
+        self.call(Class::Transient, |clickhouse, server| {
+            clickhouse.demand_identity()?;
+            let within = |(_, Tally { low, high, .. }): &(&str, Tally)| {
+                let identities = clickhouse.visible(server).map(|row| row.identity);
+                let identities =
+                    identities.filter(|row| (low.sequence..=high.sequence).contains(&row.sequence));
+                identities
+                    .filter(|row| (low.timestamp_ns..=high.timestamp_ns).contains(&row.timestamp_ns))
+                    .collect()
+            };
+            Ok(expected.iter().map(within).collect())
+        })
     }
 
     fn count_identities(
         &self,
         _: &Statement,
         sought: &[Sought],
-        after: Option<Token>,
+        session: Option<Session>,
     ) -> Result<Vec<u32>, Error> {
-        self.call(Class::Transient, |clickhouse| {
-            if !clickhouse.shape.has_identity {
-                return Err(error(Class::Operator, Landed::Nothing, "47: unknown identifier"));
-            }
+        self.call(Class::Transient, |clickhouse, server| {
+            clickhouse.demand_identity()?;
+            let server = clickhouse.server_of(session, server)?;
             let wanted =
                 Vec::from_iter(sought.iter().map(|message| (message.identity, message.payload_hash)));
-            let copies = clickhouse.count(self.server, after, &wanted, |row| (row.identity, row.hash))?;
+            let copies = clickhouse.count(server, &wanted, |row| Some((row.identity, row.hash)));
             if clickhouse.stage.is_told() {
                 let sequences = sought.iter().map(|message| message.identity.sequence.0);
                 let absent = Vec::from_iter(
                     sequences.zip(&copies).filter(|(_, copies)| **copies == 0).map(|(at, _)| at),
                 );
-                let (server, rows) = (self.server, sought.len());
+                let rows = sought.len();
                 clickhouse
                     .stage
                     .tell(format_args!("clickhouse {server}: look for {rows}, lacks sequences {absent:?}"));
@@ -128,12 +173,25 @@ impl Server for Client {
         })
     }
 
-    fn count_payloads(&self, _: &Statement, wanted: &[u64], after: Option<Token>) -> Result<Vec<u32>, Error> {
-        self.call(Class::Transient, |clickhouse| clickhouse.count(self.server, after, wanted, |row| row.hash))
+    fn count_payloads(
+        &self,
+        _: &Statement,
+        wanted: &[u64],
+        among: Among,
+        session: Option<Session>,
+    ) -> Result<Vec<u32>, Error> {
+        self.call(Class::Transient, |clickhouse, server| {
+            if among == Among::RowsWithoutIdentity {
+                clickhouse.demand_identity()?;
+            }
+            let counts = |identity| among == Among::AllRows || identity == Identity::default();
+            let server = clickhouse.server_of(session, server)?;
+            Ok(clickhouse.count(server, wanted, |row| counts(row.identity).then_some(row.hash)))
+        })
     }
 
     fn first_refused(&self, _: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error> {
-        self.call(Class::Transient, |ClickHouse { shape, .. }| {
+        self.call(Class::Transient, |ClickHouse { shape, .. }, _| {
             let index =
                 rows.iter().position(|row| shape.is_strict && Payload::read(row.record.payload).is_bad);
             Ok(index.map(|index| (index, "cannot read a timestamp".to_owned())))

@@ -1,11 +1,10 @@
-//! A table on one or two ClickHouse servers, that does what a real one was measured to do. What it does
-//! as a replicated table follows the server's docs.
+//! A table on one or two ClickHouse servers, that does what real ones were measured to do.
 
 mod client;
+mod replicas;
 mod target;
 
 use std::collections::{BTreeSet, HashMap};
-use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ pub use target::StoredRow;
 
 use super::stage::Stage;
 use crate::clickhouse::{Class, Error, Input, Landed, Level, Statement, Tiebreaker, Token};
-use target::{Insert, PARTITIONS, Part, Target, WINDOW};
+use target::{Insert, PARTITIONS, Target, WINDOW};
 
 /// A part is on the disk, and on the other replica, this long after its insert.
 pub const WRITEBACK: Duration = Duration::from_secs(5);
@@ -26,6 +25,11 @@ pub struct Shape {
     pub has_identity: bool,
     pub has_view: bool,
     pub replicas: usize,
+    /// One URL, which sends each request to any replica that is up.
+    pub has_balancer: bool,
+    /// It replaces the id by which an insert could be asked after.
+    pub has_gateway: bool,
+    pub has_ttl: bool,
     /// Whether bad rows are refused at all.
     pub is_strict: bool,
     /// A skip index commits earlier partitions before it throws. A constraint commits nothing.
@@ -54,6 +58,13 @@ pub struct ClickHouse {
     /// For stories.
     pub dies_with_next_token: bool,
     pub stalls_next_insert: bool,
+    /// Whether ZooKeeper may die just before an insert's commit.
+    pub may_lose_zookeeper: bool,
+    /// Until then no replica fetches from the other.
+    fetches_stop_until: Duration,
+    /// Until then no replica takes an insert, or can tell whether it has caught up.
+    zookeeper_away_until: Duration,
+    alterations: u64,
     /// A row policy that no row passes.
     pub hides_rows: bool,
     pub is_box_cut_off: bool,
@@ -121,6 +132,7 @@ impl Shape {
             feeds_views: self.has_view,
             replicated: self.replicas > 1,
             tiebreaker: Some(Tiebreaker::Payload),
+            spool_id: 0,
         }
     }
 }
@@ -138,6 +150,10 @@ impl ClickHouse {
             may_die_inserting: false,
             dies_with_next_token: false,
             stalls_next_insert: false,
+            may_lose_zookeeper: false,
+            fetches_stop_until: Duration::ZERO,
+            zookeeper_away_until: Duration::ZERO,
+            alterations: 0,
             hides_rows: false,
             is_box_cut_off: false,
             inserted_rows: 0,
@@ -168,6 +184,7 @@ impl ClickHouse {
         if !has_identity {
             self.table.forget_identities();
         }
+        self.alterations += u64::from(self.shape.has_identity != has_identity);
         self.shape.has_identity = has_identity;
     }
 
@@ -176,6 +193,7 @@ impl ClickHouse {
         for (_, insert) in std::mem::take(&mut self.running) {
             self.commit(&insert);
         }
+        self.alterations += 1;
         self.retired.push(std::mem::take(&mut self.table));
     }
 
@@ -198,7 +216,12 @@ impl ClickHouse {
     }
 
     pub fn is_quiet(&self) -> bool {
-        self.running.is_empty() && (0..self.shape.replicas).all(|server| self.is_up(server))
+        let is_whole = self.fetches_stop_until.max(self.zookeeper_away_until) <= self.stage.now();
+        let has_false_part = self.table.parts.iter().any(|part| part.detached_at.is_some());
+        self.running.is_empty()
+            && is_whole
+            && !has_false_part
+            && (0..self.shape.replicas).all(|server| self.is_up(server))
     }
 
     pub fn finish_abandoned_inserts(&mut self) {
@@ -207,6 +230,7 @@ impl ClickHouse {
             self.stage.tell(format_args!("clickhouse: the abandoned {} commits", insert.token));
             self.commit(&insert);
         }
+        self.table.lose_parts(|part| part.detached_at.is_some_and(|at| at <= now));
     }
 
     /// Other writers have filled the window, or a replicated table's hour is over.
@@ -217,9 +241,9 @@ impl ClickHouse {
         }
     }
 
-    /// The promise assumes that a token outlasts an insert that was abandoned on another replica.
+    /// The promise assumes that a token outlasts an abandoned insert that cannot be asked after.
     fn may_lose_tokens(&self) -> bool {
-        self.shape.replicas == 1
+        self.shape.replicas == 1 && !self.shape.has_gateway
             || self.abandoned_at.is_none_or(|at| at + 4 * LONGEST_INSERT < self.stage.now())
     }
 
@@ -245,6 +269,12 @@ impl ClickHouse {
     }
 
     fn commit(&mut self, insert: &Insert) {
+        // As in `may_lose_tokens`. A real window is far too long for our own inserts to fill it in seconds.
+        let is_spared = self.shape.has_gateway || self.shape.replicas > 1;
+        let spared =
+            Vec::from_iter(self.running.iter().map(|(_, running)| running.token).filter(|_| is_spared));
+        self.table.spared.clone_from(&spared);
+        self.view.spared = spared;
         self.table.commit(insert, self.shape.has_window, self.stage.now());
         if insert.has_identity && !self.shape.has_identity {
             self.table.forget_identities();
@@ -254,10 +284,19 @@ impl ClickHouse {
         }
     }
 
-    fn is_running(&self, server: usize, token: Option<Token>) -> Result<(), Error> {
-        match self.running.iter().any(|(_, insert)| (insert.server, Some(insert.token)) == (server, token)) {
-            true => Err(error(Class::Transient, Landed::Unknown, "216: that query is still running")),
+    fn is_running(&self, server: usize, token: Token, class: Class) -> Result<(), Error> {
+        let is_running =
+            self.running.iter().any(|(_, insert)| (insert.server, insert.token) == (server, token));
+        match is_running && !self.shape.has_gateway {
+            true => Err(error(class, Landed::Unknown, "216: that query is still running")),
             false => Ok(()),
+        }
+    }
+
+    fn demand_identity(&self) -> Result<(), Error> {
+        match self.shape.has_identity {
+            true => Ok(()),
+            false => Err(error(Class::Operator, Landed::Nothing, "47: unknown identifier")),
         }
     }
 
@@ -271,13 +310,14 @@ impl ClickHouse {
         if insert.has_identity && !self.shape.has_identity {
             return Err(error(Class::Operator, Landed::Nothing, "16: no such column"));
         }
-        self.is_running(insert.server, Some(insert.token))?;
+        self.is_running(insert.server, insert.token, Class::Transient)?;
+        if self.zookeeper_away_until > self.stage.now() {
+            return Err(error(Class::Transient, Landed::Unknown, "242: the table is read-only"));
+        }
         if self.confirmed.get(&insert.token) == Some(&self.stage.upsets()) {
             self.needless_resend = Some(insert.token);
         }
         self.inserted_rows += insert.partitions.values().flatten().count();
-        // No client can see what another replica still runs. The promise assumes that it ends with its batch.
-        self.running.retain(|(_, earlier)| self.shape.replicas == 1 || earlier.token == insert.token);
         let is_refused = |rows: &[StoredRow]| self.shape.is_strict && rows.iter().any(|row| row.is_bad);
         if let Some((&partition, _)) = insert.partitions.iter().find(|(_, rows)| is_refused(rows)) {
             self.commit(&insert.before(if self.shape.throws_late { partition } else { 0 }));
@@ -313,6 +353,7 @@ impl ClickHouse {
                 error(Class::Strained, Landed::Unknown, "241: a memory limit, or a 200 with an exception")
             }
             3 | 4 if self.may_die_inserting => self.die_inserting(&insert, partition),
+            5 if self.may_lose_zookeeper => self.lose_zookeeper_at_commit(&insert),
             _ => self.stall(insert),
         }
     }
@@ -330,27 +371,5 @@ impl ClickHouse {
         let end = self.stage.now() + self.stage.millis(..LONGEST_INSERT.as_millis() as u64);
         self.running.push((end, insert));
         error(Class::Strained, Landed::Unknown, "stalled")
-    }
-
-    fn count<K: Eq + Hash>(
-        &mut self,
-        server: usize,
-        after: Option<Token>,
-        wanted: &[K],
-        key: impl Fn(&StoredRow) -> K,
-    ) -> Result<Vec<u32>, Error> {
-        self.is_running(server, after)?;
-        let now = self.stage.now();
-        let is_elsewhere = |part: &Part| part.server != server && part.safe_from > now;
-        if self.table.parts.iter().any(|part| is_elsewhere(part) && !self.is_up(part.server)) {
-            return Err(error(Class::Transient, Landed::Nothing, "159: the replica cannot catch up"));
-        }
-        self.table.parts.iter_mut().filter(|part| is_elsewhere(part)).for_each(|part| part.safe_from = now);
-        let mut copies = HashMap::<K, u32>::new();
-        self.table
-            .rows()
-            .filter(|_| !self.hides_rows)
-            .for_each(|row| *copies.entry(key(row)).or_default() += 1);
-        Ok(wanted.iter().map(|key| copies.get(key).copied().unwrap_or(0)).collect())
     }
 }

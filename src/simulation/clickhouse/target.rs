@@ -17,15 +17,21 @@ pub const WINDOW: usize = 12;
 pub struct Target {
     pub parts: Vec<Part>,
     pub window: VecDeque<(Token, usize)>,
+    /// Tokens that newer ones do not push out of the window.
+    pub spared: Vec<Token>,
     /// By id.
     pub lost: BTreeSet<usize>,
     pub past_ttl: BTreeSet<usize>,
 }
 
 pub struct Part {
-    rows: Vec<StoredRow>,
+    pub rows: Vec<StoredRow>,
     pub server: usize,
     pub safe_from: Duration,
+    /// The other replica has it for certain.
+    pub is_fetched: bool,
+    /// For a part that ZooKeeper never recorded.
+    pub detached_at: Option<Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -83,6 +89,8 @@ impl Target {
                     rows: rows.clone(),
                     server: insert.server,
                     safe_from: now + WRITEBACK,
+                    is_fetched: false,
+                    detached_at: None,
                 });
             }
         }
@@ -98,7 +106,11 @@ impl Target {
     fn remember(&mut self, token: Token, partition: usize) -> bool {
         let is_new = !self.window.contains(&(token, partition));
         self.window.extend(is_new.then_some((token, partition)));
-        self.window.drain(..self.window.len().saturating_sub(WINDOW));
+        while self.window.len() > WINDOW
+            && let Some(oldest) = self.window.iter().position(|(token, _)| !self.spared.contains(token))
+        {
+            self.window.remove(oldest);
+        }
         is_new
     }
 

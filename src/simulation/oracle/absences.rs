@@ -134,6 +134,10 @@ pub fn judge(world: &World, account: &Account, destination: &Destination) -> Res
     let mut missing = cases(world);
     missing.retain(|case| case.is_owed(world) && !stored.contains(&case.id));
     missing.retain(|case| !account.dead.contains(&case.id) && !world.dead_in_copies.contains(&case.id));
+    let is_evicted = |case: &Case| {
+        account.evicted.contains(&case.message.sequence) && case.allows(world, LossCause::DeadLettersFull)
+    };
+    missing.retain(|case| !is_evicted(case));
     missing.retain(|case| !destination.past_ttl.contains(&case.id));
 
     // A lost checkpoint forgets the totals, but not that the operator was told.

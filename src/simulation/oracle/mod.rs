@@ -9,7 +9,7 @@ mod matching;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use spool_wal::Reader;
+use spool_wal::{Reader, Sequence};
 
 use super::operator::dead_letters;
 use super::stage::DIR;
@@ -35,6 +35,8 @@ struct Account {
     /// By id.
     dead: BTreeSet<usize>,
     unconfirmed: BTreeSet<usize>,
+    /// Dead letters that are listed without their payloads.
+    evicted: Vec<Sequence>,
 }
 
 impl Account {
@@ -45,6 +47,7 @@ impl Account {
             facts: snapshot.facts()?,
             missed: Missed::read(&mut Reader::new(disk, dir))?,
             dead: dead_letters(&snapshot)?.into_iter().collect(),
+            evicted: snapshot.evicted_letters()?,
             unconfirmed: world.witness.heard().unconfirmed(&snapshot.ledger).collect(),
         })
     }

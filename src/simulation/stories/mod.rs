@@ -3,7 +3,7 @@
 //! `SPOOL_TELL=1 scripts/test NAME -- --nocapture` tells one.
 
 mod disk_calls;
-mod known;
+mod evidence;
 mod oracle;
 mod rare;
 mod unread;

@@ -150,15 +150,15 @@ fn restored_rows_are_not_sent_again_while_nats_is_away_and_their_insert_still_ru
 
 #[test]
 fn a_power_cut_does_not_hide_that_a_batch_in_doubt_went_to_the_other_replica() {
-    let has_no_plan = |world: &World| world.ledger_shows(|ledger| ledger.plan.is_none());
+    let has_no_plan = |world: &World| world.ledger_shows(|ledger| ledger.plans().is_empty());
     for seed in SEEDS {
         let mut world = World::plain(seed, |setup| (setup.shape.replicas, setup.mix.bad) = (2, 0));
         world.stage.pass(WRITEBACK);
         world.clickhouse().obstacle = Some(Obstacle::Impostor);
         world.publish(6);
         world.step_until(|world| {
-            world.ledger_shows(|ledger| ledger.plan.is_some())
-                && world.daemon.as_ref().is_some_and(|daemon| daemon.flusher.is_in_doubt())
+            world.ledger_shows(|ledger| !ledger.plans().is_empty())
+                && world.daemon.as_ref().is_some_and(|daemon| daemon.flusher.progress().is_in_doubt)
         });
         world.clickhouse().obstacle = None;
         world.step_until(has_no_plan);
@@ -194,7 +194,9 @@ fn a_dead_letter_hides_no_row_that_both_the_log_and_the_stream_have_lost() {
         world.step_until(|world| world.ledger_shows(|ledger| ledger.dead_rows() > 0));
         world.kill_and_delete_segments();
         if is_retried {
-            world.step_without_nats_until(|world| world.ledger_shows(|ledger| !ledger.holes.is_empty()));
+            world.step_without_nats_until(|world| {
+                world.ledger_shows(|ledger| ledger.holes().next().is_some())
+            });
             world.clickhouse().shape.is_strict = false;
             world.strike(Mishap::RetryDead);
             world.step_without_nats_until(|world| world.requests.is_empty());

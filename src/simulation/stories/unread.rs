@@ -45,7 +45,7 @@ impl World {
         self.drain().unwrap();
         assert_eq!(self.witness.heard().losses, []);
         let published = self.nats().messages.len();
-        assert_eq!((self.stored_rows(), self.ledger().delivered.0), (published, published as u64));
+        assert_eq!((self.stored_rows(), self.ledger().delivered_until().0), (published, published as u64));
         assert_eq!(self.verdict(), Ok(()));
     }
 }
@@ -146,7 +146,7 @@ fn dead_letters_that_cannot_be_read_wait_and_do_not_hold_up_a_retry() {
     world.spoil_file(&world.segments_in(&Path::new(DIR).join("dead"))[0]);
     world.drain().unwrap();
     world.clickhouse().shape.is_strict = false;
-    world.ask(|ledger| Some(Request::RetryDead { until: ledger.dead.tail.end }));
+    world.ask(|ledger| Some(Request::RetryDead { until: ledger.letters_tail.end }));
     world.drain().unwrap();
 
     let unread = world.ledger().unread_rows();

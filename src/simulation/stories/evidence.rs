@@ -1,5 +1,4 @@
-//! Faults that the flusher is known to have. Each story is expected to break the promise, and
-//! `triggers.rs` keeps it out of sweeps. docs/guarantees.md tells users of them.
+//! Ways in which a flusher that infers safety, instead of looking, loses or doubles rows.
 
 use std::path::Path;
 use std::time::Duration;
@@ -16,85 +15,77 @@ use crate::simulation::setup::TIGHT;
 use crate::simulation::stage::DIR;
 use crate::simulation::world::World;
 
-const DOUBLED: &str = "doubled";
-const MISSING: &str = "missing";
-const MENDED: &str = "this fault is mended: make its story an ordinary one, and delete its trigger";
-
 #[track_caller]
-fn expect_breach(world: World, kind: &str) {
-    match world.verdict() {
-        Ok(()) => panic!("{MENDED}"),
-        Err(breach) => assert!(breach.starts_with(kind), "it fails in another way: {breach}"),
-    }
+fn keeps_promise(world: World) {
+    assert_eq!(world.verdict(), Ok(()));
 }
 
 #[track_caller]
-fn expect_breach_at_some_moment(kind: &str, story: impl Fn(u64) -> World) {
-    let breaches = Vec::from_iter((1..40).filter_map(|moment| story(moment).verdict().err()));
-    assert!(!breaches.is_empty(), "{MENDED}");
-    assert!(breaches.iter().all(|breach| breach.starts_with(kind)), "{breaches:?}");
+fn keeps_promise_at_every_moment(story: impl Fn(u64) -> World) {
+    (1..40).for_each(|moment| assert_eq!(story(moment).verdict(), Ok(()), "at moment {moment}"));
 }
 
-impl World {
-    /// Delivers ten more rows, and then damage leaves only a slot from before them.
-    fn deliver_behind_old_checkpoint(&mut self) {
-        let old = self.stage.disk.contents(&checkpoint());
-        self.deliver(10);
-        self.cut_power();
-        self.happened.insert(Mishap::CheckpointDamage);
-        self.stage.disk.tamper(&checkpoint(), old);
-    }
-}
-
-/// One batch that is wholly absent is taken as proof that none after it was sent.
+/// One batch that is wholly absent is no proof that none after it was sent.
 #[test]
-fn an_old_checkpoint_doubles_rows_behind_a_batch_that_the_table_has_lost() {
+fn an_old_checkpoint_doubles_no_row_behind_a_batch_that_the_table_has_lost() {
     let mut world = World::plain(0, exactly_once);
     world.deliver(5);
-    world.deliver_behind_old_checkpoint();
+    let old = world.stage.disk.contents(&checkpoint());
+    world.deliver(10);
+    world.cut_power();
+    world.happened.insert(Mishap::CheckpointDamage);
+    world.stage.disk.tamper(&checkpoint(), old);
     world.crash_clickhouse(|id| (5..10).contains(&id));
-    expect_breach(world, DOUBLED);
+    keeps_promise(world);
 }
 
+/// The slot that is left may lack the last plan.
 #[test]
-fn an_old_checkpoint_doubles_rows_below_exactly_once_without_a_word() {
-    let mut world = World::plain(0, roomy);
-    world.deliver(5);
-    world.deliver_behind_old_checkpoint();
-    expect_breach(world, DOUBLED);
+fn a_damaged_slot_doubles_no_row_without_a_word_below_exactly_once() {
+    for slot in [0, 128 << 10] {
+        keeps_promise_at_every_moment(|steps| {
+            let mut world = World::plain(0, roomy);
+            world.spool(40);
+            (0..steps).for_each(|_| world.tick(Duration::from_millis(100), 0, 1));
+            world.cut_power();
+            world.happened.insert(Mishap::CheckpointDamage);
+            let mut bytes = world.stage.disk.contents(&checkpoint()).unwrap();
+            bytes[slot + 30] ^= 1;
+            world.stage.disk.tamper(&checkpoint(), Some(bytes));
+            world
+        });
+    }
 }
 
-/// Their segments have given way to intake, and only the checkpoint knew that they were unsettled.
+/// Only the checkpoint knew that they were unsettled.
 #[test]
-fn a_lost_checkpoint_forgets_rows_that_the_table_has_lost() {
+fn a_lost_checkpoint_leaves_rows_unconfirmed_whose_segments_have_gone() {
     let mut world = World::plain(0, |setup| (setup.shape.has_identity, setup.mix.bad) = (true, 0));
     world.deliver(300);
     world.crash_clickhouse(|id| id < 5);
     world.strike(Mishap::CheckpointLost);
-    expect_breach(world, MISSING);
+    keeps_promise(world);
 }
 
-/// Only the first batch of the repair is reported.
 #[test]
-fn a_row_policy_that_begins_doubles_every_unsettled_row() {
+fn a_row_policy_that_begins_doubles_no_unsettled_row() {
     let mut world = World::plain(0, exactly_once);
     world.deliver(20);
     world.strike(Mishap::RowPolicy);
     world.strike(Mishap::PowerCut);
-    expect_breach(world, DOUBLED);
+    keeps_promise(world);
 }
 
-/// A server under a second old may have restarted between any two questions, which would explain it too.
 #[test]
-fn a_row_policy_on_a_server_that_has_just_started_multiplies_a_batch() {
+fn a_row_policy_on_a_server_that_has_just_started_multiplies_no_batch() {
     let mut world = World::plain(0, exactly_once);
     world.strike(Mishap::RowPolicy);
     world.deliver(5);
-    expect_breach(world, DOUBLED);
+    keeps_promise(world);
 }
 
 #[test]
-fn a_batch_in_doubt_under_a_row_policy_passes_as_delivered_after_a_crash() {
+fn a_batch_in_doubt_under_a_row_policy_is_unconfirmed_after_a_crash() {
     let mut world = World::plain(0, exactly_once);
     world.stage.pass(WRITEBACK);
     world.strike(Mishap::RowPolicy);
@@ -102,22 +93,22 @@ fn a_batch_in_doubt_under_a_row_policy_passes_as_delivered_after_a_crash() {
     world.drain().unwrap();
     world.clickhouse().dies_with_next_token = true;
     world.deliver(5);
-    expect_breach(world, MISSING);
+    keeps_promise(world);
 }
 
 #[test]
-fn identity_columns_that_are_dropped_and_added_again_double_unsettled_rows() {
+fn identity_columns_that_are_dropped_and_added_again_double_no_row() {
     let mut world = World::plain(0, exactly_once);
     world.deliver(5);
     for mishap in [Mishap::PowerCut, Mishap::IdentityDropped, Mishap::IdentityAdded] {
         world.strike(mishap);
     }
-    expect_breach(world, DOUBLED);
+    keeps_promise(world);
 }
 
-/// The restart is seen while the rows can still be looked for, so they are not marked as unconfirmed.
+/// The restart is seen while the rows can still be looked for.
 #[test]
-fn identity_columns_that_are_dropped_after_a_crash_hide_what_it_took() {
+fn identity_columns_that_are_dropped_after_a_crash_hide_nothing_that_it_took() {
     let mut world = World::plain(0, |setup| {
         exactly_once(setup);
         setup.shape.replicas = 2;
@@ -125,15 +116,14 @@ fn identity_columns_that_are_dropped_after_a_crash_hide_what_it_took() {
     world.stage.pass(WRITEBACK);
     world.deliver(5);
     world.crash_clickhouse(|id| id < 2);
-    let is_on_second =
-        |ledger: &Ledger| ledger.server_start.as_ref().is_some_and(|(host, _)| host.contains("second"));
-    world.step_until(|world| world.ledger_shows(is_on_second));
+    world.tick(Duration::from_secs(12), 0, 1);
+    world.tick(Duration::from_secs(1), 0, 1);
     world.strike(Mishap::IdentityDropped);
-    expect_breach(world, MISSING);
+    keeps_promise(world);
 }
 
 #[test]
-fn verify_confirms_rows_that_a_view_has_lost() {
+fn verify_confirms_no_row_that_a_view_has_lost() {
     let mut world = World::plain(0, |setup| {
         exactly_once(setup);
         setup.shape.has_view = true;
@@ -143,12 +133,12 @@ fn verify_confirms_rows_that_a_view_has_lost() {
     world.clickhouse().restart(0);
     world.drain().unwrap();
     world.strike(Mishap::VerifyRepair);
-    expect_breach(world, MISSING);
+    keeps_promise(world);
 }
 
-/// They lie before the settled mark, and no restart makes spool look there.
+/// Their offsets had settled before they were repaired.
 #[test]
-fn repaired_rows_are_not_looked_for_after_a_crash() {
+fn repaired_rows_are_looked_for_after_a_crash() {
     let mut world = World::plain(0, exactly_once);
     world.deliver(5);
     world.drain().unwrap();
@@ -156,12 +146,11 @@ fn repaired_rows_are_not_looked_for_after_a_crash() {
     world.strike(Mishap::VerifyRepair);
     world.deliver(0);
     world.crash_clickhouse(|id| id < 2);
-    expect_breach(world, MISSING);
+    keeps_promise(world);
 }
 
-/// The count of the loss is right, but its range is counted back from the new history's first message.
 #[test]
-fn a_hole_across_a_fork_is_named_by_the_wrong_sequences() {
+fn a_hole_across_a_fork_is_named_by_the_sequences_of_both_histories() {
     let mut world = World::plain(0, |setup| {
         roomy(setup);
         (setup.stream.retention, setup.segments) = (Retention::WorkQueue, TIGHT);
@@ -173,23 +162,22 @@ fn a_hole_across_a_fork_is_named_by_the_wrong_sequences() {
     world.spool(5);
     world.stop_daemon();
     world.kill_and_delete_segments();
-    expect_breach(world, MISSING);
+    keeps_promise(world);
 }
 
-/// The count is right, but the range begins at the first frame that can be read.
 #[test]
-fn drop_oldest_names_damaged_rows_by_the_wrong_sequences() {
+fn drop_oldest_names_damaged_rows_too() {
     let mut world = World::plain(0, |setup| (setup.on_full, setup.mix.bad) = (OnFull::DropOldest, 0));
     world.spool(60);
     world.stop_daemon();
     world.happened.insert(Mishap::SegmentDamage);
     world.harm_segment(&world.segments_in(Path::new(DIR))[0], None);
     world.spool(200);
-    expect_breach(world, MISSING);
+    keeps_promise(world);
 }
 
 #[test]
-fn drop_oldest_names_rows_across_a_fork_by_a_range_that_runs_backwards() {
+fn drop_oldest_names_the_rows_on_both_sides_of_a_fork() {
     let mut world = World::plain(0, |setup| {
         roomy(setup);
         (setup.on_full, setup.segments) = (OnFull::DropOldest, TIGHT);
@@ -200,13 +188,13 @@ fn drop_oldest_names_rows_across_a_fork_by_a_range_that_runs_backwards() {
     world.clickhouse().is_box_cut_off = true;
     world.step_until(|world| world.nats().is_up());
     world.spool(200);
-    expect_breach(world, MISSING);
+    keeps_promise(world);
 }
 
-/// A batch in doubt cuts the hole in two. `verify` fetches all of it for each part, and expects two copies.
+/// A batch in doubt covers a part of the hole.
 #[test]
-fn a_repair_doubles_damaged_rows_that_were_fetched_again() {
-    expect_breach_at_some_moment(DOUBLED, |steps| {
+fn a_repair_doubles_no_damaged_row_that_was_fetched_again() {
+    keeps_promise_at_every_moment(|steps| {
         let mut world = World::plain(0, |setup| {
             roomy(setup);
             setup.shape.has_window = false;
@@ -221,10 +209,9 @@ fn a_repair_doubles_damaged_rows_that_were_fetched_again() {
     });
 }
 
-/// A retry then sends both dead letters of each row.
 #[test]
-fn rows_are_buried_again_while_their_dead_letters_cannot_be_read() {
-    expect_breach_at_some_moment(DOUBLED, |steps| {
+fn rows_that_are_buried_again_while_their_dead_letters_cannot_be_read_are_retried_once() {
+    keeps_promise_at_every_moment(|steps| {
         let mut world = World::plain(0, |setup| {
             roomy(setup);
             (setup.stream.retention, setup.shape.has_window, setup.mix.bad) =
@@ -243,9 +230,8 @@ fn rows_are_buried_again_while_their_dead_letters_cannot_be_read() {
     });
 }
 
-/// The box has looked already, and sends what it then found missing.
 #[test]
-fn release_leaves_a_repair_open_that_the_copy_has_made() {
+fn release_gives_up_the_token_of_a_repair_that_the_copy_has_made() {
     let mut world = World::plain(0, exactly_once);
     world.deliver(5);
     world.crash_clickhouse(|_| true);
@@ -253,35 +239,35 @@ fn release_leaves_a_repair_open_that_the_copy_has_made() {
     world.tick(Duration::ZERO, 0, 1);
     world.strike(Mishap::Release);
     world.strike(Mishap::TokensForgotten);
-    expect_breach(world, DOUBLED);
+    keeps_promise(world);
 }
 
 #[test]
-fn release_stops_at_a_hole_though_the_copy_has_delivered_the_rows_after_it() {
+fn rows_that_a_copy_has_delivered_beyond_a_hole_are_looked_for_after_release() {
     let mut world = World::plain(0, roomy);
     world.spool(100);
     world.stop_daemon();
     world.happened.insert(Mishap::SegmentDamage);
     world.harm_segment(&world.segments_in(Path::new(DIR))[1], None);
     world.strike(Mishap::Release);
-    expect_breach(world, DOUBLED);
+    keeps_promise(world);
 }
 
 #[test]
-fn release_takes_rows_to_have_identities_that_the_copy_sent_without() {
+fn released_rows_are_not_taken_to_have_identities() {
     let mut world = World::plain(0, roomy);
     world.spool(5);
     world.strike(Mishap::Release);
     world.deliver(0);
     world.strike(Mishap::IdentityAdded);
     world.strike(Mishap::VerifyRepair);
-    expect_breach(world, DOUBLED);
+    keeps_promise(world);
 }
 
 /// Until its last frame has been synced again, the log seems to end before that frame.
 #[test]
-fn release_falls_short_while_the_log_cannot_be_recovered() {
-    expect_breach_at_some_moment(DOUBLED, |nth| {
+fn release_waits_until_the_log_has_been_recovered() {
+    keeps_promise_at_every_moment(|nth| {
         let mut world = World::plain(0, roomy);
         world.deliver(5);
         // The checkpoint names neither frame.

@@ -1,0 +1,184 @@
+//! The end of a plan: its rows move on in the map, or go back to waiting.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use spool_wal::Sequence;
+
+use super::batch::Batch;
+use super::context::Context;
+use super::extent::{Extent, Origin};
+use super::holes;
+use super::keys::Keys;
+use super::ledger::Book;
+use super::map::{Change, Save};
+use super::plan::{Plan, Purpose};
+use super::state::{Proof, Receipt, Timer};
+use super::store::Store;
+use super::stretch::{Edge, Stretch};
+use super::trouble::Trouble;
+use crate::clickhouse::{Class, Error, Landed};
+use crate::facts::Doubt;
+
+/// Rows that are sent within this part of `retain` are audited together.
+const RECEIPTS_IN_RETAIN: u32 = 8;
+
+/// Every row of the plan is in the table or accounted for elsewhere.
+pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -> Result<(), Trouble> {
+    let mut plan = plan.clone();
+    let resent = plan.resent.clone();
+    report_doubles(store, &mut plan, &resent);
+    let stored = plan.stored.shared_with(&batch.wanted()).without(&plan.set_aside);
+    let filtered_rows = batch.filtered.without(&plan.set_aside).count();
+    let deliver = |store: &mut Store, book, keys: Range<u64>, stretch, receipt| {
+        let change = match plan.unsure_rows.min(keys.end - keys.start) {
+            0 => sent(context, stretch, receipt),
+            rows => Change::Unconfirm(Some(stretch), Doubt::PayloadOnly, rows),
+        };
+        store.ledger.change(book, keys, change);
+    };
+    match plan.purpose {
+        Purpose::Backlog => {
+            for (keys, stretch) in batch.stretches(&plan.extent.rules, plan.by_identity)? {
+                let receipt = receipt(context, &plan, batch, &stored.within(keys.clone()))?;
+                deliver(store, Book::Log, keys, stretch, receipt);
+            }
+            store.ledger.totals.filtered_rows += filtered_rows;
+        }
+        Purpose::Retry => {
+            // The same message can be among them twice, and is in the table once.
+            let receipt = receipt(context, &plan, batch, &stored.without(&batch.repeats(&stored)?))?;
+            deliver(store, Book::Letters, plan.extent.keys.clone(), named(&plan, batch), receipt);
+        }
+        Purpose::Repair if stored.is_empty() => {}
+        Purpose::Repair => {
+            let receipt =
+                Receipt { elsewhere: Some(plan.extent.clone()), ..receipt(context, &plan, batch, &stored)? };
+            let start = store.ledger.map(Book::Repairs).end();
+            deliver(store, Book::Repairs, start..start + stored.count(), named(&plan, batch), receipt);
+        }
+        Purpose::Restore(start) => {
+            let receipt = receipt(context, &plan, batch, &stored)?;
+            let mut given = plan.set_aside.clone();
+            given.add_all(&batch.loaded);
+            holes::note_restored(context, store, start.0, &plan, (given.count(), filtered_rows), receipt)?;
+        }
+    }
+    // The next plan's sync will carry it. Until then a power cut only leaves this one in doubt.
+    store.ledger.remove_plan(plan.id);
+    Ok(store.commit()?)
+}
+
+/// With no `retain` there is no audit, and rows settle at once.
+pub fn sent(context: &Context, stretch: Stretch, receipt: Receipt) -> Change {
+    if context.settings.retain.is_zero() {
+        return Change::Settle(Some(stretch));
+    }
+    Change::Send(Some(stretch), receipt)
+}
+
+/// For rows that were sent just now.
+pub fn timer(context: &Context) -> Timer {
+    let (now, retain) = (context.clock.now(), context.settings.retain);
+    Timer { sent_at: now, next_look: now + retain, open_until: now + retain / RECEIPTS_IN_RETAIN }
+}
+
+fn receipt(context: &Context, plan: &Plan, batch: &Batch, stored: &Keys) -> Result<Receipt, Trouble> {
+    let statement = &plan.statement;
+    let can_look = plan.by_identity && statement.can_look() && !context.settings.retain.is_zero();
+    let is_unanswered = plan.is_unanswered && statement.replicated && can_look;
+    let mut timer = timer(context);
+    // The server may have restarted while the plan was open.
+    if is_unanswered || plan.server_run.as_ref() != context.link.run() {
+        timer.next_look = timer.sent_at;
+    }
+    Ok(Receipt {
+        home: plan.home.clone(),
+        server_run: plan.server_run.clone(),
+        proof: if can_look { Proof::Tally(batch.tally(stored)?) } else { Proof::ServerRun },
+        is_unanswered,
+        elsewhere: None,
+        timer: Some(timer),
+    })
+}
+
+/// For rows that have no place in the log. Where they came from the log, they can be fetched by it.
+fn named(plan: &Plan, batch: &Batch) -> Stretch {
+    let from_log = batch
+        .stretches(&plan.extent.rules, plan.by_identity)
+        .ok()
+        .filter(|_| plan.extent.origin == Origin::Log);
+    if let Some([(_, stretch)]) = from_log.as_deref() {
+        return stretch.clone();
+    }
+    let source = batch.parts.first().map(|part| (*part.source).clone()).unwrap_or_default();
+    Stretch { source, by_identity: plan.by_identity, ..bounds(plan) }
+}
+
+fn bounds(Plan { sequences, extent: Extent { rules, .. }, .. }: &Plan) -> Stretch {
+    let (left, right) = (Edge::bound(sequences.start), Edge::bound(Sequence(sequences.end - Sequence(1))));
+    Stretch { left, right, rules: rules.clone(), ..Stretch::default() }
+}
+
+/// For a plan whose rows cannot be loaded. They wait again, and will be looked for when they can be.
+/// No request under its token may be running.
+pub fn abandon(store: &mut Store, plan: &Plan) -> Result<(), Trouble> {
+    let (mut plan, resent) = (plan.clone(), plan.resent.clone());
+    report_doubles(store, &mut plan, &resent);
+    let ledger = &mut store.ledger;
+    match plan.purpose {
+        Purpose::Backlog | Purpose::Retry => {
+            let book = if plan.purpose == Purpose::Backlog { Book::Log } else { Book::Letters };
+            for keys in Vec::from_iter(ledger.planned(book, &plan.extent.keys).map(|run| run.keys.clone())) {
+                ledger.change(book, keys, Change::WaitAgain);
+            }
+            ledger.doubt_until(book, plan.extent.keys.end);
+        }
+        Purpose::Restore(start) => {
+            if let Some((run, hole)) = ledger.hole_at(Book::Log, start.0) {
+                let (keys, mut hole) = (run.keys.clone(), hole.clone());
+                hole.bury(plan.set_aside.count());
+                hole.is_doubted = true;
+                ledger.change(Book::Log, keys, Change::Damage(None, hole));
+            }
+        }
+        Purpose::Repair => {
+            let rows = Keys::of(plan.extent.keys.clone()).without(&plan.set_aside).count().max(1);
+            let start = ledger.map(Book::Repairs).end();
+            ledger.change(
+                Book::Repairs,
+                start..start + rows,
+                Change::Unconfirm(Some(bounds(&plan)), Doubt::Missing, rows),
+            );
+        }
+    }
+    ledger.remove_plan(plan.id);
+    Ok(store.save(Save::Twice)?)
+}
+
+/// Fails as [`Class::Unsure`] while a request under the plan's token, unanswered `since`, may be running.
+pub fn ensure_ended(context: &Context, plan: &Plan, since: Instant) -> Result<(), Trouble> {
+    if context.table()?.can_ask {
+        return Ok(context.link.server().ensure_ended(plan.token)?);
+    }
+    if context.clock.since(since) >= context.settings.retain {
+        return Ok(());
+    }
+    let message = "an insert that got no answer may still be running where spool cannot ask after it, \
+                   so its rows wait until spool.retain has passed";
+    Err(Error {
+        class: Class::Unsure,
+        landed: Landed::Nothing,
+        message: message.into(),
+        fix: None,
+        code: None,
+    }
+    .into())
+}
+
+/// Says that `keys` may be in the table twice. A row is counted once, however often it is sent.
+pub fn report_doubles(store: &mut Store, plan: &mut Plan, keys: &Keys) {
+    store.report_doubles(keys.count(), keys.without(&plan.reported).count(), plan.sequences.clone());
+    plan.reported.add_all(keys);
+    plan.resent = plan.resent.without(keys);
+}

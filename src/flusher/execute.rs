@@ -1,0 +1,478 @@
+//! The executor: it does the I/O that a plan's stage asks for, and feeds the outcome to the machine.
+
+use std::time::Duration;
+
+use super::attempt::{Attempt, FirstLook, Prepared, Tries};
+use super::batch::{Batch, HEAVY_BYTES};
+use super::context::Context;
+use super::extent::Extent;
+use super::keys::Keys;
+use super::ledger::Book;
+use super::look::{self, Look};
+use super::machine::{Outcome, Remedy, Stage};
+use super::map::Save;
+use super::plan::{Plan, Purpose, TokenUse};
+use super::store::Store;
+use super::trouble::Trouble;
+use super::{bury, close, screen};
+use crate::clickhouse::{Block, Class, Error, Landed, Level, Statement};
+use crate::clock::backoff;
+use crate::event::{Condition, Event, Failure, State};
+
+/// The probes between uploads are cheap. The uploads are not.
+const LONGEST_UPLOAD_WAIT: Duration = Duration::from_secs(5);
+/// After so many strained uploads the batch is made smaller, or its one row becomes a dead letter.
+const STRAINS: u32 = 3;
+/// The same where a new token may double its rows.
+const STRAINS_AT_A_RISK: u32 = 8;
+/// How often a table whose rows we cannot see is given another chance.
+const SIGHT_RETEST: Duration = Duration::from_mins(10);
+
+pub struct Executor<'a> {
+    pub context: &'a mut Context,
+    pub store: &'a mut Store,
+    pub attempt: &'a mut Attempt,
+    pub batch: &'a Batch,
+    /// A copy of the ledger's, which [`Self::put`] writes back.
+    pub plan: Plan,
+    pub prepared: &'a mut Option<Prepared>,
+}
+
+impl Executor<'_> {
+    /// Goes on until the plan closes, must wait, or is about to send a second time.
+    pub fn run(&mut self) -> Result<(), Trouble> {
+        self.attempt.advance(Outcome::NotYet);
+        if self.attempt.stage != Stage::Looking(Landed::Nothing) || self.attempt.tries.failures > 0 {
+            // What a look finds means something only for the table as it is at that moment.
+            self.context.link.refresh()?;
+        }
+        self.follow_table()?;
+        let mut has_sent = false;
+        loop {
+            let outcome = match self.attempt.stage {
+                Stage::Looking(_) | Stage::Screening(_) if has_sent => return Ok(()),
+                Stage::Resolving => self.resolve()?,
+                Stage::Renewing => self.renew()?,
+                Stage::Looking(landed) => self.look(landed)?,
+                Stage::Sending(landed) => {
+                    has_sent = true;
+                    self.send(landed)?
+                }
+                Stage::Screening(landed) => {
+                    has_sent = true;
+                    self.screen(landed)?
+                }
+                Stage::Confirming => self.confirm()?,
+                Stage::Finishing => self.finish()?,
+                Stage::Ending(landed) => self.end(landed)?,
+                Stage::Closed => return close::close(self.context, self.store, &self.plan, self.batch),
+            };
+            self.attempt.advance(outcome);
+        }
+    }
+
+    fn put(&mut self, save: Save) -> Result<(), Trouble> {
+        self.store.ledger.put_plan(self.plan.clone(), save);
+        Ok(self.store.commit()?)
+    }
+
+    fn owed_now(&self) -> Keys {
+        self.plan.owed_now(&self.batch.wanted())
+    }
+
+    fn absent(&self) -> Keys {
+        self.owed_now().without(&self.attempt.tries.present)
+    }
+
+    /// Gives the token up if it can no longer go to the table that the config names.
+    fn follow_table(&mut self) -> Result<(), Trouble> {
+        let Some(landed) = self.attempt.stage.landed() else { return Ok(()) };
+        let (now, link, plan) = (self.context.statement()?, &self.context.link, &mut self.plan);
+        let url = link.server().url();
+        let is_same_table = now.home == plan.statement.home || url == plan.server;
+        let is_same_request = (&now.sql, &now.fields) == (&plan.statement.sql, &plan.statement.fields);
+        let must_give_up = if landed == Landed::Nothing {
+            // It costs nothing, and the receipt must name the server that takes the rows.
+            let is_same_run = !plan.stored.is_empty() || plan.server_run.as_ref() == link.run();
+            !(is_same_request && is_same_run && url == plan.server && now.home == plan.statement.home)
+        } else if !is_same_table && link.lists(&plan.server) {
+            let message = format!(
+                "a batch is in doubt on {}, and {url} does not share that server's table",
+                plan.server
+            );
+            return Err(Error {
+                class: Class::Transient,
+                landed: Landed::Nothing,
+                message,
+                fix: None,
+                code: None,
+            }
+            .into());
+        } else {
+            !is_same_table || !is_same_request && self.attempt.tries.refusal.is_some()
+        };
+        if must_give_up {
+            self.attempt.advance(Outcome::GiveUp);
+            return Ok(());
+        }
+        if is_same_request {
+            plan.statement = now;
+        }
+        if url != plan.server {
+            plan.move_to(url);
+            self.put(Save::Twice)?;
+        }
+        Ok(())
+    }
+
+    fn resolve(&mut self) -> Result<Outcome, Trouble> {
+        let doubted = self.plan.owed(&self.batch.wanted()).shared_with(&self.plan.doubted);
+        if !doubted.is_empty() {
+            let statement = &self.context.statement()?;
+            let fate = Look { link: &mut self.context.link, statement, batch: self.batch }.fate(&doubted)?;
+            self.plan.is_unanswered |= !fate.found.is_empty();
+            self.plan.unsure_rows += fate.unsure_rows;
+            self.plan.stored.add_all(&fate.found);
+            // Rows that have gone twice already can no longer be cleared by a look.
+            self.report_doubles(&self.plan.resent.shared_with(&doubted));
+            self.plan.resent.add_all(&doubted.without(&fate.found));
+            self.report_doubles(&fate.suspects);
+        }
+        self.plan.doubted = Keys::default();
+        self.store.ledger.put_plan(self.plan.clone(), Save::Later);
+        Ok(rows_left(&self.plan.owed(&self.batch.wanted())))
+    }
+
+    fn renew(&mut self) -> Result<Outcome, Trouble> {
+        self.plan.cut = self.next_cut()?;
+        let (statement, token) = (self.context.statement()?, self.context.new_token());
+        self.plan.address(token, statement, &self.context.link);
+        self.put(Save::Twice)?;
+        self.attempt.tries = Tries::default();
+        Ok(Outcome::RowsLeft)
+    }
+
+    /// Where the rows end that fit today's limits. There is at least one.
+    fn next_cut(&self) -> Result<u64, Trouble> {
+        let (limit, (stored_bytes, raw_bytes)) =
+            (self.context.pace.limit(), self.batch.stored_and_raw_bytes());
+        let paced_bytes = (limit.bytes as f64 * raw_bytes as f64 / stored_bytes.max(1) as f64) as u64;
+        let (most_rows, most_bytes) =
+            (limit.rows.min(self.attempt.most.0), paced_bytes.min(self.attempt.most.1));
+        let sizes = self.payload_sizes(&self.plan.owed(&self.batch.wanted()))?;
+        let mut bytes = 0;
+        let too_many = sizes.iter().zip(0..).find(|((_, size), rows)| {
+            bytes += size;
+            *rows > 0 && (*rows >= most_rows || bytes > most_bytes)
+        });
+        Ok(too_many.map_or(self.plan.extent.keys.end, |((key, _), _)| *key))
+    }
+
+    fn payload_sizes(&self, keys: &Keys) -> Result<Vec<(u64, u64)>, Trouble> {
+        Ok(self.batch.collect(keys, true, |key, row| (key, row.record.payload.len() as u64))?)
+    }
+
+    fn look(&mut self, landed: Landed) -> Result<Outcome, Trouble> {
+        let (owed, statement) = (self.owed_now(), &self.plan.statement);
+        let is_tried = landed != Landed::Nothing;
+        if !statement.can_look() || !is_tried && self.attempt.first_look == FirstLook::None {
+            return Ok(rows_left(&owed));
+        }
+        if self.attempt.tries.unanswered_at.is_some() && self.context.table()?.can_ask {
+            self.context.link.server().ensure_ended(self.plan.token)?;
+        }
+        let needs_proof = is_tried || self.attempt.first_look == FirstLook::Proved;
+        let mut look = Look { link: &mut self.context.link, statement, batch: self.batch };
+        let absent = if needs_proof { look.absent(&owed) } else { look.unseen(&owed) };
+        let Some(absent) = self.unless_columns_are_gone(absent)? else { return Ok(Outcome::GiveUp) };
+        let is_altered =
+            self.plan.fingerprint.is_some_and(|then| Some(then) != self.context.link.fingerprint());
+        if is_tried && is_altered && !absent.is_empty() {
+            // Rows that have landed may have lost their identities since.
+            return Ok(Outcome::GiveUp);
+        }
+        self.attempt.tries.present = owed.without(&absent);
+        Ok(rows_left(&absent))
+    }
+
+    /// A look goes by the plan's statement, whose table or columns may no longer exist.
+    fn unless_columns_are_gone<T>(&self, looked: Result<T, Trouble>) -> Result<Option<T>, Trouble> {
+        let now = &self.context.table()?.statement;
+        let is_outdated = now.sql != self.plan.statement.sql || !now.can_look();
+        match looked {
+            Err(Trouble::ClickHouse(error)) if is_outdated && error.class == Class::Operator => Ok(None),
+            looked => looked.map(Some),
+        }
+    }
+
+    fn send(&mut self, landed: Landed) -> Result<Outcome, Trouble> {
+        let keys = self.absent();
+        let block = match self.attempt.tries.block.take() {
+            Some((held, block)) if held == keys => block,
+            _ => self.batch.block(&keys, &self.plan.statement)?,
+        };
+        let began = self.context.clock.now();
+        let answer = self.insert(&block);
+        let may_have_landed = answer.as_ref().err().is_none_or(|error| error.landed == Landed::Unknown);
+        if is_unguarded(&self.plan.statement) && may_have_landed && landed == Landed::Unknown {
+            self.report_doubles(&keys.without(&self.plan.reported));
+            self.put(Save::Later)?;
+        }
+        let Err(error) = answer else {
+            let (took, wire_bytes) = (self.context.clock.since(began), block.len() as u64);
+            self.context.pace.succeeded(wire_bytes, took);
+            self.context.link.note_insert();
+            self.context.observer.observe(Event::Inserted { rows: keys.count(), wire_bytes, took });
+            self.context.report(&Condition::of(State::Flowing));
+            self.attempt.tries.is_answered = true;
+            return Ok(Outcome::AllDone);
+        };
+        self.hold_back(&error);
+        let wire_bytes = block.len() as u64;
+        self.attempt.tries.block = Some((keys.clone(), block));
+        let remedy = self.remedy(&keys, &error, landed.max(error.landed), wire_bytes);
+        let outcome = Outcome::Failed(error.landed, *remedy.as_ref().unwrap_or(&Remedy::TryAgain));
+        match error.class {
+            Class::Row | Class::TooLarge if remedy.is_ok() => Ok(outcome),
+            _ => {
+                self.attempt.advance(outcome);
+                remedy.and(Err(error.into()))
+            }
+        }
+    }
+
+    /// While a full batch is in flight, the next one is read and compressed.
+    fn insert(&mut self, block: &Block) -> Result<(), Error> {
+        let Context { link, loader, pace, rules, .. } = &mut *self.context;
+        let (plan, limit, rows) = (&self.plan, pace.limit(), block.rows as u64);
+        let waiting = self.store.ledger.map(Book::Log).waiting(self.store.end().0).next().unwrap_or_default();
+        let is_full = rows * 2 >= limit.rows.min(limit.bytes * rows / (block.len() as u64).max(1));
+        let has_more = waiting.end - waiting.start >= limit.rows.min(rows * 2);
+        let wants_next = plan.purpose == Purpose::Backlog && is_full && has_more && self.prepared.is_none();
+        let mut prepare_next = || {
+            if !wants_next {
+                return;
+            }
+            // Whatever goes wrong here goes wrong again when the batch is planned, and is dealt with there.
+            let batch = loader.load(&Extent::in_log(waiting.clone(), rules), Some(limit), &[]).ok();
+            *self.prepared = batch.filter(|batch| batch.gaps.is_empty()).and_then(|batch| {
+                let block = batch.block(&batch.wanted(), &plan.statement).ok()?;
+                Some(Prepared { batch, fields: plan.statement.fields.clone(), block })
+            });
+        };
+        link.server().insert(&plan.statement, plan.token, block, &mut prepare_next)
+    }
+
+    fn hold_back(&mut self, error: &Error) {
+        let (tries, now) = (&mut self.attempt.tries, self.context.clock.now());
+        let is_refusal = !matches!(error.class, Class::Transient | Class::Unsure | Class::Strained);
+        tries.refusal = is_refusal.then(|| error.clone());
+        let has_ended = error.class == Class::Strained && error.code.is_some();
+        if error.landed == Landed::Unknown && !has_ended {
+            tries.unanswered_at = Some(now);
+        }
+        tries.failures += 1;
+        let stores_again = is_unguarded(&self.plan.statement) && error.landed == Landed::Unknown;
+        let wait = match error.class {
+            // Each try of a failing view stores the rows again, so tries become rare.
+            Class::Operator if stores_again => Duration::from_secs(1 << tries.failures.min(12)),
+            Class::Row | Class::TooLarge if tries.screening.found_nothing == 0 => Duration::ZERO,
+            _ => backoff(3 * (tries.failures - 1), LONGEST_UPLOAD_WAIT, &mut self.context.random),
+        };
+        tries.hold = Some((now + wait, self.context.link.fingerprint()));
+    }
+
+    /// What may help after `error`. A single row that is too heavy is buried here.
+    fn remedy(
+        &mut self,
+        keys: &Keys,
+        error: &Error,
+        landed: Landed,
+        wire_bytes: u64,
+    ) -> Result<Remedy, Trouble> {
+        match error.class {
+            Class::Row => {
+                self.context.observer.observe(Event::Failed(Failure::Row));
+                self.attempt.tries.screening.begin();
+                return Ok(Remedy::Screen);
+            }
+            Class::TooLarge => self.context.pace.refused(keys.count(), wire_bytes),
+            Class::Strained => {
+                self.context.pace.strained(wire_bytes);
+                self.attempt.tries.strains += 1;
+                let statement = &self.plan.statement;
+                let can_find = statement.by_identity || statement.payload_column.is_some();
+                let is_safe = can_find && !statement.feeds_views || keys.count() == 1;
+                if self.attempt.tries.strains < if is_safe { STRAINS } else { STRAINS_AT_A_RISK } {
+                    return Ok(Remedy::TryAgain);
+                }
+                self.attempt.may_be_passed = true;
+            }
+            Class::Transient | Class::Unsure | Class::Operator => return Ok(Remedy::TryAgain),
+        }
+        let raw_bytes: u64 = self.payload_sizes(keys)?.iter().map(|(_, size)| size).sum();
+        let is_to_blame = error.class == Class::TooLarge || raw_bytes >= HEAVY_BYTES as u64;
+        if keys.count() > 1 && (is_to_blame || self.context.pace.would_shrink(wire_bytes)) {
+            self.attempt.most = (keys.count() / 2, raw_bytes / 2);
+            return Ok(Remedy::SmallerBatch);
+        }
+        if keys.count() == 1 && is_to_blame {
+            let window = self.batch.window(keys, 1, 0)?;
+            let guilty = vec![(0, error.message.clone())];
+            bury::bury(self.context, self.store, &mut self.plan, &window, guilty, landed == Landed::Unknown)?;
+            (self.attempt.tries.hold, self.attempt.most) = (None, (u64::MAX, u64::MAX));
+        }
+        Ok(Remedy::TryAgain)
+    }
+
+    fn screen(&mut self, landed: Landed) -> Result<Outcome, Trouble> {
+        self.attempt.may_be_passed = true;
+        let keys = self.absent();
+        let Attempt { tries, .. } = &mut *self.attempt;
+        let step = screen::step(self.context, &mut tries.screening, self.batch, &keys)?;
+        if !step.guilty.is_empty() {
+            (tries.hold, tries.failures) = (None, 0);
+            self.attempt.note_progress();
+            bury::bury(
+                self.context,
+                self.store,
+                &mut self.plan,
+                &step.window,
+                step.guilty,
+                landed == Landed::Unknown,
+            )?;
+        }
+        let tries = &mut self.attempt.tries;
+        match (step.is_done?, tries.refusal.clone()) {
+            (false, _) => Ok(Outcome::NotYet),
+            (true, Some(refusal)) if tries.screening.found_nothing > 0 => {
+                self.attempt.may_be_passed = false;
+                self.attempt.advance(Outcome::AllDone);
+                Err(screen::nobodys_fault(refusal).into())
+            }
+            (true, _) => Ok(Outcome::AllDone),
+        }
+    }
+
+    fn confirm(&mut self) -> Result<Outcome, Trouble> {
+        if !self.plan.statement.can_look() || self.store.ledger.is_blind {
+            // The receipt names the server's run from before the first try, so a crash since will show.
+            return Ok(Outcome::AllDone);
+        }
+        let missing = self.missing(&self.owed_now());
+        let Some(missing) = self.unless_columns_are_gone(missing)? else { return Ok(Outcome::GiveUp) };
+        self.attempt.tries.present = self.owed_now().without(&missing);
+        if !missing.is_empty() {
+            let rows = missing.count();
+            self.context.remark(&format!(
+                "ClickHouse confirmed {rows} rows that it does not have: sending them under a new token"
+            ));
+        }
+        Ok(rows_left(&missing))
+    }
+
+    /// Those of `keys` that are absent, though the table's TTL would keep them.
+    fn missing(&mut self, keys: &Keys) -> Result<Keys, Trouble> {
+        let (link, statement) = (&mut self.context.link, &self.plan.statement);
+        let absent = Look { link, statement, batch: self.batch }.absent(keys)?;
+        Ok(absent.without(&self.past_ttl(&absent)?))
+    }
+
+    fn past_ttl(&self, keys: &Keys) -> Result<Keys, Trouble> {
+        look::past_ttl(self.context.link.server(), self.context.table()?, self.batch, keys)
+    }
+
+    fn finish(&mut self) -> Result<Outcome, Trouble> {
+        let keys = self.owed_now();
+        let resent = keys.shared_with(&self.plan.resent);
+        if !resent.is_empty() {
+            self.check_resent(&resent)?;
+        }
+        let is_test_due = self.context.next_sight_test.is_some_and(|due| due <= self.context.clock.now());
+        if is_test_due && self.attempt.tries.is_answered && self.plan.statement.can_look() {
+            self.test_sight(&keys)?;
+        }
+        // Rows that went under this token and have since been buried or released may have gone twice too.
+        self.report_doubles(&self.plan.resent.within(0..self.plan.cut).without(&keys));
+        self.plan.resent = self.plan.resent.without(&keys);
+        self.plan.is_unanswered |= !keys.is_empty() && !self.attempt.tries.is_answered;
+        self.plan.stored.add_all(&keys);
+        (self.plan.token_use, self.plan.is_stuck) = (TokenUse::None, false);
+        self.attempt.may_be_passed = false;
+        self.attempt.note_progress();
+        self.store.ledger.put_plan(self.plan.clone(), Save::Later);
+        Ok(Outcome::AllDone)
+    }
+
+    fn check_resent(&mut self, resent: &Keys) -> Result<(), Trouble> {
+        let statement = &self.context.statement()?;
+        let doubtful = match (Look { link: &mut self.context.link, statement, batch: self.batch })
+            .not_once(resent)
+        {
+            // Waiting would hold up rows that are stored, for the sake of a warning.
+            Err(Trouble::ClickHouse(error)) if !matches!(error.class, Class::Transient | Class::Strained) => {
+                resent.clone()
+            }
+            doubtful => doubtful?,
+        };
+        if !doubtful.is_empty() {
+            self.report_doubles(&doubtful);
+            self.context.next_sight_test = Some(self.context.clock.now());
+        }
+        Ok(())
+    }
+
+    /// `keys` have just been stored. If they cannot be seen, something hides rows from us.
+    fn test_sight(&mut self, keys: &Keys) -> Result<(), Trouble> {
+        let run = self.context.link.run().cloned();
+        let is_hidden = self.missing(keys).and_then(|missing| {
+            if missing.is_empty() {
+                return Ok(Some(false));
+            }
+            // A crash between the insert and the look would explain it too.
+            self.context.link.refresh()?;
+            Ok(self.context.link.is_still(run.as_ref())?.then_some(true))
+        });
+        match is_hidden {
+            Ok(Some(is_hidden)) => {
+                self.context.next_sight_test = is_hidden.then(|| self.context.clock.now() + SIGHT_RETEST);
+                if std::mem::replace(&mut self.store.ledger.is_blind, is_hidden) != is_hidden {
+                    self.store.ledger.must_save(Save::Cached);
+                }
+            }
+            // A later batch will do as well.
+            Ok(None) | Err(Trouble::ClickHouse(_)) => {
+                self.context.next_sight_test = Some(self.context.clock.now() + LONGEST_UPLOAD_WAIT);
+            }
+            Err(trouble) => return Err(trouble),
+        }
+        Ok(())
+    }
+
+    /// The one way in which a token is given up, whatever the reason.
+    fn end(&mut self, landed: Landed) -> Result<Outcome, Trouble> {
+        if let Some(since) = self.attempt.tries.unanswered_at {
+            close::ensure_ended(self.context, &self.plan, since)?;
+        }
+        if landed != Landed::Nothing {
+            self.plan.doubt_batch();
+        }
+        self.plan.token_use = TokenUse::None;
+        self.store.ledger.put_plan(self.plan.clone(), Save::Later);
+        self.attempt.tries = Tries::default();
+        Ok(Outcome::AllDone)
+    }
+
+    fn report_doubles(&mut self, keys: &Keys) {
+        close::report_doubles(self.store, &mut self.plan, keys);
+    }
+}
+
+fn rows_left(keys: &Keys) -> Outcome {
+    if keys.is_empty() { Outcome::AllDone } else { Outcome::RowsLeft }
+}
+
+/// Whether neither a token nor a look can keep a second try from storing the rows again.
+fn is_unguarded(statement: &Statement) -> bool {
+    statement.level == Level::AtLeastOnce && !statement.can_look()
+}
