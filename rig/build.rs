@@ -9,7 +9,7 @@ use std::process::Command;
 const SOURCE: &str = "src/bin/chdb-host.rs";
 
 fn main() {
-    println!("cargo::rerun-if-changed={SOURCE}");
+    println!("cargo::rerun-if-changed=src/bin");
     let from_cargo = |name| env::var(name).expect("cargo sets this for build scripts");
     let mut rustc = Command::new(from_cargo("RUSTC"));
     rustc.args([SOURCE, "--edition=2024", "-Cstrip=symbols"]);

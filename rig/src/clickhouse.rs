@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::telemetry::TABLE;
-use crate::{Port, Process, http, scratch_dir, servers, wait_until_ok};
+use crate::{Port, Process, ZooKeeper, http, scratch_dir, servers, wait_until_ok};
 
 /// The rig has a user of its own, so that a test can restrict `default`.
 const USERS: &str = "<clickhouse>
@@ -53,6 +53,7 @@ pub struct ClickHouseBuilder {
     config: String,
     users: String,
     dir: Option<PathBuf>,
+    zookeeper_port: Option<u16>,
 }
 
 impl ClickHouseBuilder {
@@ -74,8 +75,19 @@ impl ClickHouseBuilder {
         self
     }
 
-    pub fn start(self) -> ClickHouse {
+    /// Makes it a replica. Its macro `{replica}` is a name of its own.
+    pub fn replica(mut self, zookeeper: &ZooKeeper) -> Self {
+        self.zookeeper_port = Some(zookeeper.port().number());
+        self
+    }
+
+    pub fn start(mut self) -> ClickHouse {
         let (home, http, tcp) = (scratch_dir("clickhouse"), Port::claim(), Port::claim());
+        let interserver = self.zookeeper_port.map(|zookeeper_port| {
+            let interserver = Port::claim();
+            self.config += &replica_config(zookeeper_port, &interserver);
+            interserver
+        });
         let data = self.dir.unwrap_or_else(|| home.path().join("data"));
         let users = home.path().join("users.xml");
         let config = format!(
@@ -97,11 +109,40 @@ impl ClickHouseBuilder {
         fs::write(users, USERS).expect("write the users");
         fs::create_dir(home.path().join("users.d")).expect("make users.d");
 
-        let mut server = ClickHouse { process: Process::new("ClickHouse"), data, http, tcp, home };
+        let mut server =
+            ClickHouse { process: Process::new("ClickHouse"), data, http, tcp, interserver, home };
         server.set_users(&self.users);
         server.start();
         server
     }
+}
+
+fn replica_config(zookeeper_port: u16, interserver: &Port) -> String {
+    let port = interserver.number();
+    let serving = match servers::has_clickhouse_server() {
+        true => format!(
+            "<interserver_http_host>127.0.0.1</interserver_http_host>
+             <interserver_listen_host>127.0.0.1</interserver_listen_host>
+             <interserver_http_port>{port}</interserver_http_port>"
+        ),
+        // The library serves parts on its one HTTP port, in the place of this handler. Only replicas have that agent.
+        false => "<http_handlers>
+                <rule>
+                    <headers><User-Agent>regex:ClickHouse/.*</User-Agent></headers>
+                    <handler><type>replicas_status</type></handler>
+                </rule>
+                <defaults/>
+            </http_handlers>"
+            .to_owned(),
+    };
+    // Every copy of the library has the same UUID, so they would end each other's sessions under one path.
+    format!(
+        "{serving}<macros><replica>r{port}</replica></macros>
+        <zookeeper>
+            <node><host>127.0.0.1</host><port>{zookeeper_port}</port></node>
+            <sessions_path>/clickhouse/sessions-{port}</sessions_path>
+        </zookeeper>"
+    )
 }
 
 pub struct ClickHouse {
@@ -109,6 +150,8 @@ pub struct ClickHouse {
     data: PathBuf,
     http: Port,
     tcp: Port,
+    /// For a replica.
+    interserver: Option<Port>,
     home: TempDir,
 }
 
@@ -129,6 +172,7 @@ impl ClickHouse {
         let mut command = servers::clickhouse();
         command.arg(format!("--config-file={}", self.home.path().join("config.xml").display()));
         command.current_dir(self.home.path());
+        command.envs(self.interserver.as_ref().map(|_| ("REPLICA_PORT", self.http.number().to_string())));
         self.process.start(command);
         self.process.wait_until_ready(|| self.http.is_listening());
         wait_until_ok("ClickHouse answers", || self.try_query("SELECT 1"));

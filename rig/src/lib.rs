@@ -19,6 +19,7 @@
 //! value is dropped or this process dies. A panic prints the tail of each one's log.
 
 mod accounts;
+mod balancer;
 mod certificates;
 mod clickhouse;
 mod daemon;
@@ -36,6 +37,7 @@ pub mod servers;
 pub mod telemetry;
 mod tunnel;
 mod wait;
+mod zookeeper;
 
 use std::sync::LazyLock;
 
@@ -43,6 +45,7 @@ pub use async_nats;
 pub use nkeys;
 pub use serde_json::{Value, json};
 
+pub use balancer::Balancer;
 pub use certificates::{Authority, Certificate};
 pub use clickhouse::{ClickHouse, ClickHouseBuilder, Count};
 pub use daemon::{Daemon, Output};
@@ -59,6 +62,7 @@ pub use read_fault::ReadFault;
 pub use telemetry::{Load, Telemetry};
 pub use tunnel::Tunnel;
 pub use wait::{patience, wait_for, wait_until, wait_until_ok};
+pub use zookeeper::ZooKeeper;
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();

@@ -25,6 +25,10 @@ pub fn promtool() -> PathBuf {
     on_path("promtool").unwrap_or_else(|| fetched("promtool"))
 }
 
+pub(crate) fn has_clickhouse_server() -> bool {
+    on_path("clickhouse").is_some()
+}
+
 /// A command that serves ClickHouse, and lacks only its `--config-file`.
 pub(crate) fn clickhouse() -> Command {
     if let Some(program) = on_path("clickhouse") {

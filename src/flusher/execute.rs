@@ -133,8 +133,8 @@ impl Executor<'_> {
             self.plan.is_unanswered |= !fate.found.is_empty();
             self.plan.unsure_rows += fate.unsure_rows;
             self.plan.stored.add_all(&fate.found);
-            // Rows that have gone twice already can no longer be cleared by a look.
-            self.report_doubles(&self.plan.resent.shared_with(&doubted));
+            // These have gone twice, and will not come to the check that follows an insert.
+            self.report_doubles(&self.plan.resent.shared_with(&fate.found));
             self.plan.resent.add_all(&doubted.without(&fate.found));
             self.report_doubles(&fate.suspects);
         }

@@ -130,7 +130,12 @@ pub fn serve(
 
 /// It needs no server. The plan stays open, with no rows, until its request is known to have ended.
 fn skip(context: &mut Context, store: &mut Store, mut plan: Plan, refusal: &str) -> Result<(), Trouble> {
-    let batch = store.load(context, &plan.extent, None)?;
+    let loaded = store.load(context, &plan.extent, None);
+    let Some(batch) = context.unless_stream_is_away(loaded)? else {
+        // Only the stream has its rows, so they stay owed.
+        spend(store, Plan { is_stuck: false, ..plan });
+        return Ok(());
+    };
     let (cause, bytes) =
         (format!("skipped by an operator: {refusal}"), store.dead.limits().segment_bytes as usize);
     loop {

@@ -41,7 +41,8 @@ pub fn make(context: &mut Context, store: &mut Store) -> Result<(), Trouble> {
     }
 
     let is_starved = context.handoff.take_starved();
-    if !is_starved && !is_short(store) || remove_oldest_sent(store)? || !is_starved {
+    let has_removed = (is_starved || is_short(store)) && remove_oldest_sent(store)?;
+    if has_removed || !is_starved {
         return Ok(());
     }
     if bury::borrowed_bytes(store) > 0 && bury::evict_oldest(store)? {

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use spool_rig::telemetry::{STREAM, TABLE};
 use spool_rig::{Answer, Fault, Plant, Telemetry, Value, copy_directory, json, rounds, wait_until};
+use spool_wal::{Checkpoint, Durability, FileSystem};
 
 const ROWS: u64 = 600;
 
@@ -225,6 +227,21 @@ fn no_checkpoint_and_no_stray_file_costs_a_waiting_row() {
     backlog.drain();
     fs::write(&checkpoint, old).unwrap();
     assert_eq!(backlog.drain()["delivered_rows"], ROWS);
+}
+
+#[test]
+fn a_whole_checkpoint_that_is_not_understood_pauses_the_pipeline_and_is_left_alone() {
+    let mut backlog = Backlog::new("limits");
+    let (mut checkpoint, _) = Checkpoint::open(Arc::new(FileSystem), &backlog.dir()).unwrap();
+    checkpoint.store(&[255, 99, 1, 2, 3], Durability::Synced).unwrap();
+    let before = contents(&backlog.dir());
+
+    let plant = &mut backlog.plant;
+    plant.daemon.start();
+    plant.daemon.wait_for_log("Install the release that wrote it");
+    plant.daemon.stop();
+    assert_eq!(plant.clickhouse.count().rows, 0);
+    assert!(contents(&backlog.dir()) == before, "a file has changed");
 }
 
 #[test]

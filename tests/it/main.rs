@@ -11,6 +11,7 @@ mod monitoring;
 mod plants;
 mod power_cuts;
 mod read_errors;
+mod replicas;
 mod room;
 mod status;
 mod systemd;

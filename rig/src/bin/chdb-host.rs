@@ -1,6 +1,11 @@
 //! `chdb-host LIBRARY [ARG...]` runs `clickhouse local ARG...` from ClickHouse's library build.
 //!
+//! With `REPLICA_PORT` set, it can be a replica of a replicated table, and serves its parts on that HTTP port.
+//!
 //! The rig's build script compiles this file by itself, so it can use nothing but `std`.
+
+#[path = "chdb-host/replica.rs"]
+mod replica;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
@@ -42,6 +47,9 @@ fn run(library: &CStr, args: &[CString]) -> Result<(), String> {
         let library = found(dlopen(library.as_ptr(), RTLD_NOW))?;
         let query: Query = std::mem::transmute(found(dlsym(library, c"chdb_query_cmdline".as_ptr()))?);
         let error_of: ErrorOf = std::mem::transmute(found(dlsym(library, c"chdb_result_error".as_ptr()))?);
+        if let Ok(port) = std::env::var("REPLICA_PORT") {
+            replica::enable(query as *mut u8, port.parse().map_err(|_| "REPLICA_PORT is no port")?)?;
+        }
         let error = error_of(query(argv.len() as c_int, argv.as_ptr()));
         if error.is_null() { Ok(()) } else { Err(text(error)) }
     }

@@ -71,6 +71,14 @@ impl Exchange {
             (Fault::BodyLimit(limit), _) if request.body.len() > *limit => {
                 self.answer(&Answer::new(413, "<html><h1>413 Request Entity Too Large</h1></html>")).await
             }
+            (Fault::HangUpOver(limit), _) if request.body.len() > *limit => {
+                self.shared.traffic().faults += 1;
+                Ok(())
+            }
+            (Fault::Gateway, _) => {
+                let response = self.forward(&Request { head: stripped(&request.head), ..request }).await?;
+                self.client.write_all(&response).await
+            }
             (Fault::ThinLink { delay, .. }, _) => {
                 sleep(*delay / 2).await;
                 let response = self.forward(&request).await?;
@@ -182,4 +190,16 @@ fn origin_form(request_line: &str) -> String {
         Some(format!("{method} /{rest}"))
     });
     absolute.unwrap_or_else(|| request_line.to_owned())
+}
+
+/// `head` with only the parameters that a gateway passes on.
+fn stripped(head: &str) -> String {
+    let Some((start, (parameters, rest))) =
+        head.split_once('?').and_then(|(start, rest)| Some((start, rest.split_once(' ')?)))
+    else {
+        return head.to_owned();
+    };
+    let is_passed =
+        |pair: &&str| ["query=", "session_id=", "_spool_"].iter().any(|name| pair.starts_with(name));
+    format!("{start}?{} {rest}", Vec::from_iter(parameters.split('&').filter(is_passed)).join("&"))
 }

@@ -38,6 +38,10 @@ pub enum Fault {
     AnswerInserts(Answer),
     /// A body of more bytes than this gets 413.
     BodyLimit(usize),
+    /// A body of more bytes than this gets no answer, and its connection is cut.
+    HangUpOver(usize),
+    /// Of a URL's parameters only the query and its data arrive, as behind chproxy.
+    Gateway,
     /// A slow link. `delay` is for the round trip; a cut ends every request in flight.
     ThinLink {
         bytes_per_second: u64,
@@ -119,8 +123,12 @@ pub struct Proxy {
 impl Proxy {
     /// Passes everything until it is told otherwise.
     pub fn before(clickhouse: &ClickHouse) -> Proxy {
+        Proxy::to(clickhouse.http_port())
+    }
+
+    pub fn to(server: &Port) -> Proxy {
         let shared = Arc::new(Shared {
-            server: clickhouse.http_port().address(),
+            server: server.address(),
             fault: watch::Sender::new(Fault::Pass),
             listening: AtomicBool::new(false),
             traffic: Mutex::default(),

@@ -301,11 +301,11 @@ fn a_newer_format_is_refused_untouched() {
     let (disk, ..) = filled(1);
     let path = disk.paths().remove(0);
     let mut bytes = disk.contents(&path).unwrap();
-    bytes[8] = 2;
+    bytes[8] = 3;
     let crc = crc32fast::hash(&bytes[..12]);
     bytes[12..16].copy_from_slice(&crc.to_le_bytes());
     disk.tamper(&path, Some(bytes.clone()));
-    assert!(matches!(open(&disk), Err(Error::NewerFormat { version: 2, .. })));
+    assert!(matches!(open(&disk), Err(Error::NewerFormat { version: 3, .. })));
     assert_eq!((disk.contents(&path), disk.paths().len()), (Some(bytes), 1));
 }
 

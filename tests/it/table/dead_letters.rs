@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use spool_rig::telemetry::TABLE;
+use spool_rig::telemetry::{STREAM, TABLE};
 use spool_rig::{Answer, Fault, Telemetry, wait_until};
 
 use super::*;
@@ -124,8 +124,7 @@ fn screening_is_exact_when_it_is_killed_whatever_throws() {
 }
 
 #[test]
-fn dead_letters_keep_to_their_part_of_the_disk_and_never_go_silently() {
-    const CAP_BYTES: u64 = 16 << 20;
+fn dead_letters_borrow_the_room_that_the_log_does_not_need() {
     let mut plant = plant();
     plant.telemetry = Telemetry::run("a").with_noise(64 << 10);
     plant.daemon.set("spool.max_size", "16MiB").start();
@@ -133,19 +132,68 @@ fn dead_letters_keep_to_their_part_of_the_disk_and_never_go_silently() {
 
     let status = plant.wait_for_delivery("default", 160);
     assert_eq!(plant.clickhouse.count(), Count::exactly(80));
-    let [dead, lost] = ["dead_rows", "lost_rows"].map(|field| status[field].as_u64().unwrap());
-    assert!(dead > 0 && lost > 0 && dead + lost == 80, "{status}");
-    assert_eq!(status["losses"][0]["cause"], "dead_letters_full");
-    assert_eq!(plant.daemon.metric("spool_lost_rows_total"), lost as f64);
-    assert!(spool_rig::directory_bytes(&plant.daemon.dir().join("default/dead")) < CAP_BYTES / 6);
+    assert_has(&status, json!({"dead_rows": 80, "lost_rows": 0}));
 
     let dropped = plant.daemon.run(&["dead", "drop"]).expect_code(0);
-    assert_says(dropped.stderr, &format!("{dead} dead letters will be discarded"));
-    assert_has(&plant.daemon.inspect(), json!({"dead_rows": 0, "lost_rows": 80, "discarded_rows": dead}));
+    assert_says(dropped.stderr, "80 dead letters will be discarded");
+    assert_has(&plant.daemon.inspect(), json!({"dead_rows": 0, "lost_rows": 80, "discarded_rows": 80}));
     plant.sql(MEND);
     let verified = plant.report("default", &["verify", "--repair"], 0);
     assert_has(&verified, json!({"stored_rows": 80, "dead_rows": 80, "repaired_rows": 0}));
     assert_eq!(plant.clickhouse.count_in(TABLE), Count::exactly(80));
+}
+
+/// Three in four messages are bad, and together they take more than the whole cap.
+fn plant_with_too_many_letters() -> Plant {
+    let mut plant = plant();
+    plant.telemetry = Telemetry::run("a").with_noise(64 << 10);
+    plant.daemon.set("spool.max_size", "16MiB").start();
+    publish_with_bad(&mut plant, 600, |number| number % 4 != 0);
+    plant.clickhouse.wait_for_rows(TABLE, 150);
+    plant.wait_for_delivery("default", 600);
+    assert!(spool_rig::directory_bytes(&plant.daemon.dir()) <= 16 << 20);
+    plant
+}
+
+#[test]
+fn dead_letters_that_outgrow_the_disk_come_back_from_the_stream() {
+    let plant = plant_with_too_many_letters();
+    assert_has(&plant.daemon.inspect(), json!({"dead_rows": 450, "lost_rows": 0}));
+
+    plant.sql(MEND);
+    plant.daemon.run(&["dead", "retry"]).expect_code(0);
+    assert_eq!(plant.clickhouse.count(), Count::exactly(600));
+}
+
+#[test]
+fn dead_letters_that_neither_the_disk_nor_the_stream_keeps_never_go_silently() {
+    let mut plant = plant_with_too_many_letters();
+    plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+    plant.daemon.stop();
+    plant.daemon.start();
+
+    let status = plant.wait_for_status("default", "counts a loss", |status| status["lost_rows"] != 0);
+    assert_eq!(status["losses"][0]["cause"], "dead_letters_full");
+    plant.sql(MEND);
+    plant.daemon.run(&["dead", "retry"]);
+    let lost = plant.daemon.inspect()["lost_rows"].as_u64().unwrap();
+    assert_eq!(plant.clickhouse.count().rows + lost, 600);
+}
+
+#[test]
+fn discarded_letters_stay_discarded_after_a_restart() {
+    let mut plant = plant();
+    plant.add_identity_columns();
+    publish_with_bad(&mut plant, 5200, |number| number % 2 == 1);
+    plant.daemon.start();
+    plant.wait_for_delivery("default", 5200);
+    plant.daemon.run(&["dead", "drop"]).expect_code(0);
+    plant.daemon.stop();
+
+    // It ends only after the unsettled rows have been looked for.
+    plant.daemon.run(&["drain"]).expect_code(0);
+    assert_has(&plant.daemon.inspect(), json!({"dead_rows": 0, "lost_rows": 2600, "delivered_rows": 2600}));
+    assert_eq!(plant.clickhouse.count().rows, 2600);
 }
 
 #[test]

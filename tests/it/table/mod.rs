@@ -2,9 +2,11 @@
 //! into a table of its own name, so they run side by side.
 
 mod answers;
+mod audit;
 mod check;
 mod dead_letters;
 mod doubt;
+mod gateways;
 mod pauses;
 mod targets;
 mod verify;

@@ -7,12 +7,13 @@
 //! | `recorder`, `archive` | Telling a story to a release, and keeping what is left |
 //! | `site` | Setting an archive up again, and checking the table at the end |
 //! | `values`, `decoder` | A reader of format 1 that does not change with `src/` |
-//! | `variants`, `account`, `delivery` | The tests |
+//! | `variants`, `account`, `delivery`, `migration` | The tests |
 
 mod account;
 mod archive;
 mod decoder;
 mod delivery;
+mod migration;
 mod recorder;
 mod rows;
 mod site;
