@@ -41,6 +41,7 @@ pub struct Log {
 pub(crate) struct State {
     pub segments: VecDeque<Segment>,
     pub tail: Option<Tail>,
+    pub found_end: Offset,
     /// Segments whose end recovery could not read, with the offset from which the log went on.
     pub cut: Vec<(Segment, Offset)>,
     /// Whether nothing more is wanted of what lies beyond those offsets.
@@ -116,6 +117,12 @@ impl Log {
     /// The end of what is durable. `None` until the log has been recovered.
     pub fn tail(&self) -> Option<Tail> {
         self.state().tail.clone()
+    }
+
+    /// Where recovery found the log to end. [`Self::tail`] stays one frame short of that until the frame has
+    /// been synced again, though an earlier process may have read it.
+    pub fn found_end(&self) -> Offset {
+        self.state().found_end
     }
 
     /// What its segments take.

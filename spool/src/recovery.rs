@@ -124,6 +124,7 @@ impl End {
         state.segments =
             self.segments.iter().copied().filter(|segment| segment.is_in_log(&self.markers)).collect();
         state.tail = Some(self.durable.clone());
+        state.found_end = self.tail.end;
         (state.cut, state.are_cuts_released) = (cuts, false);
         drop(state);
 

@@ -178,7 +178,11 @@ pub fn ensure_ended(context: &Context, plan: &Plan, since: Instant) -> Result<()
 
 /// Says that `keys` may be in the table twice. A row is counted once, however often it is sent.
 pub fn report_doubles(store: &mut Store, plan: &mut Plan, keys: &Keys) {
-    store.report_doubles(keys.count(), keys.without(&plan.reported).count(), plan.sequences.clone());
+    if keys.is_empty() {
+        return;
+    }
+    let copies = keys.count().saturating_add(std::mem::take(&mut plan.further_copies));
+    store.report_doubles(copies, keys.without(&plan.reported).count(), plan.sequences.clone());
     plan.reported.add_all(keys);
     plan.resent = plan.resent.without(keys);
 }

@@ -55,7 +55,7 @@ const TURNS: [Turn; 5] = [Turn::Audit, Turn::Backlog, Turn::PassedPlan, Turn::Re
 impl Engine {
     pub fn new(store: Store, now: Instant) -> Self {
         let mut engine = Self {
-            backlog: Backlog::new(store.end()),
+            backlog: Backlog::new(store.end().max(store.log.found_end())),
             store,
             attempts: Vec::new(),
             audit: Audit::new(now),

@@ -133,8 +133,10 @@ impl Executor<'_> {
             self.plan.is_unanswered |= !fate.found.is_empty();
             self.plan.unsure_rows += fate.unsure_rows;
             self.plan.stored.add_all(&fate.found);
-            // These have gone twice, and will not come to the check that follows an insert.
-            self.report_doubles(&self.plan.resent.shared_with(&fate.found));
+            let resent_before = self.plan.resent.shared_with(&doubted);
+            self.plan.further_copies += resent_before.without(&fate.found).count();
+            // These will not come to the check that follows an insert.
+            self.report_doubles(&resent_before.shared_with(&fate.found));
             self.plan.resent.add_all(&doubted.without(&fate.found));
             self.report_doubles(&fate.suspects);
         }

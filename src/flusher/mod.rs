@@ -169,9 +169,11 @@ impl Flusher {
             None if !wait.is_zero() => return Ok(wait),
             none => {
                 // Intake recovers the log, and says so if it cannot.
-                let Some(tail) = context.handoff.log.tail() else { return Ok(IDLE_WAIT) };
+                if context.handoff.log.tail().is_none() {
+                    return Ok(IDLE_WAIT);
+                }
                 self.read_retry.check(&*context.disk, now, &*context.observer)?;
-                none.insert(Engine::new(Store::open(context, &tail)?, now))
+                none.insert(Engine::new(Store::open(context)?, now))
             }
         };
         room::make(context, &mut engine.store)?;

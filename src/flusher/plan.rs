@@ -54,6 +54,8 @@ pub struct Plan {
     pub resent: Keys,
     /// Those that have been counted as possibly stored twice.
     pub reported: Keys,
+    /// How often rows of `resent` have gone yet again. It joins the next report, if there is one.
+    pub further_copies: u64,
     /// So many of `stored` were found only by a payload, which another message may have too.
     pub unsure_rows: u64,
 

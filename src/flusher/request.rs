@@ -76,6 +76,7 @@ pub fn serve(
     may_plan: bool,
     refusal: Option<&str>,
 ) -> Result<bool, Trouble> {
+    let is_recovered = store.end() >= store.log.found_end();
     let ledger = &mut store.ledger;
     match request {
         Request::RetryDead { until } => {
@@ -98,7 +99,7 @@ pub fn serve(
             }
         }
         // Until it has been recovered, the log may seem shorter than it is.
-        Request::Release { .. } if store.log.tail().is_none() => return Ok(false),
+        Request::Release { .. } if !is_recovered => return Ok(false),
         Request::Release { until, sequence } => release(context, store, *until, *sequence)?,
         Request::Confirm { until } => {
             let runs = ledger.unconfirmed().map(|(book, run, _)| (book, run.keys.clone()));

@@ -217,6 +217,7 @@ fn draft(context: &mut Context, purpose: Purpose, extent: Extent, batch: &Batch)
         doubted: Keys::default(),
         resent: Keys::default(),
         reported: Keys::default(),
+        further_copies: 0,
         unsure_rows: 0,
         token,
         token_use: TokenUse::Open,

@@ -49,8 +49,8 @@ pub fn lost_ledger(log: Range<Offset>, letters: Range<Offset>, gone: &Gone) -> L
 }
 
 impl Store {
-    /// The log must have been recovered, and end at `tail`.
-    pub fn open(context: &Context, tail: &Tail) -> Result<Self> {
+    /// Recovery must have found the log's end.
+    pub fn open(context: &Context) -> Result<Self> {
         let (disk, dir, log) = (&context.disk, &context.settings.dir, context.handoff.log.clone());
         let dead_dir = dead::dir(dir);
         let (mut checkpoint, mut stored) = Checkpoint::open(disk.clone(), dir)?;
@@ -73,14 +73,15 @@ impl Store {
         let dead_writer = Writer::open(dead.clone(), &named)?;
         let ledger = stored.unwrap_or_else(|| {
             let letters = dead.start().unwrap_or_default()..dead_writer.tail().end;
-            lost_ledger(log.start().unwrap_or_default()..tail.end, letters, &gone)
+            lost_ledger(log.start().unwrap_or_default()..log.found_end(), letters, &gone)
         });
         let observer = context.observer.clone();
         let mut store = Self { ledger, log, dead, dead_writer, gone, checkpoint, gone_file, observer };
         store.catch_up(context)?;
         if may_be_old {
             // The slot that is gone may have held one more plan, for the first rows that wait.
-            let waiting = store.ledger.map(Book::Log).waiting(tail.end.0).next().unwrap_or_default();
+            let waiting =
+                store.ledger.map(Book::Log).waiting(store.log.found_end().0).next().unwrap_or_default();
             store.ledger.doubt_until(Book::Log, waiting.end.min(waiting.start + MAX_BATCH_ROWS));
         }
         let limit = store.log.limits().max_bytes;

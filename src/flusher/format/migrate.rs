@@ -195,6 +195,7 @@ fn migrate_plan(plan: v1::Plan, old: &v1::Ledger) -> Option<Plan> {
         doubted: Keys::default(),
         resent: Keys::default(),
         reported: Keys::default(),
+        further_copies: 0,
         unsure_rows: 0,
         token: plan.token,
         token_use: TokenUse::Open,

@@ -280,3 +280,20 @@ fn release_waits_until_the_log_has_been_recovered() {
         world
     });
 }
+
+/// An earlier process has sent the last frame, which recovery does not yet call durable.
+#[test]
+fn a_lost_checkpoint_doubts_the_last_frame_though_the_flusher_starts_before_recovery_has_ended() {
+    keeps_promise_at_every_moment(|nth| {
+        let mut world = World::plain(0, exactly_once);
+        world.deliver(5);
+        world.deliver(5);
+        world.cut_power();
+        world.happened.insert(Mishap::CheckpointDamage);
+        world.stage.disk.tamper(&checkpoint(), None);
+        world.stage.disk.fail(nth, Fault::Once);
+        world.tick(Duration::ZERO, 1, 0);
+        world.tick(Duration::ZERO, 0, 2);
+        world
+    });
+}
