@@ -141,7 +141,9 @@ fn compare(context: &mut Context, store: &mut Store, items: &[Item]) -> Result<O
     let mut to_compare = Vec::new();
     for item in items {
         let Receipt { home, server_run, proof, is_unanswered, .. } = &item.receipt;
-        let can_look = statement.can_look() && *proof != Proof::ServerRun && !store.ledger.is_blind;
+        // A server's run says nothing of its replicas, so there rows count only if they are seen.
+        let goes_by_run = store.ledger.is_blind && !statement.replicated;
+        let can_look = statement.can_look() && *proof != Proof::ServerRun && !goes_by_run;
         if context.settings.retain.is_zero() {
             store.ledger.change(item.book, item.run.keys.clone(), Change::Settle(None));
         } else if *home != statement.home {
@@ -173,6 +175,8 @@ fn compare(context: &mut Context, store: &mut Store, items: &[Item]) -> Result<O
     for (item, seen) in to_compare.into_iter().zip(seen) {
         match item.receipt.proof {
             Proof::Tally(tally) if tally.rows == 0 || tally.has_same_rows(seen) => pass(context, store, item),
+            _ if store.ledger.is_blind && !item.is_due => pass(context, store, item),
+            _ if store.ledger.is_blind => unconfirm(context, store, item, Doubt::Missing, item.run.rows()),
             _ if narrowing.is_none() => narrowing = Some(Narrowing::new(item.clone(), seen)),
             _ => {}
         }

@@ -29,7 +29,6 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     let resent = plan.resent.clone();
     report_doubles(store, &mut plan, &resent);
     let stored = plan.stored.shared_with(&batch.wanted()).without(&plan.set_aside);
-    let filtered_rows = batch.filtered.without(&plan.set_aside).count();
     let deliver = |store: &mut Store, book, keys: Range<u64>, stretch, receipt| {
         let change = match plan.unsure_rows.min(keys.end - keys.start) {
             0 => sent(context, stretch, receipt),
@@ -43,7 +42,7 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
                 let receipt = receipt(context, &plan, batch, &stored.within(keys.clone()))?;
                 deliver(store, Book::Log, keys, stretch, receipt);
             }
-            store.ledger.totals.filtered_rows += filtered_rows;
+            store.ledger.totals.filtered_rows += batch.filtered.without(&plan.set_aside).count();
         }
         Purpose::Retry => {
             // The same message can be among them twice, and is in the table once.
@@ -59,9 +58,7 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
         }
         Purpose::Restore(start) => {
             let receipt = receipt(context, &plan, batch, &stored)?;
-            let mut given = plan.set_aside.clone();
-            given.add_all(&batch.loaded);
-            holes::note_restored(context, store, start.0, &plan, (given.count(), filtered_rows), receipt)?;
+            holes::note_restored(context, store, start.0, &plan, batch, receipt)?;
         }
     }
     // The next plan's sync will carry it. Until then a power cut only leaves this one in doubt.

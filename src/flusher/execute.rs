@@ -96,18 +96,10 @@ impl Executor<'_> {
             let is_same_run = !plan.stored.is_empty() || plan.server_run.as_ref() == link.run();
             !(is_same_request && is_same_run && url == plan.server && now.home == plan.statement.home)
         } else if !is_same_table && link.lists(&plan.server) {
-            let message = format!(
-                "a batch is in doubt on {}, and {url} does not share that server's table",
-                plan.server
-            );
-            return Err(Error {
-                class: Class::Transient,
-                landed: Landed::Nothing,
-                message,
-                fix: None,
-                code: None,
-            }
-            .into());
+            let why = format!("a batch is in doubt on {}, and {url} does not share its table", plan.server);
+            let explain = |error: Error| Error { message: format!("{why}: {}", error.message), ..error };
+            self.context.link.turn_to(&plan.server).map_err(explain)?;
+            return self.follow_table();
         } else {
             !is_same_table || !is_same_request && self.attempt.tries.refusal.is_some()
         };

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use spool_wal::{Offset, Sequence};
 
-use super::batch::Gap;
+use super::batch::{Batch, Gap};
 use super::bury;
 use super::close;
 use super::context::Context;
@@ -97,17 +97,22 @@ fn hole_at(store: &Store, book: Book, start: u64) -> Option<(Run, Hole)> {
     store.ledger.hole_at(book, start).map(|(run, hole)| (run.clone(), hole.clone()))
 }
 
-/// `plan` has dealt with so many rows of the hole at `start`, and the rules have dropped so many of them.
+/// `plan` has dealt with the rows of `batch`, which the stream gave for the hole at `start`.
 pub fn note_restored(
     context: &Context,
     store: &mut Store,
     start: u64,
     plan: &Plan,
-    (rows, filtered_rows): (u64, u64),
+    batch: &Batch,
     receipt: Receipt,
 ) -> Result<(), Trouble> {
     let Some((run, mut hole)) = hole_at(store, Book::Log, start) else { return Ok(()) };
-    let filtered_rows = filtered_rows.min(hole.rows);
+    let mut given = plan.set_aside.clone();
+    given.add_all(&batch.loaded);
+    // In a stream that has gone back, only their times say that they are ours, and clocks are set back too.
+    let rows = if batch.is_forked { 0 } else { given.count() };
+    hole.is_doubted |= batch.is_forked && !given.is_empty();
+    let filtered_rows = batch.filtered.without(&plan.set_aside).count().min(hole.rows).min(rows);
     hole.pass(rows);
     hole.filtered_rows += filtered_rows;
     hole.unsure_rows += plan.unsure_rows;
@@ -177,7 +182,8 @@ pub fn reread(context: &mut Context, store: &mut Store) -> Result<bool, Trouble>
         let batch = store.load(context, &extent, Some(Limit { rows: 1, bytes: u64::MAX }))?;
         if batch.gaps.is_empty() || batch.range.end < keys.end {
             // All of it waits again. What still cannot be read becomes a hole anew.
-            if hole.is_doubted || hole.rows < keys.end - keys.start {
+            let may_be_sent = hole.is_doubted || hole.rows < keys.end - keys.start;
+            if may_be_sent || book == Book::Log && store.has_lost_frames() {
                 store.ledger.doubt_until(book, keys.end);
             }
             store.ledger.totals.filtered_rows =

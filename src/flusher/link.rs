@@ -93,6 +93,12 @@ impl Link {
         self.current = (self.current + 1) % self.servers.len().max(1);
     }
 
+    /// Goes on with the server at `url`.
+    pub fn turn_to(&mut self, url: &str) -> Result<(), Error> {
+        self.current = self.servers.iter().position(|server| server.url() == url).unwrap_or(self.current);
+        self.refresh()
+    }
+
     pub fn note_insert(&mut self) {
         self.last_request = self.clock.now();
     }

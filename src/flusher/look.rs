@@ -25,7 +25,7 @@ pub struct Fate {
     pub found: Keys,
     /// So many of them were found by payload, which an earlier message may have had too.
     pub unsure_rows: u64,
-    /// Not found, though the table has their payloads. Sending them most likely doubles them.
+    /// Not found, though the table has their payloads or cannot be asked. Sending them may well double them.
     pub suspects: Keys,
 }
 
@@ -47,9 +47,9 @@ impl Look<'_> {
 
     /// Looks by identity, and then by payload among the rows that have none.
     pub fn fate(&mut self, keys: &Keys) -> Result<Fate, Trouble> {
-        // A row in the table says nothing of its views' targets, and a double is better than a loss.
-        if self.statement.feeds_views {
-            return Ok(Fate::default());
+        // A double is better than a loss.
+        if self.is_in_vain() {
+            return Ok(Fate { suspects: keys.clone(), ..Fate::default() });
         }
         let rest = if self.statement.by_identity { self.absent(keys)? } else { keys.clone() };
         let mut fate = Fate { found: keys.without(&rest), ..Fate::default() };
@@ -70,8 +70,8 @@ impl Look<'_> {
 
     /// Those of `keys` that cannot be shown to be in the table exactly once.
     pub fn not_once(&mut self, keys: &Keys) -> Result<Keys, Trouble> {
-        let Statement { by_identity, payload_column, feeds_views, .. } = self.statement;
-        if *feeds_views || !by_identity && payload_column.is_none() {
+        let Statement { by_identity, payload_column, .. } = self.statement;
+        if self.is_in_vain() {
             return Ok(keys.clone());
         }
         let (session, mut doubtful) = (self.session()?, Keys::default());
@@ -87,6 +87,12 @@ impl Look<'_> {
             }
         }
         Ok(doubtful)
+    }
+
+    /// A row in the table says nothing of its views' targets.
+    fn is_in_vain(&self) -> bool {
+        let Statement { by_identity, payload_column, feeds_views, .. } = self.statement;
+        *feeds_views || !by_identity && payload_column.is_none()
     }
 
     fn session(&mut self) -> Result<Option<Session>, Trouble> {

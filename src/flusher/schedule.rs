@@ -80,7 +80,7 @@ impl Backlog {
         let highest = batch.parts.iter().map(|part| part.turn.highest).max().unwrap_or_default();
         let goes_back = plan.sequences.start <= highest;
         if batch.range.start < store.ledger.map(Book::Log).doubted_until()
-            || goes_back && has_lost_frames(store)
+            || goes_back && store.has_lost_frames()
         {
             plan.set_aside = dead_letters_among(store, &batch)?;
             plan.doubted = batch.wanted();
@@ -100,10 +100,6 @@ impl Backlog {
         (attempt.first_look, attempt.tries.block) = (first_look, block);
         Ok(Some(attempt))
     }
-}
-
-fn has_lost_frames(store: &Store) -> bool {
-    Provenance::decode(&store.tail().source).unseen_until > Offset(0)
 }
 
 /// The beginning of `waiting`, as far as its rows are all doubted or all not.

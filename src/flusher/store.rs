@@ -20,6 +20,7 @@ use super::state::Timer;
 use super::trouble::Trouble;
 use crate::event::{Event, Loss, Observer};
 use crate::facts::Doubt;
+use crate::source::Provenance;
 
 /// After a failed write it is dropped and opened again, so what it holds never runs ahead of the disk for long.
 pub struct Store {
@@ -127,6 +128,11 @@ impl Store {
             .tail()
             .filter(|tail| tail.end >= self.ledger.tail.end)
             .unwrap_or_else(|| self.ledger.tail.clone())
+    }
+
+    /// If so, intake may have taken some messages a second time.
+    pub fn has_lost_frames(&self) -> bool {
+        Provenance::decode(&self.tail().source).unseen_until > Offset(0)
     }
 
     pub fn end(&self) -> Offset {

@@ -179,6 +179,10 @@ impl Journal {
         self.writer.tail().end
     }
 
+    pub fn has_lost_frames(&self) -> bool {
+        self.unseen_until > Offset(0)
+    }
+
     /// Whether the position remembers, one by one, every message that was appended from `offset` on.
     pub fn remembers_all_since(&self, offset: Offset) -> bool {
         self.unseen_until <= offset && self.next_offset() - offset < self.capacity as u64

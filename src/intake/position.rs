@@ -62,6 +62,16 @@ pub struct Replay {
     last_in_span: Option<Identity>,
 }
 
+impl Replay {
+    /// Where damage has taken frames, even a shallow rollback ends inside a span. If the clock was set back
+    /// into that span too, nothing tells the new messages from the old, so all are taken again.
+    pub fn distrust_forked_spans(&mut self) {
+        if self.previous_ns.is_some() {
+            self.believed.clear();
+        }
+    }
+}
+
 impl Span {
     fn between(first: Identity, last: Identity) -> Self {
         let (a, b) = (first.timestamp_ns, last.timestamp_ns);
@@ -365,8 +375,8 @@ mod tests {
             stream.remove(2);
             stream
         };
-        take(&mut position, &ours((0..30).collect()));
-        assert_eq!(take(&mut position, &ours((0..5).chain(5000..5003).collect())), [9, 10, 11]);
+        take(&mut position, &ours((1..31).collect()));
+        assert_eq!(take(&mut position, &ours((1..6).chain(5000..5003).collect())), [9, 10, 11]);
     }
 
     #[test]

@@ -226,7 +226,8 @@ impl ClickHouse {
 
     pub fn finish_abandoned_inserts(&mut self) {
         let now = self.stage.now();
-        for (_, insert) in Vec::from_iter(self.running.extract_if(.., |(end, _)| *end <= now)) {
+        while let Some(index) = self.running.iter().position(|(end, _)| *end <= now) {
+            let (_, insert) = self.running.remove(index);
             self.stage.tell(format_args!("clickhouse: the abandoned {} commits", insert.token));
             self.commit(&insert);
         }
