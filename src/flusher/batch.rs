@@ -31,6 +31,8 @@ pub struct Batch {
     pub filtered: Keys,
     /// They are from a stream that has gone back, so some may be newer messages in the place of ours.
     pub is_forked: bool,
+    /// They are from a stream that no longer has the message that would vouch for them.
+    pub is_judged_by_time: bool,
 }
 
 /// A frame, some or all of whose records are in a batch.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Frame, Identity, Offset, Reader, Record, Result, Sequence};
+use spool_wal::{Frame, Identity, Offset, Reader, Record, Result, Sequence, Unpacked};
 
 use super::keys::Keys;
 use super::ledger::{Book, Ledger};
@@ -44,6 +44,12 @@ impl Burial {
     pub fn of(frame: &Frame) -> Option<Self> {
         spool_wal::decode(&frame.note()?)
     }
+}
+
+/// Whether `frame` only holds the places of letters that did not fit. No message has an empty subject.
+pub fn has_only_identities(frame: &Frame) -> bool {
+    let has_no_subject = |unpacked: Unpacked| unpacked.records().any(|record| record.subject.is_empty());
+    frame.payload_bytes().is_empty() && frame.unpack_envelopes().is_some_and(has_no_subject)
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -81,6 +81,7 @@ pub fn fetch(
     let mut rest = wanted.iter().peekable();
     let mut previous_ns = i64::MIN;
     batch.is_forked = kinship == Kinship::Forked;
+    batch.is_judged_by_time = kinship != Kinship::Same;
     if batch.is_forked && start > left.sequence.0 + 1 {
         let before = link.messages(&source.stream, &[Sequence(start - 1)])?.pop().flatten();
         previous_ns = before.map_or(previous_ns, |message| message.identity.timestamp_ns);

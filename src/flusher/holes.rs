@@ -8,6 +8,7 @@ use super::batch::{Batch, Gap};
 use super::bury;
 use super::close;
 use super::context::Context;
+use super::dead;
 use super::extent::Extent;
 use super::ledger::Book;
 use super::map::{Change, Run};
@@ -68,7 +69,12 @@ pub fn open(context: &Context, store: &mut Store, gap: &Gap, end: u64) -> Range<
 
 /// For dead letters that a retry has found missing. They wait if their pages may yet read, and are lost if not.
 pub fn open_among_letters(context: &Context, store: &mut Store, offsets: Range<u64>) -> Result<(), Trouble> {
-    let is_evicted = store.gone.is_evicted(Offset(offsets.start));
+    let mut is_evicted = store.gone.is_evicted(Offset(offsets.start));
+    // What reads and is no row has only its identity left. The list forgets that once the ledger has.
+    dead::visit(&mut store.dead.reader(), Offset(offsets.start)..Offset(offsets.start + 1), |_| {
+        is_evicted = true;
+        spool_wal::Result::Ok(())
+    })?;
     if is_evicted || !store.dead.has_set_aside(&(Offset(offsets.start)..Offset(offsets.end)))? {
         let cause = if is_evicted { LossCause::DeadLettersFull } else { LossCause::Damage };
         return Ok(bury::discard_within(store, offsets, cause)?);
@@ -110,8 +116,9 @@ pub fn note_restored(
     let mut given = plan.set_aside.clone();
     given.add_all(&batch.loaded);
     // In a stream that has gone back, only their times say that they are ours, and clocks are set back too.
-    let rows = if batch.is_forked { 0 } else { given.count() };
-    hole.is_doubted |= batch.is_forked && !given.is_empty();
+    let is_unproven = batch.is_forked || batch.is_judged_by_time && store.has_turned_since(Offset(start));
+    let rows = if is_unproven { 0 } else { given.count() };
+    hole.is_doubted |= is_unproven && !given.is_empty();
     let filtered_rows = batch.filtered.without(&plan.set_aside).count().min(hole.rows).min(rows);
     hole.pass(rows);
     hole.filtered_rows += filtered_rows;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use spool_wal::{Frame, Group, Offset, Reader, Tail};
 
 use super::batch::{Batch, Gap, Part};
-use super::dead::Evicted;
+use super::dead::{self, Evicted};
 use super::extent::{Extent, Origin};
 use super::fetch::fetch;
 use super::keys::Keys;
@@ -156,6 +156,9 @@ impl Cursor {
             while last.as_ref().is_none_or(|last| last.keys().end <= at) {
                 let earlier = last.take();
                 let Some(frame) = self.reader.next_frame()? else { break };
+                if dead::has_only_identities(&frame) {
+                    continue;
+                }
                 let (source, turn) = match earlier.filter(|earlier| earlier.frame.source() == frame.source())
                 {
                     Some(earlier) => (earlier.source, earlier.turn),

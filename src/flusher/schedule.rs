@@ -18,7 +18,6 @@ use super::plan::{Plan, Purpose, TokenUse};
 use super::store::Store;
 use super::trouble::Trouble;
 use super::{holes, room};
-use crate::source::Provenance;
 
 /// The next rows of the log.
 pub struct Backlog {
@@ -134,8 +133,7 @@ pub fn plan_restore(context: &mut Context, store: &mut Store) -> Result<Option<A
     // They count as given, but are not sent.
     plan.stored = dead_letters_among(store, &batch)?;
     // Intake may have taken them again, if the stream has gone back since.
-    let has_turned = Provenance::decode(&store.tail().source).turn.offset > start;
-    if is_doubted || has_turned {
+    if is_doubted || store.has_turned_since(start) {
         plan.doubted = batch.wanted();
     }
     open(store, plan, batch).map(Some)

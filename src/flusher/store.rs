@@ -130,6 +130,11 @@ impl Store {
             .unwrap_or_else(|| self.ledger.tail.clone())
     }
 
+    /// Whether the stream has gone back, or changed, after the row at `offset` was taken.
+    pub fn has_turned_since(&self, offset: Offset) -> bool {
+        Provenance::decode(&self.tail().source).turn.offset > offset
+    }
+
     /// If so, intake may have taken some messages a second time.
     pub fn has_lost_frames(&self) -> bool {
         Provenance::decode(&self.tail().source).unseen_until > Offset(0)
