@@ -116,7 +116,7 @@ pub fn note_restored(
     let mut given = plan.set_aside.clone();
     given.add_all(&batch.loaded);
     // In a stream that has gone back, only their times say that they are ours, and clocks are set back too.
-    let is_unproven = batch.is_forked || batch.is_judged_by_time && store.has_turned_since(Offset(start));
+    let is_unproven = batch.is_forked || batch.is_judged_by_time && store.turn().offset > Offset(start);
     let rows = if is_unproven { 0 } else { given.count() };
     hole.is_doubted |= is_unproven && !given.is_empty();
     let filtered_rows = batch.filtered.without(&plan.set_aside).count().min(hole.rows).min(rows);

@@ -133,7 +133,9 @@ pub fn plan_restore(context: &mut Context, store: &mut Store) -> Result<Option<A
     // They count as given, but are not sent.
     plan.stored = dead_letters_among(store, &batch)?;
     // Intake may have taken them again, if the stream has gone back since.
-    if is_doubted || store.has_turned_since(start) {
+    // Or they may themselves be messages that it took again.
+    let may_be_repeats = store.has_lost_frames() && plan.sequences.start <= store.turn().highest;
+    if is_doubted || may_be_repeats || store.turn().offset > start {
         plan.doubted = batch.wanted();
     }
     open(store, plan, batch).map(Some)

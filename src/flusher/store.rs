@@ -20,7 +20,7 @@ use super::state::Timer;
 use super::trouble::Trouble;
 use crate::event::{Event, Loss, Observer};
 use crate::facts::Doubt;
-use crate::source::Provenance;
+use crate::source::{Provenance, Turn};
 
 /// After a failed write it is dropped and opened again, so what it holds never runs ahead of the disk for long.
 pub struct Store {
@@ -130,9 +130,9 @@ impl Store {
             .unwrap_or_else(|| self.ledger.tail.clone())
     }
 
-    /// Whether the stream has gone back, or changed, after the row at `offset` was taken.
-    pub fn has_turned_since(&self, offset: Offset) -> bool {
-        Provenance::decode(&self.tail().source).turn.offset > offset
+    /// Where the stream last went back, or changed.
+    pub fn turn(&self) -> Turn {
+        Provenance::decode(&self.tail().source).turn
     }
 
     /// If so, intake may have taken some messages a second time.

@@ -56,6 +56,8 @@ pub struct Replay {
     /// Whether the stream has gone back behind our newest message.
     pub is_forked: bool,
     believed: Vec<Span>,
+    /// Where the first span begins whose end the stream denies.
+    forked_from: Option<Sequence>,
     /// In a span whose end the stream denies, a clock that steps back marks the fork.
     previous_ns: Option<i64>,
     /// The last delivery that a span vouched for.
@@ -66,8 +68,8 @@ impl Replay {
     /// Where damage has taken frames, even a shallow rollback ends inside a span. If the clock was set back
     /// into that span too, nothing tells the new messages from the old, so all are taken again.
     pub fn distrust_forked_spans(&mut self) {
-        if self.previous_ns.is_some() {
-            self.believed.clear();
+        if let Some(first) = self.forked_from {
+            self.believed.retain(|span| span.first.sequence < first);
         }
     }
 }
@@ -231,6 +233,7 @@ impl Position {
                 Testimony::Denied if is_work_queue || ask(span.first)? == Testimony::Denied => {}
                 Testimony::Denied => {
                     replay.previous_ns = Some(i64::MIN);
+                    replay.forked_from = Some(span.first.sequence);
                     let last = Identity { sequence: span.last.sequence.min(stream_end), ..span.last };
                     replay.believed.push(Span { last, ..*span });
                 }

@@ -228,9 +228,16 @@ impl Rewind<'_> {
     fn begin(&mut self, stream: &StreamInfo, existing: Option<&ConsumerInfo>) -> Result<(), Trouble> {
         let (nats, state) = (&self.settings.nats, &stream.state);
         let end = state.last_seq + 1;
+        // Our consumer is made only after our first frame, so that frame was once whole.
+        let was_ours =
+            existing.is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
         let start = match (existing, nats.start) {
             // Whatever a work queue still holds, nobody has acknowledged.
             _ if stream.config.retention == Retention::WorkQueue => state.first_seq,
+            // Our first frames cannot be read, and the stream may have gone back behind the consumer since.
+            (Some(consumer), _) if was_ours && self.journal.end == LogEnd::Unread => {
+                consumer.config.opt_start_seq
+            }
             (Some(consumer), _) if consumer.num_ack_pending == 0 => consumer.delivered.stream_seq + 1,
             (Some(consumer), _) => (consumer.ack_floor.stream_seq + 1).max(consumer.config.opt_start_seq),
             (None, Start::All) => state.first_seq,
@@ -256,9 +263,6 @@ impl Rewind<'_> {
         journal.source = Source { stream: nats.stream.clone(), subjects: nats.subjects.clone(), start };
         journal.position = Position::after(state.first(), before);
 
-        // Our consumer is made only after our first frame, so that frame was once whole.
-        let was_ours =
-            existing.is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
         match self.journal.end {
             LogEnd::Unread if !has_read_another => self.note_gone_with_log_end(Sequence(1)..start)?,
             LogEnd::Torn if !has_read_another && was_ours => {
