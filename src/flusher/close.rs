@@ -129,7 +129,9 @@ pub fn abandon(store: &mut Store, plan: &Plan) -> Result<(), Trouble> {
             for keys in Vec::from_iter(ledger.planned(book, &plan.extent.keys).map(|run| run.keys.clone())) {
                 ledger.change(book, keys, Change::WaitAgain);
             }
-            ledger.doubt_until(book, plan.extent.keys.end);
+            // A retry may have buried some of its letters again, and those are now there twice.
+            let end = if book == Book::Letters { ledger.letters_tail.end.0 } else { plan.extent.keys.end };
+            ledger.doubt_until(book, end);
         }
         Purpose::Restore(start) => {
             if let Some((run, hole)) = ledger.hole_at(Book::Log, start.0) {

@@ -168,7 +168,8 @@ fn release(
     if until > store.end() || !holds(context, store, until, sequence)? {
         // The log has lost its end since it was copied, and has used those offsets again.
         store.ledger.doubt_until(Book::Log, until.max(store.end()).0);
-        return Ok(());
+        let plans = store.ledger.plans().to_vec();
+        return plans.into_iter().try_for_each(|plan| release_plan(store, plan, Offset(0)));
     }
     for plan in store.ledger.plans().to_vec() {
         release_plan(store, plan, until)?;

@@ -179,10 +179,6 @@ impl Journal {
         self.writer.tail().end
     }
 
-    pub fn has_lost_frames(&self) -> bool {
-        self.unseen_until > Offset(0)
-    }
-
     /// Whether the position remembers, one by one, every message that was appended from `offset` on.
     pub fn remembers_all_since(&self, offset: Offset) -> bool {
         self.unseen_until <= offset && self.next_offset() - offset < self.capacity as u64
@@ -227,6 +223,11 @@ impl Journal {
     pub fn commit(&mut self, group: &Group) -> Result<Synced> {
         if group.is_empty() && self.unsaved == Unsaved::Nothing {
             return self.writer.synced();
+        }
+        // A stream can go back behind our start, and damaged first frames are named from there on.
+        let first = group.envelopes().next().map(|record| record.identity.sequence);
+        if let Some(first) = first.filter(|first| *first < self.state.source.start) {
+            self.state_mut().source.start = first;
         }
         let note = |opens_segment| match if opens_segment { Unsaved::State } else { self.unsaved } {
             Unsaved::Nothing => Vec::new(),

@@ -56,22 +56,10 @@ pub struct Replay {
     /// Whether the stream has gone back behind our newest message.
     pub is_forked: bool,
     believed: Vec<Span>,
-    /// Where the first span begins whose end the stream denies.
-    forked_from: Option<Sequence>,
     /// In a span whose end the stream denies, a clock that steps back marks the fork.
     previous_ns: Option<i64>,
     /// The last delivery that a span vouched for.
     last_in_span: Option<Identity>,
-}
-
-impl Replay {
-    /// Where damage has taken frames, even a shallow rollback ends inside a span. If the clock was set back
-    /// into that span too, nothing tells the new messages from the old, so all are taken again.
-    pub fn distrust_forked_spans(&mut self) {
-        if let Some(first) = self.forked_from {
-            self.believed.retain(|span| span.first.sequence < first);
-        }
-    }
 }
 
 impl Span {
@@ -226,14 +214,18 @@ impl Position {
             if span.last.sequence < replay.start {
                 continue;
             }
+            let is_bridge = self.recent.front().is_some_and(|oldest| oldest.sequence <= span.last.sequence);
             match ask(span.last)? {
                 Testimony::Confirmed if !is_work_queue => replay.start = span.last.sequence + 1,
+                // It stands for damaged frames, where even a shallow rollback may end. If the clock was set
+                // back into it too, nothing would tell the new messages from the old.
+                Testimony::Denied | Testimony::Missing if is_bridge => {}
                 // It bridges the log's first frames, which are gone, and so covers any time at all.
                 Testimony::Denied if span.first.timestamp_ns == 0 => {}
                 Testimony::Denied if is_work_queue || ask(span.first)? == Testimony::Denied => {}
                 Testimony::Denied => {
                     replay.previous_ns = Some(i64::MIN);
-                    replay.forked_from = Some(span.first.sequence);
+
                     let last = Identity { sequence: span.last.sequence.min(stream_end), ..span.last };
                     replay.believed.push(Span { last, ..*span });
                 }

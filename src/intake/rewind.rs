@@ -199,7 +199,7 @@ impl Rewind<'_> {
     /// Decides, once for each connection, whether the stream has forked, and where to start.
     fn replay(&mut self, stream: &StreamInfo) -> jetstream::Result<Replay> {
         let (link, name, state) = (&mut *self.link, &self.settings.nats.stream, &stream.state);
-        let ask = |known: Identity| -> jetstream::Result<Testimony> {
+        let ask = |known: Identity| {
             if known.sequence < state.first_seq.max(Sequence(1)) {
                 return Ok(Testimony::Passed);
             }
@@ -217,11 +217,7 @@ impl Rewind<'_> {
             })
         };
         let is_work_queue = stream.config.retention == Retention::WorkQueue;
-        let mut replay = self.journal.state().position.replay(is_work_queue, state.last_seq, ask)?;
-        if self.journal.has_lost_frames() {
-            replay.distrust_forked_spans();
-        }
-        Ok(replay)
+        self.journal.state().position.replay(is_work_queue, state.last_seq, ask)
     }
 
     /// Chooses where to begin on a stream that this spool has not read before.
