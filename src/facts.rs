@@ -94,6 +94,8 @@ pub enum Doubt {
     PayloadOnly,
     /// What was known of them is gone: the checkpoint was lost, or they can no longer be read.
     Forgotten,
+    /// The query for them keeps failing, or a replica does not catch up. It is tried again.
+    Unchecked,
 }
 
 /// Completes "they are unconfirmed, because".
@@ -108,6 +110,7 @@ impl std::fmt::Display for Doubt {
             Self::Missing => "they were not found in the table",
             Self::PayloadOnly => "the table has their payloads, which may be other messages'",
             Self::Forgotten => "what was known of them is gone",
+            Self::Unchecked => "looking for them keeps failing",
         })
     }
 }

@@ -106,6 +106,7 @@ struct Cursor<'a> {
     unreadable_rows: u64,
     /// Near the end of the log, where the rows that they hold cannot be counted.
     has_skipped_pages: bool,
+    evicted_rows: u64,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
@@ -117,6 +118,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         next: None,
         unreadable_rows: 0,
         has_skipped_pages: false,
+        evicted_rows: 0,
     });
     let mut cursors: Vec<_> = cursors.collect();
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
@@ -140,7 +142,12 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     for Cursor { name, .. } in &unread {
         say(&format!("{name}: the disk cannot read a part of the newest segment, whose rows are left out."));
     }
-    Ok(Outcome::wrong_if(!damaged.is_empty() || !unread.is_empty()))
+    let evicted: Vec<_> = cursors.iter().filter(|cursor| cursor.evicted_rows > 0).collect();
+    for Cursor { name, evicted_rows, .. } in &evicted {
+        let letters = status::count(*evicted_rows, "dead letter");
+        say(&format!("{name}: left out {letters} that only JetStream has. `spool dead retry` fetches them."));
+    }
+    Ok(Outcome::wrong_if(!damaged.is_empty() || !unread.is_empty() || !evicted.is_empty()))
 }
 
 impl Cursor<'_> {
@@ -148,6 +155,7 @@ impl Cursor<'_> {
         let (snapshot, has_skipped) = Snapshot::salvage(Arc::new(FileSystem), self.dir)?;
         self.has_skipped_pages |= has_skipped;
         if self.args.dead {
+            self.evicted_rows = snapshot.evicted_rows()?;
             let from = self.next.replace(snapshot.ledger.letters_tail.end).unwrap_or_default();
             return snapshot.dead_letters(from, |letter| {
                 self.print(out, letter.offset, letter.source, &letter.record, Some(letter.cause))

@@ -92,10 +92,15 @@ fn verify(
     if repaired_rows > 0 {
         (report, ledger) = compare(pipeline, &tables, None)?;
     }
-    if let Some(request) = report.confirmation(&ledger, &tables, args.accept)
-        && let Err(error) = Errand::new("verify", config, pipeline, Reach::Nothing).ask(&request)
-    {
-        say(&format!("{}: the rows are there, but are still shown as unconfirmed: {error:#}", pipeline.name));
+    if let Some(request) = report.confirmation(&ledger, &tables, args.accept) {
+        let name = &pipeline.name;
+        match Errand::new("verify", config, pipeline, Reach::Nothing).ask(&request) {
+            Ok(()) if args.accept => {
+                say(&format!("{name}: accepted. No row is shown as unconfirmed or doubled now."))
+            }
+            Ok(()) => {}
+            Err(error) => say(&format!("{name}: the rows are still shown as unconfirmed: {error:#}")),
+        }
     }
     Ok(Verified { name: pipeline.name.clone(), table: tables.name(), repaired_rows, report })
 }

@@ -116,10 +116,15 @@ impl Audit {
             // These rows wait, and all else goes on.
             Err(trouble @ (Trouble::ClickHouse(_) | Trouble::Nats(_))) => {
                 let later = now + backoff(2 * self.failures, LONGEST_WAIT, &mut context.random);
-                items.iter().for_each(|item| look_again_at(store, item, |_| later));
+                let was_told = store.ledger.unchecked_rows() > 0;
+                for item in &items {
+                    look_again_at(store, item, |_| later);
+                    receipt_of(store, item).into_iter().for_each(|receipt| receipt.failed_looks += 1);
+                }
                 self.failures += 1;
-                if self.failures == 10 {
+                if !was_told && store.ledger.unchecked_rows() > 0 {
                     context.remark(&format!("delivered rows cannot be checked, and are kept: {trouble}"));
+                    store.ledger.must_save(Save::Cached);
                 }
                 if matches!(&trouble, Trouble::ClickHouse(error) if error.class == Class::Operator) {
                     context.link.forget_table();
@@ -214,7 +219,7 @@ fn pass(context: &Context, store: &mut Store, item: &Item) {
         return store.ledger.change(item.book, item.run.keys.clone(), Change::Settle(None));
     }
     if let Some(receipt) = receipt_of(store, item) {
-        receipt.is_unanswered = false;
+        (receipt.is_unanswered, receipt.failed_looks) = (false, 0);
     }
     look_again_at(store, item, |sent_at| sent_at + context.settings.retain);
 }
@@ -275,8 +280,9 @@ impl Narrowing {
             }
         };
         let wanted = batch.wanted().without(&batch.repeats(&batch.wanted())?);
-        let absent =
-            Look { link: &mut context.link, statement: &statement, batch: &batch }.absent(&wanted)?;
+        let mut look = Look { link: &mut context.link, statement: &statement, batch: &batch };
+        let absent = look.absent(&wanted)?;
+        let doubled_rows = if self.item.is_due { look.seen_twice(&wanted)?.count() } else { 0 };
         let left_out = store.left_out(&batch, &absent)?;
         let absent = absent.without(&left_out.surely).without(&left_out.perhaps);
         let missing =
@@ -285,6 +291,9 @@ impl Narrowing {
         self.unknown_rows += left_out.perhaps.count();
         let extent = Extent { keys: batch.range.clone(), ..extent.clone() };
         self.survey.advance(&batch)?;
+        // Most were counted when they were sent again.
+        let new_rows = doubled_rows.saturating_sub(store.ledger.totals.suspected_doubles());
+        store.report_doubles(new_rows, new_rows, batch.sequences(false)?);
         if missing.is_empty() {
             return Ok(Some(self));
         }
@@ -324,7 +333,7 @@ impl Narrowing {
         if unreachable + self.unknown_rows > 0 && !adds_up {
             let doubt = match may_have_lost(context, &self.item)? {
                 true => Some(Doubt::Forgotten),
-                false => (falls_short && !context.table()?.has_ttl).then_some(Doubt::Removed),
+                false => falls_short.then_some(Doubt::Removed),
             };
             if let Some(doubt) = doubt {
                 unconfirm(context, store, &self.item, doubt, self.item.run.rows());

@@ -31,6 +31,8 @@ pub struct Context {
     pub pace: Pace,
     /// From then on, a batch is looked for just after its insert, to prove that we can see our rows.
     pub next_sight_test: Option<Instant>,
+    /// Whether the last such batch could not be seen.
+    pub has_failed_sight_test: bool,
     next_stream_try: Instant,
     read_spool_id: SpoolId,
     spool_id: Option<u64>,
@@ -46,6 +48,7 @@ impl Context {
             link: Link::new(servers, &clock),
             pace: Pace::new(settings.batch),
             next_sight_test: Some(clock.now()),
+            has_failed_sight_test: false,
             next_stream_try: clock.now(),
             read_spool_id: spool_id,
             spool_id: None,

@@ -428,7 +428,12 @@ impl Executor<'_> {
             Ok(self.context.link.is_still(run.as_ref())?.then_some(true))
         });
         match is_hidden {
+            // Someone may just have emptied the table. If so, the next batch will be seen.
+            Ok(Some(true)) if !self.store.ledger.is_blind && !self.context.has_failed_sight_test => {
+                self.context.has_failed_sight_test = true;
+            }
             Ok(Some(is_hidden)) => {
+                self.context.has_failed_sight_test = false;
                 self.context.next_sight_test = is_hidden.then(|| self.context.clock.now() + SIGHT_RETEST);
                 if std::mem::replace(&mut self.store.ledger.is_blind, is_hidden) != is_hidden {
                     self.store.ledger.must_save(Save::Cached);

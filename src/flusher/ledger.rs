@@ -13,6 +13,9 @@ use crate::clickhouse::{Level, Token};
 use crate::event::Loss;
 use crate::facts::Doubt;
 
+/// That takes 15 s or more, which is longer than a replica usually lags.
+const FAILED_LOOKS_TO_TELL: u64 = 8;
+
 /// What a map's keys count.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Book {
@@ -58,6 +61,12 @@ pub struct Totals {
     /// Those of them that `verify` has since found only once.
     pub cleared_doubles: u64,
     pub losses: Vec<Loss>,
+}
+
+impl Totals {
+    pub fn suspected_doubles(&self) -> u64 {
+        self.possibly_doubled_rows.saturating_sub(self.cleared_doubles)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -182,7 +191,7 @@ impl Ledger {
     }
 
     /// How many of `keys` are waiting, or planned and not yet done with.
-    fn open_rows(&self, book: Book, keys: Range<u64>) -> u64 {
+    pub fn open_rows(&self, book: Book, keys: Range<u64>) -> u64 {
         let overlap = |other: Range<u64>| other.end.min(keys.end).saturating_sub(other.start.max(keys.start));
         let waiting: u64 = self.map(book).waiting(keys.end).map(overlap).sum();
         let plans = self.plans_for(if book == Book::Log { Purpose::Backlog } else { Purpose::Retry });
@@ -262,6 +271,13 @@ impl Ledger {
 
     pub fn unconfirmed_rows(&self) -> u64 {
         self.unconfirmed().map(|(_, run, _)| run.unconfirmed_rows()).fold(0, u64::saturating_add)
+    }
+
+    /// Rows that the audit keeps failing to look for. It goes on trying.
+    pub fn unchecked_rows(&self) -> u64 {
+        let receipts = BOOKS.into_iter().flat_map(|book| self.map(book).receipts());
+        let unchecked = receipts.filter(|(_, receipt)| receipt.failed_looks >= FAILED_LOOKS_TO_TELL);
+        unchecked.map(|(run, _)| run.rows()).fold(0, u64::saturating_add)
     }
 
     /// Rows of the log that are sent, and are still kept.

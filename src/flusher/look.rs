@@ -35,6 +35,11 @@ impl Look<'_> {
         Ok(with_no_copy(self.by_identity(keys, None)?))
     }
 
+    pub fn seen_twice(&self, keys: &Keys) -> Result<Keys, Trouble> {
+        let copies = self.by_identity(keys, None)?;
+        Ok(copies.into_iter().filter(|(_, copies)| *copies > 1).map(|(key, _)| key).collect())
+    }
+
     /// Those of `keys` whose identity is not in the table.
     pub fn absent(&mut self, keys: &Keys) -> Result<Keys, Trouble> {
         let unseen = self.unseen(keys)?;

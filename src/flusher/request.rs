@@ -251,12 +251,18 @@ fn confirm(context: &Context, store: &mut Store, verified: &Verified) {
         let change = match verified.seen_in.clone().zip(run.stretch.clone()) {
             Some(((home, server_run), stretch)) => {
                 let (server_run, timer) = (Some(server_run), Some(close::timer(context)));
-                let proof = Proof::ServerRun;
-                close::sent(
-                    context,
-                    stretch,
-                    Receipt { home, server_run, proof, is_unanswered: false, elsewhere: None, timer },
-                )
+                let can_look = *book == Book::Log && stretch.by_identity;
+                let proof = if can_look { Proof::Rows } else { Proof::ServerRun };
+                let receipt = Receipt {
+                    home,
+                    server_run,
+                    proof,
+                    is_unanswered: false,
+                    failed_looks: 0,
+                    elsewhere: None,
+                    timer,
+                };
+                close::sent(context, stretch, receipt)
             }
             None => Change::Settle(None),
         };

@@ -12,7 +12,7 @@ use super::keys::Keys;
 use super::ledger::{Book, Ledger};
 use super::plan::Plan;
 use super::{format, store};
-use crate::facts::{BatchFacts, Facts};
+use crate::facts::{BatchFacts, Doubt, Facts};
 use crate::source::Source;
 
 pub struct Snapshot {
@@ -112,6 +112,12 @@ impl Snapshot {
         })
     }
 
+    /// So many dead letters were deleted for room, and only the stream has them.
+    pub fn evicted_rows(&self) -> Result<u64> {
+        let evicted = self.gone()?.evicted;
+        Ok(evicted.iter().map(|letters| self.ledger.open_rows(Book::Letters, letters.offsets())).sum())
+    }
+
     /// All but what intake knows, and the size of the folder.
     pub fn facts(&self) -> Result<Facts> {
         let (ledger, received_rows) = (&self.ledger, self.tail.end.0);
@@ -134,6 +140,9 @@ impl Snapshot {
         let logged_rows = self.tail.end - first_open;
         let logged_bytes =
             head.map_or(0, |(_, bytes_before)| self.tail.payload_bytes.saturating_sub(bytes_before));
+        let unchecked_rows = ledger.unchecked_rows();
+        let mut causes = BTreeSet::from_iter(ledger.unconfirmed().map(|(.., doubt)| doubt));
+        causes.extend((unchecked_rows > 0).then_some(Doubt::Unchecked));
         Ok(Facts {
             received_rows,
             delivered_rows: rest,
@@ -149,12 +158,10 @@ impl Snapshot {
             unread_rows: owed_rows.fold(ledger.unread_rows(), u64::saturating_add),
             has_unread_end: reader.ends_in_cut(),
             unsettled_rows: ledger.unsettled_rows().min(rest),
-            unconfirmed_rows: ledger.unconfirmed_rows().min(received_rows),
-            unconfirmed_causes: BTreeSet::from_iter(ledger.unconfirmed().map(|(.., doubt)| doubt))
-                .into_iter()
-                .collect(),
+            unconfirmed_rows: ledger.unconfirmed_rows().saturating_add(unchecked_rows).min(received_rows),
+            unconfirmed_causes: causes.into_iter().collect(),
             possibly_doubled_rows: totals.possibly_doubled_rows,
-            suspected_double_rows: totals.possibly_doubled_rows.saturating_sub(totals.cleared_doubles),
+            suspected_double_rows: totals.suspected_doubles(),
             discarded_rows: totals.discarded_rows,
             losses: totals.losses.clone(),
             segments: segments.len() as u64,

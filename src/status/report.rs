@@ -91,9 +91,9 @@ impl Report {
         self.field("Delivery", side(pipeline.flusher.as_ref(), table));
         let level = facts.guarantee.map_or("not known until the table has been seen", |level| level.name());
         self.field("Guarantee", [level.into()]);
-        let unsettled =
-            format!("{} confirmed by ClickHouse, and still kept", count(facts.unsettled_rows, "row"));
-        self.field("Unsettled", (facts.unsettled_rows > 0).then_some(unsettled));
+        let rows = facts.unsettled_rows.saturating_sub(facts.unconfirmed_rows);
+        let unsettled = format!("{} confirmed by ClickHouse, and still kept", count(rows, "row"));
+        self.field("Unsettled", (rows > 0).then_some(unsettled));
         if let Some(batch) = &facts.batch {
             let label = match &pipeline.flusher {
                 Some(_) if batch.in_doubt => "In doubt",

@@ -22,6 +22,9 @@ fn rows_that_die_with_a_replica_behind_a_balancer_are_sent_again() {
     site.second.query(&format!("SYSTEM START FETCHES {TABLE}"));
     site.plant.publish(200);
     site.second.wait_for_rows(TABLE, 200);
+    wait_until("the status tells of them", || {
+        site.plant.daemon.inspect()["unconfirmed_rows"].as_u64() >= Some(500)
+    });
     // It counts as active until its session with ZooKeeper has timed out.
     wait_until_ok("it is dropped", || {
         site.second.try_query(&format!("SYSTEM DROP REPLICA '{name}' FROM TABLE {TABLE}"))

@@ -70,6 +70,41 @@ fn a_table_that_was_replaced_is_not_called_safe_until_verify_has_filled_it() {
 }
 
 #[test]
+fn rows_that_verify_has_cleared_are_looked_for_like_any_others() {
+    let plant = plant_with_rows("6s", 300);
+    plant.sql(format!("CREATE TABLE opex.copy ENGINE = Log AS SELECT * FROM {TABLE}"));
+    plant.sql(format!("TRUNCATE TABLE {TABLE}"));
+    wait_until_unconfirmed(&plant, 300);
+    plant.sql(format!("INSERT INTO {TABLE} SELECT * FROM opex.copy"));
+    plant.daemon.run(&["verify"]).expect_code(0);
+
+    plant.sql(format!("TRUNCATE TABLE {TABLE}"));
+    wait_until_unconfirmed(&plant, 300);
+}
+
+#[test]
+fn the_audit_tells_of_rows_that_are_there_twice() {
+    let plant = plant_with_rows("6s", 300);
+    plant.sql(format!("INSERT INTO {TABLE} SELECT * FROM {TABLE} LIMIT 40"));
+
+    assert_has(&wait_until_settled(&plant), json!({"suspected_double_rows": 40}));
+}
+
+/// The server takes the first batch, and shows none of it.
+#[test]
+fn one_batch_that_vanishes_at_once_is_not_blamed_on_a_row_policy() {
+    let mut plant = plant();
+    plant.add_identity_columns();
+    plant.sql(format!("CREATE ROW POLICY first_batch ON {TABLE} USING {NUMBER} >= 100 TO ALL"));
+    plant.daemon.set("spool.retain", "3s").start();
+    for received in [100, 200] {
+        plant.publish(100);
+        plant.wait_for_delivery("default", received);
+    }
+    wait_until_unconfirmed(&plant, 100);
+}
+
+#[test]
 fn a_release_inside_a_batch_in_doubt_doubles_nothing() {
     for has_identity in [false, true] {
         let mut plant = plant();

@@ -159,6 +159,7 @@ fn plant_with_too_many_letters() -> Plant {
 fn dead_letters_that_outgrow_the_disk_come_back_from_the_stream() {
     let plant = plant_with_too_many_letters();
     assert_has(&plant.daemon.inspect(), json!({"dead_rows": 450, "lost_rows": 0}));
+    assert_says(plant.daemon.run(&["dump", "--dead"]).expect_code(1).stderr, "that only JetStream has");
 
     plant.sql(MEND);
     plant.daemon.run(&["dead", "retry"]).expect_code(0);
