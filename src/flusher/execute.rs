@@ -143,6 +143,10 @@ impl Executor<'_> {
         self.plan.address(token, statement, &self.context.link);
         self.put(Save::Twice)?;
         self.attempt.tries = Tries::default();
+        if !self.plan.resent.is_empty() && self.attempt.first_look == FirstLook::None {
+            // Time may pass before they go, and whatever hid them may end.
+            self.attempt.first_look = FirstLook::Quick;
+        }
         Ok(Outcome::RowsLeft)
     }
 

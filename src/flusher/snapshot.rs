@@ -104,11 +104,8 @@ impl Snapshot {
         let (ledger, gone) = (&self.ledger, self.gone()?);
         let offsets = ledger.first_open(Book::Letters).max(from)..ledger.letters_tail.end;
         dead::visit(&mut self.dead_reader(), offsets, |letter| {
-            if ledger.is_dead(letter.offset) && !gone.is_evicted(letter.offset) {
-                visit(letter)
-            } else {
-                Ok(())
-            }
+            let is_evicted = gone.is_evicted(letter.offset) || letter.record.subject.is_empty();
+            if ledger.is_dead(letter.offset) && !is_evicted { visit(letter) } else { Ok(()) }
         })
     }
 
