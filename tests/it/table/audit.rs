@@ -93,10 +93,13 @@ fn the_audit_tells_of_rows_that_are_there_twice() {
 /// The server takes the first batch, and shows none of it.
 #[test]
 fn one_batch_that_vanishes_at_once_is_not_blamed_on_a_row_policy() {
-    let mut plant = plant();
+    let filter = format!("<opex><telemetry><filter>{NUMBER} > 99</filter></telemetry></opex>");
+    let mut plant = plant_with_users(&format!(
+        "<users><writer><password/><databases>{filter}</databases>
+             <grants><query>GRANT INSERT, SELECT ON opex.*</query></grants></writer></users>"
+    ));
     plant.add_identity_columns();
-    plant.sql(format!("CREATE ROW POLICY first_batch ON {TABLE} USING {NUMBER} >= 100 TO ALL"));
-    plant.daemon.set("spool.retain", "3s").start();
+    plant.daemon.set("clickhouse.user", "writer").set("spool.retain", "3s").start();
     for received in [100, 200] {
         plant.publish(100);
         plant.wait_for_delivery("default", received);
