@@ -165,6 +165,8 @@ fn release(
     until: Offset,
     sequence: Option<Sequence>,
 ) -> Result<(), Trouble> {
+    // The copy has the same dead letters, and may have sent them again.
+    store.ledger.doubt_until(Book::Letters, store.ledger.letters_tail.end.0);
     if until > store.end() || !holds(context, store, until, sequence)? {
         // The log has lost its end since it was copied, and has used those offsets again.
         store.ledger.doubt_until(Book::Log, until.max(store.end()).0);
