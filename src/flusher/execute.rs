@@ -181,7 +181,7 @@ impl Executor<'_> {
         }
         let needs_proof = is_tried || self.attempt.first_look == FirstLook::Proved;
         let mut look = Look { link: &mut self.context.link, statement, batch: self.batch };
-        let absent = if needs_proof { look.absent(&owed) } else { look.unseen(&owed) };
+        let absent = if needs_proof { look.absent(&owed) } else { look.likely_unseen(&owed) };
         let Some(absent) = self.unless_columns_are_gone(absent)? else { return Ok(Outcome::GiveUp) };
         let is_altered =
             self.plan.fingerprint.is_some_and(|then| Some(then) != self.context.link.fingerprint());

@@ -31,8 +31,19 @@ pub struct Fate {
 
 impl Look<'_> {
     /// Those of `keys` whose identity this server does not show. It may be a replica that lags.
-    pub fn unseen(&self, keys: &Keys) -> Result<Keys, Trouble> {
+    fn unseen(&self, keys: &Keys) -> Result<Keys, Trouble> {
         Ok(with_no_copy(self.by_identity(keys, None)?))
+    }
+
+    /// The same, for rows that are most likely all absent. That can be told without unpacking their payloads.
+    pub fn likely_unseen(&self, keys: &Keys) -> Result<Keys, Trouble> {
+        if self.statement.compares_payloads() && !self.statement.names_spool() && !keys.is_empty() {
+            let seen = self.link.server().tally(self.statement, &[("", self.batch.tally(keys)?)])?;
+            if seen.iter().all(|tally| tally.rows == 0) {
+                return Ok(keys.clone());
+            }
+        }
+        self.unseen(keys)
     }
 
     pub fn seen_twice(&self, keys: &Keys) -> Result<Keys, Trouble> {
