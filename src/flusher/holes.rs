@@ -119,6 +119,8 @@ pub fn note_restored(
     let is_unproven = batch.is_forked || batch.is_judged_by_time && store.turn().offset > Offset(start);
     let rows = if is_unproven { 0 } else { given.count() };
     hole.is_doubted |= is_unproven && !given.is_empty();
+    // The plan may have sent rows that the stream has removed since.
+    hole.is_doubted |= batch.sequences(true)? != plan.sequences;
     let filtered_rows = batch.filtered.without(&plan.set_aside).count().min(hole.rows).min(rows);
     hole.pass(rows);
     hole.filtered_rows += filtered_rows;
