@@ -119,7 +119,7 @@ impl Audit {
                 let was_told = store.ledger.unchecked_rows() > 0;
                 for item in &items {
                     look_again_at(store, item, |_| later);
-                    receipt_of(store, item).into_iter().for_each(|receipt| receipt.failed_looks += 1);
+                    note_failure(context, store, item, later.max(self.not_before) - began);
                 }
                 self.failures += 1;
                 if !was_told && store.ledger.unchecked_rows() > 0 {
@@ -219,7 +219,7 @@ fn pass(context: &Context, store: &mut Store, item: &Item) {
         return store.ledger.change(item.book, item.run.keys.clone(), Change::Settle(None));
     }
     if let Some(receipt) = receipt_of(store, item) {
-        (receipt.is_unanswered, receipt.failed_looks) = (false, 0);
+        (receipt.is_unanswered, receipt.failing_ms) = (false, 0);
     }
     look_again_at(store, item, |sent_at| sent_at + context.settings.retain);
 }
@@ -227,6 +227,14 @@ fn pass(context: &Context, store: &mut Store, item: &Item) {
 fn receipt_of<'a>(store: &'a mut Store, item: &Item) -> Option<&'a mut Receipt> {
     let is_it = |book, keys: &Range<u64>| book == item.book && keys.contains(&item.run.keys.start);
     store.ledger.receipts_mut().find(|(book, keys, _)| is_it(*book, keys)).map(|(_, _, receipt)| receipt)
+}
+
+/// A look that was only brought forward counts for nothing: a replica that restarts makes those fail.
+fn note_failure(context: &Context, store: &mut Store, item: &Item, until_next_look: Duration) {
+    let Some(receipt) = receipt_of(store, item) else { return };
+    if receipt.timer.is_some_and(|timer| context.clock.since(timer.sent_at) >= context.settings.retain) {
+        receipt.failing_ms = receipt.failing_ms.saturating_add(until_next_look.as_millis() as u64);
+    }
 }
 
 fn look_again_at(store: &mut Store, item: &Item, when: impl FnOnce(Instant) -> Instant) {

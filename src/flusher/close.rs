@@ -94,7 +94,7 @@ fn receipt(context: &Context, plan: &Plan, batch: &Batch, stored: &Keys) -> Resu
         server_run: plan.server_run.clone(),
         proof: if can_look { Proof::Tally(batch.tally(stored)?) } else { Proof::ServerRun },
         is_unanswered,
-        failed_looks: 0,
+        failing_ms: 0,
         elsewhere: None,
         timer: Some(timer),
     })

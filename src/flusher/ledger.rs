@@ -13,8 +13,8 @@ use crate::clickhouse::{Level, Token};
 use crate::event::Loss;
 use crate::facts::Doubt;
 
-/// That takes 15 s or more, which is longer than a replica usually lags.
-const FAILED_LOOKS_TO_TELL: u64 = 8;
+/// Longer than a replica usually lags.
+const FAILING_MS_TO_TELL: u64 = 20_000;
 
 /// What a map's keys count.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -276,7 +276,7 @@ impl Ledger {
     /// Rows that the audit keeps failing to look for. It goes on trying.
     pub fn unchecked_rows(&self) -> u64 {
         let receipts = BOOKS.into_iter().flat_map(|book| self.map(book).receipts());
-        let unchecked = receipts.filter(|(_, receipt)| receipt.failed_looks >= FAILED_LOOKS_TO_TELL);
+        let unchecked = receipts.filter(|(_, receipt)| receipt.failing_ms >= FAILING_MS_TO_TELL);
         unchecked.map(|(run, _)| run.rows()).fold(0, u64::saturating_add)
     }
 

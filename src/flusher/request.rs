@@ -260,7 +260,7 @@ fn confirm(context: &Context, store: &mut Store, verified: &Verified) {
                     server_run,
                     proof,
                     is_unanswered: false,
-                    failed_looks: 0,
+                    failing_ms: 0,
                     elsewhere: None,
                     timer,
                 };

@@ -40,8 +40,8 @@ pub struct Receipt {
     pub proof: Proof,
     /// Some were found on a replica with no 200. A replica can show a part for minutes and then take it back.
     pub is_unanswered: bool,
-    /// So many looks in a row have failed, though ClickHouse answers.
-    pub failed_looks: u64,
+    /// For so long they have been due and every look has failed, though ClickHouse answers.
+    pub failing_ms: u64,
     /// For rows that were repaired, which have no offsets of their own.
     pub elsewhere: Option<Extent>,
     /// `None` in a ledger that was only read. No clock outlives the process, so each start begins the wait anew.

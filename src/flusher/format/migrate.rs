@@ -74,7 +74,7 @@ fn receipt(by_identity: bool, old: &v1::Ledger) -> Receipt {
         server_run: server_run(old),
         proof: if by_identity { Proof::Rows } else { Proof::ServerRun },
         is_unanswered: false,
-        failed_looks: 0,
+        failing_ms: 0,
         elsewhere: None,
         timer: None,
     }
