@@ -12,17 +12,22 @@ use super::dead::Burial;
 use super::extent::{Extent, Origin};
 use super::keys::Keys;
 use super::ledger::Book;
+use super::look::Look;
 use super::machine::Stage;
 use super::map::{Change, Save};
 use super::plan::{Plan, Purpose, TokenUse};
 use super::store::Store;
 use super::trouble::Trouble;
 use super::{holes, room};
+use crate::clickhouse::{Statement, Tally};
+use crate::source::Provenance;
 
 /// The next rows of the log.
 pub struct Backlog {
     /// A checkpoint may have been put back from a backup, so the rows that it found waiting are looked for.
     look_until: Offset,
+    /// Whether one look at all of them has been tried, which as a rule spares a look for each batch.
+    has_looked_at_all: bool,
     /// When the tail of a burst was last sent early, and where that burst ended.
     last_hurry: Option<(Instant, Offset)>,
     pub prepared: Option<Prepared>,
@@ -30,11 +35,11 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn new(end: Offset) -> Self {
-        Self { look_until: end, last_hurry: None, prepared: None }
+        Self { look_until: end, has_looked_at_all: false, last_hurry: None, prepared: None }
     }
 
     pub fn look_until(&mut self, end: Offset) {
-        self.look_until = end;
+        (self.look_until, self.has_looked_at_all) = (end, true);
     }
 
     /// A full batch goes at once, and any other one batch interval after its first row arrived.
@@ -84,6 +89,13 @@ impl Backlog {
             plan.set_aside = dead_letters_among(store, &batch)?;
             plan.doubted = batch.wanted();
         }
+        let is_long = batch.range.end + batch.loaded.count() < self.look_until.0;
+        if is_long && !std::mem::replace(&mut self.has_looked_at_all, true) {
+            // If that look fails, each batch has its own.
+            if is_all_unsent(context, store, &plan.statement, &batch).unwrap_or(false) {
+                self.look_until = Offset(0);
+            }
+        }
         let first_look = if context.settings.always_look || goes_back || !plan.doubted.is_empty() {
             FirstLook::Proved
         } else if batch.range.start < self.look_until.0 {
@@ -99,6 +111,25 @@ impl Backlog {
         (attempt.first_look, attempt.tries.block) = (first_look, block);
         Ok(Some(attempt))
     }
+}
+
+/// Whether the table shows no row of `batch`, and none between it and the log's end.
+fn is_all_unsent(
+    context: &mut Context,
+    store: &Store,
+    statement: &Statement,
+    batch: &Batch,
+) -> Result<bool, Trouble> {
+    let (wanted, tail) = (batch.wanted(), store.tail());
+    let Provenance { source, turn, .. } = Provenance::decode(&tail.source);
+    // Across a turn, the first and the last row do not bound the others.
+    if !statement.can_look() || wanted.is_empty() || turn.offset.0 > batch.range.start {
+        return Ok(false);
+    }
+    let bounds = batch.tally(&wanted)?.and(Tally::from_iter([tail.last]));
+    let seen = context.link.server().tally(statement, &[(&source.stream, bounds)])?;
+    let look = Look { link: &mut context.link, statement, batch };
+    Ok(seen.iter().all(|tally| tally.rows == 0) && look.likely_unseen(&wanted)? == wanted)
 }
 
 /// The beginning of `waiting`, as far as its rows are all doubted or all not.
