@@ -466,6 +466,10 @@ impl Server for Client {
         self.call(|profile| look::Look::new(self, profile, statement, session)?.payloads(hashes, among))
     }
 
+    fn may_hide_rows(&self, statement: &Statement, session: Option<Session>) -> Result<bool, Error> {
+        self.call(|profile| look::Look::new(self, profile, statement, session)?.is_filtered())
+    }
+
     fn first_refused(&self, table: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error> {
         self.call(|profile| dry_run::first_refused(self, profile, table, rows))
     }

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use super::client::{Client, Data, EXTERNAL, Effort, Query};
+use super::client::{Client, Data, EXTERNAL, Effort, Query, unless_refused};
 use super::replica;
 use super::server::{Among, Class, Error, Session, Sought, Statement, Tiebreaker, Token, payload_hash};
 use super::settings::{Parameters, Profile};
@@ -148,6 +148,17 @@ impl<'a> Look<'a> {
         }
         let counts = self.count(&key, &filter, hashes.to_vec(), Effort::Scan)?;
         Ok(hashes.iter().map(|hash| counts.get(hash).copied().unwrap_or(0)).collect())
+    }
+
+    /// A query's plan shows a row policy to a user who may not read `system.row_policies`. It shows none
+    /// on an empty table, where nothing is hidden.
+    pub fn is_filtered(&self) -> Result<bool, Error> {
+        let sql = format!("EXPLAIN actions=1 SELECT 1 FROM {} FORMAT TSVRaw", self.table);
+        let plan = self.ask(|parameters| self.client.run(Query::new(&sql, parameters, Effort::Heavy)));
+        let plan = unless_refused(plan)?.unwrap_or_default();
+        let plan = String::from_utf8_lossy(&plan);
+        // A step of the read, or one of its own.
+        Ok(plan.contains("Row level filter") || plan.contains("Row-level security filter"))
     }
 
     /// What the table holds within the bounds of each stretch, other writers' rows included.

@@ -60,6 +60,9 @@ pub trait Server {
         session: Option<Session>,
     ) -> Result<Vec<u32>, Error>;
 
+    /// Whether a row policy applies to our looks. It may or may not hide rows of ours.
+    fn may_hide_rows(&self, statement: &Statement, session: Option<Session>) -> Result<bool, Error>;
+
     /// Dry run: the first of `rows` that the table would refuse, with the server's words.
     fn first_refused(&self, table: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error>;
 

@@ -25,7 +25,8 @@ pub struct Fate {
     pub found: Keys,
     /// So many of them were found by payload, which an earlier message may have had too.
     pub unsure_rows: u64,
-    /// Not found, though the table has their payloads or cannot be asked. Sending them may well double them.
+    /// Not found, though the table has their payloads, may hide them or cannot be asked. Sending
+    /// them may well double them.
     pub suspects: Keys,
 }
 
@@ -69,17 +70,23 @@ impl Look<'_> {
         }
         let rest = if self.statement.by_identity { self.absent(keys)? } else { keys.clone() };
         let mut fate = Fate { found: keys.without(&rest), ..Fate::default() };
-        if !rest.is_empty() && self.statement.payload_column.is_some() {
+        if rest.is_empty() {
+            return Ok(fate);
+        }
+        let session = self.session()?;
+        if self.statement.payload_column.is_some() {
             // Payloads repeat, so one that is found may be another message's. Only all of the rest, each
             // payload as often as expected, is taken as a sign that they have landed.
-            let session = self.session()?;
             let payloads = self.by_payload(&rest, session)?;
             if payloads.iter().all(|payload| payload.stored == payload.expected) {
-                fate = Fate { found: keys.clone(), unsure_rows: rest.count(), ..fate };
-            } else {
-                fate.suspects =
-                    payloads.iter().filter(|payload| payload.stored > 0).map(|payload| payload.key).collect();
+                return Ok(Fate { found: keys.clone(), unsure_rows: rest.count(), ..fate });
             }
+            fate.suspects =
+                payloads.iter().filter(|payload| payload.stored > 0).map(|payload| payload.key).collect();
+        }
+        // The look after the resend would tell as well, but the plan may be lost before that.
+        if self.link.server().may_hide_rows(self.statement, session)? {
+            fate.suspects = rest;
         }
         Ok(fate)
     }

@@ -95,6 +95,24 @@ fn the_fixes_raise_the_level_and_the_home_stays() {
 }
 
 #[test]
+fn a_row_policy_shows_to_a_user_who_cannot_list_policies() {
+    let under = |name, filter: &str| {
+        let mut user = user(name, "", &["INSERT, SELECT ON d.t"]);
+        let policy = format!("<password/><databases><d><t><filter>{filter}</filter></t></d></databases>");
+        user.login = user.login.replace("<password/>", &policy);
+        user
+    };
+    let server = server(&[under("tenant", "n = 0"), under("blind", "0"), under("exempt", "1")]);
+    server.query(&format!("CREATE TABLE d.t (n UInt8, {IDENTITY}) {PLAIN}"));
+    server.query("INSERT INTO d.t (n) VALUES (0), (1)");
+    for (user, is_filtered) in [("tenant", true), ("blind", true), ("exempt", false), ("default", false)] {
+        let client = client(&server.url(), "t", &format!("user: {user}, columns: by_name"));
+        let statement = client.describe().unwrap().statement;
+        assert_eq!(client.may_hide_rows(&statement, None).unwrap(), is_filtered, "{user}");
+    }
+}
+
+#[test]
 fn a_profile_is_overridden_or_else_lowers_the_level_or_pauses() {
     let locked = |name: &str, value: &str| {
         format!("<{name}>{value}</{name}><constraints><{name}><readonly/></{name}></constraints>")

@@ -190,6 +190,12 @@ impl Server for Client {
         })
     }
 
+    fn may_hide_rows(&self, _: &Statement, session: Option<Session>) -> Result<bool, Error> {
+        self.call(Class::Transient, |clickhouse, server| {
+            clickhouse.server_of(session, server).map(|_| clickhouse.hides_rows)
+        })
+    }
+
     fn first_refused(&self, _: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error> {
         self.call(Class::Transient, |ClickHouse { shape, .. }, _| {
             let index =

@@ -117,6 +117,20 @@ fn a_row_policy_that_was_always_there_costs_nothing_while_nothing_fails() {
 }
 
 #[test]
+fn each_resend_under_a_row_policy_is_reported_though_the_checkpoint_is_lost_again() {
+    let mut world = World::plain(0, exactly_once);
+    world.strike(Mishap::RowPolicy);
+    world.deliver(5);
+    for fuse in 1..20 {
+        world.strike(Mishap::CheckpointLost);
+        world.stage.light_fuse(fuse);
+        world.step_until(|world| world.daemon.is_some());
+        world.step_until(|world| world.daemon.as_ref().is_none_or(|daemon| daemon.flusher.is_drained()));
+    }
+    assert_eq!(world.verdict(), Ok(()));
+}
+
+#[test]
 fn a_retried_letter_that_was_buried_twice_is_repaired_once() {
     for seed in SEEDS {
         let mut world = World::plain(seed, |setup| {
