@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use spool_wal::Disk;
+use spool_wal::{Disk, Offset};
 
 use super::extent::Rules;
 use super::link::Link;
@@ -33,6 +33,8 @@ pub struct Context {
     pub next_sight_test: Option<Instant>,
     /// Whether the last such batch could not be seen.
     pub has_failed_sight_test: bool,
+    /// This process has sent no row beyond it. That outlives a checkpoint which fails while we run.
+    pub planned_until: Offset,
     next_stream_try: Instant,
     read_spool_id: SpoolId,
     spool_id: Option<u64>,
@@ -49,6 +51,7 @@ impl Context {
             pace: Pace::new(settings.batch),
             next_sight_test: Some(clock.now()),
             has_failed_sight_test: false,
+            planned_until: Offset(0),
             next_stream_try: clock.now(),
             read_spool_id: spool_id,
             spool_id: None,

@@ -61,6 +61,7 @@ impl Backlog {
     /// Returns `None` if it has found a hole instead.
     pub fn plan(&mut self, context: &mut Context, store: &mut Store) -> Result<Option<Attempt>, Trouble> {
         let Some(waiting) = room::first_waiting(store, store.end()) else { return Ok(None) };
+        context.planned_until = context.planned_until.max(store.end());
         if waiting.start < context.handoff.burst_end().0 {
             self.last_hurry = Some((context.clock.now(), context.handoff.burst_end()));
         }

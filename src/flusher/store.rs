@@ -72,17 +72,17 @@ impl Store {
         let dead = Log::new(disk.clone(), &dead_dir, context.settings.dead_limits);
         let named = stored.as_ref().map(|ledger| ledger.letters_tail.clone()).unwrap_or_default();
         let dead_writer = Writer::open(dead.clone(), &named)?;
+        let may_be_sent_until = log.found_end().max(context.planned_until);
         let ledger = stored.unwrap_or_else(|| {
             let letters = dead.start().unwrap_or_default()..dead_writer.tail().end;
-            lost_ledger(log.start().unwrap_or_default()..log.found_end(), letters, &gone)
+            lost_ledger(log.start().unwrap_or_default()..may_be_sent_until, letters, &gone)
         });
         let observer = context.observer.clone();
         let mut store = Self { ledger, log, dead, dead_writer, gone, checkpoint, gone_file, observer };
         store.catch_up(context)?;
         if may_be_old {
             // The slot that is gone may have held one more plan, for the first rows that wait.
-            let waiting =
-                store.ledger.map(Book::Log).waiting(store.log.found_end().0).next().unwrap_or_default();
+            let waiting = store.ledger.map(Book::Log).waiting(may_be_sent_until.0).next().unwrap_or_default();
             store.ledger.doubt_until(Book::Log, waiting.end.min(waiting.start + MAX_BATCH_ROWS));
         }
         let limit = store.log.limits().max_bytes;

@@ -192,6 +192,18 @@ fn a_checkpoint_that_stays_unreadable_is_kept_and_replaced() {
 }
 
 #[test]
+fn a_checkpoint_that_fails_under_a_running_daemon_doubles_no_row_unreported() {
+    let mut world = World::plain(0, roomy);
+    world.deliver(20);
+    world.happened.insert(Mishap::BadCheckpointPage);
+    world.stage.disk.spoil(&checkpoint(), 0..u64::MAX);
+    world.has_bad_page = true;
+    world.publish(5);
+    world.drain().unwrap();
+    assert_eq!(world.verdict(), Ok(()));
+}
+
+#[test]
 fn a_disk_that_reads_nothing_is_waited_for_however_long() {
     let mut world = World::plain(0, work_queue);
     world.spool(100);
