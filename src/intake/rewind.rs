@@ -72,7 +72,7 @@ impl Rewind<'_> {
         }
         // A spool whose first frame is gone looks new, and yet has a claim to all that has come since.
         let is_first_start = is_new && self.journal.end == LogEnd::Whole;
-        self.account_for_log_end(&stream)?;
+        self.account_for_log_end(&stream, existing.as_ref())?;
         if !is_new && existing.is_none() {
             self.account_for_deleted_consumer(&stream)?;
         }
@@ -294,7 +294,11 @@ impl Rewind<'_> {
     }
 
     /// Accounts for the messages that were in the log's end, if recovery could not keep that.
-    fn account_for_log_end(&mut self, stream: &StreamInfo) -> Result<(), Trouble> {
+    fn account_for_log_end(
+        &mut self,
+        stream: &StreamInfo,
+        consumer: Option<&ConsumerInfo>,
+    ) -> Result<(), Trouble> {
         let nats = &self.settings.nats;
         let next = self.journal.missed().accounted + 1;
         let is_queue = stream.config.retention != Retention::Limits;
@@ -302,6 +306,7 @@ impl Rewind<'_> {
         match self.journal.end {
             LogEnd::Torn | LogEnd::Unread if is_queue => {
                 let lacking = self.lacking(stream)?;
+                self.note_gone_with_log_end(self.acknowledged_before_start(consumer))?;
                 self.note_gone_with_log_end(lacking)?;
             }
             LogEnd::Unread => self.note_gone_with_log_end(next..stream.state.first_seq)?,
@@ -319,6 +324,15 @@ impl Rewind<'_> {
             self.give_up_owed(LossCause::CutTail)?;
         }
         Ok(())
+    }
+
+    /// A stream that has gone back can hold messages from before our start. If the log does not say that
+    /// we took any, and the consumer stands among them, then it was the lost end that said so.
+    fn acknowledged_before_start(&self, consumer: Option<&ConsumerInfo>) -> Range<Sequence> {
+        let start = self.journal.state().source.start;
+        let used = consumer.filter(|consumer| consumer.delivered.consumer_seq > 0);
+        let end = used.map(|consumer| consumer.ack_floor.stream_seq + 1).filter(|end| *end < start);
+        Sequence(1)..end.unwrap_or_default()
     }
 
     /// An interest stream drops our messages with our consumer. Behind a filter, the gap that this leaves
@@ -361,7 +375,8 @@ impl Rewind<'_> {
         } else {
             self.lose(LossCause::CutTail, sequences);
         }
-        self.journal.missed_mut().accounted = last;
+        let accounted = &mut self.journal.missed_mut().accounted;
+        *accounted = last.max(*accounted);
         Ok(())
     }
 

@@ -106,6 +106,28 @@ fn a_consumer_that_cannot_be_moved_and_falls_back_in_a_crash_gives_nothing_twice
     }
 }
 
+/// The stream had dropped them before spool came, and a crash of NATS may bring them back.
+#[test]
+fn messages_from_before_the_start_are_named_if_their_frame_is_lost() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.stream.retention = Retention::Interest;
+        });
+        world.publish(4 + seed % 10);
+        world.step_until(|world| world.nats().published_at_first_pull.is_some());
+        world.strike(Mishap::NatsKill);
+        world.clickhouse().is_box_cut_off = true;
+        while world.witness.heard().logged.is_empty() {
+            world.publish(1);
+            world.tick(Duration::from_millis(500), 1, 1);
+        }
+        world.strike(Mishap::SegmentDamage);
+        world.clickhouse().is_box_cut_off = false;
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
 #[test]
 fn a_row_policy_that_was_always_there_costs_nothing_while_nothing_fails() {
     let mut world = World::plain(0, exactly_once);
