@@ -55,6 +55,12 @@ impl Column {
         !matches!(self.default_kind.as_str(), "MATERIALIZED" | "ALIAS")
     }
 
+    /// ClickHouse turns a block's Strings into LowCardinality ones as it reads them.
+    fn takes_as_it_is(&self, input: Input) -> bool {
+        let is_dictionary = self.type_name == "LowCardinality(String)";
+        input.type_name() == if is_dictionary { "String" } else { &self.type_name }
+    }
+
     fn envelope(&self) -> Option<Input> {
         let input = ENVELOPE.iter().find(|(name, _)| *name == self.name).map(|&(_, input)| input);
         // A look compares it with a number.
@@ -135,9 +141,7 @@ impl Mapping {
         inputs.dedup();
 
         let direct = filled.iter().map(|(column, source)| match source {
-            Source::Input(input) if input.type_name() == column.type_name => {
-                Some((column.name.clone(), *input))
-            }
+            Source::Input(input) if column.takes_as_it_is(*input) => Some((column.name.clone(), *input)),
             _ => None,
         });
         let payload_column = filled.iter().find(|(column, source)| {

@@ -98,6 +98,13 @@ fn a_raw_payload_needs_no_select() {
 }
 
 #[test]
+fn a_dictionary_of_strings_needs_no_select() {
+    let mapping = |stream| plan(&["raw String", stream], &Columns::Raw).unwrap();
+    assert!(mapping("nats_stream LowCardinality(String)").direct().is_some());
+    assert!(mapping("nats_stream LowCardinality(FixedString(4))").direct().is_none());
+}
+
+#[test]
 fn without_raw_the_only_string_column_takes_the_payload() {
     let columns = ["body String", "nats_subject String", "site LowCardinality(String)", "id String ALIAS"];
     assert_eq!(plan(&columns, &Columns::Raw).unwrap().payload_column(), Some("body"));
