@@ -21,7 +21,7 @@ use crate::clickhouse::{Class, Error, Landed};
 use crate::facts::Doubt;
 
 /// Rows that are sent within this part of `retain` are audited together.
-const RECEIPTS_IN_RETAIN: u32 = 8;
+const RECEIPTS_IN_RETAIN: u32 = 4;
 
 /// Every row of the plan is in the table or accounted for elsewhere.
 pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -> Result<(), Trouble> {
