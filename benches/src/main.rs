@@ -4,6 +4,7 @@
 //! comparing what arrived with what was published. A missed target is reported; a wrong row panics.
 
 mod ceiling;
+mod meter;
 mod report;
 mod rows;
 mod site;
@@ -16,7 +17,7 @@ use std::time::Duration;
 use clap::{Parser, ValueEnum};
 
 use report::Report;
-use stage::{append, backlog, fleet, latency, soak, stress, throughput, trickle};
+use stage::{append, backlog, cost, fleet, latency, soak, stress, throughput, trickle};
 
 /// Measures spool beside the most that this machine and its servers can do
 #[derive(Parser)]
@@ -30,10 +31,10 @@ pub struct Options {
     /// How often each stage and its ceiling run [default: 5; stress: 3]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// Rows in each run [default: 3000000; append and stress: 600000]
+    /// Rows in each run [default: 3000000; append and stress: 600000; in the table before cost: 20000000]
     #[arg(long, value_parser = clap::value_parser!(u64).range(10_000..))]
     rows: Option<u64>,
-    /// How long to watch [default: trickle 15m, latency 20s, fleet 30s for each interval, soak 30m]
+    /// How long to watch [default: trickle 15m, latency 20s, fleet 30s for each interval, cost and soak 30m]
     #[arg(long, value_parser = humantime::parse_duration)]
     time: Option<Duration>,
     /// The size of the backlog on disk
@@ -75,6 +76,8 @@ enum Stage {
     Stress,
     /// Many daemons and one ClickHouse
     Fleet,
+    /// What quiet boxes cost their link and their ClickHouse, over three times `spool.retain`
+    Cost,
     /// A long run in which everything is killed at random
     Soak,
 }
@@ -105,6 +108,9 @@ fn main() {
     }
     if in_table(Stage::Latency) {
         latency::run(&options, &mut table);
+    }
+    if is_named(Stage::Cost) {
+        cost::run(&options, &mut table);
     }
     table.print();
 

@@ -116,6 +116,28 @@ impl Site {
         daemon
     }
 
+    /// One for each pipeline, which syncs and sends once in each `interval`. They are started over one
+    /// interval, since real boxes are not in step.
+    pub fn start_quiet_daemons(
+        &self,
+        count: u64,
+        interval: Duration,
+        configure: impl Fn(&mut Daemon),
+    ) -> Vec<Daemon> {
+        let started = Instant::now();
+        let start = |pipeline| {
+            let mut daemon = self.daemon([pipeline]);
+            daemon.set("spool.sync_interval", format!("{}s", interval.as_secs()));
+            daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", interval.as_millis() as u64);
+            configure(&mut daemon);
+            let its_turn = interval.mul_f64(pipeline as f64 / count as f64);
+            std::thread::sleep(its_turn.saturating_sub(started.elapsed()));
+            start_until_ready(&mut daemon);
+            daemon
+        };
+        (0..count).map(start).collect()
+    }
+
     /// So that the next daemon begins at the beginning.
     pub fn delete_consumer(&self, pipeline: u64, consumer: &str) {
         self.nats.try_api(&format!("CONSUMER.DELETE.{}.{consumer}", stream(pipeline)), &Value::Null).ok();

@@ -83,10 +83,16 @@ pub struct Poster {
 
 impl Poster {
     pub fn new(clickhouse: &ClickHouse) -> Self {
+        Self::of_columns(clickhouse, "raw")
+    }
+
+    pub fn of_columns(clickhouse: &ClickHouse, columns: &str) -> Self {
         let client =
             reqwest::Client::builder().no_proxy().tls_certs_only([]).build().expect("an HTTP client");
-        let url =
-            format!("{}/?query=INSERT+INTO+{TABLE}+(raw)+FORMAT+Native&async_insert=0", clickhouse.url());
+        let url = format!(
+            "{}/?query=INSERT+INTO+{TABLE}+({columns})+FORMAT+Native&async_insert=0",
+            clickhouse.url()
+        );
         Self { client, url }
     }
 

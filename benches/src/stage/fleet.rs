@@ -8,7 +8,7 @@ use spool_rig::{Load, Value};
 use crate::Options;
 use crate::report::{Report, Samples, figure};
 use crate::rows::{Published, Shape};
-use crate::site::{Site, Table, start_until_ready};
+use crate::site::{Site, Table};
 use crate::usage::Usage;
 
 const ROWS_PER_SECOND: u64 = 4;
@@ -41,17 +41,7 @@ fn measure(options: &Options, interval_seconds: u64, report: &mut Report) {
         published.counting(Shape::Telemetry.messages(0, count)),
         count * ROWS_PER_SECOND,
     );
-    // Started over one interval, since real boxes are not in step.
-    let (interval, started) = (Duration::from_secs(interval_seconds), Instant::now());
-    let start = |pipeline| {
-        let mut daemon = site.daemon([pipeline]);
-        daemon.set("spool.sync_interval", format!("{interval_seconds}s"));
-        daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", interval_seconds * 1000);
-        sleep(interval.mul_f64(pipeline as f64 / count as f64).saturating_sub(started.elapsed()));
-        start_until_ready(&mut daemon);
-        daemon
-    };
-    let _daemons: Vec<_> = (0..count).map(start).collect();
+    let _daemons = site.start_quiet_daemons(count, Duration::from_secs(interval_seconds), |_| {});
     sleep(Duration::from_secs(3));
 
     let pid = site.clickhouse.process().pid();

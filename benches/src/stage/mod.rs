@@ -2,6 +2,7 @@
 
 pub mod append;
 pub mod backlog;
+pub mod cost;
 mod course;
 pub mod fleet;
 pub mod latency;

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use spool_wal::simulation::Fault;
+
 use super::{SEEDS, checkpoint, exactly_once, roomy};
 use crate::flusher::{Ledger, Request};
 use crate::jetstream::Retention;
@@ -193,14 +195,18 @@ fn a_checkpoint_that_stays_unreadable_is_kept_and_replaced() {
 
 #[test]
 fn a_checkpoint_that_fails_under_a_running_daemon_doubles_no_row_unreported() {
-    let mut world = World::plain(0, roomy);
-    world.deliver(20);
-    world.happened.insert(Mishap::BadCheckpointPage);
-    world.stage.disk.spoil(&checkpoint(), 0..u64::MAX);
-    world.has_bad_page = true;
-    world.publish(5);
-    world.drain().unwrap();
-    assert_eq!(world.verdict(), Ok(()));
+    for call in 1..8 {
+        let mut world = World::plain(0, roomy);
+        world.deliver(20);
+        world.happened.insert(Mishap::BadCheckpointPage);
+        world.stage.disk.spoil(&checkpoint(), 0..u64::MAX);
+        world.has_bad_page = true;
+        // If this meets the flusher, it opens its files again.
+        world.stage.disk.fail(call, Fault::Once);
+        world.publish(5);
+        world.drain().unwrap();
+        assert_eq!(world.verdict(), Ok(()), "call {call}");
+    }
 }
 
 #[test]
