@@ -388,7 +388,12 @@ impl Rewind<'_> {
         }
         let mut missed = self.journal.missed().clone();
         let stream = &self.journal.state().source.stream;
-        let losses = Vec::from_iter(owed.into_iter().map(|range| Loss::of_sequences(cause, stream, range)));
+        let mut losses =
+            Vec::from_iter(owed.into_iter().map(|range| Loss::of_sequences(cause, stream, range)));
+        // A crash can come between counting them and clearing the list.
+        losses.retain(|loss| {
+            missed.losses.iter().all(|told| (told.first, told.last) != (loss.first, loss.last))
+        });
         losses.iter().for_each(|loss| missed.add(loss.clone()));
         self.journal.commit_counted(&Group::default(), &missed, true)?;
         losses.iter().for_each(|loss| self.observer.observe(Event::Loss(loss)));
