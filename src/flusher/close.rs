@@ -10,7 +10,7 @@ use super::context::Context;
 use super::extent::{Extent, Origin};
 use super::holes;
 use super::keys::Keys;
-use super::ledger::Book;
+use super::ledger::{Book, Ledger};
 use super::map::{Change, Save};
 use super::plan::{Plan, Purpose};
 use super::state::{Proof, Receipt, Timer};
@@ -49,12 +49,18 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
             let receipt = receipt(context, &plan, batch, &stored.without(&batch.repeats(&stored)?))?;
             deliver(store, Book::Letters, plan.extent.keys.clone(), named(&plan, batch), receipt);
         }
-        Purpose::Repair if stored.is_empty() => {}
         Purpose::Repair => {
-            let receipt =
-                Receipt { elsewhere: Some(plan.extent.clone()), ..receipt(context, &plan, batch, &stored)? };
-            let start = store.ledger.map(Book::Repairs).end();
-            deliver(store, Book::Repairs, start..start + stored.count(), named(&plan, batch), receipt);
+            if !stored.is_empty() {
+                let elsewhere = Some(plan.extent.clone());
+                let receipt = Receipt { elsewhere, ..receipt(context, &plan, batch, &stored)? };
+                let start = store.ledger.map(Book::Repairs).end();
+                deliver(store, Book::Repairs, start..start + stored.count(), named(&plan, batch), receipt);
+            }
+            // The stream has removed them since they were found missing.
+            let gone = to_repair(&plan).without(&batch.loaded).count();
+            if gone > 0 {
+                leave_unrepaired(&mut store.ledger, &plan, gone);
+            }
         }
         Purpose::Restore(start) => {
             let receipt = receipt(context, &plan, batch, &stored)?;
@@ -142,18 +148,23 @@ pub fn abandon(store: &mut Store, plan: &Plan) -> Result<(), Trouble> {
                 ledger.change(Book::Log, keys, Change::Damage(None, hole));
             }
         }
-        Purpose::Repair => {
-            let rows = Keys::of(plan.extent.keys.clone()).without(&plan.set_aside).count().max(1);
-            let start = ledger.map(Book::Repairs).end();
-            ledger.change(
-                Book::Repairs,
-                start..start + rows,
-                Change::Unconfirm(Some(bounds(&plan)), Doubt::Missing, rows),
-            );
-        }
+        Purpose::Repair => leave_unrepaired(ledger, &plan, to_repair(&plan).count().max(1)),
     }
     ledger.remove_plan(plan.id);
     Ok(store.save(Save::Twice)?)
+}
+
+fn to_repair(plan: &Plan) -> Keys {
+    Keys::of(plan.extent.keys.clone()).without(&plan.set_aside)
+}
+
+fn leave_unrepaired(ledger: &mut Ledger, plan: &Plan, rows: u64) {
+    let start = ledger.map(Book::Repairs).end();
+    ledger.change(
+        Book::Repairs,
+        start..start + rows,
+        Change::Unconfirm(Some(bounds(plan)), Doubt::Missing, rows),
+    );
 }
 
 /// Fails as [`Class::Unsure`] while a request under the plan's token, unanswered `since`, may be running.

@@ -7,7 +7,7 @@ use spool_wal::simulation::Fault;
 
 use super::{checkpoint, exactly_once, roomy};
 use crate::config::OnFull;
-use crate::flusher::Ledger;
+use crate::flusher::{Book, Ledger};
 use crate::jetstream::Retention;
 use crate::simulation::clickhouse::WRITEBACK;
 use crate::simulation::faults::Mishap;
@@ -64,6 +64,21 @@ fn a_lost_checkpoint_leaves_rows_unconfirmed_whose_segments_have_gone() {
     world.deliver(300);
     world.crash_clickhouse(|id| id < 5);
     world.strike(Mishap::CheckpointLost);
+    keeps_promise(world);
+}
+
+#[test]
+fn rows_that_leave_the_stream_before_their_repair_is_sent_are_unconfirmed() {
+    let mut world = World::plain(0, |setup| {
+        exactly_once(setup);
+        setup.segments = TIGHT;
+    });
+    world.deliver(300);
+    world.crash_clickhouse(|id| id < 5);
+    world.step_until(|world| world.ledger_shows(|ledger| ledger.is_repairing()));
+    world.nats().purge_until(3);
+    world.drain().unwrap();
+    assert!(world.ledger_shows(|ledger| ledger.unconfirmed().any(|(book, ..)| book == Book::Repairs)));
     keeps_promise(world);
 }
 
