@@ -187,6 +187,12 @@ fn discarded_letters_stay_discarded_after_a_restart() {
     plant.add_identity_columns();
     publish_with_bad(&mut plant, 5200, |number| number % 2 == 1);
     plant.daemon.start();
+    // Each bad row costs a dry run, so patience is asked for progress and not for the whole.
+    for letters in (200..2600).step_by(200) {
+        plant.wait_for_status("default", "buries more", |status| {
+            status["dead_rows"].as_u64() >= Some(letters)
+        });
+    }
     plant.wait_for_delivery("default", 5200);
     plant.daemon.run(&["dead", "drop"]).expect_code(0);
     plant.daemon.stop();
