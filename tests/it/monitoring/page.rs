@@ -39,7 +39,11 @@ fn it_shows_health_an_outage_a_pause_and_silence_and_keeps_text_as_text() {
     plant.clickhouse.set_users(&format!(
         "<users><edge><password>{PASSWORD}</password><profile>default</profile></edge></users>"
     ));
-    plant.daemon.set("clickhouse.user", "edge").set("clickhouse.password", PASSWORD);
+    plant
+        .daemon
+        .set("clickhouse.user", "edge")
+        .set("clickhouse.password", PASSWORD)
+        .set("spool.retain", "2s");
     plant.daemon.set("clickhouse.sink_batch", spool_rig::json!({"sink_batch_interval_ms": 500})).start();
     let _load = Load::start(&plant.nats, Telemetry::run("load"), 160);
     plant.nats.publish([plant.telemetry.message(0).to("opex.v1.telemetry.lathe-2")]);
@@ -59,7 +63,13 @@ fn it_shows_health_an_outage_a_pause_and_silence_and_keeps_text_as_text() {
     wait_until("the outage shows in the charts", || browser.evaluate(points).as_u64() > Some(30));
     look(&mut browser, "outage");
 
+    let received = plant.daemon.inspect()["received_rows"].as_u64().unwrap();
     plant.clickhouse.start();
+    // With the view below they could not be looked for, and the restart would leave them unconfirmed.
+    wait_until("the rows from before the restart have settled", || {
+        let status = plant.daemon.inspect();
+        status["delivered_rows"].as_u64().unwrap() >= status["unsettled_rows"].as_u64().unwrap() + received
+    });
     let subject = format!("opex.v1.telemetry.{MARKUP}");
     plant.nats.publish(refused_rows(3).map(|row| Message { subject: subject.clone(), ..row }));
     browser.wait_for_text(".stack", "3 rows");
