@@ -31,6 +31,8 @@ pub struct Audit {
     narrowing: Option<Narrowing>,
     not_before: Instant,
     failures: u32,
+    /// It has found lost rows, and goes on without a rest until no run differs.
+    is_mending: bool,
 }
 
 /// A run whose time for a look has come.
@@ -75,7 +77,7 @@ fn items(context: &Context, store: &Store) -> impl Iterator<Item = Item> {
 
 impl Audit {
     pub fn new(now: Instant) -> Self {
-        Self { narrowing: None, not_before: now, failures: 0 }
+        Self { narrowing: None, not_before: now, failures: 0, is_mending: false }
     }
 
     /// Whether every look that is wanted now has been tried.
@@ -100,17 +102,22 @@ impl Audit {
         let looked = match self.narrowing.take().filter(|_| may_repair) {
             Some(narrowing) => {
                 items = vec![narrowing.item.clone()];
-                narrowing.step(context, store).map(|rest| self.narrowing = rest)
+                let rest = narrowing.step(context, store);
+                self.is_mending |= store.ledger.is_repairing();
+                rest.map(|rest| self.narrowing = rest)
             }
             None => compare(context, store, &items).map(|differing| {
                 if differing.is_some() && !may_repair {
                     self.not_before = began + Duration::from_secs(1);
                 }
+                self.is_mending &= differing.is_some();
                 self.narrowing = differing.filter(|_| may_repair);
             }),
         };
         let now = context.clock.now();
-        self.not_before = self.not_before.max(now + (now - began) * REST_FOR_EACH_SECOND);
+        if !self.is_mending || looked.is_err() {
+            self.not_before = self.not_before.max(now + (now - began) * REST_FOR_EACH_SECOND);
+        }
         match looked {
             Ok(()) => self.failures = 0,
             // These rows wait, and all else goes on.
