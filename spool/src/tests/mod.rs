@@ -325,9 +325,21 @@ fn files_match_the_golden_bytes() {
     Checkpoint::open(disk.clone(), dir()).unwrap().0.store(b"marks", Durability::Synced).unwrap();
     for path in disk.paths() {
         let bytes = disk.contents(&path).unwrap();
-        let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(path.file_name().unwrap());
+        let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/2").join(path.file_name().unwrap());
         assert_eq!(bytes[..written_length(&bytes)], std::fs::read(golden).unwrap());
     }
+}
+
+#[test]
+fn the_golden_files_of_version_1_are_read() {
+    let (disk, golden) = (SimulatedDisk::new(1), Path::new(env!("CARGO_MANIFEST_DIR")).join("golden"));
+    for name in ["000000000000-00000000000000000000.seg", "checkpoint"] {
+        let mut bytes = std::fs::read(golden.join(name)).unwrap();
+        bytes.resize(LIMITS.segment_bytes as usize, 0);
+        disk.tamper(&dir().join(name), Some(bytes));
+    }
+    assert_eq!(read_all(&disk), Vec::from_iter(0..6));
+    assert_eq!(Checkpoint::read(&*disk, dir()).unwrap().unwrap(), &b"marks"[..]);
 }
 
 #[test]
