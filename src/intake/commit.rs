@@ -38,11 +38,11 @@ pub fn commit(
     let first = group.envelopes().next().map(|record| record.identity.sequence);
     if let Some(fork) = first.filter(|first| *first <= newest.sequence) {
         journal.state_mut().position.shorten_span(replay, fork);
-    }
-    if let Some(fork) = first.filter(|first| *first <= newest.sequence.min(journal.missed().accounted)) {
-        // In a frame of its own. If the group's is torn later, its loss is counted from the watermark.
-        journal.missed_mut().accounted = Sequence(fork - Sequence(1));
-        journal.commit(&Group::default())?;
+        if fork <= journal.missed().accounted {
+            // In a frame of its own. If the group's is torn later, its loss is counted from the watermark.
+            journal.missed_mut().accounted = Sequence(fork - Sequence(1));
+            journal.commit(&Group::default())?;
+        }
     }
     let synced = journal.commit_counted(group, accountant.missed(), accountant.has_news())?;
     accountant.saved().iter().for_each(|loss| observer.observe(Event::Loss(loss)));
