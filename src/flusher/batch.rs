@@ -33,6 +33,9 @@ pub struct Batch {
     pub is_forked: bool,
     /// They are from a stream that no longer has the message that would vouch for them.
     pub is_judged_by_time: bool,
+    /// A crash of NATS brings back what an interest stream had dropped. So these may be messages that we
+    /// never took, while some that we did take are gone.
+    pub may_have_stand_ins: bool,
 }
 
 /// A frame, some or all of whose records are in a batch.

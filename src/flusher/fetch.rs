@@ -8,7 +8,7 @@ use super::batch::{Batch, Part};
 use super::keys::Keys;
 use super::pace::Limit;
 use super::trouble::Trouble;
-use crate::jetstream::{self, JetStream};
+use crate::jetstream::{self, JetStream, Retention};
 use crate::source::{Source, Turn};
 
 /// Requests in flight. Each answer may be as large as a message can be.
@@ -82,6 +82,8 @@ pub fn fetch(
     let mut previous_ns = i64::MIN;
     batch.is_forked = kinship == Kinship::Forked;
     batch.is_judged_by_time = kinship != Kinship::Same;
+    let has_removed = stream.state.first_seq.0 > keys.start || stream.state.num_deleted > 0;
+    batch.may_have_stand_ins = stream.config.retention == Retention::Interest && has_removed;
     if batch.is_forked && start > left.sequence.0 + 1 {
         let before = link.messages(&source.stream, &[Sequence(start - 1)])?.pop().flatten();
         previous_ns = before.map_or(previous_ns, |message| message.identity.timestamp_ns);

@@ -116,7 +116,9 @@ pub fn note_restored(
     let mut given = plan.set_aside.clone();
     given.add_all(&batch.loaded);
     // In a stream that has gone back, only their times say that they are ours, and clocks are set back too.
-    let is_unproven = batch.is_forked || batch.is_judged_by_time && store.turn().offset > Offset(start);
+    let may_be_newer = batch.is_forked || batch.is_judged_by_time && store.turn().offset > Offset(start);
+    let has_passed_some = hole.sequences.end - hole.sequences.start > run.rows();
+    let is_unproven = may_be_newer || batch.may_have_stand_ins && has_passed_some;
     let rows = if is_unproven { 0 } else { given.count() };
     hole.is_doubted |= is_unproven && !given.is_empty();
     // The plan may have sent rows that the stream has removed since.

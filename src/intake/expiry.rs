@@ -6,7 +6,7 @@ use spool_wal::Sequence;
 
 use crate::config;
 use crate::config::filter::subject_matches;
-use crate::jetstream::{JetStream, Result, StreamInfo};
+use crate::jetstream::{JetStream, Result, Retention, StreamInfo};
 
 /// Each answer may carry a whole message.
 const GAPS_AT_ONCE: usize = 16;
@@ -21,6 +21,11 @@ pub fn takes_whole_stream(subjects: &[String], stream: &StreamInfo) -> bool {
         return !stream.config.is_filtered_mirror();
     }
     stream.config.has_only_its_subjects() && stream.config.subjects.iter().all(is_ours)
+}
+
+/// Whether a message leaves the stream only by a limit or by hand.
+pub fn has_no_gaps_of_its_own(stream: &StreamInfo) -> bool {
+    stream.config.retention == Retention::Limits && !stream.config.is_filtered_mirror()
 }
 
 fn covers(ours: &str, theirs: &str) -> bool {

@@ -55,6 +55,8 @@ pub struct Replay {
     pub start: Sequence,
     /// Whether the stream has gone back behind our newest message.
     pub is_forked: bool,
+    /// Whether the stream has removed the last message that we took.
+    pub has_removed_newest: bool,
     believed: Vec<Span>,
     /// In a span whose end the stream denies, a clock that steps back marks the fork.
     previous_ns: Option<i64>,
@@ -200,8 +202,13 @@ impl Position {
         mut ask: impl FnMut(Identity) -> Result<Testimony, E>,
     ) -> Result<Replay, E> {
         let newest = ask(self.newest)?;
-        let mut replay =
-            Replay { start: Sequence(1), is_forked: newest == Testimony::Denied, ..Replay::default() };
+        let is_removed = matches!(newest, Testimony::Passed | Testimony::Missing);
+        let mut replay = Replay {
+            start: Sequence(1),
+            is_forked: newest == Testimony::Denied,
+            has_removed_newest: is_removed && self.newest.timestamp_ns != 0,
+            ..Replay::default()
+        };
         if !is_work_queue && matches!(newest, Testimony::Confirmed | Testimony::Passed) {
             return Ok(Replay { start: self.newest.sequence + 1, ..replay });
         }

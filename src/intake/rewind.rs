@@ -82,6 +82,9 @@ impl Rewind<'_> {
         let mut replay = self.replay(&stream)?;
         let newest = self.journal.state().position.newest();
         let mut accountant = Accountant::new(nats, self.journal.missed(), newest, &stream);
+        if replay.has_removed_newest && !is_new {
+            accountant.note_newest_removed(&stream);
+        }
         let found_undeliverable = self.suspects_undeliverable
             && self.by_sequence(&stream, &mut accountant).take_undeliverable(&replay)?;
         if found_undeliverable {
@@ -241,6 +244,7 @@ impl Rewind<'_> {
             (None, Start::Sequence(sequence)) => Sequence(sequence),
             (None, Start::Time(time)) => self.first_at(time.as_nanosecond(), state.first_seq, end)?,
         };
+        let removed_meanwhile = start.max(Sequence(1))..state.first_seq;
         let start = start.max(state.first_seq).max(Sequence(1)).min(end);
         let sequence = Sequence(start - Sequence(1));
         let stored = if sequence.0 > 0 {
@@ -263,6 +267,11 @@ impl Rewind<'_> {
             LogEnd::Unread if !has_read_another => self.note_gone_with_log_end(Sequence(1)..start)?,
             LogEnd::Torn if !has_read_another && was_ours => {
                 self.note_gone_with_log_end(Sequence(1)..start)?
+            }
+            // Only our consumer is left of an earlier log, and the stream has moved on from where it stands.
+            _ if was_ours && expiry::has_no_gaps_of_its_own(stream) && !removed_meanwhile.is_empty() => {
+                self.journal.end = LogEnd::Whole;
+                self.lose(LossCause::PossiblyExpired, removed_meanwhile);
             }
             _ => self.journal.end = LogEnd::Whole,
         }

@@ -29,6 +29,8 @@ pub struct Accountant {
     watched_ns: i64,
     /// A new spool begins with the first message that it gets. Those up to here came before it did.
     begins_by: Option<Sequence>,
+    /// A limit for each subject may have pushed ours out up to here, however few of them wait now.
+    pushed_out_until: Sequence,
     gaps: Vec<Gap>,
     /// What has been counted since the last save.
     unsaved_losses: Vec<Loss>,
@@ -63,6 +65,7 @@ impl Accountant {
                 _ => newest.timestamp_ns,
             },
             begins_by: None,
+            pushed_out_until: Sequence(0),
             gaps: Vec::new(),
             unsaved_losses: Vec::new(),
             is_worth_saving: has_gone_back,
@@ -77,6 +80,17 @@ impl Accountant {
     /// For a spool's first connection, which has no claim to the messages up to `last` until one has come.
     pub fn begin_by(&mut self, last: Sequence) {
         self.begins_by = Some(last);
+    }
+
+    /// The stream no longer has the last message that we took. A limit for each subject removes the oldest
+    /// first, so it may have gone on to those that we had not taken. The newer messages that would show
+    /// this are gone too, if the stream has gone back since.
+    pub fn note_newest_removed(&mut self, stream: &StreamInfo) {
+        let has_other_cause = !expiry::has_no_gaps_of_its_own(stream)
+            || expiry::limits_reach(stream, self.newest.sequence, self.newest.timestamp_ns);
+        if stream.config.max_msgs_per_subject > 0 && stream.state.num_deleted > 0 && !has_other_cause {
+            self.pushed_out_until = stream.state.last_seq;
+        }
     }
 
     /// At most `count` of the sequences from our start on were empty when this spool began.
@@ -115,6 +129,7 @@ impl Accountant {
             self.is_worth_saving |= self.missed.vacant.take().is_some();
         }
         self.pass(message.sequence);
+        self.pushed_out_until = self.pushed_out_until.min(message.sequence);
         (self.newest, self.begins_by) = (message, None);
     }
 
@@ -124,6 +139,7 @@ impl Accountant {
         self.takes_all &= expiry::takes_whole_stream(&self.subjects, stream);
         self.pass_gap(stream.state.first_seq, waiting);
         if !self.takes_all && waiting == 0 {
+            self.pass_gap(self.pushed_out_until + 1, waiting);
             // The rest are not ours. Knowing that keeps the upper bound tight.
             self.pass(stream.state.last_seq);
         }
@@ -240,9 +256,10 @@ impl Accountant {
         // A limit for each subject removes from among others, but only for as many newer ones of that
         // subject. The server's count of those lags a little, hence the margin.
         let has_grown = self.missed.vacant.is_none_or(|vacant| state.last_seq > vacant.until);
-        let is_pushed_out = config.max_msgs_per_subject > 0
-            && gap.waiting.saturating_mul(2) >= config.max_msgs_per_subject as u64
-            && has_grown;
+        let has_as_many_newer = gap.waiting.saturating_mul(2) >= config.max_msgs_per_subject as u64;
+        // Where all that the stream takes is ours, no other subject reaches the limit.
+        let is_limit_ours = has_as_many_newer || self.takes_all || start <= self.pushed_out_until;
+        let is_pushed_out = config.max_msgs_per_subject > 0 && is_limit_ours && has_grown;
         if is_pushed_out && state.num_deleted > 0 {
             return end;
         }
