@@ -277,9 +277,10 @@ impl Rewind<'_> {
         }
         let missed = self.journal.missed_mut();
         missed.accounted = sequence;
-        // Gaps that the stream had before we came are not ours to report.
+        // Gaps that the stream had before we came are not ours to report. Our own consumer shows that we
+        // came before this log began, and nothing tells which gaps are older.
         let count = state.num_deleted.min(end - start);
-        missed.vacant = (start < end).then_some(Vacant { count, until: state.last_seq });
+        missed.vacant = (start < end && !was_ours).then_some(Vacant { count, until: state.last_seq });
         Ok(())
     }
 

@@ -257,8 +257,7 @@ impl Accountant {
         // subject. The server's count of those lags a little, hence the margin.
         let has_grown = self.missed.vacant.is_none_or(|vacant| state.last_seq > vacant.until);
         let has_as_many_newer = gap.waiting.saturating_mul(2) >= config.max_msgs_per_subject as u64;
-        // Where all that the stream takes is ours, no other subject reaches the limit.
-        let is_limit_ours = has_as_many_newer || self.takes_all || start <= self.pushed_out_until;
+        let is_limit_ours = has_as_many_newer || start <= self.pushed_out_until;
         let is_pushed_out = config.max_msgs_per_subject > 0 && is_limit_ours && has_grown;
         if is_pushed_out && state.num_deleted > 0 {
             return end;

@@ -260,3 +260,34 @@ fn what_a_filtered_interest_stream_drops_with_our_consumer_is_counted() {
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
+
+#[test]
+fn what_a_limit_for_each_subject_removes_is_counted_though_the_stream_goes_back_behind_the_cause() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            (setup.stream.share, setup.stream.limit) = (Share::Filtered, Some(Limit::PerSubject(40)));
+            setup.mix.others = 4;
+        });
+        world.deliver(0);
+        world.deliver(10);
+        world.stop_daemon();
+        world.publish(90);
+        world.nats().restore_to(50);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_blank_spool_counts_what_has_expired_in_front_of_its_old_consumer() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.stream.limit = Some(Limit::Messages(20));
+        });
+        world.deliver(0);
+        world.kill_and_delete_segments();
+        world.publish(50);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
