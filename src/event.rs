@@ -26,6 +26,11 @@ pub enum Event<'a> {
         wire_bytes: u64,
         took: Duration,
     },
+    /// What an insert's messages became, and in how many rows each mapped column found no value.
+    TableRows {
+        rows: u64,
+        missing: &'a [(&'a str, u64)],
+    },
     /// One failed try.
     Failed(Failure),
     /// New dead letters, with the cause of the first.

@@ -17,6 +17,7 @@ mod intake;
 mod jetstream;
 mod pipeline;
 mod read_retry;
+mod rows;
 #[cfg(test)]
 mod simulation;
 mod source;

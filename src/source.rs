@@ -36,6 +36,8 @@ pub struct Provenance {
     pub turn: Turn,
     /// Where the last frames end that intake could not read, and whose messages it does not remember.
     pub unseen_until: Offset,
+    /// Whether intake has taken a message that it may have had before, and no longer remembers.
+    pub may_repeat: bool,
 }
 
 impl Provenance {

@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use nats_spool::fuzz::{LOG, NATS, STATE, Target};
+use nats_spool::fuzz::{LOG, NATS, PAYLOADS, STATE, Target};
 
 static TARGET: LazyLock<Target> = LazyLock::new(|| {
     let corpus = PathBuf::from(std::env::var_os("SPOOL_FUZZ_CORPUS").expect("run scripts/fuzz"));
@@ -13,6 +13,7 @@ static TARGET: LazyLock<Target> = LazyLock::new(|| {
         Some("log") => LOG,
         Some("state") => STATE,
         Some("nats") => NATS,
+        Some("payloads") => PAYLOADS,
         other => panic!("there is no target {other:?}"),
     };
     for (index, sample) in (target.samples)().iter().enumerate() {

@@ -11,9 +11,10 @@ use serde::Serialize;
 use spool_wal::{FileSystem, Reader};
 use tokio::runtime::Handle;
 
-use super::Outcome;
 use super::target::Pipelines;
-use crate::clickhouse::{Client, Level, Server, Statement};
+use super::trial::Trial;
+use super::{Outcome, sample};
+use crate::clickhouse::{Client, Level, Server, Statement, Table};
 use crate::config::{self, Config};
 use crate::event::Finding;
 use crate::facts::Facts;
@@ -252,6 +253,28 @@ fn check_servers(client: &Client, statement: &Statement, retain: Duration, repor
     }
 }
 
+/// Tries the mapping on the stream's last messages. What keeps it from that is no finding of its own.
+fn check_rows(pipeline: &config::Pipeline, client: &Client, table: &Table, report: &mut Report) {
+    const MESSAGES: usize = 20;
+
+    if report.checks.iter().any(|check| check.part == "nats" && check.result == Grade::Error) {
+        return;
+    }
+    let nats = &pipeline.nats;
+    let messages =
+        jetstream::connector(nats)().and_then(|mut link| sample::newest(&mut *link, nats, MESSAGES));
+    match messages.map_err(Into::into).and_then(|messages| Trial::run(pipeline, client, table, &messages)) {
+        Ok(Trial { messages: 0, .. }) => {}
+        Ok(trial) if trial.findings().is_empty() => {
+            let (messages, rows) =
+                (status::count(trial.messages, "message"), status::count(trial.rows.len() as u64, "row"));
+            report.add("rows", Grade::Ok, format!("the last {messages} would become {rows}"), None);
+        }
+        Ok(trial) => report.add_findings("rows", trial.findings()),
+        Err(error) => report.add("rows", Grade::Note, format!("no message could be tried: {error}"), None),
+    }
+}
+
 fn check_clickhouse(pipeline: &config::Pipeline, runtime: &Handle, report: &mut Report) {
     const PART: &str = "clickhouse";
     let config = &pipeline.clickhouse;
@@ -267,6 +290,9 @@ fn check_clickhouse(pipeline: &config::Pipeline, runtime: &Handle, report: &mut 
                 continue;
             }
         };
+        if first_home.is_none() {
+            check_rows(pipeline, &client, &table, report);
+        }
         let statement = &table.statement;
         let message = format!(
             "{}.{} at {} is {}",

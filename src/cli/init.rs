@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 
 use super::starter::{self, Starter};
-use super::{Outcome, Usage, say};
-use crate::{config, status};
+use super::{Outcome, Usage, preview, sample, say};
+use crate::rows::{self, Guess};
+use crate::{config, jetstream, status};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,13 +35,28 @@ pub struct Args {
     /// Where the spool is kept
     #[arg(long, value_name = "DIR", default_value = Starter::default().dir)]
     dir: String,
+    /// Read the stream's last N messages, and write their decoding, a mapping and a typed table
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    sample: Option<u32>,
+    /// Take only these subjects of the stream; may be given more than once
+    #[arg(long, value_name = "PATTERN")]
+    subject: Vec<String>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
-    let Args { config: path, stream, nats_url, clickhouse_url, database, table, dir } = args;
-    let text = starter::config_text(&Starter { stream, nats_url, clickhouse_url, database, table, dir });
-    let config = config::parse(text.as_bytes(), Path::new("."), &|_| None)
-        .map_err(|error| Usage(format!("these arguments make a bad config: {error}")))?;
+    let Args { config: path, stream, nats_url, clickhouse_url, database, table, dir, .. } = args;
+    let starter = Starter { stream, subjects: &args.subject, nats_url, clickhouse_url, database, table, dir };
+    let parse = |text: &str| {
+        let config = config::parse(text.as_bytes(), Path::new("."), &|_| None);
+        config.map_err(|error| Usage(format!("these arguments make a bad config: {error}")))
+    };
+    let config = parse(&starter::config_text(&starter, &Guess::default()))?;
+    let guess = match args.sample {
+        Some(count) => guess_from_stream(&config.pipelines[0].nats, count as usize)?,
+        None => Guess::default(),
+    };
+    let text = starter::config_text(&starter, &guess);
+    parse(&text)?;
     let holds_login = nats_url.contains('@') || clickhouse_url.contains('@');
     match File::options()
         .write(true)
@@ -56,11 +72,21 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
             .with_context(|| format!("cannot write {}", path.display()))?,
     }
     for pipeline in &config.pipelines {
-        status::print(starter::table_sql(&pipeline.clickhouse.database, &pipeline.clickhouse.table))?;
+        status::print(starter::table_sql(&pipeline.clickhouse.database, &pipeline.clickhouse.table, &guess))?;
     }
+    guess.notes.iter().for_each(|note| say(note));
     say(&format!(
         "Wrote {0}. Create the table with this SQL, then: spool check --config {0}",
         path.display()
     ));
     Ok(Outcome::Fine)
+}
+
+fn guess_from_stream(nats: &config::Nats, count: usize) -> anyhow::Result<Guess> {
+    let messages = jetstream::connector(nats)().and_then(|mut link| sample::newest(&mut *link, nats, count));
+    let messages = messages.map_err(|error| preview::with_fix(&error.message, error.fix.as_deref()))?;
+    if messages.is_empty() {
+        bail!("stream {} has no message to go by. Publish some, or leave --sample out.", nats.stream);
+    }
+    Ok(rows::guess(&Vec::from_iter(messages.iter().map(|message| (&*message.subject, &*message.payload)))))
 }

@@ -8,9 +8,12 @@ mod holder;
 mod init;
 mod inspect;
 mod manuals;
+mod preview;
 mod run;
+mod sample;
 mod starter;
 mod target;
+mod trial;
 mod verify;
 
 use std::process::ExitCode;
@@ -39,6 +42,8 @@ enum Command {
     Init(init::Args),
     /// Try the config, the disk and both servers, without consuming or storing anything
     Check(check::Args),
+    /// Show the rows that the config would make of the stream's last messages, or of a file
+    Preview(preview::Args),
     /// Show whether the rows are safe, what the spool holds, and why
     Inspect(inspect::Args),
     /// Print the waiting rows, or the dead letters, as JSON Lines
@@ -83,6 +88,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Init(args) => init::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Preview(args) => preview::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Dump(args) => dump::run(&args),
         Command::Dead(command) => dead::run(&command),

@@ -1,12 +1,15 @@
 //! What `spool init` gives a new user: a commented config, and the table to go with it.
 
 use crate::clickhouse::sql::identifier;
-use crate::config::DEFAULT_DIR;
+use crate::config::{ColumnSource, Compression, DEFAULT_DIR, Decode, Format};
+use crate::rows::Guess;
+use crate::status::printable;
 
 /// The names and addresses in a new config.
 #[derive(Clone, Copy)]
 pub struct Starter<'a> {
     pub stream: &'a str,
+    pub subjects: &'a [String],
     pub nats_url: &'a str,
     pub clickhouse_url: &'a str,
     pub database: &'a str,
@@ -18,6 +21,7 @@ impl Default for Starter<'_> {
     fn default() -> Self {
         Self {
             stream: "TELEMETRY",
+            subjects: &[],
             nats_url: "nats://127.0.0.1:4222",
             clickhouse_url: "http://127.0.0.1:8123",
             database: "default",
@@ -28,10 +32,15 @@ impl Default for Starter<'_> {
 }
 
 /// Quotes the values without checking them: [`crate::config::parse`] the result for that.
-pub fn config_text(starter: &Starter) -> String {
+pub fn config_text(starter: &Starter, guess: &Guess) -> String {
     let [stream, nats_url, clickhouse_url, dir] =
         [starter.stream, starter.nats_url, starter.clickhouse_url, starter.dir].map(yaml_string);
     let [database, table] = [starter.database, starter.table].map(yaml_name);
+    let subjects = match starter.subjects {
+        [] => r#"# subjects: ["plant.*.telemetry"]   # default: the whole stream"#.to_owned(),
+        subjects => format!("subjects: {}", yaml_list(subjects)),
+    };
+    let (decode, columns) = (decode_text(guess), columns_text(guess));
     format!(
         r#"# Try this file with `spool check`, then start with `spool run`.
 # ${{NAME}} takes a value from the environment. Relative paths count from this file's folder.
@@ -39,7 +48,7 @@ pub fn config_text(starter: &Starter) -> String {
 nats:
   url: {nats_url}
   stream: {stream}
-  # subjects: ["plant.*.telemetry"]   # default: the whole stream
+  {subjects}
   consumer: spool                     # no two spools may share one
   start: all                          # on the first run: all, new, a sequence or a time
   # user: spool
@@ -52,7 +61,7 @@ spool:
   sync_interval: 1s                   # the longest a message waits for its sync
   retain: 10m                         # keep delivered rows, in case ClickHouse loses power
 
-clickhouse:
+{decode}clickhouse:
   url: {clickhouse_url}
   database: {database}
   sink_table: {table}
@@ -62,9 +71,7 @@ clickhouse:
     sink_batch_rows: 100000           # at most
     sink_batch_interval_ms: 1000      # the longest a row waits for its batch
     on_full: block                    # or drop_oldest, which loses rows and counts them
-  # columns:                          # default: the payload goes into the column raw
-  #   machine_id: machine.id
-
+{columns}
 # drop:                               # rows that are counted and not inserted
 #   - {{field: status.state, equals: OFFLINE}}
 
@@ -74,15 +81,91 @@ metrics:
     )
 }
 
+fn decode_text(Guess { decode, notes, .. }: &Guess) -> String {
+    let mut text: String =
+        notes.iter().map(|note| format!("# {}\n", printable(note).replace('\u{fffd}', "?"))).collect();
+    if *decode == Decode::default() {
+        return text;
+    }
+    text += &format!("decode:\n  format: {}\n", decode.format.name());
+    if let Format::Influx { tick_ns } = decode.format {
+        let precision = ["ns", "us", "ms", "s"][tick_ns.ilog10() as usize / 3];
+        text += &format!("  precision: {precision}   # by the size of the timestamps\n");
+    }
+    if decode.compression != Compression::None {
+        text += &format!("  compression: {}\n", decode.compression.name());
+    }
+    if !decode.split.is_empty() {
+        let note = "one row for each of these; a message with none counts as filtered";
+        text += &format!("  split: {}   # {note}\n", path_text(&decode.split));
+    }
+    text + "\n"
+}
+
+fn columns_text(guess: &Guess) -> String {
+    if guess.columns.is_empty() {
+        return "  # columns:                          # default: the payload goes into the column raw\n  \
+                #   machine_id: machine.id\n"
+            .to_owned();
+    }
+    let mut text = "  columns:                            # `spool preview` shows the rows, and fields that are left out\n".to_owned();
+    for column in &guess.columns {
+        let source = match &column.source {
+            Some(ColumnSource::Path(path)) => path_text(path),
+            Some(ColumnSource::Key(level)) => {
+                format!("{{key: {}}}", path_text(&guess.decode.split[..*level]))
+            }
+            Some(ColumnSource::Subject(token)) => format!("{{subject: {token}}}"),
+            _ => continue,
+        };
+        let note = if column.note.is_empty() { String::new() } else { format!("   # {}", column.note) };
+        // Bare, it would be YAML's word for no value.
+        let name = if column.name.eq_ignore_ascii_case("null") {
+            yaml_string(&column.name)
+        } else {
+            column.name.clone()
+        };
+        text += &format!("    {name}: {source}{note}\n");
+    }
+    text
+}
+
+/// A path as the config takes it.
+pub fn path_text(keys: &[String]) -> String {
+    let is_word = |key: &String| !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let dotted = keys.join(".");
+    match keys.iter().all(|key| is_word(key) || key == "*") {
+        true if dotted.starts_with('*') || dotted.eq_ignore_ascii_case("null") => yaml_string(&dotted),
+        true => dotted,
+        false => yaml_list(keys),
+    }
+}
+
+fn yaml_list(items: &[String]) -> String {
+    format!("[{}]", Vec::from_iter(items.iter().map(|item| yaml_string(item))).join(", "))
+}
+
 /// One statement, with no final semicolon, for a table that reaches `exactly-once`.
 ///
 /// Look-ups ask for a range of `nats_timestamp`, which the index serves whatever the sort key becomes.
-pub fn table_sql(database: &str, table: &str) -> String {
+pub fn table_sql(database: &str, table: &str, guess: &Guess) -> String {
     let [database, table] = [database, table].map(identifier);
+    let mut columns = Vec::from_iter(
+        guess.columns.iter().map(|column| format!("{} {}", identifier(&column.name), column.definition)),
+    );
+    let mut sort_key = Vec::from_iter(guess.sort_key.iter().map(|name| identifier(name))).join(", ");
+    if columns.is_empty() {
+        columns.push("raw String CODEC(ZSTD(1))".to_owned());
+        sort_key = "nats_timestamp, nats_sequence".to_owned();
+    } else {
+        // Also where a message is one row today, so that a split can be added.
+        columns.push("nats_item UInt32 CODEC(ZSTD(1))".to_owned());
+    }
+    let columns = columns.join(",\n    ");
     format!(
         "CREATE TABLE {database}.{table}
 (
-    raw String CODEC(ZSTD(1)),
+    {columns},
     nats_stream LowCardinality(String),
     nats_subject LowCardinality(String),
     nats_sequence UInt64 CODEC(Delta, ZSTD(1)),
@@ -93,14 +176,15 @@ pub fn table_sql(database: &str, table: &str) -> String {
 )
 ENGINE = MergeTree
 PARTITION BY toYYYYMM(nats_timestamp, 'UTC')
-ORDER BY (nats_timestamp, nats_sequence)
+ORDER BY ({sort_key})
 SETTINGS non_replicated_deduplication_window = 100000"
     )
 }
 
 /// A JSON string is a YAML string too.
 fn yaml_string(text: &str) -> String {
-    serde_json::Value::from(text.replace("${", "$${")).to_string()
+    crate::status::printable_json(&serde_json::Value::from(text.replace("${", "$${")).to_string())
+        .into_owned()
 }
 
 fn yaml_name(name: &str) -> String {
@@ -124,7 +208,10 @@ mod tests {
     #[test]
     fn the_starter_spells_out_the_defaults() {
         let minimal = load("nats: {stream: TELEMETRY}\nclickhouse: {sink_table: telemetry}");
-        assert_eq!(format!("{:?}", load(&config_text(&Starter::default()))), format!("{minimal:?}"));
+        assert_eq!(
+            format!("{:?}", load(&config_text(&Starter::default(), &Guess::default()))),
+            format!("{minimal:?}")
+        );
     }
 
     #[test]
@@ -136,7 +223,7 @@ mod tests {
             dir: "/${d}\\",
             ..Starter::default()
         };
-        let config = load(&config_text(&starter));
+        let config = load(&config_text(&starter, &Guess::default()));
         let pipeline = &config.pipelines[0];
         assert_eq!(pipeline.nats.stream, starter.stream);
         assert_eq!(pipeline.clickhouse.database, starter.database);
@@ -146,6 +233,6 @@ mod tests {
 
     #[test]
     fn names_stay_names_in_sql() {
-        assert!(table_sql("a`b", "c\\").starts_with("CREATE TABLE `a\\`b`.`c\\\\`\n"));
+        assert!(table_sql("a`b", "c\\", &Guess::default()).starts_with("CREATE TABLE `a\\`b`.`c\\\\`\n"));
     }
 }

@@ -14,9 +14,12 @@ use zstd::zstd_safe::{self, CCtx};
 use super::mapping::Input;
 use super::server::Row;
 use super::values::Encoder;
+use crate::rows::{Conversion, Converter, Lack, Refusal};
 
 /// A column's values are compressed once they reach this size.
 const STAGING_BYTES: usize = 256 << 10;
+/// So that a wide table's columns together stage no more than this, they are compressed sooner.
+const ALL_STAGING_BYTES: usize = 4 << 20;
 const ZSTD_LEVEL: i32 = 1;
 
 #[derive(Debug, Clone)]
@@ -24,6 +27,8 @@ pub struct Block {
     pub rows: usize,
     /// Whole zstd frames.
     pub chunks: Vec<Bytes>,
+    /// For each column that the box has converted.
+    pub lacks: Vec<(String, Lack)>,
 }
 
 impl Block {
@@ -40,6 +45,11 @@ pub struct BlockBuilder {
     columns: Vec<Column>,
     rows: usize,
     encoder: Encoder,
+    converter: Converter,
+    /// What has been compressed of each of the converter's streams.
+    converted: Vec<Vec<Bytes>>,
+    /// Those of the message in hand.
+    items: Vec<u32>,
 }
 
 struct Column {
@@ -50,7 +60,7 @@ struct Column {
 }
 
 impl BlockBuilder {
-    pub fn new(fields: &[(String, Input)]) -> Self {
+    pub fn new(fields: &[(String, Input)], conversion: &Conversion) -> io::Result<Self> {
         let mut columns: Vec<Column> = Vec::new();
         let mut place = |input| {
             columns.iter().position(|column| column.input == input).unwrap_or_else(|| {
@@ -59,7 +69,17 @@ impl BlockBuilder {
             })
         };
         let fields = fields.iter().map(|(name, input)| (name.clone(), place(*input))).collect();
-        Self { fields, columns, rows: 0, encoder: Encoder::default() }
+        let mut converter = Converter::new(conversion).map_err(io::Error::other)?;
+        let converted = vec![Vec::new(); converter.streams().count()];
+        Ok(Self {
+            fields,
+            columns,
+            rows: 0,
+            encoder: Encoder::default(),
+            converter,
+            converted,
+            items: Vec::new(),
+        })
     }
 
     pub fn sent_by(mut self, id: u64) -> Self {
@@ -72,9 +92,36 @@ impl BlockBuilder {
         self.columns.iter().all(|column| column.input == Input::Payload)
     }
 
-    pub fn push(&mut self, row: &Row<'_>) -> io::Result<()> {
-        self.rows += 1;
-        self.columns.iter_mut().try_for_each(|column| column.push(&mut self.encoder, row))
+    /// Whether each message is one row that is never refused, so that packed payloads can be pushed.
+    pub fn takes_packed_payloads(&self) -> bool {
+        self.converter.is_idle()
+    }
+
+    /// Adds a message's rows and says how many they are, or else adds none and says why.
+    pub fn push(&mut self, row: &Row<'_>) -> io::Result<Result<usize, Refusal>> {
+        let envelope_bytes = self.columns.iter().map(|column| column.bytes_of(row)).sum();
+        if let Err(refusal) = self.converter.push(&row.record, row.items, envelope_bytes, &mut self.items) {
+            return Ok(Err(refusal));
+        }
+        self.rows += self.items.len();
+        for column in &mut self.columns {
+            self.items.iter().try_for_each(|item| column.push(&mut self.encoder, row, *item))?;
+        }
+        self.compress_converted(STAGING_BYTES.min(ALL_STAGING_BYTES / self.converted.len().max(1)))?;
+        Ok(Ok(self.items.len()))
+    }
+
+    fn compress_converted(&mut self, least_bytes: usize) -> io::Result<()> {
+        for (staged, frames) in self.converter.streams().zip(&mut self.converted) {
+            if staged.len() >= least_bytes {
+                for piece in staged.chunks(2 * STAGING_BYTES) {
+                    frames.push(compress(piece)?);
+                }
+                staged.clear();
+                staged.shrink_to(2 * least_bytes);
+            }
+        }
+        Ok(())
     }
 
     /// Adds `rows` rows whose payloads are already Native strings in a zstd frame. Unless
@@ -93,10 +140,12 @@ impl BlockBuilder {
 
     pub fn push_without_payload(&mut self, row: &Row<'_>) -> io::Result<()> {
         let mut others = self.columns.iter_mut().filter(|column| column.input != Input::Payload);
-        others.try_for_each(|column| column.push(&mut self.encoder, row))
+        others.try_for_each(|column| column.push(&mut self.encoder, row, 0))
     }
 
-    pub fn finish(mut self) -> io::Result<Block> {
+    /// It is then ready for another block.
+    pub fn finish(&mut self) -> io::Result<Block> {
+        self.compress_converted(1)?;
         for column in &mut self.columns {
             // The server would read on into the next column, and might store what it found there.
             if column.rows != self.rows {
@@ -106,7 +155,7 @@ impl BlockBuilder {
             column.flush()?;
         }
         let (mut chunks, mut header) = (Vec::new(), Vec::new());
-        put_varint(&mut header, self.fields.len() as u64);
+        put_varint(&mut header, (self.fields.len() + self.converter.layout().count()) as u64);
         put_varint(&mut header, self.rows as u64);
         for (name, place) in &self.fields {
             let column = &self.columns[*place];
@@ -115,12 +164,31 @@ impl BlockBuilder {
             chunks.push(compress(&mem::take(&mut header))?);
             chunks.extend_from_slice(&column.frames);
         }
-        Ok(Block { rows: self.rows, chunks })
+        for column in self.converter.layout() {
+            put_string(&mut header, column.name.as_bytes());
+            put_string(&mut header, column.type_name.as_bytes());
+            header.extend(column.prefix);
+            chunks.push(compress(&mem::take(&mut header))?);
+            chunks.extend(self.converted[column.streams].iter_mut().flat_map(mem::take));
+        }
+        for column in &mut self.columns {
+            (column.rows, column.frames) = (0, Vec::new());
+        }
+        Ok(Block { rows: mem::take(&mut self.rows), chunks, lacks: self.converter.restart() })
     }
 }
 
 impl Column {
-    fn push(&mut self, encoder: &mut Encoder, row: &Row<'_>) -> io::Result<()> {
+    /// As far as a message can make them many.
+    fn bytes_of(&self, row: &Row<'_>) -> usize {
+        match self.input {
+            Input::Payload => row.record.payload.len(),
+            Input::Headers => row.record.headers.len(),
+            _ => 0,
+        }
+    }
+
+    fn push(&mut self, encoder: &mut Encoder, row: &Row<'_>, item: u32) -> io::Result<()> {
         self.rows += 1;
         let payload = row.record.payload;
         if self.input == Input::Payload && payload.len() >= STAGING_BYTES {
@@ -131,7 +199,7 @@ impl Column {
             }
             return Ok(());
         }
-        encoder.put(&mut self.staged, self.input, row);
+        encoder.put(&mut self.staged, self.input, row, item);
         if self.staged.len() >= STAGING_BYTES { self.flush() } else { Ok(()) }
     }
 
@@ -159,7 +227,7 @@ pub(super) fn compress(bytes: &[u8]) -> io::Result<Bytes> {
     })
 }
 
-/// Each column's name and values, as a server would read them. A number is its eight bytes, low first.
+/// Each column's name and values, as a server would read them. A number is its bytes, low first.
 #[cfg(test)]
 pub fn decode(block: &Block) -> Vec<(String, Vec<Vec<u8>>)> {
     fn take(rest: &mut &[u8], bytes: usize) -> Vec<u8> {
@@ -179,8 +247,13 @@ pub fn decode(block: &Block) -> Vec<(String, Vec<Vec<u8>>)> {
     let (columns, rows) = (count(rest), count(rest));
     let column = |_| {
         let name = String::from_utf8(string(rest)).expect("a name");
-        let is_string = string(rest) == b"String";
-        (name, (0..rows).map(|_| if is_string { string(rest) } else { take(rest, 8) }).collect())
+        let kind = string(rest);
+        let value = |_| match &kind[..] {
+            b"String" => string(rest),
+            b"UInt32" => take(rest, 4),
+            _ => take(rest, 8),
+        };
+        (name, (0..rows).map(value).collect())
     };
     let columns = (0..columns).map(column).collect();
     assert_eq!((rows, rest.len()), (block.rows, 0));
@@ -195,11 +268,12 @@ mod tests {
 
     fn row(sequence: u64, payload: &[u8]) -> Row<'_> {
         let identity = Identity { sequence: Sequence(sequence), timestamp_ns: 0 };
-        Row { stream: "S", record: Record { identity, payload, ..Record::default() } }
+        Row::whole("S", Record { identity, payload, ..Record::default() })
     }
 
     fn builder(fields: &[(&str, Input)]) -> BlockBuilder {
-        BlockBuilder::new(&fields.iter().map(|&(name, input)| (name.to_owned(), input)).collect::<Vec<_>>())
+        let fields = Vec::from_iter(fields.iter().map(|&(name, input)| (name.to_owned(), input)));
+        BlockBuilder::new(&fields, &Conversion::default()).unwrap()
     }
 
     #[test]
@@ -209,7 +283,7 @@ mod tests {
         let mut block = builder(&[("raw", Input::Payload), ("copy", Input::Payload)]);
         assert!(block.payload_only());
         for payload in &payloads {
-            block.push(&row(1, payload)).unwrap();
+            block.push(&row(1, payload)).unwrap().unwrap();
         }
         let expected = [("raw".to_owned(), payloads.clone()), ("copy".to_owned(), payloads)];
         assert!(decode(&block.finish().unwrap()) == expected);
@@ -218,11 +292,11 @@ mod tests {
     #[test]
     fn packed_payloads_keep_their_place_among_the_others() {
         let mut block = builder(&[("n", Input::Sequence), ("raw", Input::Payload)]);
-        block.push(&row(1, b"a")).unwrap();
+        block.push(&row(1, b"a")).unwrap().unwrap();
         block.push_packed_payloads(compress(b"\x01b\x02cc").unwrap(), 2).unwrap();
         block.push_without_payload(&row(2, b"")).unwrap();
         block.push_without_payload(&row(3, b"")).unwrap();
-        block.push(&row(4, b"d")).unwrap();
+        block.push(&row(4, b"d")).unwrap().unwrap();
 
         let columns = decode(&block.finish().unwrap());
         assert_eq!(columns[0].1, [1u64, 2, 3, 4].map(u64::to_le_bytes));

@@ -85,8 +85,9 @@ pub(super) struct Query<'a> {
 pub(super) enum Data<'a> {
     None,
     Insert(&'a Statement, &'a [Bytes]),
-    /// RowBinary, which the SQL reads as the table [`EXTERNAL`].
+    /// The SQL reads it as the table [`EXTERNAL`].
     External {
+        format: &'a str,
         structure: &'a str,
         rows: Vec<u8>,
     },
@@ -124,6 +125,11 @@ impl Client {
             screening: Mutex::default(),
         };
         config.urls.iter().map(client).collect()
+    }
+
+    /// The mapped columns of the rows that `rows` would become, as text. Nothing is stored.
+    pub fn show(&self, table: &Table, rows: &[Row<'_>]) -> Result<Vec<Vec<Option<String>>>, Error> {
+        self.call(|profile| dry_run::show(self, profile, table, rows))
     }
 
     pub(super) fn asked<'a>(&'a self, insert: Option<&'a Statement>) -> Asked<'a> {
@@ -307,9 +313,9 @@ impl Client {
                 headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("zstd"));
             }
         }
-        if let Data::External { structure, rows } = data {
+        if let Data::External { format, structure, rows } = data {
             add(&format!("{EXTERNAL}_structure"), structure);
-            add(&format!("{EXTERNAL}_format"), "RowBinary");
+            add(&format!("{EXTERNAL}_format"), format);
             body = multipart(&mut headers, sql_in_body, rows);
         } else {
             if let Some(sql) = sql_in_body {

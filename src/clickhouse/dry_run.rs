@@ -4,11 +4,11 @@
 //! the error clear the rows before it. That only narrows the search: a row is named when a run has failed
 //! in which every other row was cleared.
 
+use super::block::BlockBuilder;
 use super::client::{Client, Data, Effort, Query};
-use super::mapping::{self, Input};
-use super::server::{Class, Error, Row, Table};
+use super::mapping::{self, Contents};
+use super::server::{Class, Error, Landed, Row, Table};
 use super::settings::{Parameters, Profile};
-use super::values::{Encoder, structure};
 
 /// A run of more rows than this is computed in blocks, which is far quicker than row by row.
 const MAX_SINGLY_ROWS: usize = 128;
@@ -72,13 +72,43 @@ pub fn past_ttl(
     }
 }
 
+pub fn show(
+    client: &Client,
+    profile: &Profile,
+    table: &Table,
+    mut rows: &[Row<'_>],
+) -> Result<Vec<Vec<Option<String>>>, Error> {
+    let Some(dry_run) = &table.dry_run else { return Ok(Vec::new()) };
+    let (search, mut shown) = (Search::new(client, profile, table, &dry_run.shown)?, Vec::new());
+    while !rows.is_empty() {
+        let upload = search.encode(rows)?;
+        rows = &rows[upload.rows_of.len().max(1)..];
+        let body = client.run(search.query(upload.data))?;
+        for line in String::from_utf8_lossy(&body).lines() {
+            shown.push(serde_json::from_str(line).map_err(|_| client.asked(None).garbled())?);
+        }
+    }
+    Ok(shown)
+}
+
+/// Some messages as Native blocks.
+#[derive(Default)]
+struct Upload {
+    data: Vec<u8>,
+    /// How many rows each message makes.
+    rows_of: Vec<usize>,
+    /// How many messages share a block.
+    block_messages: usize,
+    /// The box itself refuses the next message.
+    refusal: Option<String>,
+}
+
 struct Search<'a> {
     client: &'a Client,
-    profile: &'a Profile,
     fingerprint: u64,
     /// Gives 0 or 1 for each row.
     sql: &'a str,
-    inputs: &'a [Input],
+    contents: &'a Contents,
     parameters: Parameters,
 }
 
@@ -89,7 +119,7 @@ struct Run {
 }
 
 impl<'a> Search<'a> {
-    fn new(client: &'a Client, profile: &'a Profile, table: &'a Table, sql: &'a str) -> Result<Self, Error> {
+    fn new(client: &'a Client, profile: &Profile, table: &'a Table, sql: &'a str) -> Result<Self, Error> {
         let mut parameters = profile.for_insert(&table.statement, &client.config.settings)?;
         // One thread keeps the rows in order.
         let ordered = [("max_threads", "1"), ("output_format_parallel_formatting", "0")];
@@ -97,8 +127,8 @@ impl<'a> Search<'a> {
         for (name, value) in ordered.iter().chain(mapped) {
             profile.set(&mut parameters, name, value);
         }
-        let inputs = table.dry_run.as_ref().map_or(&[][..], |dry_run| &dry_run.mapping.inputs);
-        Ok(Self { client, profile, fingerprint: table.fingerprint, sql, inputs, parameters })
+        let contents = &table.dry_run.as_ref().expect("its SQL is a dry run's").mapping.selected;
+        Ok(Self { client, fingerprint: table.fingerprint, sql, contents, parameters })
     }
 
     /// Adds each row's result to `results`, up to the first row that is refused.
@@ -111,9 +141,12 @@ impl<'a> Search<'a> {
         // How many of the next rows are known to hold a bad one.
         let mut suspects: usize = 0;
         while !rows.is_empty() {
-            let (data, count) = self.encode(&rows[..span.min(rows.len())]);
-            let (bytes, block_rows) = (data.len(), if count > MAX_SINGLY_ROWS { BLOCK_ROWS } else { 1 });
-            let run = match self.run(data, count, block_rows) {
+            let upload = self.encode(&rows[..span.min(rows.len())])?;
+            let (bytes, count, block_rows) = (upload.data.len(), upload.rows_of.len(), upload.block_messages);
+            if count == 0 {
+                return Ok(upload.refusal);
+            }
+            let run = match self.run(upload) {
                 Err(error) if error.class == Class::TooLarge && count > 1 => {
                     self.client.screening.lock().run_bytes = bytes / 2;
                     continue;
@@ -148,7 +181,7 @@ impl<'a> Search<'a> {
         if self.client.screening.lock().proven == Some(self.fingerprint) {
             return Ok(());
         }
-        if let Some(words) = self.run(Vec::new(), 0, 1)?.refusal {
+        if let Some(words) = self.run(Upload::default())?.refusal {
             return Err(Error::operator(
                 format!("the table's expressions fail whatever the row: {words}"),
                 "Correct clickhouse.columns, or the table.",
@@ -158,28 +191,54 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    /// As many of `rows` as fit in one run, and at least one.
-    fn encode(&self, rows: &[Row<'_>]) -> (Vec<u8>, usize) {
-        let (mut data, mut encoder, limit) =
-            (Vec::new(), Encoder::default(), self.client.screening.lock().run_bytes);
-        for (index, row) in rows.iter().enumerate() {
-            let start = data.len();
-            self.inputs.iter().for_each(|&input| encoder.put(&mut data, input, row));
-            if data.len() > limit && index > 0 {
-                data.truncate(start);
-                return (data, index);
+    /// As many of `rows` as fit in one run. That is at least one, unless the box refuses the first.
+    fn encode(&self, rows: &[Row<'_>]) -> Result<Upload, Error> {
+        let unsent =
+            |error| Error::new(Class::Transient, Landed::Nothing, format!("cannot make a dry run: {error}"));
+        let mut builder =
+            BlockBuilder::new(&self.contents.inputs, &self.contents.conversion).map_err(unsent)?;
+        let block_messages = if rows.len() > MAX_SINGLY_ROWS { BLOCK_ROWS } else { 1 };
+        let (mut upload, limit) =
+            (Upload { block_messages, ..Upload::default() }, self.client.screening.lock().run_bytes);
+        for messages in rows.chunks(block_messages) {
+            let (mut rows_of, mut refusal) = (Vec::new(), None);
+            for message in messages {
+                match builder.push(message).map_err(unsent)? {
+                    Ok(made) => rows_of.push(made),
+                    Err(words) => {
+                        refusal = Some(words);
+                        break;
+                    }
+                }
+            }
+            let block = builder.finish().map_err(unsent)?;
+            let bytes = zstd::decode_all(block.chunks.concat().as_slice()).map_err(unsent)?;
+            if upload.data.len() + bytes.len() > limit {
+                match (upload.rows_of.len(), rows_of.len()) {
+                    (0, 0 | 1) => {}
+                    (0, _) => return self.encode(messages),
+                    _ => break,
+                }
+            }
+            upload.data.extend(if block.rows > 0 { bytes } else { Vec::new() });
+            upload.rows_of.extend(rows_of);
+            upload.refusal = refusal;
+            if upload.refusal.is_some() {
+                break;
             }
         }
-        (data, rows.len())
+        Ok(upload)
     }
 
-    fn run(&self, rows: Vec<u8>, count: usize, block_rows: usize) -> Result<Run, Error> {
-        let mut parameters = self.parameters.clone();
-        self.profile.set(&mut parameters, "max_block_size", &block_rows.to_string());
-        let data = Data::External { structure: &structure(self.inputs), rows };
-        // An error in mid-answer costs the connection, and a single row has nothing to tell before its error.
-        let query =
-            Query { data, whole_reply: count <= 1, ..Query::new(self.sql, parameters, Effort::Heavy) };
+    fn query(&self, rows: Vec<u8>) -> Query<'_> {
+        let data = Data::External { format: "Native", structure: &self.contents.structure, rows };
+        Query { data, ..Query::new(self.sql, self.parameters.clone(), Effort::Heavy) }
+    }
+
+    fn run(&self, Upload { data, rows_of, .. }: Upload) -> Result<Run, Error> {
+        let (count, table_rows) = (rows_of.len(), rows_of.iter().sum::<usize>());
+        // An error in mid-answer costs the connection, and a single message has nothing to tell before its error.
+        let query = Query { whole_reply: count <= 1, ..self.query(data) };
         let reply = self.client.send(query, &mut || {})?;
 
         let lines = reply.body.chunks_exact(2).map_while(|line| match line {
@@ -187,9 +246,13 @@ impl<'a> Search<'a> {
             b"1\n" => Some(true),
             _ => None,
         });
-        let results: Vec<bool> = lines.collect();
+        let lines: Vec<bool> = lines.collect();
+        // A message's result is 1 if that of each of its rows is.
+        let mut rest = lines.as_slice();
+        let of_messages = rows_of.iter().map_while(|rows| rest.split_off(..*rows));
+        let results = Vec::from_iter(of_messages.map(|rows| !rows.is_empty() && !rows.contains(&false)));
         let asked = self.client.asked(None);
-        if results.len() == count && reply.body.len() == 2 * count {
+        if results.len() == count && reply.body.len() == 2 * table_rows {
             return asked.success(reply).map(|_| Run { results, refusal: None });
         }
         match asked.refusal(&reply) {

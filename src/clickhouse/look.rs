@@ -10,12 +10,12 @@ use super::replica;
 use super::server::{Among, Class, Error, Session, Sought, Statement, Tiebreaker, Token, payload_hash};
 use super::settings::{Parameters, Profile};
 use super::sql::{identifier, string};
-use super::tally::{Tally, identity_hash};
+use super::tally::{Tally, row_hash};
 
 const MAX_STRETCHES: usize = 32;
 const MIN_STRETCH_ROWS: usize = 256;
 const NANOSECONDS: &str = "toUnixTimestamp64Nano(nats_timestamp)";
-/// The server's side of [`identity_hash`].
+/// The server's side of [`row_hash`], for item 0.
 const IDENTITY_HASH: &str = "xxHash64(concat(reinterpretAsFixedString(nats_sequence),\
     reinterpretAsFixedString(toUnixTimestamp64Nano(nats_timestamp))))";
 const QUERY_IS_RUNNING: u32 = 216;
@@ -73,7 +73,8 @@ impl<'a> Look<'a> {
         };
         let (names, sums, ranges) = (names.join(","), sums.join(","), ranges.join(" OR "));
         let select = format!(
-            "WITH {IDENTITY_HASH} AS _hash,{names} SELECT [{sums}] AS r FROM {} WHERE {spool}({ranges})",
+            "WITH {} AS _hash,{names} SELECT [{sums}] AS r FROM {} WHERE {spool}({ranges})",
+            self.hash_sql(),
             self.table
         );
         let numbers = self.ask(|parameters| self.client.rows(&select, parameters, Effort::Heavy))?.concat();
@@ -112,7 +113,7 @@ impl<'a> Look<'a> {
 
     /// What [`Self::key_sql`] gives for the row that `message` would become today.
     fn key(&self, message: &Sought) -> u64 {
-        identity_hash(message.identity)
+        self.hash(message)
             ^ match self.statement.tiebreaker {
                 Some(Tiebreaker::Stream) => message.stream_hash,
                 Some(Tiebreaker::Payload) => message.payload_hash,
@@ -123,14 +124,24 @@ impl<'a> Look<'a> {
     /// That key, and the key of its row if that is older than the tiebreaker's column and so has it empty.
     fn keys(&self, message: &Sought) -> impl Iterator<Item = u64> {
         let key = self.key(message);
-        let older = self.statement.tiebreaker.map(|_| identity_hash(message.identity) ^ payload_hash(b""));
+        let older = self.statement.tiebreaker.map(|_| self.hash(message) ^ payload_hash(b""));
         older.filter(|older| *older != key).into_iter().chain([key])
     }
 
+    fn hash(&self, message: &Sought) -> u64 {
+        row_hash(message.identity, if self.statement.numbers_rows() { message.item } else { 0 })
+    }
+
+    fn hash_sql(&self) -> String {
+        let factor = if self.statement.numbers_rows() { "*(2*toUInt64(nats_item)+1)" } else { "" };
+        format!("({IDENTITY_HASH}{factor})")
+    }
+
     fn key_sql(&self) -> String {
+        let hash = self.hash_sql();
         match self.statement.tiebreaker.map(Tiebreaker::column) {
-            Some(column) => format!("bitXor({IDENTITY_HASH},xxHash64(CAST(ifNull({column},''),'String')))"),
-            None => IDENTITY_HASH.to_owned(),
+            Some(column) => format!("bitXor({hash},xxHash64(CAST(ifNull({column},''),'String')))"),
+            None => hash,
         }
     }
 
@@ -216,7 +227,7 @@ impl<'a> Look<'a> {
         );
         let body = self.ask(|parameters| {
             let rows = keys.iter().flat_map(|key| key.to_le_bytes()).collect();
-            let data = Data::External { structure: "_key UInt64", rows };
+            let data = Data::External { format: "RowBinary", structure: "_key UInt64", rows };
             self.client.run(Query { data, ..Query::new(&sql, parameters, effort) })
         })?;
         let counts = String::from_utf8_lossy(&body).lines().map(str::parse).collect::<Result<Vec<u32>, _>>();

@@ -1,14 +1,15 @@
 //! What the flusher asks of a ClickHouse server, and the words it answers in.
 
-use std::fmt;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 use spool_wal::{Identity, Record};
 
-use super::block::Block;
+use super::block::{Block, BlockBuilder};
 use super::mapping::{Input, Mapping};
 use super::tally::Tally;
 pub use crate::event::Finding;
+use crate::rows::Conversion;
 
 /// One server, seen through blocking calls. The simulation puts a model in its place.
 pub trait Server {
@@ -43,7 +44,7 @@ pub trait Server {
     /// What the table holds of `stream` within the bounds of each of `expected`, in one query.
     fn tally(&self, statement: &Statement, expected: &[(&str, Tally)]) -> Result<Vec<Tally>, Error>;
 
-    /// How many rows the table holds for each message.
+    /// How many copies the table holds of each row.
     fn count_identities(
         &self,
         statement: &Statement,
@@ -66,7 +67,7 @@ pub trait Server {
     /// Dry run: the first of `rows` that the table would refuse, with the server's words.
     fn first_refused(&self, table: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error>;
 
-    /// Dry run: which of `rows` the table's TTL no longer keeps.
+    /// Dry run: of which of `rows` the table's TTL keeps nothing.
     fn past_ttl(&self, table: &Table, rows: &[Row<'_>]) -> Result<Vec<bool>, Error>;
 }
 
@@ -87,24 +88,40 @@ pub fn payload_hash(payload: &[u8]) -> u64 {
     xxhash_rust::xxh64::xxh64(payload, 0)
 }
 
+/// A message on its way to the table.
 #[derive(Debug, Clone, Copy)]
 pub struct Row<'a> {
     pub stream: &'a str,
     pub record: Record<'a>,
+    /// Which of the message's rows are meant, in ascending order. `None` for all that it makes.
+    pub items: Option<&'a [u32]>,
 }
 
-/// A message as a look knows it: its identity, and a hash for each [`Tiebreaker`].
+impl<'a> Row<'a> {
+    pub fn whole(stream: &'a str, record: Record<'a>) -> Self {
+        Self { stream, record, items: None }
+    }
+
+    /// Those that a look goes by. A message whose rows are not listed has one.
+    pub fn sought_items(&self) -> &'a [u32] {
+        self.items.unwrap_or(&[0])
+    }
+}
+
+/// A row as a look knows it: its message's identity, its item, and a hash for each [`Tiebreaker`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sought {
     pub identity: Identity,
+    pub item: u32,
     pub stream_hash: u64,
     pub payload_hash: u64,
 }
 
 impl From<Row<'_>> for Sought {
-    fn from(Row { stream, record }: Row<'_>) -> Self {
+    fn from(Row { stream, record, .. }: Row<'_>) -> Self {
         Self {
             identity: record.identity,
+            item: 0,
             stream_hash: payload_hash(stream.as_bytes()),
             payload_hash: payload_hash(record.payload),
         }
@@ -179,8 +196,10 @@ pub struct Statement {
     pub home: String,
     /// The INSERT, up to and including `FORMAT Native`.
     pub sql: String,
-    /// The block's columns: the name that each is sent under, and what it holds.
+    /// The block's columns from the envelope: the name that each is sent under, and what it holds.
     pub fields: Vec<(String, Input)>,
+    /// The [`Conversion`] that fills its other columns, as JSON. Empty if there is nothing to convert.
+    pub conversion: String,
     pub level: Level,
     /// The rows carry their identity, the engine keeps them as inserted, and we may SELECT.
     pub by_identity: bool,
@@ -198,6 +217,23 @@ pub struct Statement {
 impl Statement {
     pub fn names_spool(&self) -> bool {
         self.fields.iter().any(|(_, input)| *input == Input::Spool)
+    }
+
+    pub fn numbers_rows(&self) -> bool {
+        self.fields.iter().any(|(_, input)| *input == Input::Item)
+    }
+
+    /// Whether both make the same request of the same messages.
+    pub fn is_same_request(&self, other: &Self) -> bool {
+        (&self.sql, &self.fields, &self.conversion) == (&other.sql, &other.fields, &other.conversion)
+    }
+
+    pub fn block_builder(&self) -> io::Result<BlockBuilder> {
+        let conversion = match self.conversion.as_str() {
+            "" => Conversion::default(),
+            json => serde_json::from_str(json)?,
+        };
+        Ok(BlockBuilder::new(&self.fields, &conversion)?.sent_by(self.spool_id))
     }
 
     /// With views, a row in the table says nothing of their targets, so only the token can end a doubt.
@@ -234,6 +270,8 @@ pub struct DryRun {
     pub mapping: Mapping,
     /// Computes all that an INSERT would, and gives 0 for each row.
     pub(super) refused: String,
+    /// Gives each row's mapped columns.
+    pub(super) shown: String,
     /// Gives 1 for each row past the table's TTL. `None` if it keeps rows for ever.
     pub(super) expired: Option<String>,
 }

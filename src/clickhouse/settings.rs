@@ -101,6 +101,8 @@ pub struct Profile {
     settings: BTreeMap<String, Setting>,
     pub user: String,
     pub version: String,
+    /// For times that name none, in a column that has none.
+    pub zone: String,
     /// As the server saw it, for the request that read this.
     query_id: String,
     pub passage: Passage,
@@ -121,7 +123,7 @@ impl Profile {
         let names = groups.chain([mapping::SETTINGS]).flatten().map(|(name, _)| name).chain(OTHERS);
         format!(
             "SELECT [name,value,toString(readonly),ifNull(min,''),ifNull(max,'')] AS r FROM system.settings \
-             WHERE name IN ({}) UNION ALL SELECT [currentUser(),version(),queryID()]",
+             WHERE name IN ({}) UNION ALL SELECT [currentUser(),version(),queryID(),timezone()]",
             names.map(|name| string(name)).collect::<Vec<_>>().join(",")
         )
     }
@@ -130,9 +132,9 @@ impl Profile {
         let mut profile = Self::default();
         for row in rows {
             match row.as_slice() {
-                [user, version, query_id] => {
+                [user, version, query_id, zone] => {
                     (profile.user, profile.version) = (user.clone(), version.clone());
-                    profile.query_id.clone_from(query_id);
+                    (profile.query_id, profile.zone) = (query_id.clone(), zone.clone());
                 }
                 [name, value, readonly, min, max] => {
                     let (locked, min, max) = (readonly != "0", min.parse().ok(), max.parse().ok());

@@ -1,4 +1,4 @@
-//! A set of messages in a few numbers, which the server can compute too.
+//! A set of rows in a few numbers, which the server can compute too.
 
 use serde::{Deserialize, Serialize};
 use spool_wal::Identity;
@@ -8,19 +8,24 @@ use xxhash_rust::xxh64::xxh64;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
     pub rows: u64,
-    /// The sum of each message's [`identity_hash`].
+    /// The sum of each row's [`row_hash`].
     pub digest: u64,
     /// The lowest sequence and the earliest time. They need not be one message's: clocks jump.
     pub low: Identity,
     pub high: Identity,
 }
 
-pub fn identity_hash(identity: Identity) -> u64 {
+/// The factor is odd, so no bit is lost, and 1 for a table that has no `nats_item`.
+pub fn row_hash(identity: Identity, item: u32) -> u64 {
     let both = u128::from(identity.sequence.0) | u128::from(identity.timestamp_ns.cast_unsigned()) << 64;
-    xxh64(&both.to_le_bytes(), 0)
+    xxh64(&both.to_le_bytes(), 0).wrapping_mul(2 * u64::from(item) + 1)
 }
 
 impl Tally {
+    pub fn of_row(message: Identity, item: u32) -> Self {
+        Self { rows: 1, digest: row_hash(message, item), low: message, high: message }
+    }
+
     pub fn and(self, other: Self) -> Self {
         if self.rows == 0 || other.rows == 0 {
             return if self.rows == 0 { other } else { self };
@@ -46,7 +51,6 @@ impl Tally {
 
 impl FromIterator<Identity> for Tally {
     fn from_iter<I: IntoIterator<Item = Identity>>(messages: I) -> Self {
-        let of_one = |message| Self { rows: 1, digest: identity_hash(message), low: message, high: message };
-        messages.into_iter().map(of_one).fold(Self::default(), Self::and)
+        messages.into_iter().map(|message| Self::of_row(message, 0)).fold(Self::default(), Self::and)
     }
 }

@@ -1,4 +1,4 @@
-//! A row's values as bytes. Native and RowBinary spell them alike, and differ only in their order.
+//! The values of a message's envelope, as a Native block spells them.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    pub fn put(&mut self, out: &mut Vec<u8>, input: Input, row: &Row<'_>) {
+    pub fn put(&mut self, out: &mut Vec<u8>, input: Input, row: &Row<'_>, item: u32) {
         let record = &row.record;
         match input {
             Input::Payload => put_string(out, record.payload),
@@ -26,6 +26,7 @@ impl Encoder {
             Input::Sequence => out.extend(record.identity.sequence.0.to_le_bytes()),
             Input::Timestamp => out.extend(record.identity.timestamp_ns.to_le_bytes()),
             Input::Spool => out.extend(self.spool_id.to_le_bytes()),
+            Input::Item => out.extend(item.to_le_bytes()),
             Input::Headers => put_string(out, self.headers_as_json(record.headers)),
         }
     }
@@ -68,12 +69,6 @@ impl Encoder {
 fn put_json_string(out: &mut Vec<u8>, text: &[u8]) {
     // Writing a string to memory cannot fail.
     let _ = serde_json::to_writer(out, &String::from_utf8_lossy(text));
-}
-
-/// The columns of `input()` or of an external table that holds `inputs`.
-pub fn structure(inputs: &[Input]) -> String {
-    let columns = inputs.iter().map(|input| format!("{} {}", input.name(), input.type_name()));
-    columns.collect::<Vec<_>>().join(",")
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::address::{self, Servers};
 use super::field::is_word;
 use super::section::Section;
-use super::{ClickHouse, Columns, Error, OnFull, rows, units};
+use super::{ClickHouse, Columns, Decode, Error, OnFull, rows, units};
 
 pub const KEYS: &[&str] = &[
     "enabled",
@@ -75,7 +75,7 @@ const REQUEST_PARAMETERS: &[&str] = &[
     "user",
 ];
 
-pub fn read(clickhouse: &Section) -> Result<(ClickHouse, OnFull), Error> {
+pub fn read(clickhouse: &Section, decode: Decode) -> Result<(ClickHouse, OnFull), Error> {
     let enabled = clickhouse.parse("enabled", units::boolean)?.unwrap_or(true);
     let tls = clickhouse.tls()?;
     let servers = Servers::read(clickhouse.get("url"), |text| address::clickhouse(text, tls.is_some()))?;
@@ -116,7 +116,10 @@ pub fn read(clickhouse: &Section) -> Result<(ClickHouse, OnFull), Error> {
         max_bytes_per_second: clickhouse.parse("max_bytes_per_second", rate)?,
         batch_rows: batch_rows.unwrap_or(100_000) as usize,
         batch_interval: batch.parse("sink_batch_interval_ms", interval)?.unwrap_or(Duration::from_secs(1)),
-        columns: clickhouse.get("columns").map_or(Ok(Columns::Raw), |field| rows::columns(&field))?,
+        columns: clickhouse
+            .get("columns")
+            .map_or(Ok(Columns::Raw), |field| rows::columns(&field, &decode.split))?,
+        decode,
     };
     Ok((resolved, batch.parse("on_full", on_full)?.unwrap_or(OnFull::Block)))
 }

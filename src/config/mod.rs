@@ -1,11 +1,12 @@
 //! The config file: reading it, checking it, and what it comes to.
 //!
 //! `yaml` turns bytes into a tree of text with line numbers, `section` lays a pipeline's keys over the
-//! shared ones, and `resolve`, `nats`, `clickhouse` and `rows` give each key its type. A value gets its
+//! shared ones, and `resolve`, `nats`, `clickhouse`, `decode` and `rows` give each key its type. A value gets its
 //! type from its key and never from its looks, so a password of `007` stays `007`.
 
 mod address;
 mod clickhouse;
+mod decode;
 mod error;
 mod field;
 pub mod filter;
@@ -25,6 +26,9 @@ use std::path::Path;
 
 use secrecy::{ExposeSecret, SecretString};
 
+#[cfg(any(test, fuzzing))]
+pub use decode::Schema;
+pub use decode::{Compression, Decode, EACH, Format};
 pub use error::Error;
 pub use model::*;
 pub use nats::{overlap as subjects_overlap, subject as parse_subject};
@@ -44,7 +48,14 @@ pub fn load(path: &Path) -> Result<Config, Error> {
     let bytes = read_bounded(path).map_err(unreadable)?;
     let absolute = std::path::absolute(path).map_err(unreadable)?;
     let base_dir = absolute.parent().unwrap_or(&absolute);
-    parse(&bytes, base_dir, &|name| std::env::var(name).ok()).map_err(|error| error.in_file(path))
+    let mut config =
+        parse(&bytes, base_dir, &|name| std::env::var(name).ok()).map_err(|error| error.in_file(path))?;
+    for pipeline in &mut config.pipelines {
+        if let Format::Protobuf(schema) = &mut pipeline.clickhouse.decode.format {
+            schema.load()?;
+        }
+    }
+    Ok(config)
 }
 
 /// Checks the contents of a config file, touching neither the disk nor the real environment.

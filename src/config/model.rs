@@ -9,6 +9,8 @@ use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use super::Decode;
+
 #[derive(Debug, Clone)]
 pub struct Config {
     /// Holds one folder a pipeline.
@@ -104,6 +106,7 @@ pub struct ClickHouse {
     pub max_bytes_per_second: Option<u64>,
     pub batch_rows: usize,
     pub batch_interval: Duration,
+    pub decode: Decode,
     pub columns: Columns,
 }
 
@@ -120,8 +123,14 @@ pub enum Columns {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ColumnSource {
     Path(Vec<String>),
-    /// An expression over `payload` and `subject`.
+    /// An expression over `payload`, `subject`, `document` and `element`.
     Sql(String),
+    /// The index or key of the element after so many steps of `decode.split`.
+    Key(usize),
+    Value(String),
+    Header(String),
+    /// A token, from 1, or from -1 for the last.
+    Subject(i32),
 }
 
 /// Names rows that are counted and not inserted.

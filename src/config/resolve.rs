@@ -7,12 +7,12 @@ use std::time::Duration;
 use super::field::Field;
 use super::section::Section;
 use super::units::{self, MIB, in_mib};
-use super::{Config, Error, Pipeline, address, clickhouse, nats, rows};
+use super::{Config, Error, Pipeline, address, clickhouse, decode, nats, rows};
 
-pub const TOP_KEYS: &[&str] = &["nats", "spool", "clickhouse", "drop", "metrics", "pipelines"];
+pub const TOP_KEYS: &[&str] = &["nats", "spool", "clickhouse", "decode", "drop", "metrics", "pipelines"];
 pub const SPOOL_KEYS: &[&str] = &["dir", "max_size", "sync_interval", "retain"];
 pub const METRICS_KEYS: &[&str] = &["listen"];
-const PIPELINE_KEYS: &[&str] = &["nats", "clickhouse", "drop", "max_size"];
+const PIPELINE_KEYS: &[&str] = &["nats", "clickhouse", "decode", "drop", "max_size"];
 
 pub const DEFAULT_PIPELINE: &str = "default";
 pub const DEFAULT_DIR: &str = "/var/lib/spool";
@@ -91,7 +91,8 @@ fn check_name(name: &str) -> Result<(), &'static str> {
     if ["history", "lock", "status.sock"].iter().any(|ours| name.eq_ignore_ascii_case(ours)) {
         return Err("spool keeps a file or folder of its own under this name; choose another");
     }
-    if PIPELINE_KEYS.contains(&name) {
+    // A pipeline could be called `decode` before that was a key.
+    if PIPELINE_KEYS.contains(&name) && name != "decode" {
         return Err("is a key, where a pipeline's name belongs; indent it under a name");
     }
     Ok(())
@@ -140,7 +141,9 @@ fn pipeline(
     let nats = section.section("nats", nats::KEYS)?;
     let clickhouse = section.section("clickhouse", clickhouse::KEYS)?;
     let nats = nats::read(&nats, name)?;
-    let (clickhouse, on_full) = clickhouse::read(&clickhouse)?;
+    let decode = decode::read(&section.section("decode", decode::KEYS)?)?;
+    let drop = section.get("drop").map_or(Ok(Vec::new()), |field| rows::drop_rules(&field, &decode.split))?;
+    let (clickhouse, on_full) = clickhouse::read(&clickhouse, decode)?;
     Ok(Pipeline {
         name: name.to_owned(),
         dir: dir.join(name),
@@ -150,6 +153,6 @@ fn pipeline(
         on_full,
         nats,
         clickhouse,
-        drop: section.get("drop").map_or(Ok(Vec::new()), |field| rows::drop_rules(&field))?,
+        drop,
     })
 }

@@ -2,7 +2,7 @@
 
 use super::field::{Field, is_word};
 use super::yaml::Value;
-use super::{Error, Tls, clickhouse, nats, resolve, units};
+use super::{Error, Tls, clickhouse, decode, nats, resolve, units};
 
 type Keys = &'static [&'static str];
 
@@ -15,6 +15,7 @@ const HOMES: &[(&str, Keys)] = &[
     ("under nats", nats::KEYS),
     ("under clickhouse", clickhouse::KEYS),
     ("under clickhouse.sink_batch", clickhouse::BATCH_KEYS),
+    ("under decode", decode::KEYS),
     ("under tls", TLS_KEYS),
 ];
 

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::batch::Batch;
+use super::batch::{Batch, Items, Made};
 use super::keys::Keys;
 use super::machine::{Outcome, Stage};
 use super::screen::Screening;
-use crate::clickhouse::{Block, Error, Input, Token};
+use crate::clickhouse::{Error, Statement, Token};
 
 /// A plan that has not moved for so long, while ClickHouse answers, is called stuck in the status.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
@@ -42,8 +42,10 @@ pub enum FirstLook {
 pub struct Tries {
     /// What the last look has found.
     pub present: Keys,
+    /// What it has found of the messages that are there in part.
+    pub present_items: Items,
     /// With the rows that it holds.
-    pub block: Option<(Keys, Block)>,
+    pub block: Option<(Keys, Made)>,
     pub is_answered: bool,
     /// When a request last ended with no word from ClickHouse.
     pub unanswered_at: Option<Instant>,
@@ -59,8 +61,8 @@ pub struct Tries {
 /// The next batch, made while one was in flight.
 pub struct Prepared {
     pub batch: Batch,
-    pub fields: Vec<(String, Input)>,
-    pub block: Block,
+    pub statement: Statement,
+    pub block: Made,
 }
 
 impl Attempt {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::context::Context;
 use super::extent::Extent;
 use super::ledger::{BOOKS, Book};
-use super::look::{self, Look};
+use super::look::Look;
 use super::map::{Change, Run, Save};
 use super::pace::Limit;
 use super::schedule;
@@ -264,7 +264,7 @@ impl Narrowing {
         let Run { keys, stretch, .. } = &item.run;
         let rules = stretch.as_ref().map(|stretch| stretch.rules.clone()).unwrap_or_default();
         let extent = item.receipt.elsewhere.clone().unwrap_or_else(|| match item.book {
-            Book::Letters => Extent::in_dead_letters(keys.clone()),
+            Book::Letters => Extent::in_dead_letters(keys.clone(), &rules),
             _ => Extent::in_log(keys.clone(), &rules),
         });
         let mut survey = Survey::default();
@@ -284,8 +284,7 @@ impl Narrowing {
         };
         let limit = Limit { rows: NARROWING_ROWS, bytes: context.settings.batch.bytes };
         let batch = match store.load(context, extent, Some(limit)) {
-            // In a stream that has gone back, newer messages may have taken the places of ours.
-            Ok(batch) if !batch.is_forked => batch,
+            Ok(batch) if !batch.may_be_newer(store.turn()) => batch,
             Err(trouble) if context.loader.has_stream() || !matches!(trouble, Trouble::Nats(_)) => {
                 return Err(trouble);
             }
@@ -296,13 +295,12 @@ impl Narrowing {
         };
         let wanted = batch.wanted().without(&batch.repeats(&batch.wanted())?);
         let mut look = Look { link: &mut context.link, statement: &statement, batch: &batch };
-        let absent = look.absent(&wanted)?;
+        let mut absent = look.absent(&wanted)?;
         let doubled_rows = if self.item.is_due { look.seen_twice(&wanted)?.count() } else { 0 };
-        let left_out = store.left_out(&batch, &absent)?;
-        let absent = absent.without(&left_out.surely).without(&left_out.perhaps);
-        let missing =
-            absent.without(&look::past_ttl(context.link.server(), context.table()?, &batch, &absent)?);
-        self.absent = self.absent.and(batch.tally(&absent)?);
+        let left_out = store.left_out(&batch, &absent.keys)?;
+        absent.keys = absent.keys.without(&left_out.surely).without(&left_out.perhaps);
+        let missing = absent.despite_ttl(context.link.server(), context.table()?, &batch)?;
+        self.absent = self.absent.and(batch.lacking(&absent.present_items).tally(&absent.keys)?);
         self.unknown_rows += left_out.perhaps.count();
         let extent = Extent { keys: batch.range.clone(), ..extent.clone() };
         self.survey.advance(&batch)?;

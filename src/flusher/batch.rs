@@ -1,6 +1,7 @@
 //! Rows in memory. They stay compressed, and are unpacked a frame at a time when they are needed.
 
-use std::collections::HashSet;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -10,8 +11,8 @@ use spool_wal::{Frame, Identity, Sequence, Unpacked};
 use super::extent::Rules;
 use super::keys::Keys;
 use super::stretch::{Beyond, Edge, Stretch};
-use crate::clickhouse::{Block, BlockBuilder, Row, Statement, Tally};
-use crate::config::{DropRule, filter};
+use crate::clickhouse::{Block, Row, Statement, Tally};
+use crate::rows::{Kept, Refusal};
 use crate::source::{Source, Turn};
 
 /// Frames with less payload compress better together than they did alone.
@@ -19,7 +20,10 @@ const SPLICE_BYTES: u64 = 32 << 10;
 /// Less than this is never blamed for its size.
 pub const HEAVY_BYTES: usize = 64 << 10;
 
-#[derive(Default)]
+/// Some rows of each of some messages, by key.
+pub type Items = BTreeMap<u64, Vec<u32>>;
+
+#[derive(Default, Clone)]
 pub struct Batch {
     /// The range that was read, with its gaps.
     pub range: Range<u64>,
@@ -29,6 +33,8 @@ pub struct Batch {
     pub loaded: Keys,
     /// Those of them that the rules drop.
     pub filtered: Keys,
+    /// Where a message can make many rows in the table, those that the rules keep.
+    pub items: Items,
     /// They are from a stream that has gone back, so some may be newer messages in the place of ours.
     pub is_forked: bool,
     /// They are from a stream that no longer has the message that would vouch for them.
@@ -101,7 +107,7 @@ impl Part {
         let wanted = keyed.filter(|(key, _)| *key >= first && keys.contains(*key));
         Ok(wanted
             .take(keys.count() as usize)
-            .try_for_each(|(key, record)| visit(key, Row { stream: &self.source.stream, record })))
+            .try_for_each(|(key, record)| visit(key, Row::whole(&self.source.stream, record))))
     }
 
     /// The first and the last of a log's records within `range`, with their keys.
@@ -126,19 +132,56 @@ impl Part {
 }
 
 impl Batch {
+    /// For rows from the stream: whether newer messages may have taken the places of ours. Where the log has
+    /// gone back over these sequences, only their times say otherwise, and clocks are set back too.
+    pub fn may_be_newer(&self, turn: Turn) -> bool {
+        self.is_forked || self.is_judged_by_time && self.range.start <= turn.highest.0
+    }
+
     /// The rows that the rules let through.
     pub fn wanted(&self) -> Keys {
         self.loaded.without(&self.filtered)
     }
 
-    pub fn apply(&mut self, rules: &[DropRule]) -> io::Result<()> {
-        if !rules.is_empty() {
-            let dropped = |key, row: Row<'_>| {
-                filter::drops(rules, row.record.subject, row.record.payload).then_some(key)
-            };
-            self.filtered = self.collect(&self.loaded, true, dropped)?.into_iter().flatten().collect();
+    /// Sees what `rules` keep. Where that is many rows of a message, the batch ends once it has `most_rows`.
+    pub fn apply(&mut self, rules: &Rules, most_rows: u64) -> io::Result<()> {
+        let mut sieve = rules.sieve();
+        if sieve.keeps_all() {
+            return Ok(());
+        }
+        let (mut filtered, mut items, mut rows, mut end) = (Keys::default(), Items::new(), 0, None);
+        self.visit(&self.loaded, true, |key, row, _| {
+            match sieve.sift(row.record.subject, row.record.payload) {
+                Kept::Nothing => filtered.add(key),
+                Kept::Whole => {}
+                Kept::Items(kept) if rows > 0 && rows + kept.len() as u64 > most_rows => {
+                    end = Some(key);
+                    return ControlFlow::Break(());
+                }
+                Kept::Items(kept) => {
+                    rows += kept.len() as u64;
+                    items.insert(key, kept);
+                }
+            }
+            ControlFlow::Continue(())
+        })?;
+        (self.filtered, self.items) = (filtered, items);
+        if let Some(end) = end {
+            (self.range.end, self.loaded) = (end, self.loaded.within(0..end));
+            self.parts.retain(|part| part.keys().start < end);
         }
         Ok(())
+    }
+
+    /// The same messages, without the rows that are `there` already.
+    pub fn lacking(&self, there: &Items) -> Cow<'_, Self> {
+        let mut batch = Cow::Borrowed(self);
+        for (key, there) in there {
+            if let Some(items) = batch.to_mut().items.get_mut(key) {
+                items.retain(|item| there.binary_search(item).is_err());
+            }
+        }
+        batch
     }
 
     /// Those of `keys` that are the same message as an earlier one. After damage to the checkpoint, a
@@ -167,7 +210,17 @@ impl Batch {
         Ok(all)
     }
 
+    /// Of the rows that these messages make in the table.
     pub fn tally(&self, keys: &Keys) -> io::Result<Tally> {
+        let mut tally = Tally::default();
+        self.collect(keys, false, |_, row| {
+            let rows = row.sought_items().iter().map(|item| Tally::of_row(row.record.identity, *item));
+            tally = rows.fold(tally, Tally::and);
+        })?;
+        Ok(tally)
+    }
+
+    fn tally_of_messages(&self, keys: &Keys) -> io::Result<Tally> {
         Ok(self.collect(keys, false, |_, row| row.record.identity)?.into_iter().collect())
     }
 
@@ -175,7 +228,7 @@ impl Batch {
     pub fn sequences(&self, is_in_order: bool) -> io::Result<Range<Sequence>> {
         let tally = match is_in_order {
             true => self.parts.iter().flat_map(|part| [part.frame.first(), part.frame.last()]).collect(),
-            false => self.tally(&self.loaded)?,
+            false => self.tally_of_messages(&self.loaded)?,
         };
         Ok(tally.low.sequence..tally.high.sequence + 1)
     }
@@ -194,7 +247,10 @@ impl Batch {
         mut visit: impl FnMut(u64, Row<'_>, &Arc<Source>) -> ControlFlow<()>,
     ) -> io::Result<()> {
         for part in &self.parts {
-            if part.visit(keys, with_payloads, &mut |key, row| visit(key, row, &part.source))?.is_break() {
+            let mut with_items = |key, row: Row<'_>| {
+                visit(key, Row { items: self.items.get(&key).map(Vec::as_slice), ..row }, &part.source)
+            };
+            if part.visit(keys, with_payloads, &mut with_items)?.is_break() {
                 break;
             }
         }
@@ -228,6 +284,7 @@ impl Batch {
                 return ControlFlow::Break(());
             }
             window.keys.push(key);
+            window.items.push(row.items.map(Vec::from));
             window.group.push(&row.record);
             ControlFlow::Continue(())
         })?;
@@ -235,12 +292,12 @@ impl Batch {
     }
 
     /// The rows of `keys` as one Native block. A whole frame's payloads go in as they lie on disk.
-    pub fn block(&self, keys: &Keys, statement: &Statement) -> io::Result<Block> {
-        let mut builder = BlockBuilder::new(&statement.fields).sent_by(statement.spool_id);
+    pub fn block(&self, keys: &Keys, statement: &Statement) -> io::Result<Made> {
+        let (mut builder, mut refused) = (statement.block_builder()?, Vec::new());
         for part in &self.parts {
             let is_whole =
                 part.payload_bytes() >= SPLICE_BYTES && !part.is_by_sequence && keys.covers(part.keys());
-            let packed = part.frame.packed_payloads().filter(|_| is_whole);
+            let packed = part.frame.packed_payloads().filter(|_| is_whole && builder.takes_packed_payloads());
             let is_spliced = packed.is_some();
             if let Some(packed) = packed {
                 builder.push_packed_payloads(packed, part.frame.count() as usize)?;
@@ -249,14 +306,26 @@ impl Batch {
                 }
             }
             let mut pushed = Ok(());
-            let _ = part.visit(keys, !is_spliced, &mut |_, row| {
-                pushed = if is_spliced { builder.push_without_payload(&row) } else { builder.push(&row) };
+            let _ = part.visit(keys, !is_spliced, &mut |key, row| {
+                let row = Row { items: self.items.get(&key).map(Vec::as_slice), ..row };
+                pushed = match is_spliced {
+                    true => builder.push_without_payload(&row),
+                    false => {
+                        builder.push(&row).map(|made| refused.extend(made.err().map(|words| (key, words))))
+                    }
+                };
                 if pushed.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             })?;
             pushed?;
         }
-        builder.finish()
+        Ok(Made { block: builder.finish()?, refused })
     }
+}
+
+pub struct Made {
+    pub block: Block,
+    /// The messages that do not fit the table, in order. The block leaves them out.
+    pub refused: Vec<(u64, Refusal)>,
 }
 
 /// A few rows, uncompressed, for a dry run or a burial.
@@ -265,11 +334,15 @@ pub struct Window {
     pub keys: Vec<u64>,
     pub source: Arc<Source>,
     group: spool_wal::Group,
+    items: Vec<Option<Vec<u32>>>,
 }
 
 impl Window {
     pub fn rows(&self) -> Vec<Row<'_>> {
-        self.group.records().map(|record| Row { stream: &self.source.stream, record }).collect()
+        let messages = self.group.records().zip(&self.items);
+        messages
+            .map(|(record, items)| Row { stream: &self.source.stream, record, items: items.as_deref() })
+            .collect()
     }
 
     pub fn is_one_heavy_row(&self) -> bool {

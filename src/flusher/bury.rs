@@ -10,6 +10,7 @@ use spool_wal::{Frame, Group, Identity, Offset, Record, Result, Sequence, Tail};
 use super::batch::Window;
 use super::context::Context;
 use super::dead::{self, Burial, Sent};
+use super::extent::ONE_ROW;
 use super::keys::Keys;
 use super::ledger::Book;
 use super::map::{Change, Save};
@@ -33,7 +34,11 @@ pub fn bury(
     guilty.iter().for_each(|(index, _)| group.push(&rows[*index].record));
     let keys: Keys = guilty.iter().map(|(index, _)| window.keys[*index]).collect();
     let was_tried = [&plan.resent, &plan.doubted].iter().any(|tried| !tried.shared_with(&keys).is_empty());
-    let sent = if plan.by_identity { Sent::WithIdentity } else { Sent::WithoutIdentity };
+    let sent = match plan.extent.rules.numbering() {
+        ONE_ROW if plan.by_identity => Sent::WithIdentity,
+        ONE_ROW => Sent::WithoutIdentity,
+        numbering => Sent::Numbered(numbering),
+    };
     let causes = Vec::from_iter(guilty.into_iter().map(|(_, cause)| cause));
     let burial =
         Burial { token: plan.token, keys, tried: (may_have_landed || was_tried).then_some(sent), causes };

@@ -7,7 +7,7 @@ use spool_wal::Sequence;
 
 use super::batch::Batch;
 use super::context::Context;
-use super::extent::{Extent, Origin};
+use super::extent::{Extent, ONE_ROW, Origin, Rules};
 use super::holes;
 use super::keys::Keys;
 use super::ledger::{Book, Ledger};
@@ -32,7 +32,7 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     let deliver = |store: &mut Store, book, keys: Range<u64>, stretch, receipt| {
         let change = match plan.unsure_rows.min(keys.end - keys.start) {
             0 => sent(context, stretch, receipt),
-            rows => Change::Unconfirm(Some(stretch), Doubt::PayloadOnly, rows),
+            rows => Change::Unconfirm(Some(stretch), why_unsure(&plan.extent.rules), rows),
         };
         store.ledger.change(book, keys, change);
     };
@@ -48,6 +48,7 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
             // The same message can be among them twice, and is in the table once.
             let receipt = receipt(context, &plan, batch, &stored.without(&batch.repeats(&stored)?))?;
             deliver(store, Book::Letters, plan.extent.keys.clone(), named(&plan, batch), receipt);
+            store.ledger.totals.filtered_rows += batch.filtered.count();
         }
         Purpose::Repair => {
             if !stored.is_empty() {
@@ -70,6 +71,11 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     // The next plan's sync will carry it. Until then a power cut only leaves this one in doubt.
     store.ledger.remove_plan(plan.id);
     Ok(store.commit()?)
+}
+
+/// See [`Plan::unsure_rows`].
+pub fn why_unsure(rules: &Rules) -> Doubt {
+    if rules.numbering() == ONE_ROW { Doubt::PayloadOnly } else { Doubt::Forgotten }
 }
 
 /// With no `retain` there is no audit, and rows settle at once.

@@ -45,7 +45,7 @@ impl Context {
         let Parts { disk, handoff, servers, connector, spool_id, observer, clock, random } = parts;
         let dead_reader = spool_wal::Reader::new(disk.clone(), &super::dead::dir(&settings.dir));
         Self {
-            rules: Rules::new(&settings.rules),
+            rules: Rules::new(&settings.rules, &settings.decode),
             loader: Loader::new(handoff.log.reader(), dead_reader, connector),
             link: Link::new(servers, &clock),
             pace: Pace::new(settings.batch),

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use spool_wal::{Frame, Identity, Offset, Reader, Record, Result, Sequence, Unpacked};
 
+use super::extent::{Numbering, ONE_ROW};
 use super::keys::Keys;
 use super::ledger::{Book, Ledger};
 use super::map::Save;
@@ -28,7 +29,7 @@ pub struct Burial {
     pub keys: Keys,
     /// How a try that may have landed sent them, if there was one.
     pub tried: Option<Sent>,
-    /// The server's words for each.
+    /// Why each was refused.
     pub causes: Vec<String>,
 }
 
@@ -38,6 +39,14 @@ pub enum Sent {
     WithoutIdentity,
     /// Only in a checkpoint of version 1.
     Never,
+    /// As many rows.
+    Numbered(Numbering),
+}
+
+impl Sent {
+    pub fn numbering(self) -> Numbering {
+        if let Self::Numbered(numbering) = self { numbering } else { ONE_ROW }
+    }
 }
 
 impl Burial {

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::attempt::{Attempt, FirstLook, Prepared, Tries};
-use super::batch::{Batch, HEAVY_BYTES};
+use super::batch::{Batch, HEAVY_BYTES, Made};
 use super::context::Context;
-use super::extent::Extent;
+use super::extent::{Extent, ONE_ROW};
 use super::keys::Keys;
 use super::ledger::Book;
-use super::look::{self, Look};
+use super::look::{Look, WINDOW_BYTES};
 use super::machine::{Outcome, Remedy, Stage};
 use super::map::Save;
 use super::plan::{Plan, Purpose, TokenUse};
@@ -18,6 +18,7 @@ use super::{bury, close, screen};
 use crate::clickhouse::{Block, Class, Error, Landed, Level, Statement};
 use crate::clock::backoff;
 use crate::event::{Condition, Event, Failure, State};
+use crate::rows::Refusal;
 
 /// The probes between uploads are cheap. The uploads are not.
 const LONGEST_UPLOAD_WAIT: Duration = Duration::from_secs(5);
@@ -52,6 +53,10 @@ impl Executor<'_> {
             let outcome = match self.attempt.stage {
                 Stage::Looking(_) | Stage::Screening(_) if has_sent => return Ok(()),
                 Stage::Resolving => self.resolve()?,
+                // Its rows are those of another `decode`, and the config can no longer make them.
+                Stage::Renewing if self.plan.extent.rules.numbering() != self.context.rules.numbering() => {
+                    return close::abandon(self.store, &self.plan);
+                }
                 Stage::Renewing => self.renew()?,
                 Stage::Looking(landed) => self.look(landed)?,
                 Stage::Sending(landed) => {
@@ -90,7 +95,7 @@ impl Executor<'_> {
         let (now, link, plan) = (self.context.statement()?, &self.context.link, &mut self.plan);
         let url = link.server().url();
         let is_same_table = now.home == plan.statement.home || url == plan.server;
-        let is_same_request = (&now.sql, &now.fields) == (&plan.statement.sql, &plan.statement.fields);
+        let is_same_request = now.is_same_request(&plan.statement);
         let must_give_up = if landed == Landed::Nothing {
             // It costs nothing, and the receipt must name the server that takes the rows.
             let is_same_run = !plan.stored.is_empty() || plan.server_run.as_ref() == link.run();
@@ -121,7 +126,12 @@ impl Executor<'_> {
         let doubted = self.plan.owed(&self.batch.wanted()).shared_with(&self.plan.doubted);
         if !doubted.is_empty() {
             let statement = &self.context.statement()?;
-            let fate = Look { link: &mut self.context.link, statement, batch: self.batch }.fate(&doubted)?;
+            let mut fate =
+                Look { link: &mut self.context.link, statement, batch: self.batch }.fate(&doubted)?;
+            if self.plan.may_be_renumbered {
+                fate.found.add_all(&fate.in_part);
+                fate.unsure_rows += fate.in_part.count();
+            }
             self.plan.is_unanswered |= !fate.found.is_empty();
             self.plan.unsure_rows += fate.unsure_rows;
             self.plan.stored.add_all(&fate.found);
@@ -132,7 +142,7 @@ impl Executor<'_> {
             self.plan.resent.add_all(&doubted.without(&fate.found));
             self.report_doubles(&fate.suspects);
         }
-        self.plan.doubted = Keys::default();
+        (self.plan.doubted, self.plan.may_be_renumbered) = (Keys::default(), false);
         self.store.ledger.put_plan(self.plan.clone(), Save::Later);
         Ok(rows_left(&self.plan.owed(&self.batch.wanted())))
     }
@@ -143,7 +153,7 @@ impl Executor<'_> {
         self.plan.address(token, statement, &self.context.link);
         self.put(Save::Twice)?;
         self.attempt.tries = Tries::default();
-        if !self.plan.resent.is_empty() && self.attempt.first_look == FirstLook::None {
+        if self.plan.resends() && self.attempt.first_look == FirstLook::None {
             // Time may pass before they go, and whatever hid them may end.
             self.attempt.first_look = FirstLook::Quick;
         }
@@ -179,18 +189,24 @@ impl Executor<'_> {
         if self.attempt.tries.unanswered_at.is_some() && self.context.table()?.can_ask {
             self.context.link.server().ensure_ended(self.plan.token)?;
         }
-        let needs_proof = is_tried || self.attempt.first_look == FirstLook::Proved;
+        // Only this look tells which rows are there of a message that has landed in part.
+        let may_top_up = self.plan.resends() && self.plan.extent.rules.numbering() != ONE_ROW;
+        let needs_proof = is_tried || may_top_up || self.attempt.first_look == FirstLook::Proved;
         let mut look = Look { link: &mut self.context.link, statement, batch: self.batch };
         let absent = if needs_proof { look.absent(&owed) } else { look.likely_unseen(&owed) };
         let Some(absent) = self.unless_columns_are_gone(absent)? else { return Ok(Outcome::GiveUp) };
         let is_altered =
             self.plan.fingerprint.is_some_and(|then| Some(then) != self.context.link.fingerprint());
-        if is_tried && is_altered && !absent.is_empty() {
+        if is_tried && is_altered && !absent.keys.is_empty() {
             // Rows that have landed may have lost their identities since.
             return Ok(Outcome::GiveUp);
         }
-        self.attempt.tries.present = owed.without(&absent);
-        Ok(rows_left(&absent))
+        let tries = &mut self.attempt.tries;
+        if tries.present_items != absent.present_items {
+            (tries.present_items, tries.block) = (absent.present_items, None);
+        }
+        tries.present = owed.without(&absent.keys);
+        Ok(rows_left(&absent.keys))
     }
 
     /// A look goes by the plan's statement, whose table or columns may no longer exist.
@@ -205,10 +221,15 @@ impl Executor<'_> {
 
     fn send(&mut self, landed: Landed) -> Result<Outcome, Trouble> {
         let keys = self.absent();
-        let block = match self.attempt.tries.block.take() {
-            Some((held, block)) if held == keys => block,
-            _ => self.batch.block(&keys, &self.plan.statement)?,
+        let Made { block, refused } = match self.attempt.tries.block.take() {
+            Some((held, made)) if held == keys => made,
+            _ => self.batch.lacking(&self.attempt.tries.present_items).block(&keys, &self.plan.statement)?,
         };
+        self.bury_refused(refused)?;
+        let keys = self.absent();
+        if keys.is_empty() {
+            return Ok(Outcome::NotYet);
+        }
         let began = self.context.clock.now();
         let answer = self.insert(&block);
         let may_have_landed = answer.as_ref().err().is_none_or(|error| error.landed == Landed::Unknown);
@@ -221,13 +242,16 @@ impl Executor<'_> {
             self.context.pace.succeeded(wire_bytes, took);
             self.context.link.note_insert();
             self.context.observer.observe(Event::Inserted { rows: keys.count(), wire_bytes, took });
+            let missing =
+                Vec::from_iter(block.lacks.iter().map(|(column, lack)| (column.as_str(), lack.rows)));
+            self.context.observer.observe(Event::TableRows { rows: block.rows as u64, missing: &missing });
             self.context.report(&Condition::of(State::Flowing));
             self.attempt.tries.is_answered = true;
             return Ok(Outcome::AllDone);
         };
         self.hold_back(&error);
         let wire_bytes = block.len() as u64;
-        self.attempt.tries.block = Some((keys.clone(), block));
+        self.attempt.tries.block = Some((keys.clone(), Made { block, refused: Vec::new() }));
         let remedy = self.remedy(&keys, &error, landed.max(error.landed), wire_bytes);
         let outcome = Outcome::Failed(error.landed, *remedy.as_ref().unwrap_or(&Remedy::TryAgain));
         match error.class {
@@ -237,6 +261,21 @@ impl Executor<'_> {
                 remedy.and(Err(error.into()))
             }
         }
+    }
+
+    /// The same statement always refuses them, so no request under this token has held them.
+    fn bury_refused(&mut self, refused: Vec<(u64, Refusal)>) -> Result<(), Trouble> {
+        let (mut keys, mut causes): (Keys, _) =
+            (refused.iter().map(|(key, _)| *key).collect(), refused.into_iter().map(|(_, cause)| cause));
+        let burial_bytes = WINDOW_BYTES.min(self.context.settings.dead_limits.segment_bytes as usize);
+        while !keys.is_empty() {
+            let window = self.batch.window(&keys, usize::MAX, burial_bytes)?;
+            let guilty = causes.by_ref().take(window.keys.len()).enumerate().collect();
+            bury::bury(self.context, self.store, &mut self.plan, &window, guilty, false)?;
+            self.attempt.note_progress();
+            keys = keys.within(window.end()..u64::MAX);
+        }
+        Ok(())
     }
 
     /// While a full batch is in flight, the next one is read and compressed.
@@ -255,7 +294,7 @@ impl Executor<'_> {
             let batch = loader.load(&Extent::in_log(waiting.clone(), rules), Some(limit), &[]).ok();
             *self.prepared = batch.filter(|batch| batch.gaps.is_empty()).and_then(|batch| {
                 let block = batch.block(&batch.wanted(), &plan.statement).ok()?;
-                Some(Prepared { batch, fields: plan.statement.fields.clone(), block })
+                Some(Prepared { batch, statement: plan.statement.clone(), block })
             });
         };
         link.server().insert(&plan.statement, plan.token, block, &mut prepare_next)
@@ -327,7 +366,12 @@ impl Executor<'_> {
         self.attempt.may_be_passed = true;
         let keys = self.absent();
         let Attempt { tries, .. } = &mut *self.attempt;
-        let step = screen::step(self.context, &mut tries.screening, self.batch, &keys)?;
+        let step = screen::step(
+            self.context,
+            &mut tries.screening,
+            &self.batch.lacking(&tries.present_items),
+            &keys,
+        )?;
         if !step.guilty.is_empty() {
             (tries.hold, tries.failures) = (None, 0);
             self.attempt.note_progress();
@@ -373,11 +417,7 @@ impl Executor<'_> {
     fn missing(&mut self, keys: &Keys) -> Result<Keys, Trouble> {
         let (link, statement) = (&mut self.context.link, &self.plan.statement);
         let absent = Look { link, statement, batch: self.batch }.absent(keys)?;
-        Ok(absent.without(&self.past_ttl(&absent)?))
-    }
-
-    fn past_ttl(&self, keys: &Keys) -> Result<Keys, Trouble> {
-        look::past_ttl(self.context.link.server(), self.context.table()?, self.batch, keys)
+        absent.despite_ttl(self.context.link.server(), self.context.table()?, self.batch)
     }
 
     fn finish(&mut self) -> Result<Outcome, Trouble> {

@@ -21,7 +21,7 @@ pub const LEDGER: Target = Target {
         let Some(ledger) = read(bytes).or_else(completed) else { return };
         assert_eq!(read(&format::encode(&ledger)).as_ref(), Some(&ledger));
         for plan in ledger.plans() {
-            plan.extent.rules.parse();
+            plan.extent.rules.sieve();
         }
         let facts = Snapshot::of(SimulatedDisk::new(0), Path::new("log"), ledger, None).facts().unwrap();
         let parts =

@@ -166,7 +166,7 @@ pub fn close(context: &Context, store: &mut Store, book: Book, start: u64) {
     }
     let change = match hole.receipt {
         _ if hole.unsure_rows > 0 => {
-            Change::Unconfirm(None, Doubt::PayloadOnly, hole.unsure_rows.min(run.rows()))
+            Change::Unconfirm(None, close::why_unsure(&context.rules), hole.unsure_rows.min(run.rows()))
         }
         // They are counted as lost, but may as well be in the table.
         _ if hole.is_doubted && hole.rows > 0 => Change::Unconfirm(None, Doubt::Forgotten, run.rows()),
@@ -184,7 +184,7 @@ pub fn reread(context: &mut Context, store: &mut Store) -> Result<bool, Trouble>
         let Some((Run { keys, .. }, hole)) = hole_at(store, book, start) else { continue };
         let (log, extent) = match book {
             Book::Log => (&store.log, Extent::in_log(keys.clone(), &Default::default())),
-            _ => (&store.dead, Extent::in_dead_letters(keys.clone())),
+            _ => (&store.dead, Extent::in_dead_letters(keys.clone(), &Default::default())),
         };
         if !hole.is_unread() && !log.has_set_aside(&(Offset(keys.start)..Offset(keys.end)))? {
             continue;
@@ -194,7 +194,7 @@ pub fn reread(context: &mut Context, store: &mut Store) -> Result<bool, Trouble>
         if batch.gaps.is_empty() || batch.range.end < keys.end {
             // All of it waits again. What still cannot be read becomes a hole anew.
             let may_be_sent = hole.is_doubted || hole.rows < keys.end - keys.start;
-            if may_be_sent || book == Book::Log && store.has_lost_frames() {
+            if may_be_sent || book == Book::Log && store.may_hold_repeats() {
                 store.ledger.doubt_until(book, keys.end);
             }
             store.ledger.totals.filtered_rows =

@@ -86,7 +86,7 @@ impl Loader {
                 batch
             }
         };
-        batch.apply(&extent.rules.parse())?;
+        batch.apply(&extent.rules, limit.map_or(u64::MAX, |limit| limit.rows))?;
         Ok(batch)
     }
 

@@ -4,11 +4,11 @@
 
 use std::collections::HashMap;
 
-use super::batch::{Batch, HEAVY_BYTES};
+use super::batch::{Batch, HEAVY_BYTES, Items};
 use super::keys::Keys;
 use super::link::Link;
 use super::trouble::Trouble;
-use crate::clickhouse::{Among, Class, Server, Session, Sought, Statement, Table, payload_hash};
+use crate::clickhouse::{Among, Class, Error, Server, Session, Sought, Statement, Table, payload_hash};
 
 pub const WINDOW_ROWS: usize = 2000;
 pub const WINDOW_BYTES: usize = 2 << 20;
@@ -28,38 +28,102 @@ pub struct Fate {
     /// Not found, though the table has their payloads, may hide them or cannot be asked. Sending
     /// them may well double them.
     pub suspects: Keys,
+    /// Not found, though some of their rows are.
+    pub in_part: Keys,
+}
+
+/// How often the table has each of some messages.
+#[derive(Debug, Default)]
+pub struct Sighting {
+    /// By key. None unless each of its rows is there, and then as many as of the most frequent.
+    pub copies: Vec<(u64, u32)>,
+    /// The rows that are there of the messages that have no copy.
+    pub items: Items,
+}
+
+impl Sighting {
+    /// `count` says how often the table has each row.
+    pub fn of(
+        batch: &Batch,
+        keys: &Keys,
+        with_payloads: bool,
+        count: impl FnOnce(&[Sought]) -> Result<Vec<u32>, Error>,
+    ) -> Result<Self, Trouble> {
+        let mut sought = Vec::new();
+        let messages = batch.collect(keys, with_payloads, |key, row| {
+            let (start, first) = (sought.len(), Sought::from(row));
+            sought.extend(row.sought_items().iter().map(|&item| Sought { item, ..first }));
+            (key, start..sought.len())
+        })?;
+        let (counts, mut sighting) =
+            (if sought.is_empty() { Vec::new() } else { count(&sought)? }, Self::default());
+        for (key, rows) in messages {
+            let (most, is_whole) = (counts[rows.clone()].iter().max(), !counts[rows.clone()].contains(&0));
+            sighting.copies.push((key, most.copied().filter(|_| is_whole).unwrap_or(0)));
+            if !is_whole && most > Some(&0) {
+                sighting
+                    .items
+                    .insert(key, rows.filter(|row| counts[*row] > 0).map(|row| sought[row].item).collect());
+            }
+        }
+        Ok(sighting)
+    }
+
+    fn with(&self, has_copies: fn(u32) -> bool) -> Keys {
+        self.copies.iter().filter(|(_, copies)| has_copies(*copies)).map(|(key, _)| *key).collect()
+    }
+}
+
+/// The messages that the table lacks, wholly or in part.
+#[derive(Debug, Default)]
+pub struct Absent {
+    pub keys: Keys,
+    /// What it has of them.
+    pub present_items: Items,
+}
+
+impl From<Sighting> for Absent {
+    fn from(sighting: Sighting) -> Self {
+        Self { keys: sighting.with(|copies| copies == 0), present_items: sighting.items }
+    }
+}
+
+impl Absent {
+    /// Those that the table's TTL would have kept.
+    pub fn despite_ttl(&self, server: &dyn Server, table: &Table, batch: &Batch) -> Result<Keys, Trouble> {
+        Ok(self.keys.without(&past_ttl(server, table, &batch.lacking(&self.present_items), &self.keys)?))
+    }
 }
 
 impl Look<'_> {
     /// Those of `keys` whose identity this server does not show. It may be a replica that lags.
-    fn unseen(&self, keys: &Keys) -> Result<Keys, Trouble> {
-        Ok(with_no_copy(self.by_identity(keys, None)?))
+    fn unseen(&self, keys: &Keys) -> Result<Absent, Trouble> {
+        Ok(self.by_identity(keys, None)?.into())
     }
 
     /// The same, for rows that are most likely all absent. That can be told without unpacking their payloads.
-    pub fn likely_unseen(&self, keys: &Keys) -> Result<Keys, Trouble> {
+    pub fn likely_unseen(&self, keys: &Keys) -> Result<Absent, Trouble> {
         if self.statement.compares_payloads() && !self.statement.names_spool() && !keys.is_empty() {
             let seen = self.link.server().tally(self.statement, &[("", self.batch.tally(keys)?)])?;
             if seen.iter().all(|tally| tally.rows == 0) {
-                return Ok(keys.clone());
+                return Ok(Absent { keys: keys.clone(), ..Absent::default() });
             }
         }
         self.unseen(keys)
     }
 
     pub fn seen_twice(&self, keys: &Keys) -> Result<Keys, Trouble> {
-        let copies = self.by_identity(keys, None)?;
-        Ok(copies.into_iter().filter(|(_, copies)| *copies > 1).map(|(key, _)| key).collect())
+        Ok(self.by_identity(keys, None)?.with(|copies| copies > 1))
     }
 
     /// Those of `keys` whose identity is not in the table.
-    pub fn absent(&mut self, keys: &Keys) -> Result<Keys, Trouble> {
+    pub fn absent(&mut self, keys: &Keys) -> Result<Absent, Trouble> {
         let unseen = self.unseen(keys)?;
-        if unseen.is_empty() || !self.statement.replicated {
+        if unseen.keys.is_empty() || !self.statement.replicated {
             return Ok(unseen);
         }
         let session = self.session()?;
-        Ok(with_no_copy(self.by_identity(&unseen, session)?))
+        Ok(self.by_identity(&unseen.keys, session)?.into())
     }
 
     /// Looks by identity, and then by payload among the rows that have none.
@@ -68,8 +132,15 @@ impl Look<'_> {
         if self.is_in_vain() {
             return Ok(Fate { suspects: keys.clone(), ..Fate::default() });
         }
-        let rest = if self.statement.by_identity { self.absent(keys)? } else { keys.clone() };
-        let mut fate = Fate { found: keys.without(&rest), ..Fate::default() };
+        let Absent { keys: rest, present_items } = match self.statement.by_identity {
+            true => self.absent(keys)?,
+            false => Absent { keys: keys.clone(), ..Absent::default() },
+        };
+        let mut fate = Fate {
+            found: keys.without(&rest),
+            in_part: present_items.into_keys().collect(),
+            ..Fate::default()
+        };
         if rest.is_empty() {
             return Ok(fate);
         }
@@ -99,8 +170,7 @@ impl Look<'_> {
         }
         let (session, mut doubtful) = (self.session()?, Keys::default());
         if *by_identity {
-            let copies = self.by_identity(keys, session)?;
-            doubtful = copies.into_iter().filter(|(_, copies)| *copies != 1).map(|(key, _)| key).collect();
+            doubtful = self.by_identity(keys, session)?.with(|copies| copies != 1);
         }
         if payload_column.is_some() {
             for payload in self.by_payload(keys, session)? {
@@ -122,15 +192,10 @@ impl Look<'_> {
         Ok(self.statement.replicated.then(|| self.link.catch_up(self.statement)).transpose()?)
     }
 
-    fn by_identity(&self, keys: &Keys, session: Option<Session>) -> Result<Vec<(u64, u32)>, Trouble> {
-        if keys.is_empty() {
-            return Ok(Vec::new());
-        }
-        let with_payloads = self.statement.compares_payloads();
-        let rows = self.batch.collect(keys, with_payloads, |key, row| (key, Sought::from(row)))?;
-        let (keys, sought): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
-        let copies = self.link.server().count_identities(self.statement, &sought, session)?;
-        Ok(keys.into_iter().zip(copies).collect())
+    fn by_identity(&self, keys: &Keys, session: Option<Session>) -> Result<Sighting, Trouble> {
+        Sighting::of(self.batch, keys, self.statement.compares_payloads(), |sought| {
+            self.link.server().count_identities(self.statement, sought, session)
+        })
     }
 
     fn by_payload(&self, keys: &Keys, session: Option<Session>) -> Result<Vec<Payload>, Trouble> {
@@ -150,10 +215,6 @@ struct Payload {
     key: u64,
     expected: u32,
     stored: u32,
-}
-
-fn with_no_copy(copies: Vec<(u64, u32)>) -> Keys {
-    copies.into_iter().filter(|(_, copies)| *copies == 0).map(|(key, _)| key).collect()
 }
 
 /// Those of `keys` that the table's TTL does not keep, and that are therefore not missing.

@@ -50,13 +50,16 @@ pub struct Plan {
     pub stored: Keys,
     /// They may be in the table, and must be looked for before they go under a token.
     pub doubted: Keys,
+    /// Some of those may have gone when messages were taken apart in another way. So an item may then have
+    /// meant another row, and a message that is there in part is not topped up.
+    pub may_be_renumbered: bool,
     /// They go again though they may have landed. Unless a look then shows one copy, that is reported.
     pub resent: Keys,
     /// Those that have been counted as possibly stored twice.
     pub reported: Keys,
     /// How often rows of `resent` have gone yet again. It joins the next report, if there is one.
     pub further_copies: u64,
-    /// So many of `stored` were found only by a payload, which another message may have too.
+    /// So many of `stored` were found only in part, or only by a payload, which another message may have too.
     pub unsure_rows: u64,
 
     pub token: Token,
@@ -113,6 +116,10 @@ impl Plan {
     /// Those of `rows` that it has yet to get into the table.
     pub fn owed(&self, rows: &Keys) -> Keys {
         rows.without(&self.set_aside).without(&self.stored)
+    }
+
+    pub fn resends(&self) -> bool {
+        !self.resent.is_empty() || !self.reported.is_empty()
     }
 
     /// Those that go under the present token.

@@ -8,7 +8,7 @@ use spool_wal::Offset;
 use super::attempt::{Attempt, FirstLook, Prepared};
 use super::batch::Batch;
 use super::context::Context;
-use super::dead::Burial;
+use super::dead::{Burial, Sent};
 use super::extent::{Extent, Origin};
 use super::keys::Keys;
 use super::ledger::Book;
@@ -66,9 +66,11 @@ impl Backlog {
             self.last_hurry = Some((context.clock.now(), context.handoff.burst_end()));
         }
         let extent = Extent::in_log(first_alike(store, Book::Log, waiting.clone()), &context.rules);
-        let fields = &context.table()?.statement.fields;
-        let prepared = self.prepared.take().filter(|Prepared { batch, fields: prepared, .. }| {
-            batch.range.start == extent.keys.start && batch.range.end <= extent.keys.end && prepared == fields
+        let now = &context.table()?.statement;
+        let prepared = self.prepared.take().filter(|Prepared { batch, statement, .. }| {
+            batch.range.start == extent.keys.start
+                && batch.range.end <= extent.keys.end
+                && statement.is_same_request(now)
         });
         let (batch, block) = match prepared {
             Some(prepared) => (prepared.batch, Some(prepared.block)),
@@ -85,10 +87,11 @@ impl Backlog {
         let highest = batch.parts.iter().map(|part| part.turn.highest).max().unwrap_or_default();
         let goes_back = plan.sequences.start <= highest;
         if batch.range.start < store.ledger.map(Book::Log).doubted_until()
-            || goes_back && store.has_lost_frames()
+            || goes_back && store.may_hold_repeats()
         {
             plan.set_aside = dead_letters_among(store, &batch)?;
-            plan.doubted = batch.wanted();
+            plan.set_aside.add_all(&batch.repeats(&batch.wanted())?);
+            (plan.doubted, plan.may_be_renumbered) = (batch.wanted(), true);
         }
         let is_long = batch.range.end + batch.loaded.count() < self.look_until.0;
         if is_long && !std::mem::replace(&mut self.has_looked_at_all, true) {
@@ -130,7 +133,7 @@ fn is_all_unsent(
     let bounds = batch.tally(&wanted)?.and(Tally::from_iter([tail.last]));
     let seen = context.link.server().tally(statement, &[(&source.stream, bounds)])?;
     let look = Look { link: &mut context.link, statement, batch };
-    Ok(seen.iter().all(|tally| tally.rows == 0) && look.likely_unseen(&wanted)? == wanted)
+    Ok(seen.iter().all(|tally| tally.rows == 0) && look.likely_unseen(&wanted)?.keys == wanted)
 }
 
 /// The beginning of `waiting`, as far as its rows are all doubted or all not.
@@ -159,6 +162,7 @@ pub fn plan_restore(context: &mut Context, store: &mut Store) -> Result<Option<A
     let Some((start, extent, is_doubted)) = next.filter(|_| !is_restoring && context.may_try_stream()) else {
         return Ok(None);
     };
+    let extent = extent.numbered_by(&context.rules);
     let loaded = store.load(context, &extent, Some(context.pace.limit()));
     let Some(batch) = context.unless_stream_is_away(loaded)? else { return Ok(None) };
     let mut plan = draft(context, Purpose::Restore(start), extent, &batch)?;
@@ -166,9 +170,9 @@ pub fn plan_restore(context: &mut Context, store: &mut Store) -> Result<Option<A
     plan.stored = dead_letters_among(store, &batch)?;
     // Intake may have taken them again, if the stream has gone back since.
     // Or they may themselves be messages that it took again.
-    let may_be_repeats = store.has_lost_frames() && plan.sequences.start <= store.turn().highest;
+    let may_be_repeats = store.may_hold_repeats() && plan.sequences.start <= store.turn().highest;
     if is_doubted || may_be_repeats || store.turn().offset > start {
-        plan.doubted = batch.wanted();
+        (plan.doubted, plan.may_be_renumbered) = (batch.wanted(), true);
     }
     open(store, plan, batch).map(Some)
 }
@@ -184,7 +188,7 @@ pub fn plan_retry(context: &mut Context, store: &mut Store) -> Result<Option<Att
     if store.gone.is_evicted(Offset(waiting.start)) && !context.may_try_stream() {
         return Ok(None);
     }
-    let extent = Extent::in_dead_letters(first_alike(store, Book::Letters, waiting));
+    let extent = Extent::in_dead_letters(first_alike(store, Book::Letters, waiting), &context.rules);
     let mut limit = context.pace.limit();
     limit.bytes = limit.bytes.min(store.dead.limits().segment_bytes / 2);
     let loaded = store.load(context, &extent, Some(limit));
@@ -197,8 +201,11 @@ pub fn plan_retry(context: &mut Context, store: &mut Store) -> Result<Option<Att
     plan.stored = batch.repeats(&batch.loaded)?;
     let is_doubted = batch.range.start < store.ledger.map(Book::Letters).doubted_until();
     for part in &batch.parts {
-        if is_doubted || Burial::of(&part.frame).is_some_and(|burial| burial.tried.is_some()) {
+        let tried = Burial::of(&part.frame).and_then(|burial| burial.tried);
+        if is_doubted || tried.is_some() {
             plan.doubted.add_all(&batch.loaded.within(part.keys()));
+            plan.may_be_renumbered |=
+                is_doubted || tried.map(Sent::numbering) != Some(context.rules.numbering());
         }
     }
     store.ledger.change(Book::Letters, batch.range.clone(), Change::Plan(None));
@@ -220,9 +227,12 @@ pub fn plan_repair(
     missing: &Keys,
     asker: Asker,
 ) -> Result<(), Trouble> {
+    let is_renumbered = extent.rules.numbering() != context.rules.numbering();
+    let extent = extent.numbered_by(&context.rules);
     let mut plan = draft(context, Purpose::Repair, extent, batch)?;
     plan.set_aside = Keys::of(plan.extent.keys.clone()).without(missing);
     match asker {
+        _ if is_renumbered => (plan.doubted, plan.may_be_renumbered) = (missing.clone(), true),
         Asker::Audit => plan.doubted = missing.clone(),
         // It has counted payloads already, and knows better than a look at these rows alone.
         Asker::Verify => plan.resent = missing.shared_with(&batch.wanted()),
@@ -243,6 +253,7 @@ fn draft(context: &mut Context, purpose: Purpose, extent: Extent, batch: &Batch)
         set_aside: Keys::default(),
         stored: Keys::default(),
         doubted: Keys::default(),
+        may_be_renumbered: false,
         resent: Keys::default(),
         reported: Keys::default(),
         further_copies: 0,

@@ -9,7 +9,7 @@ use spool_wal::{Disk, Limits};
 use super::pace::Limit;
 use crate::clickhouse::Server;
 use crate::clock::Clock;
-use crate::config::{DropRule, OnFull};
+use crate::config::{Decode, DropRule, OnFull};
 use crate::event::Observer;
 use crate::handoff::Handoff;
 use crate::jetstream::Connector;
@@ -26,6 +26,7 @@ pub struct Settings {
     pub retain: Duration,
     pub on_full: OnFull,
     pub rules: Vec<DropRule>,
+    pub decode: Decode,
     /// For a copy of a spool, whose rows another copy may have delivered.
     pub always_look: bool,
 }

@@ -135,9 +135,10 @@ impl Store {
         Provenance::decode(&self.tail().source).turn
     }
 
-    /// If so, intake may have taken some messages a second time.
-    pub fn has_lost_frames(&self) -> bool {
-        Provenance::decode(&self.tail().source).unseen_until > Offset(0)
+    /// Whether intake may have taken some messages a second time.
+    pub fn may_hold_repeats(&self) -> bool {
+        let provenance = Provenance::decode(&self.tail().source);
+        provenance.unseen_until > Offset(0) || provenance.may_repeat
     }
 
     pub fn end(&self) -> Offset {

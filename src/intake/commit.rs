@@ -37,6 +37,8 @@ pub fn commit(
     let newest = journal.state().position.newest();
     let first = group.envelopes().next().map(|record| record.identity.sequence);
     if let Some(fork) = first.filter(|first| *first <= newest.sequence) {
+        let position = &journal.state().position;
+        journal.may_repeat |= group.envelopes().any(|record| position.may_have_forgotten(record.identity));
         journal.state_mut().position.shorten_span(replay, fork);
         if fork <= journal.missed().accounted {
             // In a frame of its own. If the group's is torn later, its loss is counted from the watermark.

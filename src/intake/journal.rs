@@ -30,9 +30,10 @@ pub struct Journal {
     /// How many messages the position remembers exactly.
     capacity: usize,
     unsaved: Unsaved,
-    /// These two go into each frame's [`Provenance`].
+    /// These three go into each frame's [`Provenance`].
     turn: Turn,
     unseen_until: Offset,
+    pub may_repeat: bool,
     /// What became of the log's end, while no connection has asked whether the stream still has that.
     pub end: LogEnd,
 }
@@ -105,9 +106,10 @@ impl Journal {
         let tail = writer.tail().clone();
         let mut is_torn = writer.cut_tail();
         let (state, missed) = Default::default();
-        let Provenance { turn, unseen_until, .. } = Provenance::decode(&tail.source);
+        let Provenance { turn, unseen_until, may_repeat, .. } = Provenance::decode(&tail.source);
         let (unsaved, end) = (Unsaved::Nothing, LogEnd::Whole);
-        let mut journal = Self { writer, state, missed, capacity, unsaved, turn, unseen_until, end };
+        let mut journal =
+            Self { writer, state, missed, capacity, unsaved, turn, unseen_until, may_repeat, end };
         let mut end = Offset(0);
         let mut reader = log.reader();
         replay(&mut reader, |frame, note| {
@@ -184,6 +186,11 @@ impl Journal {
         self.unseen_until <= offset && self.next_offset() - offset < self.capacity as u64
     }
 
+    /// Whether the log has gone back in the stream at or after `offset`. The position then forgets sooner.
+    pub fn has_turned_since(&self, offset: Offset) -> bool {
+        self.turn.offset >= offset.max(Offset(1))
+    }
+
     /// The change is saved with the next commit.
     pub fn state_mut(&mut self) -> &mut State {
         self.unsaved = Unsaved::State;
@@ -234,8 +241,12 @@ impl Journal {
             unsaved => spool_wal::encode(&(&self.missed, (unsaved == Unsaved::State).then_some(&self.state))),
         };
         let turn = self.turn_for(group);
-        let provenance =
-            Provenance { source: self.state.source.clone(), turn, unseen_until: self.unseen_until };
+        let provenance = Provenance {
+            source: self.state.source.clone(),
+            turn,
+            unseen_until: self.unseen_until,
+            may_repeat: self.may_repeat,
+        };
         let synced = self.writer.append(group, &provenance.encode(), note)?;
         (self.unsaved, self.turn) = (Unsaved::Nothing, turn);
         group.envelopes().for_each(|record| self.remember(record.identity));

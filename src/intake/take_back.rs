@@ -95,6 +95,7 @@ pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<
     for (segment, cut) in log.cut_segments() {
         let lacking = Lacking::new(journal, log, cut, earlier.take())?;
         let lacking = earlier.insert(lacking);
+        journal.may_repeat |= journal.has_turned_since(cut);
         let mut previous: Option<Frame> = None;
         reads_whole &= log.read_beyond_cut((segment, cut), |frame| {
             lacking.reach(&frame);

@@ -1,12 +1,11 @@
 //! Fuzz targets for messages, as they are delivered and as they are read from a stream.
 
 use serde::de::DeserializeOwned;
-use serde_json::json;
 use spool_wal::Group;
 use spool_wal::fuzz::Target;
 
 use super::{Error, Stored, api, delivery};
-use crate::config::{DropRule, filter};
+use crate::config::filter;
 
 pub fn answer<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     api::parse(bytes).ok()?.map_err(Error::from).ok()
@@ -44,16 +43,5 @@ pub const DELIVERY: Target = Target {
         delivery::is_undeliverable("a", bytes);
         filter::subject_matches(&text, b"a.b");
         assert!(delivery::header_lines(bytes).len() <= bytes.len());
-    },
-};
-
-/// `drop` rules are the one place where the daemon itself parses a payload.
-pub const PAYLOAD: Target = Target {
-    samples: || [r#"{"a":{"b":1.50e0}}"#, r#"{"a":[true,"\u0078"],"c":null}"#].map(Vec::from).into(),
-    run: |bytes| {
-        let rule = |path: [&str; 2], equals| DropRule::Field { path: path.map(String::from).into(), equals };
-        let rules =
-            [rule(["a", "b"], json!("1.5")), rule(["a", "1"], json!("x")), DropRule::Subject("*.b.>".into())];
-        filter::drops(&rules, bytes, bytes);
     },
 };

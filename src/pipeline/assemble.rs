@@ -106,6 +106,7 @@ impl Assembly {
             retain: pipeline.retain,
             on_full: pipeline.on_full,
             rules: pipeline.drop.clone(),
+            decode: pipeline.clickhouse.decode.clone(),
             always_look: matches!(reach, Reach::ClickHouse(_)),
         };
         let clients = match reach {

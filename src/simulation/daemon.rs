@@ -88,6 +88,7 @@ impl World {
             retain: RETAIN,
             on_full: setup.on_full,
             rules: Vec::from_iter((setup.mix.offline > 0 && !stage.one_in(3)).then_some(offline)),
+            decode: setup.mix.decode(),
             always_look: is_copy,
         };
         let parts = flusher::Parts {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use spool_wal::Sequence;
 
 use super::stage::Stage;
+use crate::config::Decode;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Message {
@@ -61,9 +62,18 @@ pub struct Mix {
     pub bad: u64,
     pub offline: u64,
     pub stale: u64,
+    /// Whether each message holds [`READINGS`], which become a row each.
+    pub is_split: bool,
 }
 
+pub const READINGS: u32 = 2;
+
 impl Mix {
+    pub fn decode(&self) -> Decode {
+        let split = if self.is_split { vec!["readings".into(), "*".into()] } else { Vec::new() };
+        Decode { split, ..Decode::default() }
+    }
+
     pub fn draw(&self, stage: &Arc<Stage>, id: usize) -> (Message, Vec<u8>) {
         let (is_bad, is_offline, is_stale) =
             (stage.one_in(self.bad), stage.one_in(self.offline), stage.one_in(self.stale));
@@ -71,8 +81,9 @@ impl Mix {
             Message { is_ours: !stage.one_in(self.others), is_bad, is_offline, ..Message::default() };
         // The noise keeps frames from shrinking to nothing, so that segments roll.
         let noise: String = (0..stage.roll(..10)).map(|_| format!("{:016x}", stage.roll(..))).collect();
+        let readings = if self.is_split { r#","readings":[1,2]"# } else { "" };
         let payload = format!(
-            r#"{{"id":{id},"bad":{is_bad},"stale":{is_stale},"offline":{is_offline},"noise":"{noise}"}}"#
+            r#"{{"id":{id},"bad":{is_bad},"stale":{is_stale},"offline":{is_offline},"noise":"{noise}"{readings}}}"#
         );
         (message, payload.into_bytes())
     }

@@ -56,7 +56,7 @@ pub enum Limit {
 }
 
 impl Setup {
-    pub fn draw(stage: &Stage) -> Self {
+    pub fn draw(stage: &Stage, seed: u64) -> Self {
         use Retention::{Interest, Limits, WorkQueue};
         let retention = stage.pick(&[Limits, Limits, WorkQueue, Interest]);
         let share = match (stage.one_in(3), retention) {
@@ -84,6 +84,7 @@ impl Setup {
                 bad: stage.pick(&[0, 0, 40, 4]),
                 offline: stage.pick(&[0, 0, 0, 10]),
                 stale,
+                is_split: seed % 7 < 2,
             },
             remembered_messages: stage.pick(&[32, 128]),
             segment_bytes: stage.pick(&[4096, 4096, 3 * 4096]),

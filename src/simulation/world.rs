@@ -44,7 +44,7 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, is_told: bool) -> Self {
         let stage = Stage::new(seed, is_told);
-        let setup = Setup::draw(&stage);
+        let setup = Setup::draw(&stage, seed);
         let possible = Mishap::some(&stage, &setup.shape);
         stage.tell(format_args!("{setup:?}\n{possible:?}"));
         Self { possible, ..Self::of(stage, setup) }
@@ -62,7 +62,7 @@ impl World {
     fn of(stage: Arc<Stage>, setup: Setup) -> Self {
         Self {
             nats: Arc::new(Mutex::new(Nats::new(&stage, &setup))),
-            clickhouse: Arc::new(Mutex::new(ClickHouse::new(&stage, setup.shape))),
+            clickhouse: Arc::new(Mutex::new(ClickHouse::new(&stage, setup.shape, setup.mix.decode()))),
             witness: Witness::new(&stage),
             daemon: None,
             requests: VecDeque::new(),

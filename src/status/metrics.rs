@@ -70,6 +70,8 @@ pub struct Metrics {
     errors: IntCounterVec,
     sent_bytes: IntCounterVec,
     buried_rows: IntCounterVec,
+    table_rows: IntCounterVec,
+    missing_fields: IntCounterVec,
 }
 
 /// One pipeline's share of them.
@@ -79,6 +81,10 @@ pub struct Instruments {
     errors: [(Failure, IntCounter); 5],
     sent_bytes: IntCounter,
     buried_rows: IntCounter,
+    table_rows: IntCounter,
+    /// The columns are known only once the table has been read.
+    missing_fields: IntCounterVec,
+    pipeline: String,
 }
 
 impl Instruments {
@@ -93,6 +99,14 @@ impl Instruments {
                 self.errors.iter().filter(|(class, _)| class == failure).for_each(|(_, errors)| errors.inc());
             }
             Event::Buried { rows, .. } => self.buried_rows.inc_by(*rows),
+            Event::TableRows { rows, missing } => {
+                self.table_rows.inc_by(*rows);
+                for (column, rows) in *missing {
+                    self.missing_fields
+                        .with_label_values(&[&self.pipeline, &*printable(column)])
+                        .inc_by(*rows);
+                }
+            }
             _ => {}
         }
     }
@@ -122,6 +136,16 @@ impl Metrics {
             errors: counter("spool_errors_total", "Failed tries.", &["pipeline", "class"])?,
             sent_bytes: counter("spool_sent_bytes_total", "INSERT bodies, as compressed.", &["pipeline"])?,
             buried_rows: counter("spool_dead_lettered_rows_total", "Rows made dead letters.", &["pipeline"])?,
+            table_rows: counter(
+                "spool_table_rows_total",
+                "Rows made from messages, and inserted.",
+                &["pipeline"],
+            )?,
+            missing_fields: counter(
+                "spool_missing_fields_total",
+                "Inserted rows in which a mapped column found no value.",
+                &["pipeline", "column"],
+            )?,
             registry,
         })
     }
@@ -141,6 +165,9 @@ impl Metrics {
                 .map(|(failure, class)| (failure, self.errors.with_label_values(&[pipeline, class]))),
             sent_bytes: self.sent_bytes.with_label_values(&[pipeline]),
             buried_rows: self.buried_rows.with_label_values(&[pipeline]),
+            table_rows: self.table_rows.with_label_values(&[pipeline]),
+            missing_fields: self.missing_fields.clone(),
+            pipeline: pipeline.to_owned(),
         }
     }
 

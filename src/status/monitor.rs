@@ -268,7 +268,7 @@ impl Observer for Monitor {
                 heard.history.batch(Batch { at_ms, rows, wire_bytes, took_ms: took.as_millis() as u64 });
                 heard.stir(Unsaved::Routine);
             }
-            Event::Failed(_) => {}
+            Event::Failed(_) | Event::TableRows { .. } => {}
             Event::Buried { rows, cause } => {
                 let (mut heard, cause) = (self.heard.lock(), words::clip(&cause_kind(cause)));
                 heard.burials += 1;

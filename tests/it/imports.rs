@@ -12,6 +12,7 @@ const LAYERS: &[&[&str]] = &[
     &["intake", "flusher"],
     &["facts", "handoff", "read_retry", "source"],
     &["jetstream", "clickhouse"],
+    &["rows"],
     &["config", "event", "clock"],
 ];
 

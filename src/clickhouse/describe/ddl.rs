@@ -1,5 +1,7 @@
 //! Just enough of a reader for SQL as the server prints it. It knows quotes and brackets, and no grammar.
 
+pub use crate::rows::types::unquote;
+
 #[derive(Debug, Clone, Copy)]
 struct Token<'a> {
     text: &'a str,
@@ -78,26 +80,6 @@ pub fn mentions(sql: &str) -> (Vec<&str>, Vec<String>) {
         }
     }
     (functions, names)
-}
-
-/// The text of a name or of a string literal.
-pub fn unquote(token: &str) -> String {
-    let inner = ['\'', '`', '"'].iter().find_map(|&mark| token.strip_prefix(mark)?.strip_suffix(mark));
-    let Some(inner) = inner else { return token.to_owned() };
-    let (mut text, mut chars) = (String::new(), inner.chars());
-    while let Some(c) = chars.next() {
-        text.push(match if c == '\\' { chars.next() } else { None } {
-            None => c,
-            Some('n') => '\n',
-            Some('t') => '\t',
-            Some('r') => '\r',
-            Some('0') => '\0',
-            Some('b') => '\x08',
-            Some('f') => '\x0c',
-            Some(escaped) => escaped,
-        });
-    }
-    text
 }
 
 #[cfg(test)]

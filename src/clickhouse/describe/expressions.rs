@@ -46,7 +46,13 @@ pub fn dry_run(mapping: Mapping, target: &Definition, store: &Definition, with_i
     computed.extend(others.map(str::to_owned));
 
     let expired: Vec<String> = store.expiries().iter().map(has_expired).collect();
+    let texts = Vec::from_iter(mapping.columns.iter().map(|name| format!("toString({})", identifier(name))));
     DryRun {
+        shown: format!(
+            "SELECT {} FROM ({}) FORMAT JSONCompactEachRow",
+            texts.join(","),
+            mapping.select(EXTERNAL)
+        ),
         refused: select(&format!("ignore({})", computed.join(","))),
         expired: (!expired.is_empty()).then(|| select(&format!("if({},1,0)", expired.join(" OR ")))),
         mapping,

@@ -7,7 +7,10 @@ use crate::clickhouse::server::{Error, Finding, Level, Tiebreaker};
 use crate::clickhouse::settings::Stuck;
 
 pub const IDENTITY: [&str; 2] = ["nats_sequence", "nats_timestamp"];
-const IDENTITY_TYPES: [&str; 2] = ["UInt64", "DateTime64(9)"];
+/// The last is needed only where a message can make several rows.
+const IDENTITY_TYPES: [(&str, &str); 3] =
+    [(IDENTITY[0], "UInt64"), (IDENTITY[1], "DateTime64(9)"), (ITEM, "UInt32")];
+pub const ITEM: &str = "nats_item";
 const ADVISED_WINDOW: u64 = 100_000;
 const ADVISED_WINDOW_SECONDS: u64 = 7 * 24 * 3600;
 /// The oldest release on which a token was measured to hold when rows are left out of the retry.
@@ -60,6 +63,7 @@ pub struct Survey<'a> {
     /// The columns that we fill, each with what besides the message goes into it.
     pub filled: Vec<(String, String)>,
     pub payload_column: Option<&'a str>,
+    pub makes_many_rows: bool,
     pub windows: Windows,
     pub sight: Sight,
     pub stuck_for_tokens: Option<Stuck>,
@@ -304,9 +308,10 @@ impl<'a> Judge<'a> {
     fn identity_columns(&mut self, store: &Definition) -> bool {
         let target = self.survey.target;
         let findings = self.findings.len();
+        let needed = &IDENTITY_TYPES[..2 + usize::from(self.survey.makes_many_rows)];
         for table in if target.is_distributed() { vec![store, target] } else { vec![store] } {
             let (mut causes, mut changes) = (Vec::new(), Vec::new());
-            for (name, kind) in IDENTITY.into_iter().zip(IDENTITY_TYPES) {
+            for &(name, kind) in needed {
                 let Some(column) = table.column(name) else {
                     causes.push(format!("no column {name}"));
                     let codec = if table.is_merge_tree() { " CODEC(Delta, ZSTD)" } else { "" };
@@ -332,10 +337,11 @@ impl<'a> Judge<'a> {
         }
         let is_ours =
             |name: &str| self.survey.filled.iter().any(|(column, sql)| column == name && sql.is_empty());
-        if self.findings.len() == findings && !IDENTITY.into_iter().all(is_ours) {
+        if self.findings.len() == findings && !needed.iter().all(|(name, _)| is_ours(name)) {
             self.blind(
-                "clickhouse.columns puts something else in nats_sequence or nats_timestamp".to_owned(),
-                "Take both out of clickhouse.columns.".to_owned(),
+                "clickhouse.columns puts something else in nats_sequence, nats_timestamp or nats_item"
+                    .to_owned(),
+                "Take them out of clickhouse.columns.".to_owned(),
             );
         }
         self.findings.len() == findings

@@ -14,15 +14,14 @@ mod rate;
 use xxhash_rust::xxh64::xxh64;
 
 use super::client::{Client, Effort, Query, Rows, unless_refused};
-use super::mapping::{Input, Mapping};
+use super::mapping::{Contents, Mapping};
 use super::replica;
 use super::server::{Error, Finding, Session, Statement, Table, Tiebreaker};
 use super::settings::Profile;
 use super::sql::{identifier, string};
-use super::values::structure;
-use crate::config::{self, ColumnSource, Columns};
+use crate::config::{self, ColumnSource, Columns, Decode};
 use definition::{Catalog, Definition, Name};
-use level::{IDENTITY, Sight, Survey, Windows};
+use level::{IDENTITY, ITEM, Sight, Survey, Windows};
 
 /// How far rows are followed through Buffer tables, views and shards.
 const MAX_HOPS: usize = 16;
@@ -77,7 +76,9 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
     let target = &reader.target(&mut findings)?;
     let catalog = &reader.downstream(target)?;
     let store = level::store(target, catalog).unwrap_or(target);
-    let mapping = Mapping::new(&target.name.to_string(), &target.columns, &client.config.columns).or_else(
+    let config::ClickHouse { columns, decode, settings, .. } = &client.config;
+    let zone = settings.get("session_timezone").filter(|zone| !zone.is_empty()).unwrap_or(&profile.zone);
+    let mapping = Mapping::new(&target.name.to_string(), &target.columns, columns, decode, zone).or_else(
         |message| {
             // Columns are hidden from a user who has no grant on them, and the server's refusal says so.
             reader.run(&format!("INSERT INTO {} FORMAT Native", target.name.quoted()))?;
@@ -85,7 +86,8 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
         },
     )?;
 
-    let (sql, fields) = insert_sql(&target.name, &mapping);
+    let (sql, Contents { inputs: fields, conversion, .. }) = insert_sql(&target.name, &mapping);
+    let is_converted = !conversion.fields.is_empty() || decode.makes_many_rows();
     let feeds_views = level::feeds_views(target, catalog);
     let windows = reader.windows(catalog)?;
     let (sight, tiebreaker) =
@@ -95,9 +97,10 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
         catalog,
         filled: filled(target, &mapping, &client.config.columns),
         payload_column: mapping.payload_column(),
+        makes_many_rows: decode.makes_many_rows(),
         windows,
         sight,
-        stuck_for_tokens: profile.stuck_for_tokens(mapping.direct().is_none(), feeds_views),
+        stuck_for_tokens: profile.stuck_for_tokens(mapping.direct.is_none(), feeds_views),
         has_tokens: profile.value("insert_deduplication_token").is_some(),
         user: &profile.user,
         version: &profile.version,
@@ -117,6 +120,7 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
         home: reader.home(target)?,
         sql,
         fields,
+        conversion: serde_json::to_string(&conversion).ok().filter(|_| is_converted).unwrap_or_default(),
         level: verdict.level,
         by_identity: verdict.by_identity,
         payload_column: mapping.payload_column().filter(|_| verdict.by_payload).map(str::to_owned),
@@ -133,7 +137,9 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
         findings.push(Finding { warning: false, message, fix: None });
     }
     let parameters = profile.for_insert(&statement, &client.config.settings)?;
-    client.send_insert(&statement, parameters, &[], &mut || {}).map_err(not_a_rows_fault)?;
+    client
+        .send_insert(&statement, parameters, &[], &mut || {})
+        .map_err(|error| reader.blame_sql(&error).unwrap_or_else(|| not_a_rows_fault(error)))?;
 
     let setting = |name| client.config.settings.get(name).map(String::as_str).or(profile.value(name));
     let with_indexes = setting("materialize_skip_indexes_on_insert") != Some("0")
@@ -160,15 +166,14 @@ fn not_a_rows_fault(error: Error) -> Error {
     )
 }
 
-fn insert_sql(table: &Name, mapping: &Mapping) -> (String, Vec<(String, Input)>) {
+fn insert_sql(table: &Name, mapping: &Mapping) -> (String, Contents) {
     let columns: Vec<String> = mapping.columns.iter().map(|column| identifier(column)).collect();
     let insert = format!("INSERT INTO {} ({})", table.quoted(), columns.join(","));
-    if let Some(fields) = mapping.direct() {
-        return (format!("{insert} FORMAT Native"), fields);
+    if let Some(contents) = &mapping.direct {
+        return (format!("{insert} FORMAT Native"), contents.clone());
     }
-    let select = mapping.select(&format!("input({})", string(&structure(&mapping.inputs))));
-    let fields = mapping.inputs.iter().map(|&input| (input.name().to_owned(), input)).collect();
-    (format!("{insert} {select} FORMAT Native"), fields)
+    let select = mapping.select(&format!("input({})", string(&mapping.selected.structure)));
+    (format!("{insert} {select} FORMAT Native"), mapping.selected.clone())
 }
 
 /// See [`Survey::filled`]. A column that is mapped falls back on its default; one that is sent never does.
@@ -205,6 +210,26 @@ impl Reader<'_> {
 
     fn run(&self, sql: &str) -> Result<Vec<u8>, Error> {
         self.client.run(Query::new(sql, self.profile.for_catalog(), Effort::Light))
+    }
+
+    /// The server's error for the INSERT speaks of SQL that the user has never seen. So each of their own
+    /// expressions is tried alone.
+    fn blame_sql(&self, refusal: &Error) -> Option<Error> {
+        let config = &self.client.config;
+        let (Columns::Mapped(columns), Some(_)) = (&config.columns, refusal.code) else { return None };
+        let names = ["payload", "subject", "document", "element"];
+        let names = &names[..if config.decode == Decode::default() { 2 } else { 4 }];
+        let scope = Vec::from_iter(names.iter().map(|name| format!("materialize('') AS {name}"))).join(",");
+        columns.iter().find_map(|(column, source)| {
+            let ColumnSource::Sql(sql) = source else { return None };
+            let error = self.run(&format!("SELECT ({sql}\n) FROM (SELECT {scope} LIMIT 0)")).err()?;
+            // A syntax error goes on to quote the query.
+            let words = error.message.split([';', '\n']).next()?.split(" FROM (SELECT ").next()?;
+            let fix =
+                format!("Correct it in clickhouse.columns. The names in scope are {}.", names.join(", "));
+            let blamed = Error::operator(format!("the sql of column {column:?} does not work: {words}"), fix);
+            (error.code == refusal.code).then_some(blamed)
+        })
     }
 
     fn definitions(&self, names: &[Name], cluster: Option<&str>) -> Result<Catalog, Error> {
@@ -318,7 +343,7 @@ impl Reader<'_> {
     ) -> Result<(Sight, Option<Tiebreaker>), Error> {
         let (name, payload_column) = (table.name.quoted(), mapping.payload_column());
         let identity: Vec<&str> =
-            IDENTITY.into_iter().filter(|column| table.column(column).is_some()).collect();
+            IDENTITY.into_iter().chain([ITEM]).filter(|column| table.column(column).is_some()).collect();
         let probe = |columns: &[&str]| {
             let columns: Vec<String> = columns.iter().map(|column| identifier(column)).collect();
             format!("SELECT [toString(ignore({}))] AS r FROM {name} LIMIT 0", columns.join(","))

@@ -5,9 +5,6 @@
 
 use crate::clickhouse::sql::string;
 
-/// Starts a JSON string that stands for a number. Unicode sets these two aside for a program's own use.
-const NUMBER_MARK: &str = "\u{FDD0}\u{FDEF}";
-
 /// The longest part of a value that an error quotes.
 const QUOTED_CHARS: usize = 200;
 
@@ -44,29 +41,6 @@ impl Functions {
     pub fn refuse(&mut self, bad: &str, cause: &str, value: &str) -> String {
         let body = format!("toUInt8(if(b,concat(m,': ',leftUTF8(toValidUTF8(v),{QUOTED_CHARS})),'0'))");
         self.call("b,m,v", &body, &[bad, cause, value])
-    }
-
-    /// The text of a JSON value: a string's content, and anything else as JSON.
-    pub fn text(&mut self, json: &str) -> String {
-        let unmarked = self.unmark("j");
-        let body = format!(
-            "if(startsWith(j,'\"') AND NOT startsWith(j,'\"{NUMBER_MARK}'),JSONExtractString(j),{unmarked})"
-        );
-        self.call("j", &body, &[json])
-    }
-
-    /// Undoes [`mark_numbers`].
-    pub fn unmark(&mut self, json: &str) -> String {
-        let body = format!(
-            "if(position(j,'{NUMBER_MARK}')>0,replaceRegexpAll(j,'\"{NUMBER_MARK}([-+.0-9eE]+)\"','\\\\1'),j)"
-        );
-        self.call("j", &body, &[json])
-    }
-
-    /// The element of an array that `key` numbers from 0, or the field of an object that it names.
-    pub fn element(&mut self, json: &str, key: &str, index: u32) -> String {
-        let body = "if(startsWith(j,'['),JSONExtractRaw(j,i),JSONExtractRaw(j,k))";
-        self.call("j,k,i", body, &[json, &string(key), &(u64::from(index) + 1).to_string()])
     }
 
     /// A number with no exponent, plus sign or idle zeros: `+1.50e2` is `150`. Anything else is `.`.
@@ -125,25 +99,4 @@ impl Functions {
 /// Evaluates `value` once, as `name`. The server copies an argument into every place that uses it.
 pub fn bind(name: &str, value: &str, body: &str) -> String {
     format!("arrayMap({name}->{body},[{value}])[1]")
-}
-
-/// The payload with its numbers turned into marked strings, if the JSON functions would alter one:
-/// they print fractions from a Float64, and reject a whole document for an integer beyond 64 bits.
-pub fn mark_numbers(payload: &str) -> String {
-    let at_risk = string(concat!(
-        r"(?:^|[:,\[])\s*(?:-0|-\d{19}|-?(?:\d{20,}|[\d.]+[eE][-+]?\d+|",
-        r"\d+\.(?:\d*0|0{6}\d|\d{8,})|\d{9,}\.\d+))\s*(?:[,}\]]|$)",
-    ));
-    // Each match takes all that lies before its number, so that none begins inside a string. The
-    // number added at the end does that for the last strings.
-    let up_to_number = string(concat!(
-        r#"((?:"(?:[^"\\]|\\.)*"|[^"\d-])*)"#,
-        r"(-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?)(\s*[,}\]])",
-    ));
-    let marked = string(&format!(r#"\1"{NUMBER_MARK}\2"\3"#));
-    let added_bytes = format!(r#","{NUMBER_MARK}0","#).len();
-    format!(
-        "if(match({payload},{at_risk}),\
-         left(replaceRegexpAll(concat({payload},',0,'),{up_to_number},{marked}),-{added_bytes}),{payload})"
-    )
 }

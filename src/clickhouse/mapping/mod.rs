@@ -1,7 +1,7 @@
-//! Which columns an INSERT fills, and the SELECT that fills them.
+//! Which columns an INSERT fills, and from what.
 //!
-//! The daemon sends messages as they were published and the server does the mapping, so a mended
-//! mapping applies to the backlog too. Nothing here does I/O.
+//! The box converts what it can, and as a rule its block goes into the table as it is. The log keeps messages
+//! as they were published, so a mended mapping applies to the backlog too. Nothing here does I/O.
 
 mod explain;
 mod functions;
@@ -9,14 +9,18 @@ mod read;
 mod select;
 #[cfg(test)]
 mod tests;
-mod types;
+
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use super::describe::ddl;
 use super::server::Tiebreaker;
-use crate::config::{ColumnSource, Columns};
+use super::sql::identifier;
+use crate::config::{ColumnSource, Columns, Decode};
+use crate::rows::types::{Shape, Type};
+use crate::rows::{Conversion, Converter, Field, Take};
 use select::Select;
-use types::Type;
 
 /// What [`Mapping::select`] relies on, whatever the user's profile says.
 pub const SETTINGS: &[(&str, &str)] = &[
@@ -31,7 +35,7 @@ pub const SETTINGS: &[(&str, &str)] = &[
 const RAW: &str = "raw";
 
 /// Filled whenever the table has them.
-const ENVELOPE: [(&str, Input); 7] = [
+const ENVELOPE: [(&str, Input); 8] = [
     (RAW, Input::Payload),
     ("nats_subject", Input::Subject),
     ("nats_sequence", Input::Sequence),
@@ -39,6 +43,7 @@ const ENVELOPE: [(&str, Input); 7] = [
     ("nats_stream", Input::Stream),
     ("nats_headers", Input::Headers),
     ("nats_spool", Input::Spool),
+    ("nats_item", Input::Item),
 ];
 
 /// A row of `system.columns`.
@@ -64,11 +69,41 @@ impl Column {
     fn envelope(&self) -> Option<Input> {
         let input = ENVELOPE.iter().find(|(name, _)| *name == self.name).map(|&(_, input)| input);
         // A look compares it with a number.
-        input.filter(|input| *input != Input::Spool || self.type_name == input.type_name())
+        input.filter(|input| {
+            !matches!(input, Input::Spool | Input::Item) || self.type_name == input.type_name()
+        })
+    }
+
+    /// The whole document is never missing.
+    fn may_default(&self, take: &Take) -> bool {
+        let is_always_there =
+            matches!(take, Take::Constant(_) | Take::Key(_)) || *take == Take::Path(Vec::new());
+        !self.default_expression.is_empty() && !is_always_there
+    }
+
+    fn field(&self, take: &Take) -> Field {
+        Field {
+            name: self.name.clone(),
+            column: Some(self.name.clone()),
+            type_name: self.type_name.clone(),
+            take: take.clone(),
+            typed_path: None,
+            missing_flag: None,
+        }
+    }
+
+    fn needs_select(&self, source: &Source) -> bool {
+        match source {
+            Source::Input(input) => !self.takes_as_it_is(*input),
+            Source::Box(take) => {
+                self.may_default(take) || Type::parse(&self.type_name).is_some_and(|kind| kind.holds_json())
+            }
+            Source::Sql(_) => true,
+        }
     }
 }
 
-/// A column of the block that the daemon sends.
+/// A column of the block that comes from the message's envelope. Checkpoints store its index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Input {
     Payload,
@@ -80,6 +115,8 @@ pub enum Input {
     Headers,
     /// The id of the spool that sends the row.
     Spool,
+    /// The row's place among its message's rows.
+    Item,
 }
 
 impl Input {
@@ -92,6 +129,7 @@ impl Input {
             Self::Stream => "stream",
             Self::Headers => "headers",
             Self::Spool => "spool",
+            Self::Item => "item",
         }
     }
 
@@ -99,6 +137,7 @@ impl Input {
         match self {
             Self::Payload | Self::Subject | Self::Stream | Self::Headers => "String",
             Self::Sequence | Self::Spool => "UInt64",
+            Self::Item => "UInt32",
             Self::Timestamp => "DateTime64(9)",
         }
     }
@@ -108,44 +147,108 @@ impl Input {
 #[derive(Debug, Clone)]
 enum Source {
     Input(Input),
-    Path(Vec<String>),
+    /// The box converts it.
+    Box(Take),
     Sql(String),
 }
 
 #[derive(Debug, Clone)]
 pub struct Mapping {
-    /// What the block must hold, in order.
-    pub inputs: Vec<Input>,
     /// What the INSERT names, in the table's order.
     pub columns: Vec<String>,
     select: Select,
-    direct: Option<Vec<(String, Input)>>,
+    /// The block that [`Self::select`] reads.
+    pub selected: Contents,
+    /// The block that goes into the table as it is, if there can be one.
+    pub direct: Option<Contents>,
     payload_column: Option<String>,
     tiebreakers: Vec<Tiebreaker>,
 }
 
-impl Mapping {
-    pub fn new(table_name: &str, columns: &[Column], config: &Columns) -> Result<Self, String> {
-        let filled = sources(table_name, columns, config)?;
-        let select = Select::new(table_name, columns, &filled)?;
+/// What a block holds.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Contents {
+    /// Each with the name that it is sent under.
+    pub inputs: Vec<(String, Input)>,
+    pub conversion: Conversion,
+    /// Every column's name and type, as `input()` and an external table want them.
+    pub structure: String,
+}
 
-        let mut inputs = Vec::new();
-        for (_, source) in &filled {
+impl Contents {
+    fn new(inputs: Vec<(String, Input)>, conversion: Conversion) -> Result<Self, String> {
+        let converter = Converter::new(&conversion)?;
+        let envelope = inputs.iter().map(|(name, input)| (name.as_str(), input.type_name()));
+        let columns = envelope.chain(converter.layout().map(|column| (column.name, column.type_name)));
+        let structure =
+            Vec::from_iter(columns.map(|(name, kind)| format!("{} {kind}", identifier(name)))).join(",");
+        Ok(Self { inputs, conversion, structure })
+    }
+}
+
+/// What a user's `sql` can name beside `payload` and `subject`, as JSON. It is sent only if it is named.
+fn documents_for_sql(filled: &[(&Column, Source)], decode: &Decode) -> Vec<Field> {
+    let is_named = |name: &str| {
+        let names = |sql: &str| ddl::mentions(sql).1.iter().any(|mention| mention == name);
+        filled.iter().any(|(_, source)| matches!(source, Source::Sql(sql) if names(sql)))
+    };
+    // Without a `decode`, these words may be a lambda's own, over a payload that is no JSON.
+    let all = [("document", Vec::new()), ("element", decode.split.clone())];
+    let named = all.into_iter().filter(|(name, _)| *decode != Decode::default() && is_named(name));
+    let field = |(name, path): (&str, _)| Field {
+        name: name.to_owned(),
+        column: None,
+        type_name: "String".to_owned(),
+        take: Take::Path(path),
+        typed_path: None,
+        missing_flag: None,
+    };
+    named.map(field).collect()
+}
+
+impl Mapping {
+    pub fn new(
+        table_name: &str,
+        columns: &[Column],
+        config: &Columns,
+        decode: &Decode,
+        server_zone: &str,
+    ) -> Result<Self, String> {
+        let filled = sources(table_name, columns, config)?;
+        let select = Select::new(columns, &filled).map_err(|Column { name, type_name, .. }| {
+            format!(
+                "column {name:?} of {table_name} is of type {type_name}, which spool cannot read from a message. \
+                 Give it an {{sql: EXPRESSION}} in clickhouse.columns, or leave it out."
+            )
+        })?;
+        let contents = |inputs, fields| {
+            Contents::new(
+                inputs,
+                Conversion { decode: decode.clone(), fields, server_zone: server_zone.to_owned() },
+            )
+        };
+
+        let (mut inputs, mut direct_inputs, mut direct_fields) = (BTreeSet::new(), Vec::new(), Vec::new());
+        for (column, source) in &filled {
             match source {
-                Source::Input(input) => inputs.push(*input),
-                Source::Path(_) => inputs.push(Input::Payload),
-                Source::Sql(_) => inputs.extend([Input::Payload, Input::Subject]),
+                Source::Input(input) => {
+                    inputs.insert(*input);
+                    direct_inputs.push((column.name.clone(), *input));
+                }
+                Source::Box(take) => direct_fields.push(column.field(take)),
+                Source::Sql(sql) => inputs.extend(inputs_of(sql)),
             }
         }
-        inputs.sort();
-        inputs.dedup();
+        let inputs = inputs.into_iter().map(|input| (input.name().to_owned(), input)).collect();
+        let selected =
+            contents(inputs, [select.fields.clone(), documents_for_sql(&filled, decode)].concat())?;
+        let is_direct = !filled.iter().any(|(column, source)| column.needs_select(source));
+        let direct = is_direct.then(|| contents(direct_inputs, direct_fields)).transpose()?;
 
-        let direct = filled.iter().map(|(column, source)| match source {
-            Source::Input(input) if column.takes_as_it_is(*input) => Some((column.name.clone(), *input)),
-            _ => None,
-        });
         let payload_column = filled.iter().find(|(column, source)| {
             matches!(source, Source::Input(Input::Payload))
+                // One payload in many rows cannot be counted.
+                && !decode.makes_many_rows()
                 && column.default_kind != "EPHEMERAL"
                 && Type::parse(&column.type_name).is_some_and(|kind| kind.is_string())
         });
@@ -159,22 +262,17 @@ impl Mapping {
         let candidates = [(Tiebreaker::Stream, Input::Stream), (Tiebreaker::Payload, Input::Payload)];
         Ok(Self {
             tiebreakers: candidates.into_iter().filter(holds).map(|(tiebreaker, _)| tiebreaker).collect(),
-            inputs,
             columns: filled.iter().map(|(column, _)| column.name.clone()).collect(),
             select,
-            direct: direct.collect(),
+            selected,
+            direct,
             payload_column: payload_column.map(|(column, _)| column.name.clone()),
         })
     }
 
-    /// A SELECT of [`Self::columns`] from a table expression that has [`Self::inputs`].
+    /// A SELECT of [`Self::columns`] from a table expression that has [`Self::selected`].
     pub fn select(&self, from: &str) -> String {
         self.select.over(from)
-    }
-
-    /// Each column's input, when the block can go into the table as it is.
-    pub fn direct(&self) -> Option<Vec<(String, Input)>> {
-        self.direct.clone()
     }
 
     /// The column that stores the bytes as published.
@@ -191,6 +289,11 @@ impl Mapping {
     pub fn explain(server_message: &str) -> String {
         explain::explain(server_message)
     }
+}
+
+/// A payload is sent only for an expression that may read it, since a split repeats it in every row.
+fn inputs_of(sql: &str) -> impl Iterator<Item = Input> {
+    [Input::Subject].into_iter().chain(sql.contains(Input::Payload.name()).then_some(Input::Payload))
 }
 
 /// The columns to fill, in the table's order. Never empty.
@@ -220,7 +323,7 @@ fn sources<'a>(
         Columns::ByName => insertable
             .iter()
             .filter(|column| column.envelope().is_none())
-            .map(|column| (column.name.as_str(), Source::Path(vec![column.name.clone()])))
+            .map(|column| (column.name.as_str(), Source::Box(Take::ByName(column.name.clone()))))
             .collect(),
         Columns::Mapped(entries) => {
             entries.iter().map(|(name, source)| (name.as_str(), Source::from(source))).collect()
@@ -233,8 +336,8 @@ fn sources<'a>(
     let makes_rows = |source: &Source| matches!(source, Source::Sql(sql) if sql.split_whitespace().collect::<String>().contains("arrayJoin("));
     if let Some((name, _)) = chosen.iter().find(|(_, source)| makes_rows(source)) {
         return Err(format!(
-            "the SQL for column {name:?} uses arrayJoin, but a message must become one row of {table_name}. \
-             Store the array, and unfold it in a materialized view."
+            "the SQL for column {name:?} uses arrayJoin, but each row that spool sends must become one row of \
+             {table_name}. Use decode.split."
         ));
     }
 
@@ -242,7 +345,14 @@ fn sources<'a>(
         .iter()
         .filter_map(|&column| {
             let chosen = chosen.iter().find(|(name, _)| *name == column.name).map(|(_, source)| source);
-            Some((column, chosen.cloned().or_else(|| column.envelope().map(Source::Input))?))
+            let is_structured =
+                Type::parse(&column.type_name).is_some_and(|kind| !matches!(kind.shape, Shape::Scalar(_)));
+            Some(match chosen.cloned().or_else(|| column.envelope().map(Source::Input))? {
+                Source::Input(Input::Payload) if is_structured => {
+                    (column, Source::Box(Take::Path(Vec::new())))
+                }
+                source => (column, source),
+            })
         })
         .collect();
     if filled.is_empty() {
@@ -265,7 +375,11 @@ fn raw_column<'a>(insertable: &[&'a Column]) -> Option<&'a Column> {
 impl From<&ColumnSource> for Source {
     fn from(source: &ColumnSource) -> Self {
         match source {
-            ColumnSource::Path(path) => Self::Path(path.clone()),
+            ColumnSource::Path(path) => Self::Box(Take::Path(path.clone())),
+            ColumnSource::Key(level) => Self::Box(Take::Key(*level)),
+            ColumnSource::Value(text) => Self::Box(Take::Constant(text.clone())),
+            ColumnSource::Header(name) => Self::Box(Take::Header(name.clone())),
+            ColumnSource::Subject(position) => Self::Box(Take::SubjectToken(*position)),
             ColumnSource::Sql(sql) => match sql.trim() {
                 "payload" => Self::Input(Input::Payload),
                 "subject" => Self::Input(Input::Subject),

@@ -1,70 +1,48 @@
-//! Puts the SELECT together, in three layers:
+//! The SELECT for what the box cannot do: a user's `sql`, a DEFAULT, a JSON column. It has two layers:
 //!
-//! 1. the inputs and the user's expressions under names of our own, and the payload checked as JSON;
-//! 2. the JSON value at each path, and what it reads as;
-//! 3. the table's columns, whose defaults may refer to each other.
+//! 1. the block's columns and the user's expressions, under names of our own;
+//! 2. the table's columns, whose defaults may refer to each other.
 //!
-//! Only the first sees the inputs' names and only the last the table's, so neither can hide the other.
+//! Only the first sees the block's names and only the last the table's, so neither can hide the other.
 
-use super::functions::{Functions, bind, mark_numbers};
-use super::types::{Scalar, Shape, Type};
+use super::functions::Functions;
 use super::{Column, Input, Source, read};
 use crate::clickhouse::sql::{identifier, string};
+use crate::rows::types::{Scalar, Shape, Type};
+use crate::rows::{Field, Take};
 
 /// The text on either side of the table expression.
 #[derive(Debug, Clone)]
 pub struct Select {
     head: String,
-    tail: String,
+    /// What the box must fill for it.
+    pub fields: Vec<Field>,
 }
 
 impl Select {
-    pub fn new(table_name: &str, table: &[Column], filled: &[(&Column, Source)]) -> Result<Self, String> {
+    /// Fails with the column whose type cannot take what the envelope has.
+    pub fn new<'a>(table: &[Column], filled: &[(&'a Column, Source)]) -> Result<Self, &'a Column> {
         let mut prefix = "_".to_owned();
         while table.iter().any(|column| column.name.starts_with(&prefix)) {
             prefix.push('_');
         }
-        let mut builder = Builder {
-            functions: Functions::new(&prefix),
-            prefix,
-            inputs: Vec::new(),
-            fields: Vec::new(),
-            groups: Vec::new(),
-        };
-
+        let functions = Functions::new(&prefix);
+        let mut builder = Builder { functions, prefix, inputs: Vec::new(), fields: Vec::new() };
         let mut results = Vec::new();
         for (column, source) in filled {
-            let value = builder.value(column, source).ok_or_else(|| {
-                format!(
-                    "column {:?} of {table_name} is of type {}, which spool cannot read from a message. \
-                     Give it an {{sql: EXPRESSION}} in clickhouse.columns, or leave it out.",
-                    column.name, column.type_name
-                )
-            })?;
-            results.push(define(column, &value));
+            results.push(define(column, &builder.value(column, source).ok_or(*column)?));
         }
-        builder.document(filled);
-        builder.read_groups();
-
-        let with: Vec<String> =
-            builder.functions.definitions().chain(needed_by_defaults(table, filled)).collect();
+        let with = Vec::from_iter(builder.functions.definitions().chain(needed_by_defaults(table, filled)));
         let with = if with.is_empty() { String::new() } else { format!("WITH {} ", with.join(",")) };
-        let mut select =
-            Self { head: format!("{with}SELECT {} FROM ", results.join(",")), tail: String::new() };
-        if !builder.fields.is_empty() {
-            select.nest(&format!("*,{}", builder.fields.join(",")));
-        }
-        select.nest(&builder.inputs.join(","));
-        Ok(select)
+        let (results, inputs) = (results.join(","), builder.inputs.join(","));
+        Ok(Self {
+            head: format!("{with}SELECT {results} FROM (SELECT {inputs} FROM "),
+            fields: builder.fields,
+        })
     }
 
     pub fn over(&self, from: &str) -> String {
-        format!("{}{from}{}", self.head, self.tail)
-    }
-
-    fn nest(&mut self, results: &str) {
-        self.head += &format!("(SELECT {results} FROM ");
-        self.tail.push(')');
+        format!("{}{from})", self.head)
     }
 }
 
@@ -73,17 +51,7 @@ struct Builder {
     prefix: String,
     /// The first layer.
     inputs: Vec<String>,
-    /// The second.
-    fields: Vec<String>,
-    groups: Vec<Group>,
-}
-
-/// The fields of one type. They are read as one array, since the server spends milliseconds on
-/// analysing each call of a reader, at every INSERT.
-struct Group {
-    kind: Type,
-    fields: Vec<String>,
-    labels: Vec<String>,
+    fields: Vec<Field>,
 }
 
 impl Builder {
@@ -92,10 +60,13 @@ impl Builder {
         let label = string(&format!("column {:?}: ", column.name));
         let kind = Type::parse(&column.type_name);
         match source {
-            Source::Path(path) => {
-                let field = self.field(path);
-                let value = self.join_group(kind?, &field, label);
-                Some(or_default(column, &read::is_missing(&field), value))
+            Source::Box(take) => {
+                let has_default = column.may_default(take);
+                let (mut value, missing) = self.field(column.field(take), has_default);
+                if let Some(Shape::Json(typed_paths)) = kind.as_ref().map(|kind| &kind.shape) {
+                    value = self.check_typed_paths(column, take, &value, typed_paths, &label);
+                }
+                Some(if has_default { or_default(column, &missing, value) } else { value })
             }
             Source::Sql(sql) => {
                 // The line break ends a comment that the expression may close with.
@@ -108,13 +79,8 @@ impl Builder {
                 Some(match (input, &kind.shape) {
                     _ if kind.is_string() || kind.name == input.type_name() => name,
                     (Input::Timestamp, Shape::Scalar(Scalar::Time { .. })) => name,
-                    (Input::Headers, Shape::Map(_, _, value)) => headers(&name, value)?,
+                    (Input::Headers, Shape::Map(_, value)) => headers(&name, value)?,
                     (_, Shape::Scalar(_)) => self.convert(column, Some(&kind), &name, &label),
-                    (Input::Payload, _) => {
-                        let checked = self.checked_json(&name, &mark_numbers(&name), None);
-                        let json = format!("JSONExtractRaw({checked})");
-                        bind("j", &json, &read::json(&mut self.functions, &kind, "j", &label))
-                    }
                     _ => return None,
                 })
             }
@@ -128,88 +94,36 @@ impl Builder {
         name
     }
 
-    /// Adds the JSON value at `path` to the second layer, and names it.
-    fn field(&mut self, path: &[String]) -> String {
-        let prefix = &self.prefix;
-        let (mut json, rest) = match path {
-            [key, rest @ ..] if index(key).is_none() => (format!("{prefix}top[{}]", string(key)), rest),
-            _ => (format!("JSONExtractRaw({prefix}json)"), path),
-        };
-        for step in rest {
-            json = match index(step) {
-                Some(index) => {
-                    let parent = self.name_field(&json);
-                    self.functions.element(&parent, step, index)
-                }
-                None => format!("JSONExtractRaw({json},{})", string(step)),
-            };
+    /// Has the box fill `field`. Returns its name, and that of the flag for a missing value.
+    fn field(&mut self, field: Field, has_flag: bool) -> (String, String) {
+        let [name, flag] = ["v", "m"].map(|kind| format!("{}{kind}{}", self.prefix, self.fields.len()));
+        let missing_flag = has_flag.then(|| flag.clone());
+        self.inputs.extend([name.clone()].into_iter().chain(missing_flag.clone()));
+        self.fields.push(Field { name: name.clone(), missing_flag, ..field });
+        (name, flag)
+    }
+
+    /// ClickHouse reads a JSON column by its own lax rules, so each typed path must come out as the box reads it.
+    fn check_typed_paths(
+        &mut self,
+        column: &Column,
+        take: &Take,
+        text: &str,
+        typed_paths: &[(String, Type)],
+        label: &str,
+    ) -> String {
+        let object = format!("CAST({text},{})", string(&column.type_name));
+        let mut checks = Vec::new();
+        for (path, kind) in typed_paths {
+            let (type_name, typed_path) = (kind.wire_name.clone(), Some(path.clone()));
+            let (ours, missing) = self.field(Field { type_name, typed_path, ..column.field(take) }, true);
+            let theirs = format!("getSubcolumn({object},{})", string(path));
+            let differs = format!("NOT {missing} AND toString(tuple({ours}))!=toString(tuple({theirs}))");
+            let cause =
+                format!("concat({label},{})", string(&format!("ClickHouse would misread the path {path}")));
+            checks.push(self.functions.refuse(&differs, &cause, &format!("ifNull({text},'')")));
         }
-        self.name_field(&json)
-    }
-
-    fn name_field(&mut self, json: &str) -> String {
-        let name = format!("{}j{}", self.prefix, self.fields.len());
-        self.fields.push(format!("{json} AS {name}"));
-        name
-    }
-
-    /// Gives the place in its group where the field's value will be.
-    fn join_group(&mut self, kind: Type, field: &str, label: String) -> String {
-        let number = self.groups.iter().position(|group| group.kind == kind).unwrap_or_else(|| {
-            self.groups.push(Group { kind, fields: Vec::new(), labels: Vec::new() });
-            self.groups.len() - 1
-        });
-        let group = &mut self.groups[number];
-        group.fields.push(field.to_owned());
-        group.labels.push(label);
-        format!("{}g{number}[{}]", self.prefix, group.fields.len())
-    }
-
-    fn read_groups(&mut self) {
-        for (number, Group { kind, fields, labels }) in self.groups.iter().enumerate() {
-            let value = read::json(&mut self.functions, kind, "j", "c");
-            let (fields, labels, prefix) = (fields.join(","), labels.join(","), &self.prefix);
-            self.fields.push(format!("arrayMap((j,c)->{value},[{fields}],[{labels}]) AS {prefix}g{number}"));
-        }
-    }
-
-    /// Adds the payload as JSON to the first layer, if a path needs it.
-    fn document(&mut self, filled: &[(&Column, Source)]) {
-        let mut first_steps = filled.iter().filter_map(|(_, source)| match source {
-            Source::Path(path) => Some(path.first()),
-            _ => None,
-        });
-        // Otherwise an array of readings, or a bare number, would be stored as one row of defaults.
-        let openings = match first_steps.clone().count() {
-            0 => return,
-            _ if first_steps.clone().any(|step| step.is_none()) => None,
-            _ if first_steps.any(|step| step.is_some_and(|step| index(step).is_some())) => {
-                Some(("'Object','Array'", "object or array"))
-            }
-            _ => Some(("'Object'", "object")),
-        };
-        let (payload, marked) = (Input::Payload.name(), format!("{}marked", self.prefix));
-        self.inputs.push(format!("{} AS {marked}", mark_numbers(payload)));
-        let checked = self.checked_json(payload, &marked, openings);
-        let prefix = &self.prefix;
-        self.inputs.push(format!("{checked} AS {prefix}json"));
-        // One parse serves every column.
-        self.inputs.push(format!(
-            "CAST(JSONExtractKeysAndValuesRaw({prefix}json),'Map(String,String)') AS {prefix}top"
-        ));
-    }
-
-    /// `marked`, refused unless it is JSON, and of one of the `wanted` JSON types.
-    fn checked_json(&mut self, payload: &str, marked: &str, wanted: Option<(&str, &str)>) -> String {
-        let invalid = format!("NOT isValidJSON({marked})");
-        let (bad, cause) = match wanted {
-            Some((types, words)) => (
-                format!("JSONType({marked}) NOT IN ({types})"),
-                format!("if({invalid},'payload: not JSON','payload: not a JSON {words}')"),
-            ),
-            None => (invalid, string("payload: not JSON")),
-        };
-        format!("if({},'',{marked})", self.functions.refuse(&bad, &cause, payload))
+        if checks.is_empty() { object } else { format!("[{object}][1+{}]", checks.join("+")) }
     }
 
     /// Converts a result of any type. A scalar goes by way of its text, to get the checks that a field gets.
@@ -223,15 +137,11 @@ impl Builder {
             let in_utc = "concat(toString(toTimeZone(r,'UTC')),'Z')";
             text = format!("CAST(if(toTypeName(r) LIKE '%DateTime%',{in_utc},{text}),'Nullable(String)')");
         }
-        let text = format!("ifNull({text},{})", read::zero(kind, scalar));
+        let text = format!("ifNull({text},{})", read::zero(scalar));
         let value = read::text(&mut self.functions, kind, scalar, &text, "c");
         let body = if kind.nullable { format!("if(isNull(r),NULL,{value})") } else { value };
         self.functions.call("r,c", &body, &[result, label])
     }
-}
-
-fn index(step: &str) -> Option<u32> {
-    step.parse().ok().filter(|index: &u32| index.to_string() == step)
 }
 
 /// A header may be repeated. Where there is room for one value, they are joined as in HTTP.

@@ -1,66 +1,60 @@
-//! Runs the generated SQL on a real server. Each story has a table of its own.
+//! Sends the blocks and the SQL to a real server. Each story has a table of its own.
 
 mod tables;
 mod values;
 
-use serde_json::json;
 use spool_rig::ClickHouse;
+use spool_wal::{Identity, Record, Sequence};
 
 use super::*;
-use crate::clickhouse::sql::{identifier, string};
+use crate::clickhouse::{Client, Row, Server, Token};
 
 struct Table<'a> {
     server: &'a ClickHouse,
-    mapping: Mapping,
+    client: Client,
+    table: crate::clickhouse::Table,
+    _runtime: tokio::runtime::Runtime,
 }
 
 impl<'a> Table<'a> {
     fn create(server: &'a ClickHouse, definition: &str, config: &Columns) -> Self {
+        Self::decoding(server, definition, config, Decode::default())
+    }
+
+    fn decoding(server: &'a ClickHouse, definition: &str, columns: &Columns, decode: Decode) -> Self {
         server.query("DROP TABLE IF EXISTS default.t");
         server.query(&format!("CREATE TABLE default.t ({definition}) ENGINE = Memory"));
-        let rows = server.rows("SELECT * FROM system.columns WHERE table = 't' ORDER BY position");
-        let columns = rows.iter().map(|row| {
-            let text = |key: &str| row[key].as_str().unwrap().to_owned();
-            Column {
-                name: text("name"),
-                type_name: text("type"),
-                default_kind: text("default_kind"),
-                default_expression: text("default_expression"),
-            }
-        });
-        Self { server, mapping: Mapping::new("t", &columns.collect::<Vec<_>>(), config).unwrap() }
+        let yaml = format!("{{nats: {{stream: S}}, clickhouse: {{url: '{}', sink_table: t}}}}", server.url());
+        let config = crate::config::parse(yaml.as_bytes(), std::path::Path::new("/"), &|_| None).unwrap();
+        let config = crate::config::ClickHouse {
+            columns: columns.clone(),
+            decode,
+            ..config.pipelines[0].clickhouse.clone()
+        };
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let client = Client::new(&config, runtime.handle().clone()).remove(0);
+        Self { server, table: client.describe().unwrap(), client, _runtime: runtime }
     }
 
     /// Inserts the payloads as one block. Gives the rows that they became, or the reason for a refusal.
     fn insert(&self, payloads: &[&str]) -> Result<String, String> {
-        let Mapping { inputs, columns, .. } = &self.mapping;
-        let structure: Vec<_> = inputs.iter().map(|i| format!("{} {}", i.name(), i.type_name())).collect();
-        let columns: Vec<_> = columns.iter().map(|name| identifier(name)).collect();
-        let settings: Vec<_> = SETTINGS.iter().map(|(name, value)| format!("{name}='{value}'")).collect();
-        let rows = payloads.iter().map(|payload| {
-            let message = json!({
-                "payload": payload,
-                "subject": "plant.7.press",
-                "sequence": 300,
-                "timestamp": "1772600767.123456789",
-                "stream": "PLANT",
-                "headers": r#"{"Via":["a","b"]}"#,
-            });
-            message.to_string()
-        });
-        let insert = format!(
-            "INSERT INTO default.t ({}) {} SETTINGS {} FORMAT JSONEachRow {}",
-            columns.join(","),
-            self.mapping.select(&format!("input({})", string(&structure.join(",")))),
-            settings.join(","),
-            rows.collect::<String>(),
+        let identity = Identity { sequence: Sequence(300), timestamp_ns: 1_772_600_767_123_456_789 };
+        let envelope =
+            Record { identity, subject: b"plant.7.press", headers: b"Via: a\r\nVia: b\r\n", payload: b"" };
+        let rows = Vec::from_iter(
+            payloads.iter().map(|text| Row::whole("PLANT", Record { payload: text.as_bytes(), ..envelope })),
         );
+        let (mut builder, statement) = (self.table.statement.block_builder().unwrap(), &self.table.statement);
+        rows.iter().try_for_each(|row| builder.push(row).unwrap().map(drop))?;
 
         self.server.query("TRUNCATE TABLE default.t");
-        if let Err(error) = self.server.try_query(&insert) {
-            let error = error.to_string();
-            assert!(error.starts_with("Code: 6."), "not an error of the row's: {error}");
-            return Err(Mapping::explain(&error));
+        let token = Token(fastrand::u128(..).to_le_bytes());
+        let inserted = self.client.insert(statement, token, &builder.finish().unwrap(), &mut || {});
+        let refused = self.client.first_refused(&self.table, &rows).unwrap();
+        assert_eq!(inserted.is_err(), refused.is_some(), "a dry run must agree with {inserted:?}");
+        if let Some((_, words)) = refused {
+            return Err(words);
         }
         Ok(self.server.query("SELECT * FROM default.t FORMAT TSVRaw").replace('\t', " | "))
     }
@@ -81,7 +75,7 @@ fn plan(columns: &[&str], config: &Columns) -> Result<Mapping, String> {
         let mut word = || words.next().unwrap_or_default();
         Column { name: word(), type_name: word(), default_kind: word(), default_expression: word() }
     });
-    Mapping::new("plant.events", &columns.collect::<Vec<_>>(), config)
+    Mapping::new("plant.events", &columns.collect::<Vec<_>>(), config, &Decode::default(), "UTC")
 }
 
 #[test]
@@ -91,17 +85,22 @@ fn a_raw_payload_needs_no_select() {
         &Columns::Raw,
     )
     .unwrap();
-    assert_eq!(mapping.inputs, [Input::Payload, Input::Sequence]);
     let direct = vec![("nats_sequence".to_owned(), Input::Sequence), ("raw".to_owned(), Input::Payload)];
-    assert_eq!(mapping.direct(), Some(direct));
+    assert_eq!(mapping.direct.as_ref().unwrap().inputs, direct);
     assert_eq!(mapping.payload_column(), Some("raw"));
+}
+
+#[test]
+fn typed_columns_need_no_select_unless_one_has_a_default() {
+    assert!(plan(&["a Nullable(UInt8)", "b Map(String,Point)"], &Columns::ByName).unwrap().direct.is_some());
+    assert!(plan(&["a UInt8 DEFAULT 1"], &Columns::ByName).unwrap().direct.is_none());
 }
 
 #[test]
 fn a_dictionary_of_strings_needs_no_select() {
     let mapping = |stream| plan(&["raw String", stream], &Columns::Raw).unwrap();
-    assert!(mapping("nats_stream LowCardinality(String)").direct().is_some());
-    assert!(mapping("nats_stream LowCardinality(FixedString(4))").direct().is_none());
+    assert!(mapping("nats_stream LowCardinality(String)").direct.is_some());
+    assert!(mapping("nats_stream LowCardinality(FixedString(4))").direct.is_none());
 }
 
 #[test]
@@ -118,7 +117,7 @@ fn an_ephemeral_column_is_filled_but_stores_no_payload() {
 
 #[test]
 fn a_mapping_that_cannot_work_says_why() {
-    let columns = ["a String", "b String", "day Date MATERIALIZED", "place Point"];
+    let columns = ["a String", "b String", "day Date MATERIALIZED", "place Dynamic"];
     let error = |config| plan(&columns, &config).unwrap_err();
     assert_eq!(
         error(Columns::Raw),
@@ -127,7 +126,7 @@ fn a_mapping_that_cannot_work_says_why() {
     assert!(error(Columns::Mapped(vec![path("c", &["c"])])).contains(r#"has no column "c"; it has: a, b"#));
     assert!(error(Columns::Mapped(vec![path("day", &["d"])])).contains("is MATERIALIZED"));
     assert!(error(Columns::Mapped(vec![sql("a", "arrayJoin(['x', 'y'])")])).contains("one row"));
-    assert!(error(Columns::ByName).starts_with(r#"column "place" of plant.events is of type Point"#));
+    assert!(error(Columns::ByName).starts_with(r#"column "place" is of type Dynamic"#));
 }
 
 #[test]

@@ -101,8 +101,8 @@ fn an_insert_that_is_still_running_can_be_asked_after() {
     ));
     let client = client(&server.url(), "t", "settings: {function_sleep_max_microseconds_per_block: 0}");
     let (table, token) = (client.describe().unwrap(), Token([1; 16]));
-    let mut block = BlockBuilder::new(&table.statement.fields);
-    rows(&["a"; 600]).iter().for_each(|row| block.push(row).unwrap());
+    let mut block = table.statement.block_builder().unwrap();
+    rows(&["a"; 600]).iter().for_each(|row| _ = block.push(row).unwrap().unwrap());
 
     let result = client.insert(&table.statement, token, &block.finish().unwrap(), &mut || {
         let running = format!("SELECT count() FROM system.processes WHERE query_id = '{token}'");

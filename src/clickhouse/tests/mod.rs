@@ -73,7 +73,7 @@ fn identity(sequence: u64) -> Identity {
 }
 
 fn row(identity: Identity, payload: &[u8]) -> Row<'_> {
-    Row { stream: "S", record: Record { identity, subject: b"a.b", headers: b"K: v\r\n", payload } }
+    Row::whole("S", Record { identity, subject: b"a.b", headers: b"K: v\r\n", payload })
 }
 
 fn sought(rows: &[Row<'_>]) -> Vec<Sought> {
@@ -85,8 +85,8 @@ fn rows<T: AsRef<[u8]>>(payloads: &[T]) -> Vec<Row<'_>> {
 }
 
 fn send(client: &Client, table: &Table, token: u8, rows: &[Row<'_>]) -> Result<(), Error> {
-    let mut block = BlockBuilder::new(&table.statement.fields);
-    rows.iter().for_each(|row| block.push(row).unwrap());
+    let mut block = table.statement.block_builder().unwrap();
+    rows.iter().for_each(|row| _ = block.push(row).unwrap().unwrap());
     let block = block.finish().unwrap();
     once_the_id_is_free(|| {
         let mut calls = 0;

@@ -12,13 +12,13 @@ use spool_wal::{Offset, Reader, Sequence};
 pub use report::Report;
 pub use tables::Tables;
 
-use super::batch::Batch;
+use super::batch::{Batch, Items};
 use super::dead::{self, LeftOut};
 use super::extent::Extent;
 use super::keys::Keys;
 use super::ledger::{Book, Ledger};
 use super::load::Loader;
-use super::look;
+use super::look::{self, Sighting};
 use super::map::Run;
 use super::pace::Limit;
 use super::request::{Request, Verified};
@@ -27,8 +27,9 @@ use super::state::State;
 use super::stretch::Stretch;
 use super::survey::Survey;
 use super::trouble::Trouble;
-use crate::clickhouse::{Sought, payload_hash};
+use crate::clickhouse::payload_hash;
 use crate::jetstream::Connector;
+use crate::source::Provenance;
 use payloads::Pages;
 
 const CHUNK: Limit = Limit { rows: 50_000, bytes: 4 << 20 };
@@ -138,14 +139,13 @@ impl<'a> Verification<'a> {
         for (run, _) in ledger.map(Book::Log).holes() {
             self.report.leave_unchecked(run.rows(), Offset(run.keys.end), DAMAGED);
         }
-        let mut no_stream = None;
+        let (mut no_stream, turn) = (None, Provenance::decode(&self.snapshot.tail.source).turn);
         while let Some((extent, by_identity)) = survey.next_extent() {
             if survey.needs_stream() && no_stream.is_some() {
                 survey.skip();
             } else {
                 match self.loader.load(extent, Some(CHUNK), &[]) {
-                    // Newer messages may have taken the places of ours.
-                    Ok(batch) if batch.is_forked => survey.skip(),
+                    Ok(batch) if batch.may_be_newer(turn) => survey.skip(),
                     Ok(batch) => {
                         self.look(
                             &Extent { keys: batch.range.clone(), ..extent.clone() },
@@ -181,15 +181,16 @@ impl<'a> Verification<'a> {
         let place = Place { extent: extent.clone(), stream: part.source.stream.clone() };
         self.report.filtered_rows += batch.filtered.count();
 
-        let rows = batch.collect(&batch.wanted(), true, |key, row| {
-            let sought = Sought::from(row);
-            let (sequence, hash) = (sought.identity.sequence, sought.payload_hash);
-            (Entry { key, sequence, hash, copies: 0, basis: Basis::Identity }, sought)
+        let mut entries = batch.collect(&batch.wanted(), true, |key, row| {
+            let (sequence, hash) = (row.record.identity.sequence, payload_hash(row.record.payload));
+            Entry { key, sequence, hash, copies: 0, basis: Basis::Identity }
         })?;
-        let (mut entries, sought): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+        let mut present_items = Items::new();
         if self.tables.by_identity() {
-            let copies = self.tables.count_identities(&sought)?;
-            entries.iter_mut().zip(copies).for_each(|(entry, copies)| entry.copies = copies);
+            let count = |sought: &_| self.tables.count_identities(sought);
+            let Sighting { copies, items } = Sighting::of(batch, &batch.wanted(), true, count)?;
+            entries.iter_mut().zip(copies).for_each(|(entry, (_, copies))| entry.copies = copies);
+            present_items = items;
         }
         if !self.is_by_identity(by_identity) {
             let dead = self.left_out(batch, &absent(&entries))?.surely;
@@ -202,7 +203,7 @@ impl<'a> Verification<'a> {
         }
         let unseen = entries.extract_if(.., |entry| entry.basis == Basis::Payload).count();
         self.leave_unchecked(unseen as u64, NO_WAY);
-        self.judge(&place, &entries, Some(batch))
+        self.judge(&place, &entries, Some(&batch.lacking(&present_items)))
     }
 
     fn compare_payloads(&mut self, pages: &mut Pages<Place>) -> anyhow::Result<()> {

@@ -85,9 +85,9 @@ impl Server for Client {
     }
 
     fn describe(&self) -> Result<Table, Error> {
-        self.call(Class::Transient, |ClickHouse { shape, retired, alterations, .. }, _| {
+        self.call(Class::Transient, |ClickHouse { shape, retired, alterations, decode, .. }, _| {
             Ok(Table {
-                statement: shape.statement(format!("table {}", retired.len())),
+                statement: shape.statement(format!("table {}", retired.len()), decode),
                 fingerprint: *alterations,
                 can_ask: shape.replicas == 1 && !shape.has_gateway,
                 has_ttl: shape.has_ttl,
@@ -108,7 +108,8 @@ impl Server for Client {
         let answer = self.call(Class::Strained, |clickhouse, server| {
             // spool says so as soon as it finds that it cannot see its rows.
             let highest = if clickhouse.hides_rows { Level::Deduplicated } else { Level::ExactlyOnce };
-            let insert = Insert::of(server, token, statement.level.min(highest), block);
+            let insert =
+                Insert::of(server, token, statement.level.min(highest), block, clickhouse.readings());
             upsets = clickhouse.stage.upsets();
             let mut ids: Vec<_> = insert.partitions.values().flatten().map(|row| row.id).collect();
             ids.sort_unstable();
@@ -136,12 +137,11 @@ impl Server for Client {
         self.call(Class::Transient, |clickhouse, server| {
             clickhouse.demand_identity()?;
             let within = |(_, Tally { low, high, .. }): &(&str, Tally)| {
-                let identities = clickhouse.visible(server).map(|row| row.identity);
-                let identities =
-                    identities.filter(|row| (low.sequence..=high.sequence).contains(&row.sequence));
-                identities
-                    .filter(|row| (low.timestamp_ns..=high.timestamp_ns).contains(&row.timestamp_ns))
-                    .collect()
+                let rows = clickhouse.visible(server).filter(|row| {
+                    (low.sequence..=high.sequence).contains(&row.identity.sequence)
+                        && (low.timestamp_ns..=high.timestamp_ns).contains(&row.identity.timestamp_ns)
+                });
+                rows.map(|row| Tally::of_row(row.identity, row.item)).fold(Tally::default(), Tally::and)
             };
             Ok(expected.iter().map(within).collect())
         })
@@ -156,9 +156,10 @@ impl Server for Client {
         self.call(Class::Transient, |clickhouse, server| {
             clickhouse.demand_identity()?;
             let server = clickhouse.server_of(session, server)?;
-            let wanted =
-                Vec::from_iter(sought.iter().map(|message| (message.identity, message.payload_hash)));
-            let copies = clickhouse.count(server, &wanted, |row| Some((row.identity, row.hash)));
+            let wanted = Vec::from_iter(
+                sought.iter().map(|message| (message.identity, message.item, message.payload_hash)),
+            );
+            let copies = clickhouse.count(server, &wanted, |row| Some((row.identity, row.item, row.hash)));
             if clickhouse.stage.is_told() {
                 let sequences = sought.iter().map(|message| message.identity.sequence.0);
                 let absent = Vec::from_iter(

@@ -11,8 +11,11 @@ use std::time::Duration;
 pub use client::{Place, servers};
 pub use target::StoredRow;
 
+use super::message::READINGS;
 use super::stage::Stage;
 use crate::clickhouse::{Class, Error, Input, Landed, Level, Statement, Tiebreaker, Token};
+use crate::config::Decode;
+use crate::rows::Conversion;
 use target::{Insert, PARTITIONS, Target, WINDOW};
 
 /// A part is on the disk, and on the other replica, this long after its insert.
@@ -52,6 +55,7 @@ pub enum Obstacle {
 pub struct ClickHouse {
     stage: Arc<Stage>,
     pub shape: Shape,
+    decode: Decode,
     pub obstacle: Option<Obstacle>,
     /// Whether an insert may be the moment when its server is killed.
     pub may_die_inserting: bool,
@@ -84,7 +88,7 @@ pub struct ClickHouse {
     abandoned_at: Option<Duration>,
 }
 
-/// Where each message must end up once.
+/// Where each message must end up once. Of a split message, each reading has one of its own.
 pub struct Destination {
     pub name: &'static str,
     /// Several if the table has been replaced. A message may then be in any, or once in each.
@@ -96,11 +100,15 @@ pub struct Destination {
 }
 
 impl Destination {
-    fn of<'a>(name: &'static str, targets: impl Iterator<Item = &'a Target> + Clone) -> Self {
+    fn of<'a>(name: &'static str, targets: impl Iterator<Item = &'a Target> + Clone, item: u32) -> Self {
+        let rows = |target: &'a Target| target.rows().copied().filter(move |row| row.item == item);
+        // A message that has landed in part is as uncertain as one that the server has lost.
+        let siblings =
+            targets.clone().flat_map(Target::rows).filter(|row| row.item != item).map(|row| row.id);
         Self {
             name,
-            tables: targets.clone().map(|target| target.rows().copied().collect()).collect(),
-            lost: targets.clone().flat_map(|target| &target.lost).copied().collect(),
+            tables: targets.clone().map(|target| rows(target).collect()).collect(),
+            lost: targets.clone().flat_map(|target| &target.lost).copied().chain(siblings).collect(),
             past_ttl: targets.flat_map(|target| &target.past_ttl).copied().collect(),
         }
     }
@@ -115,10 +123,13 @@ impl Shape {
         }
     }
 
-    fn statement(&self, home: String) -> Statement {
+    fn statement(&self, home: String, decode: &Decode) -> Statement {
+        let is_split = decode.makes_many_rows();
+        let conversion = Conversion { decode: decode.clone(), ..Conversion::default() };
         let mut fields = vec![("raw".to_owned(), Input::Payload)];
         if self.has_identity {
             fields.extend([("sequence".to_owned(), Input::Sequence), ("time".to_owned(), Input::Timestamp)]);
+            fields.extend(is_split.then(|| ("item".to_owned(), Input::Item)));
         }
         Statement {
             database: "plant".into(),
@@ -126,9 +137,10 @@ impl Shape {
             home,
             sql: format!("INSERT of {} columns", fields.len()),
             fields,
+            conversion: if is_split { serde_json::to_string(&conversion).unwrap() } else { String::new() },
             level: self.level(),
             by_identity: self.has_identity,
-            payload_column: Some("raw".into()),
+            payload_column: (!is_split).then(|| "raw".into()),
             feeds_views: self.has_view,
             replicated: self.replicas > 1,
             tiebreaker: Some(Tiebreaker::Payload),
@@ -142,10 +154,11 @@ fn error(class: Class, landed: Landed, message: &str) -> Error {
 }
 
 impl ClickHouse {
-    pub fn new(stage: &Arc<Stage>, shape: Shape) -> Self {
+    pub fn new(stage: &Arc<Stage>, shape: Shape, decode: Decode) -> Self {
         Self {
             stage: stage.clone(),
             shape,
+            decode,
             obstacle: None,
             may_die_inserting: false,
             dies_with_next_token: false,
@@ -170,9 +183,15 @@ impl ClickHouse {
 
     /// The table and, if it has a view, the view's target.
     pub fn destinations(&self) -> Vec<Destination> {
-        let table = Destination::of("table", self.retired.iter().chain([&self.table]));
-        let view = self.shape.has_view.then(|| Destination::of("view's target", [&self.view].into_iter()));
-        std::iter::once(table).chain(view).collect()
+        let tables = (0..self.readings())
+            .map(|item| Destination::of("table", self.retired.iter().chain([&self.table]), item));
+        let views =
+            (0..self.readings()).map(|item| Destination::of("view's target", [&self.view].into_iter(), item));
+        tables.chain(views.filter(|_| self.shape.has_view)).collect()
+    }
+
+    fn readings(&self) -> u32 {
+        if self.decode.makes_many_rows() { READINGS } else { 1 }
     }
 
     pub fn merge(&mut self) {

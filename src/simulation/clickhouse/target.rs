@@ -37,6 +37,8 @@ pub struct Part {
 #[derive(Clone, Copy)]
 pub struct StoredRow {
     pub id: usize,
+    /// Which of its message's readings it is, whether or not the table has a column for that.
+    pub item: u32,
     pub hash: u64,
     pub identity: Identity,
     pub is_bad: bool,
@@ -55,7 +57,7 @@ pub struct Insert {
 }
 
 impl Insert {
-    pub fn of(server: usize, token: Token, level: Level, block: &Block) -> Self {
+    pub fn of(server: usize, token: Token, level: Level, block: &Block, readings: u32) -> Self {
         let columns = block::decode(block);
         let number = |column: usize, row: usize| {
             columns
@@ -67,8 +69,13 @@ impl Insert {
             let Payload { id, is_bad, is_stale } = Payload::read(payload);
             let identity =
                 Identity { sequence: Sequence(number(1, row)), timestamp_ns: number(2, row) as i64 };
-            let row = StoredRow { id, hash: payload_hash(payload), identity, is_bad, is_stale, token, level };
-            partitions.entry(id % PARTITIONS).or_default().push(row);
+            let item = match columns.get(3) {
+                Some((_, items)) => u32::from_le_bytes(items[row][..].try_into().unwrap()),
+                None => row as u32 % readings,
+            };
+            let row =
+                StoredRow { id, item, hash: payload_hash(payload), identity, is_bad, is_stale, token, level };
+            partitions.entry((id + item as usize) % PARTITIONS).or_default().push(row);
         }
         Self { server, token, has_identity: columns.len() > 1, partitions }
     }

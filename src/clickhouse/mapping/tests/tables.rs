@@ -12,6 +12,48 @@ fn whole_tables_are_filled() {
     expressions_are_checked_like_fields(&server);
     the_envelope_fits_its_columns(&server);
     a_hundred_columns_fit_the_default_limits(&server);
+    nested_columns_come_from_arrays_and_objects(&server);
+    each_element_is_a_row_that_sees_what_is_around_it(&server);
+}
+
+fn nested_columns_come_from_arrays_and_objects(server: &ClickHouse) {
+    let table = Table::create(
+        server,
+        "tools Nested(name String, wear Nullable(UInt8)), `cell.id` UInt8",
+        &Columns::ByName,
+    );
+    let rows = table.insert(&[
+        r#"{"tools": [{"name": "drill", "wear": 12}, {"name": "tap"}], "cell": {"id": 1}}"#,
+        r#"{"tools": {"name": ["saw"], "wear": [3]}, "cell.id": 2}"#,
+    ]);
+    assert_eq!(rows.unwrap(), "['drill','tap'] | [12,NULL] | 1\n['saw'] | [3] | 2");
+    assert_eq!(table.insert(&[r#"{"tools": [1]}"#]).unwrap_err(), r#"column "tools.name": not an object: 1"#);
+}
+
+fn each_element_is_a_row_that_sees_what_is_around_it(server: &ClickHouse) {
+    let decode = Decode { split: ["m", "*", "f", "*"].map(str::to_owned).into(), ..Decode::default() };
+    let other = |column: &str, source| (column.to_owned(), source);
+    let config = Columns::Mapped(vec![
+        path("v", &["m", "*", "f", "*", "v"]),
+        path("unit", &["m", "*", "unit"]),
+        other("place", ColumnSource::Key(2)),
+        other("field", ColumnSource::Key(4)),
+        other("box", ColumnSource::Value("it's 7".into())),
+        other("via", ColumnSource::Header("via".into())),
+        other("line", ColumnSource::Subject(-2)),
+        sql("size", "length(element)"),
+    ]);
+    let definition = "v UInt8, unit String DEFAULT '?', place UInt8, field String, box String, via String, \
+                      line UInt8, size UInt8, nats_item UInt32";
+    let payload =
+        r#"{"unit": "K", "m": [{"unit": "V", "f": {"a": {"v": 1}}}, {"f": {"b": {"v": 22}, "unit": {}}}]}"#;
+    let rows = Table::decoding(server, definition, &config, decode.clone()).insert(&[payload]);
+    assert_eq!(
+        rows.unwrap(),
+        "1 | V | 0 | a | it's 7 | a | 7 | 7 | 0\n22 | ? | 1 | b | it's 7 | a | 7 | 8 | 1\n0 | ? | 1 | unit | it's 7 | a | 7 | 2 | 2"
+    );
+    let by_name = Table::decoding(server, "v UInt8, unit String", &Columns::ByName, decode);
+    assert_eq!(by_name.insert(&[payload]).unwrap(), "1 | V\n22 | K\n0 | K");
 }
 
 fn paths_reach_keys_and_elements(server: &ClickHouse) {

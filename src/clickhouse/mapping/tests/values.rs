@@ -90,7 +90,14 @@ fn text_and_collections_are_exact_or_refused() {
          &[(r#"{"a": {"b": "9"}, "t": 1772600767250}"#, r#"{"a":{"b":9},"t":"2026-03-04 05:06:07.250"}"#),
            ("null", r#"{"a":{"b":0},"t":null}"#)],
          &[(r#"{"a": {"b": 1.5}}"#, "not a UInt8: 1.5"), (r#"{"a.b": 1.5}"#, "not a UInt8: 1.5"),
-           (r#"{"t": 1772600767}"#, "ClickHouse would misread the path t: 1772600767")]),
+           (r#"{"t": 1772600767}"#, "ClickHouse would misread the path t: {\"t\":1772600767}")]),
+        ("Point", &[("[1.5, -2]", "(1.5,-2)"), ("null", "(0,0)")], &[("[1]", "not an array of 2")]),
+        ("MultiPolygon", &[("[[[[0, 0], [1, 0], [1, 1]]], []]", "[[[(0,0),(1,0),(1,1)]],[]]")], &[]),
+        ("Array(Variant(Array(UInt8), Bool, Float64, Int8, String))",
+         &[(r#"[1, 1.5, 300, "7", true, null, [2], [-2]]"#, "[1,1.5,300,'7',true,NULL,[2],'[-2]']")], &[]),
+        ("Variant(Date, UInt8)", &[(r#""2026-03-04""#, "2026-03-04"), ("7", "7")], &[("1.5", "not a Variant(Date, UInt8)")]),
+        ("Map(LowCardinality(String), Array(LowCardinality(Nullable(String))))", &[(r#"{"a": ["b", null]}"#, "{'a':['b',NULL]}")], &[]),
+        ("SimpleAggregateFunction(max, Int16)", &[("-7", "-7")], &[]),
     ]);
 }
 
@@ -127,8 +134,9 @@ fn times_are_read_as_machines_write_them() {
            ("4294967296", "out of range for DateTime('Europe/Berlin')")]),
         ("DateTime64(1, 'UTC')", &[(r#""1969-12-31T23:59:59.99Z""#, "1969-12-31 23:59:59.9")], &[]),
         ("Date",
-         &[(r#""2149-06-06""#, "2149-06-06"), (r#""2026-03-04T23:00:00-07:00""#, "2026-03-05")],
-         &[(r#""2149-06-07""#, "out of range for Date"), (r#""1969-12-31""#, "out of range for Date")]),
-        ("Date32", &[(r#""1900-01-01""#, "1900-01-01"), (r#""2299-12-31""#, "2299-12-31"), ("null", "1970-01-01")], &[]),
+         &[(r#""2149-06-06""#, "2149-06-06"), (r#""2026-03-04T23:00:00-07:00""#, "2026-03-05"),
+           ("20516", "2026-03-04"), ("1772600767", "2026-03-04")],
+         &[("70000", "out of range for Date"), ("1.5", "not a whole count of days"), (r#""2149-06-07""#, "out of range for Date"), (r#""1969-12-31""#, "out of range for Date")]),
+        ("Date32", &[(r#""1900-01-01""#, "1900-01-01"), (r#""2299-12-31""#, "2299-12-31"), ("-365", "1969-01-01")], &[]),
     ]);
 }

@@ -1,0 +1,102 @@
+//! Where a row stands in its document, and finding a value from there.
+
+use super::document::{Kind, Value};
+use crate::config::EACH;
+
+/// One row of a message.
+pub struct Place<'p, 'a> {
+    /// Counts the message's rows from 0.
+    pub item: u32,
+    /// The document, and then the value after each step of `decode.split`.
+    pub levels: &'p [Level<'a>],
+}
+
+#[derive(Clone, Copy)]
+pub struct Level<'a> {
+    /// Means something only after a `*`.
+    pub key: Key<'a>,
+    pub value: Value<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Key<'a> {
+    Index(usize),
+    Name(&'a str),
+}
+
+#[derive(Debug, Clone)]
+pub struct Step {
+    pub key: String,
+    /// If the key is a number as an index is written.
+    pub index: Option<usize>,
+}
+
+impl Step {
+    pub fn new(key: &str) -> Self {
+        Self { key: key.to_owned(), index: key.parse().ok().filter(|index: &usize| index.to_string() == key) }
+    }
+
+    pub fn fits(&self, value: Value<'_>) -> bool {
+        value.kind() == Kind::Object || value.kind() == Kind::Array && self.index.is_some()
+    }
+
+    /// `value` must fit.
+    pub fn take<'a>(&self, value: Value<'a>) -> Option<Value<'a>> {
+        if value.kind() == Kind::Object { value.member(&self.key) } else { value.children().nth(self.index?) }
+    }
+}
+
+pub enum Found<'p, 'a> {
+    /// It may be null.
+    Value(Value<'a>),
+    Nothing,
+    /// These steps are left, and the first does not fit this value.
+    WrongShape(Value<'a>, &'p [Step]),
+}
+
+#[derive(Debug, Clone)]
+pub struct Path {
+    /// Which of a place's levels it starts from.
+    level: usize,
+    steps: Vec<Step>,
+}
+
+impl Path {
+    /// As far as `keys` begin like `split`, they lead to the row's own element.
+    pub fn new(keys: &[String], split: &[String]) -> Self {
+        let level = keys.iter().zip(split).take_while(|(ours, theirs)| ours == theirs).count();
+        Self { level, steps: keys[level..].iter().map(|key| Step::new(key)).collect() }
+    }
+
+    /// The paths that `by_name` tries: in the element, and then outward. A name with dots may be one key or several.
+    pub fn by_name(name: &str, split: &[String]) -> Vec<Self> {
+        let mut spellings = vec![vec![Step::new(name)]];
+        spellings.extend(name.contains('.').then(|| name.split('.').map(Step::new).collect()));
+        // The members of what is being split are other rows.
+        let levels = (0..=split.len()).rev().filter(|level| split.get(*level).is_none_or(|key| key != EACH));
+        levels
+            .flat_map(|level| spellings.iter().map(move |steps| Self { level, steps: steps.clone() }))
+            .collect()
+    }
+
+    pub fn find<'a>(&self, place: &Place<'_, 'a>) -> Found<'_, 'a> {
+        follow(place.levels[self.level].value, &self.steps)
+    }
+
+    /// The path in full, as the config would have it.
+    pub fn keys(&self, split: &[String]) -> Vec<String> {
+        split[..self.level].iter().chain(self.steps.iter().map(|step| &step.key)).cloned().collect()
+    }
+}
+
+pub fn follow<'p, 'a>(mut value: Value<'a>, steps: &'p [Step]) -> Found<'p, 'a> {
+    for (taken, step) in steps.iter().enumerate() {
+        if !step.fits(value) {
+            let is_null = value.kind() == Kind::Null;
+            return if is_null { Found::Nothing } else { Found::WrongShape(value, &steps[taken..]) };
+        }
+        let Some(next) = step.take(value) else { return Found::Nothing };
+        value = next;
+    }
+    Found::Value(value)
+}
