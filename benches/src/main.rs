@@ -17,7 +17,7 @@ use std::time::Duration;
 use clap::{Parser, ValueEnum};
 
 use report::Report;
-use stage::{append, backlog, cost, fleet, latency, soak, stress, throughput, trickle};
+use stage::{append, backlog, cost, fleet, latency, soak, stress, throughput, trickle, typed};
 
 /// Measures spool beside the most that this machine and its servers can do
 #[derive(Parser)]
@@ -31,7 +31,7 @@ pub struct Options {
     /// How often each stage and its ceiling run [default: 5; stress: 3]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// Rows in each run [default: 3000000; append and stress: 600000; in the table before cost: 20000000]
+    /// Rows in each run [default: 3000000; typed: 2000000; append and stress: 600000; in the table before cost: 20000000]
     #[arg(long, value_parser = clap::value_parser!(u64).range(10_000..))]
     rows: Option<u64>,
     /// How long to watch [default: trickle 15m, latency 20s, fleet 30s for each interval, cost and soak 30m]
@@ -64,6 +64,8 @@ enum Stage {
     Drain,
     /// From NATS into ClickHouse; CPU for each row
     EndToEnd,
+    /// From the log into typed columns, also with bad messages
+    Typed,
     /// The log by itself
     Append,
     /// Memory and flash wear at 4 rows a second, and at none. Needs root
@@ -96,6 +98,9 @@ fn main() {
     };
     if parts.intake || parts.drain || parts.end_to_end {
         throughput::run(&options, parts, &mut table);
+    }
+    if in_table(Stage::Typed) {
+        typed::run(&options, &mut table);
     }
     if in_table(Stage::Append) {
         append::run(&options, &mut table);

@@ -10,6 +10,8 @@ use spool_wal::{FileSystem, Frame, Reader};
 pub enum Shape {
     /// The plant's records of about 300 bytes.
     Telemetry,
+    /// The same, where one machine in four sends no valid time.
+    QuarterBad,
     /// Records of 100 bytes.
     Short,
     /// Nearly 1 MiB of the plant's records in each message.
@@ -38,6 +40,10 @@ impl Shape {
         let mut random = fastrand::Rng::with_seed(number);
         match self {
             Self::Telemetry => None,
+            Self::QuarterBad => number.is_multiple_of(4).then(|| {
+                let record = String::from_utf8_lossy(&telemetry.message(number).payload).into_owned();
+                record.replacen(r#""timestamp":""#, r#""timestamp":"n/a","was":""#, 1).into()
+            }),
             Self::Short => {
                 let (second, machine, load) = (number / 40 % 60, number % 4 + 1, random.f64() * 100.0);
                 let record = format!(

@@ -19,12 +19,14 @@ pub enum Table {
     ExactlyOnce,
     /// Eight typed columns beside `raw`, which `clickhouse.columns` fills.
     Typed,
+    /// The same with no `raw`.
+    OnlyTyped,
     /// Takes any bytes.
     Plain,
 }
 
 /// Each column's name, type and path.
-const TYPED_COLUMNS: [(&str, &str, &str); 8] = [
+pub const TYPED_COLUMNS: [(&str, &str, &str); 8] = [
     ("ts", "DateTime64(3, 'UTC')", "timestamp"),
     ("machine_id", "LowCardinality(String)", "machine.id"),
     ("state", "LowCardinality(String)", "status.state"),
@@ -55,12 +57,14 @@ impl Table {
                 &TYPED_COLUMNS.map(|(name, kind, _)| format!(", {name} {kind}")).concat(),
                 "machine_id, ts",
             ),
+            Self::OnlyTyped => Self::Typed.sql().replace("raw String, ", ""),
             Self::Plain => create("", ""),
         }
     }
 
     pub fn configure(self, daemon: &mut Daemon) {
-        for (name, _, path) in TYPED_COLUMNS.iter().filter(|_| self == Self::Typed) {
+        for (name, _, path) in TYPED_COLUMNS.iter().filter(|_| matches!(self, Self::Typed | Self::OnlyTyped))
+        {
             daemon.set(&format!("clickhouse.columns.{name}"), *path);
         }
     }

@@ -78,7 +78,9 @@ impl Parser {
             return Err(Flaw::TooManyValues);
         }
         let kind = match first {
-            Peek::String => return json.known_str().map(|content| self.string(text, content)).map_err(Flaw::from),
+            Peek::String => {
+                return json.known_str().map(|content| self.string(text, content)).map_err(Flaw::from);
+            }
             Peek::Null => json.known_null().map(|()| Kind::Null)?,
             Peek::True | Peek::False => json.known_bool(first).map(|_| Kind::Bool)?,
             Peek::Array => Kind::Array,

@@ -21,7 +21,7 @@ use crate::site::{self, Site, Table, log_dir, seconds_until, settle_disk};
 use crate::usage::{self, Usage};
 
 pub struct Course {
-    site: Site,
+    pub site: Site,
     pipelines: u64,
     pub published: Tally,
     /// A library that the daemon loads first.
@@ -89,9 +89,9 @@ impl Course {
         (0..self.pipelines).map(|pipeline| self.site.acknowledged_rows(pipeline, consumer)).sum()
     }
 
-    fn time_daemon(&self, daemon: &mut Daemon, progress: impl Fn() -> u64) -> Run {
+    fn time_daemon(&self, daemon: &mut Daemon, rows: u64, progress: impl Fn() -> u64) -> Run {
         settle_disk();
-        let (rows, started, mut open_files) = (self.published.rows, Instant::now(), 0);
+        let (started, mut open_files) = (Instant::now(), 0);
         daemon.spawn(&[]);
         let pid = daemon.process().pid();
         let seconds = seconds_until(started, rows, || {
@@ -106,7 +106,7 @@ impl Course {
     }
 
     /// In rows a second.
-    fn time_ceiling(&self, work: impl FnOnce() + Send, progress: impl Fn() -> u64) -> f64 {
+    pub fn time_ceiling(&self, work: impl FnOnce() + Send, progress: impl Fn() -> u64) -> f64 {
         settle_disk();
         let (rows, started) = (self.published.rows, Instant::now());
         thread::scope(|scope| {
@@ -130,7 +130,8 @@ impl Course {
         let (mut daemon, nowhere) = (self.daemon(), Port::claim());
         daemon.set("clickhouse.url", format!("http://{nowhere}"));
         self.delete_consumers(telemetry::CONSUMER);
-        let run = self.time_daemon(&mut daemon, || self.acknowledged_rows(telemetry::CONSUMER));
+        let run = self
+            .time_daemon(&mut daemon, self.published.rows, || self.acknowledged_rows(telemetry::CONSUMER));
         let mut logged = Tally::default();
         (0..self.pipelines).for_each(|pipeline| logged.add_log(&log_dir(&daemon.dir(), pipeline)));
         assert_eq!(logged, self.published, "the log is not what was published");
@@ -156,8 +157,13 @@ impl Course {
         self.deliver(self.daemon_with_backlog(table))
     }
 
+    /// Until the table has `rows`. The caller must check what they are.
+    pub fn drain_unchecked(&self, table: Table, rows: u64) -> Run {
+        self.time_daemon(&mut self.daemon_with_backlog(table), rows, || self.site.stored_rows())
+    }
+
     fn deliver(&self, mut daemon: Daemon) -> Run {
-        let run = self.time_daemon(&mut daemon, || self.site.stored_rows());
+        let run = self.time_daemon(&mut daemon, self.published.rows, || self.site.stored_rows());
         self.site.check_table(self.published);
         run
     }

@@ -10,3 +10,4 @@ pub mod soak;
 pub mod stress;
 pub mod throughput;
 pub mod trickle;
+pub mod typed;

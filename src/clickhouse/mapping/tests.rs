@@ -1,5 +1,7 @@
 //! Sends the blocks and the SQL to a real server. Each story has a table of its own.
 
+mod engines;
+mod spellings;
 mod tables;
 mod values;
 
@@ -7,7 +9,7 @@ use spool_rig::ClickHouse;
 use spool_wal::{Identity, Record, Sequence};
 
 use super::*;
-use crate::clickhouse::{Client, Row, Server, Token};
+use crate::clickhouse::{Class, Client, Row, Server, Token};
 
 struct Table<'a> {
     server: &'a ClickHouse,
@@ -39,12 +41,7 @@ impl<'a> Table<'a> {
 
     /// Inserts the payloads as one block. Gives the rows that they became, or the reason for a refusal.
     fn insert(&self, payloads: &[&str]) -> Result<String, String> {
-        let identity = Identity { sequence: Sequence(300), timestamp_ns: 1_772_600_767_123_456_789 };
-        let envelope =
-            Record { identity, subject: b"plant.7.press", headers: b"Via: a\r\nVia: b\r\n", payload: b"" };
-        let rows = Vec::from_iter(
-            payloads.iter().map(|text| Row::whole("PLANT", Record { payload: text.as_bytes(), ..envelope })),
-        );
+        let rows = Vec::from_iter(payloads.iter().map(|payload| row(payload)));
         let (mut builder, statement) = (self.table.statement.block_builder().unwrap(), &self.table.statement);
         rows.iter().try_for_each(|row| builder.push(row).unwrap().map(drop))?;
 
@@ -58,6 +55,22 @@ impl<'a> Table<'a> {
         }
         Ok(self.server.query("SELECT * FROM default.t FORMAT TSVRaw").replace('\t', " | "))
     }
+}
+
+impl Table<'_> {
+    /// The one value that `payload` would become, or `None` if it is refused.
+    fn show(&self, payload: &str) -> Option<String> {
+        match self.client.show(&self.table, &[row(payload)]) {
+            Err(error) if error.class == Class::Row => None,
+            rows => rows.unwrap().pop()?.pop()?,
+        }
+    }
+}
+
+fn row(payload: &str) -> Row<'_> {
+    let identity = Identity { sequence: Sequence(300), timestamp_ns: 1_772_600_767_123_456_789 };
+    let headers = b"Via: a\r\nVia: b\r\n";
+    Row::whole("PLANT", Record { identity, subject: b"plant.7.press", headers, payload: payload.as_bytes() })
 }
 
 fn path(column: &str, steps: &[&str]) -> (String, ColumnSource) {

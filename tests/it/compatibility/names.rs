@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use spool_rig::{Daemon, Value, json, wait_until};
+use spool_rig::{Daemon, Plant, Value, json, wait_until};
 
 use super::files::{FIXTURES, plant_with, publish};
 use super::{fixtures_dir, is_recording};
@@ -60,7 +60,7 @@ fn add_commands(names: &mut Names, daemon: &Daemon, command: &[&str]) {
 
 /// Each section lists its keys when it is given one that it does not know.
 fn config_keys() -> Names {
-    const SECTIONS: [&str; 10] = [
+    const SECTIONS: [&str; 12] = [
         "",
         "nats.",
         "nats.tls.",
@@ -68,6 +68,8 @@ fn config_keys() -> Names {
         "clickhouse.",
         "clickhouse.tls.",
         "clickhouse.sink_batch.",
+        "clickhouse.columns.NAME.",
+        "decode.",
         "metrics.",
         "pipelines.NAME.",
         "drop[].",
@@ -98,6 +100,7 @@ fn add_fields_and_metrics(names: &mut Names) {
     });
     add_fields(names, "json dead-list ", &run(&plant.daemon, "dead list --json").json());
     add_fields(names, "json check ", &run(&plant.daemon, "check --json").json());
+    add_fields(names, "json preview ", &preview(&plant));
     add_fields(names, "json dump ", &run(&plant.daemon, "dump --dead").json_lines()[0]);
 
     plant.daemon.start();
@@ -124,6 +127,21 @@ fn add_fields_and_metrics(names: &mut Names) {
             );
         names.insert(format!("metric {name}{{{}}}", Vec::from_iter(BTreeSet::from_iter(labels)).join(",")));
     }
+}
+
+/// Of a mapping that goes wrong in every way.
+fn preview(plant: &Plant) -> Value {
+    plant.clickhouse.query("CREATE TABLE default.previewed (a UInt8, b UInt8) ENGINE = Log");
+    let mut daemon = Daemon::new(spool());
+    let clickhouse =
+        json!({"url": plant.clickhouse.url(), "sink_table": "default.previewed", "columns": "by_name"});
+    daemon.set("nats.stream", "S").set("clickhouse", clickhouse);
+    let file = daemon.home().join("messages");
+    fs::write(&file, "{\"a\":1,\"c\":1}\n{\"a\":-1}").unwrap();
+    let preview = |daemon: &Daemon| {
+        daemon.run(&["preview", "--json", file.to_str().unwrap()]).json()["pipelines"][0].take()
+    };
+    json!({"pipelines": [preview(&daemon), preview(daemon.set("decode.split", "d.*"))]})
 }
 
 fn add_fields(names: &mut Names, path: &str, value: &Value) {

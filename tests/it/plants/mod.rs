@@ -7,8 +7,10 @@ mod links;
 mod logins;
 mod offline;
 mod pipelines;
+mod previews;
 mod replicas;
 mod setup;
+mod split;
 
 use anyhow::{Context, ensure};
 use spool_rig::{Daemon, Value, wait_until_ok};
