@@ -49,7 +49,7 @@ impl Provenance {
 
     /// Most logs never turn, and their frames hold the source alone.
     pub fn encode(&self) -> Vec<u8> {
-        if self.turn == Turn::default() && self.unseen_until == Offset(0) {
+        if self.turn == Turn::default() && self.unseen_until == Offset(0) && !self.may_repeat {
             return spool_wal::encode(&self.source);
         }
         spool_wal::encode(self)

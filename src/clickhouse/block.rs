@@ -143,6 +143,27 @@ impl BlockBuilder {
         others.try_for_each(|column| column.push(&mut self.encoder, row, 0))
     }
 
+    /// Adds the rows of a builder for the same statement.
+    pub fn append(&mut self, mut later: Self) -> io::Result<()> {
+        self.rows += later.rows;
+        for (ours, theirs) in self.columns.iter_mut().zip(&mut later.columns) {
+            ours.flush()?;
+            theirs.flush()?;
+            ours.rows += theirs.rows;
+            ours.frames.append(&mut theirs.frames);
+        }
+        self.compress_converted(1)?;
+        later.compress_converted(1)?;
+        let streams = self.converted.iter_mut().zip(later.converted);
+        for ((ours, theirs), elements) in streams.zip(self.converter.elements()) {
+            for frame in theirs {
+                ours.push(if elements == 0 { frame } else { move_array_ends(&frame, elements)? });
+            }
+        }
+        self.converter.count_in(&later.converter);
+        Ok(())
+    }
+
     /// It is then ready for another block.
     pub fn finish(&mut self) -> io::Result<Block> {
         self.compress_converted(1)?;
@@ -210,6 +231,15 @@ impl Column {
         }
         Ok(())
     }
+}
+
+/// An array's end counts the elements from the start of its block, which now has `elements` more before it.
+fn move_array_ends(frame: &[u8], elements: u64) -> io::Result<Bytes> {
+    let mut ends = zstd::decode_all(frame)?;
+    for end in ends.as_chunks_mut().0 {
+        *end = (u64::from_le_bytes(*end) + elements).to_le_bytes();
+    }
+    compress(&ends)
 }
 
 /// One zstd frame, in an allocation of its own size.

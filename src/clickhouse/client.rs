@@ -472,6 +472,14 @@ impl Server for Client {
         self.call(|profile| look::Look::new(self, profile, statement, session)?.payloads(hashes, among))
     }
 
+    fn has_rows_without_identity(
+        &self,
+        statement: &Statement,
+        session: Option<Session>,
+    ) -> Result<bool, Error> {
+        self.call(|profile| look::Look::new(self, profile, statement, session)?.has_rows_without_identity())
+    }
+
     fn may_hide_rows(&self, statement: &Statement, session: Option<Session>) -> Result<bool, Error> {
         self.call(|profile| look::Look::new(self, profile, statement, session)?.is_filtered())
     }

@@ -18,6 +18,7 @@ const NANOSECONDS: &str = "toUnixTimestamp64Nano(nats_timestamp)";
 /// The server's side of [`row_hash`], for item 0.
 const IDENTITY_HASH: &str = "xxHash64(concat(reinterpretAsFixedString(nats_sequence),\
     reinterpretAsFixedString(toUnixTimestamp64Nano(nats_timestamp))))";
+const HAS_NO_IDENTITY: &str = "(nats_sequence=0 OR nats_timestamp=fromUnixTimestamp64Nano(toInt64(0)))";
 const QUERY_IS_RUNNING: u32 = 216;
 
 /// The server refuses a `query_id` that is in use. This is a request of its own, so that the id is long
@@ -155,10 +156,15 @@ impl<'a> Look<'a> {
         let key = format!("xxHash64(CAST(assumeNotNull({0}),'String'))", identifier(column));
         let mut filter = format!("isNotNull({})", identifier(column));
         if among == Among::RowsWithoutIdentity {
-            filter += " AND (nats_sequence=0 OR nats_timestamp=fromUnixTimestamp64Nano(toInt64(0)))";
+            filter += &format!(" AND {HAS_NO_IDENTITY}");
         }
         let counts = self.count(&key, &filter, hashes.to_vec(), Effort::Scan)?;
         Ok(hashes.iter().map(|hash| counts.get(hash).copied().unwrap_or(0)).collect())
+    }
+
+    pub fn has_rows_without_identity(&self) -> Result<bool, Error> {
+        let select = format!("SELECT ['1'] AS r FROM {} WHERE {HAS_NO_IDENTITY} LIMIT 1", self.table);
+        Ok(!self.ask(|parameters| self.client.rows(&select, parameters, Effort::Scan))?.is_empty())
     }
 
     /// A query's plan shows a row policy to a user who may not read `system.row_policies`. It shows none

@@ -24,7 +24,7 @@ mod tests;
 mod throttle;
 mod values;
 
-pub use block::Block;
+pub use block::{Block, BlockBuilder};
 pub use client::Client;
 pub use mapping::Input;
 pub use server::*;

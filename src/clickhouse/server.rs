@@ -61,6 +61,13 @@ pub trait Server {
         session: Option<Session>,
     ) -> Result<Vec<u32>, Error>;
 
+    /// Whether any row is from before the table had its identity columns.
+    fn has_rows_without_identity(
+        &self,
+        statement: &Statement,
+        session: Option<Session>,
+    ) -> Result<bool, Error>;
+
     /// Whether a row policy applies to our looks. It may or may not hide rows of ours.
     fn may_hide_rows(&self, statement: &Statement, session: Option<Session>) -> Result<bool, Error>;
 

@@ -115,7 +115,8 @@ impl Audit {
             }),
         };
         let now = context.clock.now();
-        if !self.is_mending || looked.is_err() {
+        let is_urgent = self.is_mending || context.settings.is_draining;
+        if !is_urgent || looked.is_err() {
             self.not_before = self.not_before.max(now + (now - began) * REST_FOR_EACH_SECOND);
         }
         match looked {
@@ -318,7 +319,8 @@ impl Narrowing {
         }
         let rows = missing.count();
         context.remark(&format!("ClickHouse has lost {rows} rows that it had confirmed: sending them again"));
-        schedule::plan_repair(context, store, extent, &batch, &missing, schedule::Asker::Audit)?;
+        let asker = schedule::Asker::Audit { fingerprint: self.item.receipt.fingerprint };
+        schedule::plan_repair(context, store, extent, &batch, &missing, asker)?;
         Ok(Some(self))
     }
 

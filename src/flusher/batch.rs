@@ -11,12 +11,14 @@ use spool_wal::{Frame, Identity, Sequence, Unpacked};
 use super::extent::Rules;
 use super::keys::Keys;
 use super::stretch::{Beyond, Edge, Stretch};
-use crate::clickhouse::{Block, Row, Statement, Tally};
+use crate::clickhouse::{Block, BlockBuilder, Row, Statement, Tally};
 use crate::rows::{Kept, Refusal};
 use crate::source::{Source, Turn};
 
 /// Frames with less payload compress better together than they did alone.
 const SPLICE_BYTES: u64 = 32 << 10;
+/// So much payload is worth a second thread to convert it.
+const SHARED_BYTES: u64 = 1 << 20;
 /// Less than this is never blamed for its size.
 pub const HEAVY_BYTES: usize = 64 << 10;
 
@@ -291,10 +293,38 @@ impl Batch {
         Ok(window)
     }
 
-    /// The rows of `keys` as one Native block. A whole frame's payloads go in as they lie on disk.
+    /// The rows of `keys` as one Native block.
     pub fn block(&self, keys: &Keys, statement: &Statement) -> io::Result<Made> {
-        let (mut builder, mut refused) = (statement.block_builder()?, Vec::new());
-        for part in &self.parts {
+        let mut builder = statement.block_builder()?;
+        // One core converts rows more slowly than a server stores them.
+        let is_shared = !builder.takes_packed_payloads() && self.stored_and_raw_bytes().1 >= SHARED_BYTES;
+        if !is_shared || self.parts.len() < 2 {
+            let refused = self.fill(&mut builder, &self.parts, keys)?;
+            return Ok(Made { block: builder.finish()?, refused });
+        }
+        let (earlier, later) = self.parts.split_at(self.parts.len() / 2);
+        std::thread::scope(|scope| {
+            let helper = std::thread::Builder::new().name("convert".into()).spawn_scoped(scope, || {
+                let mut builder = statement.block_builder()?;
+                self.fill(&mut builder, later, keys).map(|refused| (builder, refused))
+            })?;
+            let mut refused = self.fill(&mut builder, earlier, keys)?;
+            let (rest, more) = helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            builder.append(rest)?;
+            refused.extend(more);
+            Ok(Made { block: builder.finish()?, refused })
+        })
+    }
+
+    /// Returns the messages that it left out. A whole frame's payloads go in as they lie on disk.
+    fn fill(
+        &self,
+        builder: &mut BlockBuilder,
+        parts: &[Part],
+        keys: &Keys,
+    ) -> io::Result<Vec<(u64, Refusal)>> {
+        let mut refused = Vec::new();
+        for part in parts {
             let is_whole =
                 part.payload_bytes() >= SPLICE_BYTES && !part.is_by_sequence && keys.covers(part.keys());
             let packed = part.frame.packed_payloads().filter(|_| is_whole && builder.takes_packed_payloads());
@@ -318,7 +348,7 @@ impl Batch {
             })?;
             pushed?;
         }
-        Ok(Made { block: builder.finish()?, refused })
+        Ok(refused)
     }
 }
 

@@ -126,8 +126,9 @@ impl Executor<'_> {
         let doubted = self.plan.owed(&self.batch.wanted()).shared_with(&self.plan.doubted);
         if !doubted.is_empty() {
             let statement = &self.context.statement()?;
-            let mut fate =
-                Look { link: &mut self.context.link, statement, batch: self.batch }.fate(&doubted)?;
+            let may_lack_identity = self.plan.may_lack_identity(self.context.link.fingerprint());
+            let mut look = Look { link: &mut self.context.link, statement, batch: self.batch };
+            let mut fate = look.fate(&doubted, may_lack_identity)?;
             if self.plan.may_be_renumbered {
                 fate.found.add_all(&fate.in_part);
                 fate.unsure_rows += fate.in_part.count();

@@ -127,7 +127,7 @@ impl Look<'_> {
     }
 
     /// Looks by identity, and then by payload among the rows that have none.
-    pub fn fate(&mut self, keys: &Keys) -> Result<Fate, Trouble> {
+    pub fn fate(&mut self, keys: &Keys, may_lack_identity: bool) -> Result<Fate, Trouble> {
         // A double is better than a loss.
         if self.is_in_vain() {
             return Ok(Fate { suspects: keys.clone(), ..Fate::default() });
@@ -154,6 +154,11 @@ impl Look<'_> {
             }
             fate.suspects =
                 payloads.iter().filter(|payload| payload.stored > 0).map(|payload| payload.key).collect();
+        } else if may_lack_identity
+            && self.link.server().has_rows_without_identity(self.statement, session)?
+        {
+            // With no payload to compare, any of those rows may be one of these.
+            fate.suspects = rest.clone();
         }
         // The look after the resend would tell as well, but the plan may be lost before that.
         if self.link.server().may_hide_rows(self.statement, session)? {

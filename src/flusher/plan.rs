@@ -68,7 +68,7 @@ pub struct Plan {
     pub cut: u64,
     pub server: String,
     pub statement: Statement,
-    /// The table's when the token was drawn, if that is known.
+    /// The table's when the token was drawn, or before that when the doubted rows went, if that is known.
     pub fingerprint: Option<u64>,
 
     /// These four go into the receipt.
@@ -116,6 +116,12 @@ impl Plan {
     /// Those of `rows` that it has yet to get into the table.
     pub fn owed(&self, rows: &Keys) -> Keys {
         rows.without(&self.set_aside).without(&self.stored)
+    }
+
+    /// Whether the doubted rows can be in the table with no identity, now that it has this `fingerprint`.
+    pub fn may_lack_identity(&self, fingerprint: Option<u64>) -> bool {
+        let is_unaltered = self.fingerprint.is_some() && self.fingerprint == fingerprint;
+        self.may_be_renumbered || !self.by_identity || !is_unaltered
     }
 
     pub fn resends(&self) -> bool {

@@ -258,6 +258,7 @@ fn confirm(context: &Context, store: &mut Store, verified: &Verified) {
                 let receipt = Receipt {
                     home,
                     server_run,
+                    fingerprint: None,
                     proof,
                     is_unanswered: false,
                     failing_ms: 0,

@@ -100,7 +100,7 @@ impl Backlog {
                 self.look_until = Offset(0);
             }
         }
-        let first_look = if context.settings.always_look || goes_back || !plan.doubted.is_empty() {
+        let first_look = if context.settings.is_draining || goes_back || !plan.doubted.is_empty() {
             FirstLook::Proved
         } else if batch.range.start < self.look_until.0 {
             FirstLook::Quick
@@ -204,6 +204,7 @@ pub fn plan_retry(context: &mut Context, store: &mut Store) -> Result<Option<Att
         let tried = Burial::of(&part.frame).and_then(|burial| burial.tried);
         if is_doubted || tried.is_some() {
             plan.doubted.add_all(&batch.loaded.within(part.keys()));
+            plan.fingerprint = None;
             plan.may_be_renumbered |=
                 is_doubted || tried.map(Sent::numbering) != Some(context.rules.numbering());
         }
@@ -214,7 +215,10 @@ pub fn plan_retry(context: &mut Context, store: &mut Store) -> Result<Option<Att
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Asker {
-    Audit,
+    /// With the table's fingerprint from when the rows were sent.
+    Audit {
+        fingerprint: Option<u64>,
+    },
     Verify,
 }
 
@@ -233,9 +237,12 @@ pub fn plan_repair(
     plan.set_aside = Keys::of(plan.extent.keys.clone()).without(missing);
     match asker {
         _ if is_renumbered => (plan.doubted, plan.may_be_renumbered) = (missing.clone(), true),
-        Asker::Audit => plan.doubted = missing.clone(),
+        Asker::Audit { fingerprint } => (plan.doubted, plan.fingerprint) = (missing.clone(), fingerprint),
         // It has counted payloads already, and knows better than a look at these rows alone.
-        Asker::Verify => plan.resent = missing.shared_with(&batch.wanted()),
+        Asker::Verify if plan.statement.payload_column.is_some() => {
+            plan.resent = missing.shared_with(&batch.wanted());
+        }
+        Asker::Verify => (plan.doubted, plan.fingerprint) = (missing.clone(), None),
     }
     plan.token_use = TokenUse::None;
     store.ledger.put_plan(plan, Save::Twice);

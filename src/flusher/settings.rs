@@ -27,8 +27,8 @@ pub struct Settings {
     pub on_full: OnFull,
     pub rules: Vec<DropRule>,
     pub decode: Decode,
-    /// For a copy of a spool, whose rows another copy may have delivered.
-    pub always_look: bool,
+    /// It drains a copy of a spool, whose rows another copy may have delivered, and someone waits for it to end.
+    pub is_draining: bool,
 }
 
 /// Reads the spool's id, which intake keeps in the log.

@@ -37,6 +37,8 @@ pub struct Receipt {
     pub home: String,
     /// The last that was seen before the insert. `None` if the rows may have gone to another.
     pub server_run: Option<ServerRun>,
+    /// The table's at the insert, if that is known. An ALTER since may have taken the rows' identities.
+    pub fingerprint: Option<u64>,
     pub proof: Proof,
     /// Some were found on a replica with no 200. A replica can show a part for minutes and then take it back.
     pub is_unanswered: bool,
@@ -109,6 +111,7 @@ impl Receipt {
         });
         Self {
             server_run: self.server_run.filter(|run| Some(run) == later.server_run.as_ref()),
+            fingerprint: self.fingerprint.filter(|_| self.fingerprint == later.fingerprint),
             is_unanswered: self.is_unanswered || later.is_unanswered,
             proof,
             timer: timer.or(later.timer),

@@ -107,7 +107,7 @@ impl Assembly {
             on_full: pipeline.on_full,
             rules: pipeline.drop.clone(),
             decode: pipeline.clickhouse.decode.clone(),
-            always_look: matches!(reach, Reach::ClickHouse(_)),
+            is_draining: matches!(reach, Reach::ClickHouse(_)),
         };
         let clients = match reach {
             Reach::Nothing => Vec::new(),

@@ -206,6 +206,22 @@ impl Converter {
         self.streams.iter_mut().map(|stream| &mut stream.bytes)
     }
 
+    /// For each stream that holds where arrays end, the last of those. For the others, 0.
+    pub fn elements(&self) -> impl Iterator<Item = u64> {
+        self.streams.iter().map(|stream| stream.elements)
+    }
+
+    /// Counts what `later` has written as its own. The caller moves the bytes.
+    pub fn count_in(&mut self, later: &Self) {
+        for (ours, theirs) in self.streams.iter_mut().zip(&later.streams) {
+            ours.elements += theirs.elements;
+        }
+        for (ours, theirs) in self.lacks.iter_mut().zip(&later.lacks) {
+            ours.rows += theirs.rows;
+            ours.wrong_shape_rows += theirs.wrong_shape_rows;
+        }
+    }
+
     /// Begins another block. Returns what each of the table's columns lacked in the last.
     pub fn restart(&mut self) -> Vec<(String, Lack)> {
         self.streams.fill_with(Stream::default);

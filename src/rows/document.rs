@@ -181,17 +181,24 @@ impl<'a> Value<'a> {
 
     /// Of an object. Where a key is repeated, the first counts.
     pub fn member(self, key: &str) -> Option<Self> {
-        let mut children = self.children();
-        while let (Some(name), Some(value)) = (children.next(), children.next()) {
-            let Node { start, end, .. } = name.node();
-            if (end - start) as usize == key.len() && name.text() == key {
-                return Some(value);
+        // Most of a conversion's time is spent here, so it reads the nodes directly.
+        let Document { text, parser } = self.document;
+        let (mut at, end) = (self.at + 1, self.node().next as usize);
+        while let Some([name, value, ..]) = parser.nodes.get(at..end) {
+            if (name.end - name.start) as usize == key.len() {
+                let text = if name.had_escapes { parser.unescaped.as_bytes() } else { text.as_bytes() };
+                if text[name.start as usize..].iter().zip(key.as_bytes()).all(|(ours, theirs)| ours == theirs)
+                {
+                    return Some(Self { at: at + 1, ..self });
+                }
             }
+            at = value.next as usize;
         }
         None
     }
 
     /// A scalar's [`Self::text`], and anything else as JSON.
+    #[inline]
     pub fn spelled(self) -> std::borrow::Cow<'a, str> {
         if self.is_scalar() { self.text().into() } else { self.json().into() }
     }

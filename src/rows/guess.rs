@@ -183,7 +183,7 @@ impl Guess {
             name: free_name(&[format!("{}_number", column.name)], &[], &self.names()),
             source: None,
             definition: format!(
-                "Nullable(Float64) MATERIALIZED toFloat64OrNull(transform(`{}`, ['true', 'false'], ['1', '0'])) CODEC(ZSTD(1))",
+                "Nullable(Float64) MATERIALIZED toFloat64OrNull(multiIf(`{0}` = 'true', '1', `{0}` = 'false', '0', `{0}`)) CODEC(ZSTD(1))",
                 column.name
             ),
             note: "",

@@ -89,7 +89,7 @@ impl World {
             on_full: setup.on_full,
             rules: Vec::from_iter((setup.mix.offline > 0 && !stage.one_in(3)).then_some(offline)),
             decode: setup.mix.decode(),
-            always_look: is_copy,
+            is_draining: is_copy,
         };
         let parts = flusher::Parts {
             disk,

@@ -92,6 +92,11 @@ fn every_sql_statement_runs() {
 }
 
 fn create_the_tables_that_examples_assume(server: &ClickHouse, script: &str) {
+    server.query(
+        "CREATE OR REPLACE TABLE metrics (group_id String, message_type String, node String, device String,
+         timestamp DateTime, name String, alias Nullable(UInt64), datatype Nullable(UInt32), value Nullable(String),
+         value_number Nullable(Float64), nats_timestamp DateTime64(9)) ENGINE = Log",
+    );
     for table in ["db.t", "opex.telemetry", "plant.telemetry"] {
         let (database, _) = table.split_once('.').unwrap();
         server.query(&format!("DROP DATABASE IF EXISTS {database}"));

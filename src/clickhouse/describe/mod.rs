@@ -223,8 +223,9 @@ impl Reader<'_> {
         columns.iter().find_map(|(column, source)| {
             let ColumnSource::Sql(sql) = source else { return None };
             let error = self.run(&format!("SELECT ({sql}\n) FROM (SELECT {scope} LIMIT 0)")).err()?;
-            // A syntax error goes on to quote the query.
-            let words = error.message.split([';', '\n']).next()?.split(" FROM (SELECT ").next()?;
+            // The server goes on to quote the query.
+            let quotes = [";", "\n", " FROM (SELECT ", " in scope SELECT", " In scope SELECT"];
+            let words = quotes.iter().try_fold(&*error.message, |words, quote| words.split(quote).next())?;
             let fix =
                 format!("Correct it in clickhouse.columns. The names in scope are {}.", names.join(", "));
             let blamed = Error::operator(format!("the sql of column {column:?} does not work: {words}"), fix);

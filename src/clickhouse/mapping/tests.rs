@@ -39,11 +39,15 @@ impl<'a> Table<'a> {
         Self { server, table: client.describe().unwrap(), client, _runtime: runtime }
     }
 
-    /// Inserts the payloads as one block. Gives the rows that they became, or the reason for a refusal.
+    /// Inserts the payloads as one block, put together from pairs. Gives the rows that they became, or the reason for a refusal.
     fn insert(&self, payloads: &[&str]) -> Result<String, String> {
         let rows = Vec::from_iter(payloads.iter().map(|payload| row(payload)));
         let (mut builder, statement) = (self.table.statement.block_builder().unwrap(), &self.table.statement);
-        rows.iter().try_for_each(|row| builder.push(row).unwrap().map(drop))?;
+        for pair in rows.chunks(2) {
+            let mut piece = statement.block_builder().unwrap();
+            pair.iter().try_for_each(|row| piece.push(row).unwrap().map(drop))?;
+            builder.append(piece).unwrap();
+        }
 
         self.server.query("TRUNCATE TABLE default.t");
         let token = Token(fastrand::u128(..).to_le_bytes());

@@ -40,6 +40,10 @@ fn a_look_counts_our_rows_and_no_others() {
     (expected[6], expected[99_999]) = (2, 0);
     assert!(look(&ours).0 == expected);
 
+    assert!(!client.has_rows_without_identity(&table.statement, None).unwrap());
+    server.query("INSERT INTO d.t (raw) VALUES ('older than its columns')");
+    assert!(client.has_rows_without_identity(&table.statement, None).unwrap());
+
     // A stream that lost power uses its sequences again, with a clock that says 1970.
     let odd = [(5, 0), (5, 7), (u64::MAX, -1), (0, 1), (5, 0), (6, 1)]
         .map(|(sequence, timestamp_ns)| Identity { sequence: Sequence(sequence), timestamp_ns });

@@ -72,6 +72,7 @@ fn receipt(by_identity: bool, old: &v1::Ledger) -> Receipt {
     Receipt {
         home: old.table.as_ref().map(|table| table.home.clone()).unwrap_or_default(),
         server_run: server_run(old),
+        fingerprint: None,
         proof: if by_identity { Proof::Rows } else { Proof::ServerRun },
         is_unanswered: false,
         failing_ms: 0,

@@ -191,6 +191,14 @@ impl Server for Client {
         })
     }
 
+    fn has_rows_without_identity(&self, _: &Statement, session: Option<Session>) -> Result<bool, Error> {
+        self.call(Class::Transient, |clickhouse, server| {
+            clickhouse.demand_identity()?;
+            let server = clickhouse.server_of(session, server)?;
+            Ok(clickhouse.visible(server).any(|row| row.identity == Identity::default()))
+        })
+    }
+
     fn may_hide_rows(&self, _: &Statement, session: Option<Session>) -> Result<bool, Error> {
         self.call(Class::Transient, |clickhouse, server| {
             clickhouse.server_of(session, server).map(|_| clickhouse.hides_rows)

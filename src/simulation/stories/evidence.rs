@@ -121,6 +121,22 @@ fn identity_columns_that_are_dropped_and_added_again_double_no_row() {
     keeps_promise(world);
 }
 
+/// A table of readings has no payloads to go by.
+#[test]
+fn readings_that_lost_their_identities_are_not_doubled_in_silence() {
+    for last in [Mishap::ClickHouseRestart, Mishap::VerifyRepair] {
+        let mut world = World::plain(0, |setup| {
+            exactly_once(setup);
+            setup.mix.is_split = true;
+        });
+        world.deliver(5);
+        for mishap in [Mishap::IdentityDropped, Mishap::IdentityAdded, last] {
+            world.strike(mishap);
+        }
+        keeps_promise(world);
+    }
+}
+
 /// The restart is seen while the rows can still be looked for.
 #[test]
 fn identity_columns_that_are_dropped_after_a_crash_hide_nothing_that_it_took() {

@@ -149,7 +149,8 @@ fn plant_with_too_many_letters() -> Plant {
     plant.telemetry = Telemetry::run("a").with_noise(64 << 10);
     plant.daemon.set("spool.max_size", "16MiB").start();
     publish_with_bad(&mut plant, 600, |number| number % 4 != 0);
-    plant.clickhouse.wait_for_rows(TABLE, 150);
+    // Each bad row costs a dry run, so patience is asked for progress and not for the whole.
+    (30..=150).step_by(30).for_each(|rows| plant.clickhouse.wait_for_rows(TABLE, rows));
     plant.wait_for_delivery("default", 600);
     assert!(spool_rig::directory_bytes(&plant.daemon.dir()) <= 16 << 20);
     plant

@@ -192,6 +192,10 @@ fn the_identity_columns_may_be_added_while_a_batch_is_in_doubt() {
         // A slow reading of the table outlives a cut, so the columns may be noticed only at the next.
         let load = plant.load(20);
         for (name, ..) in &cases {
+            // That is up to a minute away, which is as long as one wait may last.
+            plant.wait_for_status(name, "goes on", |status| {
+                status["guarantee"] == "exactly-once" || status["delivered_rows"].as_u64() > Some(1_400)
+            });
             plant.wait_for_status(name, "has noticed", |status| status["guarantee"] == "exactly-once");
         }
         let rows = 1_000 + load.stop() + 1;
