@@ -100,13 +100,20 @@ impl Part {
         visit: &mut dyn FnMut(u64, Row<'_>) -> ControlFlow<()>,
     ) -> io::Result<ControlFlow<()>> {
         let keys = keys.within(self.keys());
-        let Some(first) = keys.first() else { return Ok(ControlFlow::Continue(())) };
+        if keys.is_empty() {
+            return Ok(ControlFlow::Continue(()));
+        }
         let unpack = || if with_payloads { self.frame.unpack() } else { self.frame.unpack_envelopes() };
         let unpacked = self.unpacked.clone().or_else(unpack).ok_or_else(malformed)?;
         let keyed = (self.frame.offsets().start.0..).zip(unpacked.records()).map(|(offset, record)| {
             (if self.is_by_sequence { record.identity.sequence.0 } else { offset }, record)
         });
-        let wanted = keyed.filter(|(key, _)| *key >= first && keys.contains(*key));
+        // Both ascend.
+        let mut runs = keys.runs().iter().peekable();
+        let wanted = keyed.filter(|(key, _)| {
+            while runs.next_if(|run| run.end <= *key).is_some() {}
+            runs.peek().is_some_and(|run| run.start <= *key)
+        });
         Ok(wanted
             .take(keys.count() as usize)
             .try_for_each(|(key, record)| visit(key, Row::whole(&self.source.stream, record))))

@@ -24,6 +24,10 @@ impl Keys {
         if run.is_empty() {
             return;
         }
+        // Most sets are built in order.
+        if self.0.last().is_none_or(|last| last.end < run.start) {
+            return self.0.push(run);
+        }
         let from = self.0.partition_point(|known| known.end < run.start);
         let to = self.0.partition_point(|known| known.start <= run.end);
         let merged = self.0[from..to]
