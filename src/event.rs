@@ -31,6 +31,10 @@ pub enum Event<'a> {
         rows: u64,
         missing: &'a [(&'a str, u64)],
     },
+    /// They count as filtered, because `decode` makes no row of them.
+    Empty {
+        messages: u64,
+    },
     /// One failed try.
     Failed(Failure),
     /// New dead letters, with the cause of the first.

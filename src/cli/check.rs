@@ -267,7 +267,7 @@ fn check_rows(pipeline: &config::Pipeline, client: &Client, table: &Table, repor
         Ok(Trial { messages: 0, .. }) => {}
         Ok(trial) if trial.findings().is_empty() => {
             let (messages, rows) =
-                (status::count(trial.messages, "message"), status::count(trial.rows.len() as u64, "row"));
+                (status::count(trial.messages, "message"), status::count(trial.table_rows, "row"));
             report.add("rows", Grade::Ok, format!("the last {messages} would become {rows}"), None);
         }
         Ok(trial) => report.add_findings("rows", trial.findings()),

@@ -106,7 +106,7 @@ pub fn with_fix(message: &str, fix: Option<&str>) -> anyhow::Error {
 }
 
 fn text(name: &str, trial: &Trial, unit: &str) -> String {
-    let rows = trial.rows.len() as u64;
+    let rows = trial.table_rows;
     let mut text = format!(
         "{name}: {} would become {}, {} and {} filtered\n",
         count(trial.messages, "message"),
@@ -117,6 +117,9 @@ fn text(name: &str, trial: &Trial, unit: &str) -> String {
     if rows > 0 {
         let _ = write!(text, "\n{}", table(trial));
     }
+    if rows > trial.rows.len() as u64 {
+        let _ = writeln!(text, "  and {} more", rows - trial.rows.len() as u64);
+    }
     let mut section = |title: &str, lines: Vec<String>| {
         if !lines.is_empty() {
             let _ = writeln!(text, "\n{title}");
@@ -125,11 +128,12 @@ fn text(name: &str, trial: &Trial, unit: &str) -> String {
     };
     let letters =
         trial.dead_letters.iter().map(|letter| format!("{unit} {}: {}", letter.sequence, letter.reason));
+    section("Warnings", trial.warnings.clone());
     section("Dead letters", letters.collect());
-    let split = trial
-        .unmatched_split
-        .iter()
-        .map(|split| format!("decode.split finds nothing at {}{}", split.path, split.hint()));
+    let split = trial.unmatched_split.iter().map(|split| {
+        let messages = count(split.rows, "message");
+        format!("decode.split finds nothing at {} in {messages}{}", split.path, split.hint())
+    });
     section(
         "Missing values",
         split.chain(trial.missing.iter().map(|missing| missing.sentence(rows))).collect(),

@@ -69,6 +69,10 @@ pub fn from_file(path: &Path, decode: &config::Decode, subject: &str) -> anyhow:
         "{} is not UTF-8. Save it so, or set decode for its format",
         path.display()
     );
+    // A document that was copied from an editor has many lines.
+    if decode.format == config::Format::Json && serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok() {
+        return Ok(vec![message((1, text.trim().as_bytes()))]);
+    }
     let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
     Ok(lines.map(|(number, line)| message((number, line.as_bytes()))).collect())
 }

@@ -11,19 +11,25 @@ use crate::jetstream::Stored;
 use crate::rows::{Field, GuessedColumn, Kept, Lack, Sieve, Survey, Take};
 use crate::status::count;
 
+const SHOWN_ROWS: usize = 1000;
+const YEAR_NS: u128 = 365 * 86_400 * 1_000_000_000;
+
 #[derive(Default, Serialize)]
 pub struct Trial {
     pub messages: u64,
     pub filtered_messages: u64,
     pub columns: Vec<String>,
-    /// Each value as text, and null for NULL.
+    pub table_rows: u64,
+    /// The first of those. Each value as text, and null for NULL.
     pub rows: Vec<Vec<Option<String>>>,
     pub dead_letters: Vec<DeadLetter>,
     /// The columns that found no value in some rows.
     pub missing: Vec<Missing>,
     pub unused_fields: Vec<UnusedField>,
-    /// If `decode.split` has found no element in any message.
+    /// If `decode.split` has found no element in some messages. Its `rows` counts those.
     pub unmatched_split: Option<Missing>,
+    /// What fits its columns, and is most likely wrong all the same.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -72,7 +78,7 @@ impl Trial {
         for (message, kept) in messages.iter().zip(&kept) {
             let items = if let Kept::Items(items) = kept { Some(items.as_slice()) } else { None };
             let row = Row { stream: &pipeline.nats.stream, record: message.record(), items };
-            if *kept == Kept::Nothing {
+            if matches!(kept, Kept::Nothing | Kept::Empty) {
                 trial.filtered_messages += 1;
             } else if let Err(reason) = builder.push(&row)? {
                 trial.bury(&row, reason);
@@ -80,14 +86,18 @@ impl Trial {
                 rows.push(row);
             }
         }
-        let block = builder.finish()?;
         let mut passed = 0;
         while let Some((index, reason)) = client.first_refused(table, &rows[passed..])? {
             passed += index;
             trial.bury(&rows.remove(passed), reason);
         }
         trial.dead_letters.sort_by_key(|letter| letter.sequence);
-        trial.rows = client.show(table, &rows)?;
+        trial.rows = client.show(table, &first_rows(&rows))?;
+        // Again, without those that the server refuses.
+        let mut builder = table.statement.block_builder()?;
+        rows.iter().try_for_each(|row| builder.push(row).map(drop))?;
+        let block = builder.finish()?;
+        trial.table_rows = block.rows as u64;
 
         let payloads = || messages.iter().map(|message| message.payload.as_slice());
         let (survey, fields) = (Survey::of(decode, payloads()), &mapping.selected.conversion.fields);
@@ -98,12 +108,20 @@ impl Trial {
                 field.map(|field| Missing::of(field, *lack, decode, is_everywhere.then_some(&survey))),
             );
         }
-        if survey.rows == 0 && survey.empty_messages > 0 && !decode.split.is_empty() {
+        let empty_messages = kept.iter().filter(|kept| **kept == Kept::Empty).count() as u64;
+        if empty_messages > 0 && !decode.split.is_empty() {
             let whole = Survey::of(&config::Decode { split: Vec::new(), ..decode.clone() }, payloads());
-            let nearest =
-                nearest(&decode.split[..decode.split.len() - 1], &whole).map(|path| format!("{path}.*"));
-            let (column, path) = (String::new(), path_text(&decode.split));
-            trial.unmatched_split = Some(Missing { column, path, rows: 0, wrong_shape_rows: 0, nearest });
+            let nearest = nearest(&decode.split[..decode.split.len() - 1], &whole);
+            let nearest = nearest.filter(|_| survey.rows == 0).map(|path| format!("{path}.*"));
+            let (column, path, rows) = (String::new(), path_text(&decode.split), empty_messages);
+            trial.unmatched_split = Some(Missing { column, path, rows, wrong_shape_rows: 0, nearest });
+        }
+        let is_influx = matches!(decode.format, config::Format::Influx { .. });
+        if is_influx
+            && survey.at(&["timestamp".to_owned()]).is_some_and(|time| time.largest_integer < YEAR_NS)
+        {
+            let warning = "every timestamp falls in 1970: set decode.precision to their unit (s, ms or us)";
+            trial.warnings.push(warning.to_owned());
         }
         // A table that keeps the payload has every field.
         if pipeline.clickhouse.columns != Columns::Raw {
@@ -151,7 +169,7 @@ impl Trial {
     /// What `check` warns of.
     pub fn findings(&self) -> Vec<Finding> {
         let sample = format!("the last {}", count(self.messages, "message"));
-        let mut warnings = Vec::new();
+        let mut warnings = self.warnings.clone();
         if let Some(first) = self.dead_letters.first() {
             let letters = self.dead_letters.len();
             warnings.push(format!(
@@ -161,20 +179,32 @@ impl Trial {
         }
         if let Some(split) = &self.unmatched_split {
             warnings.push(format!(
-                "decode.split finds nothing in {sample}, so all count as filtered{}",
+                "decode.split finds nothing in {} of {sample}, so those count as filtered and are not stored{}",
+                split.rows,
                 split.hint()
             ));
         }
         for missing in self
             .missing
             .iter()
-            .filter(|missing| missing.rows >= self.rows.len() as u64 || missing.wrong_shape_rows > 0)
+            .filter(|missing| missing.rows >= self.table_rows || missing.wrong_shape_rows > 0)
         {
-            warnings.push(format!("in {sample}, {}", missing.sentence(self.rows.len() as u64)));
+            warnings.push(format!("in {sample}, {}", missing.sentence(self.table_rows)));
         }
         let fix = Some("See `spool preview`.".to_owned());
         warnings.into_iter().map(|message| Finding { warning: true, message, fix: fix.clone() }).collect()
     }
+}
+
+fn first_rows<'a>(messages: &[Row<'a>]) -> Vec<Row<'a>> {
+    let (mut first, mut room) = (Vec::new(), SHOWN_ROWS);
+    for message in messages {
+        let rows = message.sought_items().len().min(room);
+        first
+            .extend((rows > 0).then(|| Row { items: message.items.map(|items| &items[..rows]), ..*message }));
+        room -= rows;
+    }
+    first
 }
 
 impl Missing {

@@ -91,6 +91,11 @@ fn verify(
     let repaired_rows = if repairs.take().is_some() { report.missing_rows } else { 0 };
     if repaired_rows > 0 {
         (report, ledger) = compare(pipeline, &tables, None)?;
+        if report.missing_rows > 0 && pipeline.clickhouse.decode.makes_many_rows() {
+            let note = "a message that is there in part from an earlier `decode` is not sent again. \
+                        Mend its rows by hand, and then run `spool verify --accept`";
+            report.notes.push(note.to_owned());
+        }
     }
     if let Some(request) = report.confirmation(&ledger, &tables, args.accept) {
         let name = &pipeline.name;

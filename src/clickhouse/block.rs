@@ -20,6 +20,9 @@ use crate::rows::{Conversion, Converter, Lack, Refusal};
 const STAGING_BYTES: usize = 256 << 10;
 /// So that a wide table's columns together stage no more than this, they are compressed sooner.
 const ALL_STAGING_BYTES: usize = 4 << 20;
+/// A message's rows can take far more than the message. These bound our memory, and the server's.
+const FULL_PACKED_BYTES: usize = 8 << 20;
+const FULL_PLAIN_BYTES: usize = 48 << 20;
 const ZSTD_LEVEL: i32 = 1;
 
 #[derive(Debug, Clone)]
@@ -50,6 +53,9 @@ pub struct BlockBuilder {
     converted: Vec<Vec<Bytes>>,
     /// Those of the message in hand.
     items: Vec<u32>,
+    /// What [`Self::push`] has added, before compression and after.
+    plain_bytes: usize,
+    packed_bytes: usize,
 }
 
 struct Column {
@@ -79,6 +85,8 @@ impl BlockBuilder {
             converter,
             converted,
             items: Vec::new(),
+            plain_bytes: 0,
+            packed_bytes: 0,
         })
     }
 
@@ -99,23 +107,36 @@ impl BlockBuilder {
 
     /// Adds a message's rows and says how many they are, or else adds none and says why.
     pub fn push(&mut self, row: &Row<'_>) -> io::Result<Result<usize, Refusal>> {
-        let envelope_bytes = self.columns.iter().map(|column| column.bytes_of(row)).sum();
+        let envelope_bytes: usize = self.columns.iter().map(|column| column.bytes_of(row)).sum();
         if let Err(refusal) = self.converter.push(&row.record, row.items, envelope_bytes, &mut self.items) {
             return Ok(Err(refusal));
         }
         self.rows += self.items.len();
+        self.plain_bytes += self.items.len() * envelope_bytes;
         for column in &mut self.columns {
+            let frames = column.frames.len();
             self.items.iter().try_for_each(|item| column.push(&mut self.encoder, row, *item))?;
+            self.packed_bytes += column.frames[frames..].iter().map(Bytes::len).sum::<usize>();
         }
         self.compress_converted(STAGING_BYTES.min(ALL_STAGING_BYTES / self.converted.len().max(1)))?;
         Ok(Ok(self.items.len()))
+    }
+
+    /// Whether it should take no further message.
+    pub fn is_full(&self) -> bool {
+        let has_reached_limit =
+            self.packed_bytes >= FULL_PACKED_BYTES || self.plain_bytes >= FULL_PLAIN_BYTES;
+        has_reached_limit && !self.takes_packed_payloads()
     }
 
     fn compress_converted(&mut self, least_bytes: usize) -> io::Result<()> {
         for (staged, frames) in self.converter.streams().zip(&mut self.converted) {
             if staged.len() >= least_bytes {
                 for piece in staged.chunks(2 * STAGING_BYTES) {
-                    frames.push(compress(piece)?);
+                    let frame = compress(piece)?;
+                    self.plain_bytes += piece.len();
+                    self.packed_bytes += frame.len();
+                    frames.push(frame);
                 }
                 staged.clear();
                 staged.shrink_to(2 * least_bytes);
@@ -195,6 +216,7 @@ impl BlockBuilder {
         for column in &mut self.columns {
             (column.rows, column.frames) = (0, Vec::new());
         }
+        (self.plain_bytes, self.packed_bytes) = (0, 0);
         Ok(Block { rows: mem::take(&mut self.rows), chunks, lacks: self.converter.restart() })
     }
 }

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::batch::{Batch, Items, Made};
+use super::batch::{Batch, Items};
 use super::keys::Keys;
 use super::machine::{Outcome, Stage};
+use super::make::Made;
 use super::screen::Screening;
 use crate::clickhouse::{Error, Statement, Token};
 

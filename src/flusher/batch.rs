@@ -11,14 +11,10 @@ use spool_wal::{Frame, Identity, Sequence, Unpacked};
 use super::extent::Rules;
 use super::keys::Keys;
 use super::stretch::{Beyond, Edge, Stretch};
-use crate::clickhouse::{Block, BlockBuilder, Row, Statement, Tally};
-use crate::rows::{Kept, Refusal};
+use crate::clickhouse::{Row, Tally};
+use crate::rows::Kept;
 use crate::source::{Source, Turn};
 
-/// Frames with less payload compress better together than they did alone.
-const SPLICE_BYTES: u64 = 32 << 10;
-/// So much payload is worth a second thread to convert it.
-const SHARED_BYTES: u64 = 1 << 20;
 /// Less than this is never blamed for its size.
 pub const HEAVY_BYTES: usize = 64 << 10;
 
@@ -35,6 +31,8 @@ pub struct Batch {
     pub loaded: Keys,
     /// Those of them that the rules drop.
     pub filtered: Keys,
+    /// So many of those had no rows to drop.
+    pub empty_messages: u64,
     /// Where a message can make many rows in the table, those that the rules keep.
     pub items: Items,
     /// They are from a stream that has gone back, so some may be newer messages in the place of ours.
@@ -93,7 +91,7 @@ impl Part {
         totals.end - totals.start
     }
 
-    fn visit(
+    pub fn visit(
         &self,
         keys: &Keys,
         with_payloads: bool,
@@ -159,9 +157,14 @@ impl Batch {
             return Ok(());
         }
         let (mut filtered, mut items, mut rows, mut end) = (Keys::default(), Items::new(), 0, None);
+        let mut empty_messages = 0;
         self.visit(&self.loaded, true, |key, row, _| {
             match sieve.sift(row.record.subject, row.record.payload) {
                 Kept::Nothing => filtered.add(key),
+                Kept::Empty => {
+                    filtered.add(key);
+                    empty_messages += 1;
+                }
                 Kept::Whole => {}
                 Kept::Items(kept) if rows > 0 && rows + kept.len() as u64 > most_rows => {
                     end = Some(key);
@@ -174,7 +177,7 @@ impl Batch {
             }
             ControlFlow::Continue(())
         })?;
-        (self.filtered, self.items) = (filtered, items);
+        (self.filtered, self.items, self.empty_messages) = (filtered, items, empty_messages);
         if let Some(end) = end {
             (self.range.end, self.loaded) = (end, self.loaded.within(0..end));
             self.parts.retain(|part| part.keys().start < end);
@@ -299,70 +302,6 @@ impl Batch {
         })?;
         Ok(window)
     }
-
-    /// The rows of `keys` as one Native block.
-    pub fn block(&self, keys: &Keys, statement: &Statement) -> io::Result<Made> {
-        let mut builder = statement.block_builder()?;
-        // One core converts rows more slowly than a server stores them.
-        let is_shared = !builder.takes_packed_payloads() && self.stored_and_raw_bytes().1 >= SHARED_BYTES;
-        if !is_shared || self.parts.len() < 2 {
-            let refused = self.fill(&mut builder, &self.parts, keys)?;
-            return Ok(Made { block: builder.finish()?, refused });
-        }
-        let (earlier, later) = self.parts.split_at(self.parts.len() / 2);
-        std::thread::scope(|scope| {
-            let helper = std::thread::Builder::new().name("convert".into()).spawn_scoped(scope, || {
-                let mut builder = statement.block_builder()?;
-                self.fill(&mut builder, later, keys).map(|refused| (builder, refused))
-            })?;
-            let mut refused = self.fill(&mut builder, earlier, keys)?;
-            let (rest, more) = helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            builder.append(rest)?;
-            refused.extend(more);
-            Ok(Made { block: builder.finish()?, refused })
-        })
-    }
-
-    /// Returns the messages that it left out. A whole frame's payloads go in as they lie on disk.
-    fn fill(
-        &self,
-        builder: &mut BlockBuilder,
-        parts: &[Part],
-        keys: &Keys,
-    ) -> io::Result<Vec<(u64, Refusal)>> {
-        let mut refused = Vec::new();
-        for part in parts {
-            let is_whole =
-                part.payload_bytes() >= SPLICE_BYTES && !part.is_by_sequence && keys.covers(part.keys());
-            let packed = part.frame.packed_payloads().filter(|_| is_whole && builder.takes_packed_payloads());
-            let is_spliced = packed.is_some();
-            if let Some(packed) = packed {
-                builder.push_packed_payloads(packed, part.frame.count() as usize)?;
-                if builder.payload_only() {
-                    continue;
-                }
-            }
-            let mut pushed = Ok(());
-            let _ = part.visit(keys, !is_spliced, &mut |key, row| {
-                let row = Row { items: self.items.get(&key).map(Vec::as_slice), ..row };
-                pushed = match is_spliced {
-                    true => builder.push_without_payload(&row),
-                    false => {
-                        builder.push(&row).map(|made| refused.extend(made.err().map(|words| (key, words))))
-                    }
-                };
-                if pushed.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-            })?;
-            pushed?;
-        }
-        Ok(refused)
-    }
-}
-
-pub struct Made {
-    pub block: Block,
-    /// The messages that do not fit the table, in order. The block leaves them out.
-    pub refused: Vec<(u64, Refusal)>,
 }
 
 /// A few rows, uncompressed, for a dry run or a burial.

@@ -18,6 +18,7 @@ use super::store::Store;
 use super::stretch::{Edge, Stretch};
 use super::trouble::Trouble;
 use crate::clickhouse::{Class, Error, Landed};
+use crate::event::Event;
 use crate::facts::Doubt;
 
 /// Rows that are sent within this part of `retain` are audited together.
@@ -67,6 +68,9 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
             let receipt = receipt(context, &plan, batch, &stored)?;
             holes::note_restored(context, store, start.0, &plan, batch, receipt)?;
         }
+    }
+    if batch.empty_messages > 0 && plan.purpose != Purpose::Repair {
+        context.observer.observe(Event::Empty { messages: batch.empty_messages });
     }
     // The next plan's sync will carry it. Until then a power cut only leaves this one in doubt.
     store.ledger.remove_plan(plan.id);

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use super::attempt::{Attempt, FirstLook, Prepared, Tries};
-use super::batch::{Batch, HEAVY_BYTES, Made};
+use super::batch::{Batch, HEAVY_BYTES};
 use super::context::Context;
 use super::extent::{Extent, ONE_ROW};
 use super::keys::Keys;
 use super::ledger::Book;
 use super::look::{Look, WINDOW_BYTES};
 use super::machine::{Outcome, Remedy, Stage};
+use super::make::{self, Made};
 use super::map::Save;
 use super::plan::{Plan, Purpose, TokenUse};
 use super::store::Store;
@@ -222,9 +223,21 @@ impl Executor<'_> {
 
     fn send(&mut self, landed: Landed) -> Result<Outcome, Trouble> {
         let keys = self.absent();
-        let Made { block, refused } = match self.attempt.tries.block.take() {
+        let made = match self.attempt.tries.block.take() {
             Some((held, made)) if held == keys => made,
-            _ => self.batch.lacking(&self.attempt.tries.present_items).block(&keys, &self.plan.statement)?,
+            _ => make::block(
+                &self.batch.lacking(&self.attempt.tries.present_items),
+                &keys,
+                &self.plan.statement,
+            )?,
+        };
+        let (block, refused) = match made {
+            Made::Block(block, refused) => (block, refused),
+            Made::TooLarge(fitting) => {
+                self.context.pace.filled(fitting.rows);
+                self.attempt.most = (fitting.messages, u64::MAX);
+                return Ok(Outcome::Failed(Landed::Nothing, Remedy::SmallerBatch));
+            }
         };
         self.bury_refused(refused)?;
         let keys = self.absent();
@@ -251,9 +264,8 @@ impl Executor<'_> {
             return Ok(Outcome::AllDone);
         };
         self.hold_back(&error);
-        let wire_bytes = block.len() as u64;
-        self.attempt.tries.block = Some((keys.clone(), Made { block, refused: Vec::new() }));
-        let remedy = self.remedy(&keys, &error, landed.max(error.landed), wire_bytes);
+        let remedy = self.remedy(&keys, &error, landed.max(error.landed), &block);
+        self.attempt.tries.block = Some((keys, Made::Block(block, Vec::new())));
         let outcome = Outcome::Failed(error.landed, *remedy.as_ref().unwrap_or(&Remedy::TryAgain));
         match error.class {
             Class::Row | Class::TooLarge if remedy.is_ok() => Ok(outcome),
@@ -294,7 +306,7 @@ impl Executor<'_> {
             // Whatever goes wrong here goes wrong again when the batch is planned, and is dealt with there.
             let batch = loader.load(&Extent::in_log(waiting.clone(), rules), Some(limit), &[]).ok();
             *self.prepared = batch.filter(|batch| batch.gaps.is_empty()).and_then(|batch| {
-                let block = batch.block(&batch.wanted(), &plan.statement).ok()?;
+                let block = make::block(&batch, &batch.wanted(), &plan.statement).ok()?;
                 Some(Prepared { batch, statement: plan.statement.clone(), block })
             });
         };
@@ -326,15 +338,16 @@ impl Executor<'_> {
         keys: &Keys,
         error: &Error,
         landed: Landed,
-        wire_bytes: u64,
+        block: &Block,
     ) -> Result<Remedy, Trouble> {
+        let wire_bytes = block.len() as u64;
         match error.class {
             Class::Row => {
                 self.context.observer.observe(Event::Failed(Failure::Row));
                 self.attempt.tries.screening.begin();
                 return Ok(Remedy::Screen);
             }
-            Class::TooLarge => self.context.pace.refused(keys.count(), wire_bytes),
+            Class::TooLarge => self.context.pace.refused(block.rows as u64, wire_bytes),
             Class::Strained => {
                 self.context.pace.strained(wire_bytes);
                 self.attempt.tries.strains += 1;

@@ -36,6 +36,7 @@ mod link;
 mod load;
 mod look;
 mod machine;
+mod make;
 mod map;
 mod pace;
 mod plan;

@@ -56,4 +56,10 @@ impl Pace {
     pub fn refused(&mut self, rows: u64, bytes: u64) {
         self.ceiling = Some((Limit { rows: (rows / 2).max(1), bytes: (bytes * 3 / 4).max(1) }, 0));
     }
+
+    /// So many rows have filled a block.
+    pub fn filled(&mut self, rows: u64) {
+        let bytes = self.ceiling.map_or(self.most.bytes, |(ceiling, _)| ceiling.bytes);
+        self.ceiling = Some((Limit { rows: (rows * 3 / 4).max(1), bytes }, 0));
+    }
 }

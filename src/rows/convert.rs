@@ -171,7 +171,11 @@ impl Converter {
             if self.makes_many_rows
                 && mark.bytes_since(streams) + items.len() * envelope_bytes > MAX_MADE_BYTES
             {
-                return Err(format!("payload: its rows take more than {} MiB", MAX_MADE_BYTES >> 20));
+                let cause = "since each repeats `raw` and whatever else they share";
+                return Err(format!(
+                    "payload: its rows take more than {} MiB, {cause}",
+                    MAX_MADE_BYTES >> 20
+                ));
             }
             Ok(())
         };

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use prost_reflect::MessageDescriptor;
 use zstd::zstd_safe::{DCtx, ResetDirective};
 
-use super::document::{Flaw, Kind, MAX_DEPTH, MAX_VALUES, Parser, Value};
+use super::document::{Kind, Parser, Value};
 use super::formats::{influx, protobuf, sparkplug};
 use super::path::{Key, Level, Place, Step};
 use super::{Refusal, refusal};
@@ -101,7 +101,7 @@ pub fn too_large() -> Refusal {
 fn text<'a>(bytes: &'a [u8], format: &str) -> Result<Cow<'a, str>, Refusal> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     if is_malformed {
-        return Err(refusal(&format!("payload: not {format}"), &text));
+        return Err(refusal(&format!("payload: not {format} in UTF-8"), &text));
     }
     let end = ['\0', ' ', '\r', '\n', '\t'];
     Ok(match text {
@@ -118,11 +118,7 @@ struct Walk<'w> {
 
 impl Walk<'_> {
     fn document(&mut self, parser: &mut Parser, text: &str) -> Result<(), Refusal> {
-        let document = parser.parse(text).map_err(|flaw| match flaw {
-            Flaw::NotJson => refusal("payload: not JSON", text),
-            Flaw::TooDeep => format!("payload: nested more than {MAX_DEPTH} deep"),
-            Flaw::TooManyValues => format!("payload: more than {MAX_VALUES} keys and values in one document"),
-        })?;
+        let document = parser.parse(text).map_err(|flaw| flaw.explain(text))?;
         let root = Level { key: Key::Index(0), value: document.root() };
         let Some(first) = self.split.first() else { return self.row(&[root]) };
         demand_container(root.value, first.key == EACH || first.index.is_some())?;

@@ -4,9 +4,11 @@ use std::fmt::Write;
 
 use jiter::{Jiter, Peek};
 
-pub const MAX_DEPTH: usize = 1024;
+use super::{QUOTED_CHARS, Refusal, refusal};
+
+const MAX_DEPTH: usize = 1024;
 /// Keys count too.
-pub const MAX_VALUES: usize = 2_000_000;
+const MAX_VALUES: usize = 2_000_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -32,14 +34,30 @@ struct Node {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Flaw {
-    NotJson,
+    /// From this byte on.
+    NotJson(usize),
     TooDeep,
     TooManyValues,
 }
 
 impl From<jiter::JiterError> for Flaw {
-    fn from(_: jiter::JiterError) -> Self {
-        Self::NotJson
+    fn from(error: jiter::JiterError) -> Self {
+        Self::NotJson(error.index)
+    }
+}
+
+impl Flaw {
+    pub fn explain(self, text: &str) -> Refusal {
+        match self {
+            // A quote of its beginning would not show the fault.
+            Self::NotJson(at) if at > QUOTED_CHARS => {
+                let around = &text[text.floor_char_boundary(at - QUOTED_CHARS / 4)..];
+                refusal(&format!("payload: not JSON: near byte {at}"), around)
+            }
+            Self::NotJson(_) => refusal("payload: not JSON", text),
+            Self::TooDeep => format!("payload: nested more than {MAX_DEPTH} deep"),
+            Self::TooManyValues => format!("payload: more than {MAX_VALUES} keys and values in one document"),
+        }
     }
 }
 
@@ -48,6 +66,8 @@ impl From<jiter::JiterError> for Flaw {
 pub struct Parser {
     nodes: Vec<Node>,
     unescaped: String,
+    /// How many documents it has begun.
+    documents: u64,
 }
 
 pub struct Document<'a> {
@@ -61,10 +81,18 @@ pub struct Value<'a> {
     at: usize,
 }
 
+/// Names a value among all that one [`Parser`] has read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Address {
+    document: u64,
+    at: usize,
+}
+
 impl Parser {
     pub fn parse<'a>(&'a mut self, text: &'a str) -> Result<Document<'a>, Flaw> {
         self.nodes.clear();
         self.unescaped.clear();
+        self.documents += 1;
         let mut json = Jiter::new(text.as_bytes());
         let first = json.peek()?;
         self.value(text, &mut json, first, 0)?;
@@ -147,6 +175,15 @@ impl<'a> Value<'a> {
         self.node().kind
     }
 
+    pub fn address(self) -> Address {
+        Address { document: self.document.parser.documents, at: self.at }
+    }
+
+    /// Another value of the same document.
+    pub fn neighbour(self, address: Address) -> Self {
+        Self { at: address.at, ..self }
+    }
+
     /// The whole of its document, as it was written.
     pub fn document_text(self) -> &'a str {
         self.document.text
@@ -208,6 +245,25 @@ impl<'a> Value<'a> {
         let mut json = String::new();
         self.write_json(&mut json);
         json
+    }
+
+    /// The same, with each object's members in the order of their keys.
+    pub fn sorted_json(self) -> String {
+        match self.kind() {
+            Kind::Array => format!("[{}]", Vec::from_iter(self.children().map(Self::sorted_json)).join(",")),
+            Kind::Object => {
+                let mut members = Vec::from_iter(self.members());
+                members.sort_by_key(|(key, _)| *key);
+                let mut json = String::from("{");
+                for (index, (key, value)) in members.into_iter().enumerate() {
+                    json.extend((index > 0).then_some(','));
+                    write_string(&mut json, key);
+                    json.extend([":", &value.sorted_json()]);
+                }
+                json + "}"
+            }
+            _ => self.json(),
+        }
     }
 
     fn write_json(self, json: &mut String) {

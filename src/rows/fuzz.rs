@@ -3,7 +3,7 @@
 use prost_reflect::prost::Message;
 use prost_reflect::prost_types::field_descriptor_proto::{Label, Type};
 use prost_reflect::prost_types::{
-    DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet,
+    DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet, MessageOptions,
 };
 use spool_wal::Record;
 use spool_wal::fuzz::Target;
@@ -34,7 +34,8 @@ fn convert(format: Format, split: &[&str], payload: &[u8]) {
     let decode =
         Decode { format, split: split.iter().map(|key| (*key).to_owned()).collect(), ..Decode::default() };
     let rule = DropRule::Field { path: decode.split.clone(), equals: "1.5".into() };
-    Sieve::new(&decode, &[rule]).sift(b"a", payload);
+    let mut sieve = Sieve::new(&decode, &[rule]);
+    assert_eq!(sieve.sift(b"a", payload), sieve.sift(b"a", payload), "a retry would make other rows");
     for type_name in TYPES {
         let (name, take) = ("a.b".to_owned(), Take::Path(decode.split.clone()));
         let column = Some(name.clone());
@@ -88,7 +89,8 @@ pub const PROTOBUF: Target = Target {
     },
 };
 
-/// `message Reading { string tool_name = 1; repeated sint64 loads = 2; Reading inner = 3; }`
+/// `message Reading { string tool_name = 1; repeated sint64 loads = 2; Reading inner = 3;
+/// map<string, sint64> levels = 4; }`
 pub fn reading_format() -> Format {
     let field = |name: &str, number, kind: Type, label: Label| FieldDescriptorProto {
         name: Some(name.to_owned()),
@@ -98,15 +100,32 @@ pub fn reading_format() -> Format {
         type_name: (kind == Type::Message).then(|| ".Reading".to_owned()),
         ..Default::default()
     };
+    let entry = DescriptorProto {
+        name: Some("LevelsEntry".to_owned()),
+        field: vec![
+            field("key", 1, Type::String, Label::Optional),
+            field("value", 2, Type::Sint64, Label::Optional),
+        ],
+        options: Some(MessageOptions { map_entry: Some(true), ..Default::default() }),
+        ..Default::default()
+    };
+    let type_name = Some(".Reading.LevelsEntry".to_owned());
     let field = vec![
         field("tool_name", 1, Type::String, Label::Optional),
         field("loads", 2, Type::Sint64, Label::Repeated),
         field("inner", 3, Type::Message, Label::Optional),
+        FieldDescriptorProto { type_name, ..field("levels", 4, Type::Message, Label::Repeated) },
     ];
+    let reading = DescriptorProto {
+        name: Some("Reading".to_owned()),
+        field,
+        nested_type: vec![entry],
+        ..Default::default()
+    };
     let file = FileDescriptorProto {
         name: Some("reading.proto".to_owned()),
         syntax: Some("proto3".to_owned()),
-        message_type: vec![DescriptorProto { name: Some("Reading".to_owned()), field, ..Default::default() }],
+        message_type: vec![reading],
         ..Default::default()
     };
     Format::Protobuf(

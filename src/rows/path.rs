@@ -1,6 +1,8 @@
 //! Where a row stands in its document, and finding a value from there.
 
-use super::document::{Kind, Value};
+use std::cell::Cell;
+
+use super::document::{Address, Kind, Value};
 use crate::config::EACH;
 
 /// One row of a message.
@@ -59,13 +61,22 @@ pub struct Path {
     /// Which of a place's levels it starts from.
     level: usize,
     steps: Vec<Step>,
+    /// Where it last started, and where that ended with how many steps left. Many rows share what stands
+    /// around them, and to search a wide object for each would take for ever.
+    last: Cell<Option<(Address, Option<End>)>>,
 }
 
+type End = (Address, usize);
+
 impl Path {
+    fn from_level(level: usize, steps: Vec<Step>) -> Self {
+        Self { level, steps, last: Cell::new(None) }
+    }
+
     /// As far as `keys` begin like `split`, they lead to the row's own element.
     pub fn new(keys: &[String], split: &[String]) -> Self {
         let level = keys.iter().zip(split).take_while(|(ours, theirs)| ours == theirs).count();
-        Self { level, steps: keys[level..].iter().map(|key| Step::new(key)).collect() }
+        Self::from_level(level, keys[level..].iter().map(|key| Step::new(key)).collect())
     }
 
     /// The paths that `by_name` tries: in the element, and then outward. A name with dots may be one key or several.
@@ -75,12 +86,31 @@ impl Path {
         // The members of what is being split are other rows.
         let levels = (0..=split.len()).rev().filter(|level| split.get(*level).is_none_or(|key| key != EACH));
         levels
-            .flat_map(|level| spellings.iter().map(move |steps| Self { level, steps: steps.clone() }))
+            .flat_map(|level| spellings.iter().map(move |steps| Self::from_level(level, steps.clone())))
             .collect()
     }
 
     pub fn find<'a>(&self, place: &Place<'_, 'a>) -> Found<'_, 'a> {
-        follow(place.levels[self.level].value, &self.steps)
+        let start = place.levels[self.level].value;
+        if self.level + 1 == place.levels.len() {
+            return follow(start, &self.steps);
+        }
+        let end = match self.last.get() {
+            Some((from, end)) if from == start.address() => end,
+            _ => match follow(start, &self.steps) {
+                Found::Value(value) => Some((value.address(), 0)),
+                Found::WrongShape(value, left) => Some((value.address(), left.len())),
+                Found::Nothing => None,
+            },
+        };
+        self.last.set(Some((start.address(), end)));
+        match end {
+            Some((address, 0)) => Found::Value(start.neighbour(address)),
+            Some((address, left)) => {
+                Found::WrongShape(start.neighbour(address), &self.steps[self.steps.len() - left..])
+            }
+            None => Found::Nothing,
+        }
     }
 
     /// The path in full, as the config would have it.

@@ -18,7 +18,10 @@ pub struct Sieve {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Kept {
+    /// The rules name it, or each of its rows.
     Nothing,
+    /// It has no rows to begin with.
+    Empty,
     /// It makes one row, or cannot be read.
     Whole,
     /// These of its rows, in ascending order.
@@ -50,12 +53,14 @@ impl Sieve {
         if self.fields.is_empty() && !self.makes_many_rows {
             return Kept::Whole;
         }
-        let mut items = Vec::new();
+        let (mut items, mut has_rows) = (Vec::new(), false);
         let read = self.decoder.each_row(payload, &mut |place| {
+            has_rows = true;
             items.extend((!is_named(&self.fields, place)).then_some(place.item));
             Ok(())
         });
         match read {
+            Ok(()) if !has_rows => Kept::Empty,
             Ok(()) if items.is_empty() => Kept::Nothing,
             Ok(()) if self.makes_many_rows => Kept::Items(items),
             _ => Kept::Whole,

@@ -60,7 +60,7 @@ fn rows_are_numbered_before_the_rules_drop_any() {
     let mut sieve = Sieve::new(&decode(Format::Json, "m.*"), &[rule]);
     assert_eq!(sieve.sift(b"s", br#"{"m":[{"ok":false},{},{"ok":true}]}"#), Kept::Items(vec![1, 2]));
     assert_eq!(sieve.sift(b"s", br#"{"m":[{"ok":false}]}"#), Kept::Nothing);
-    assert_eq!(sieve.sift(b"s", br#"{"m":[]}"#), Kept::Nothing);
+    assert_eq!(sieve.sift(b"s", br#"{"m":[]}"#), Kept::Empty);
     assert_eq!(sieve.sift(b"s", b"{"), Kept::Whole);
 }
 
@@ -101,7 +101,7 @@ fn a_message_past_a_limit_is_refused() {
     let payload = zeros(99);
     let record = spool_wal::Record { payload: payload.as_bytes(), ..Default::default() };
     let pushed = Converter::new(&conversion).unwrap().push(&record, None, 1 << 20, &mut Vec::new());
-    assert_eq!(pushed.unwrap_err(), "payload: its rows take more than 32 MiB");
+    assert!(pushed.unwrap_err().starts_with("payload: its rows take more than 32 MiB, since each repeats"));
 }
 
 #[test]
@@ -147,10 +147,35 @@ fn protobuf_has_the_names_of_its_file_and_the_zeros_that_the_wire_leaves_out() {
     let stored: Decode = serde_json::from_str(&serde_json::to_string(&protobuf).unwrap()).unwrap();
     assert_eq!(
         rows(&stored, &(PROTOBUF.samples)()[0]).unwrap(),
-        [r#"{"tool_name":"a","loads":[-1,-2],"inner":{"tool_name":"bé","loads":[]}}"#]
+        [
+            r#"{"inner":{"levels":{},"loads":[],"tool_name":"bé"},"levels":{},"loads":[-1,-2],"tool_name":"a"}"#
+        ]
     );
     let many = [&b"\x12\x80\x80\x40"[..], &vec![0; 1 << 20]].concat();
     assert_eq!(rows(&protobuf, many).unwrap_err(), "payload: not a Reading: more than 500000 values");
+    let escaped = [&b"\x0a\x80\x80\x80\x02"[..], &vec![1; 4 << 20]].concat();
+    assert_eq!(rows(&protobuf, escaped).unwrap_err(), "payload: more than 16 MiB once it is decoded");
+}
+
+#[test]
+fn the_entries_of_a_protobuf_map_have_the_same_places_each_time() {
+    let entries = (0..20).rev().flat_map(|level| [0x22, 5, 0x0a, 1, b'a' + level, 0x10, 2 * level]);
+    let levels = rows(&decode(reading_format(), "levels.*"), Vec::from_iter(entries)).unwrap();
+    assert_eq!(levels, Vec::from_iter((0..20).map(|level| level.to_string())));
+}
+
+#[test]
+fn what_rows_share_is_found_anew_in_each_element_and_document() {
+    let rules = ["m.*.off", "off"].map(|path| DropRule::Field { path: keys(path), equals: "1".into() });
+    let mut sieve = Sieve::new(&decode(Format::Ndjson, "m.*.f.*"), &rules);
+    let lines = [r#"{"off":0,"m":[{"off":1,"f":[0,1]},{"f":[2,3]}]}"#, r#"{"m":[{"f":[4]}],"off":1}"#];
+    assert_eq!(sieve.sift(b"s", lines.join("\n").as_bytes()), Kept::Items(vec![2, 3]));
+}
+
+#[test]
+fn a_fault_far_into_a_message_is_quoted() {
+    let words = rows(&Decode::default(), format!("[{}NaN]", "1,".repeat(500))).unwrap_err();
+    assert!(words.starts_with("payload: not JSON: near byte 1001: ") && words.ends_with(",NaN]"), "{words}");
 }
 
 #[test]

@@ -71,6 +71,7 @@ pub struct Metrics {
     sent_bytes: IntCounterVec,
     buried_rows: IntCounterVec,
     table_rows: IntCounterVec,
+    empty_messages: IntCounterVec,
     missing_fields: IntCounterVec,
 }
 
@@ -82,6 +83,7 @@ pub struct Instruments {
     sent_bytes: IntCounter,
     buried_rows: IntCounter,
     table_rows: IntCounter,
+    empty_messages: IntCounter,
     /// The columns are known only once the table has been read.
     missing_fields: IntCounterVec,
     pipeline: String,
@@ -99,6 +101,7 @@ impl Instruments {
                 self.errors.iter().filter(|(class, _)| class == failure).for_each(|(_, errors)| errors.inc());
             }
             Event::Buried { rows, .. } => self.buried_rows.inc_by(*rows),
+            Event::Empty { messages } => self.empty_messages.inc_by(*messages),
             Event::TableRows { rows, missing } => {
                 self.table_rows.inc_by(*rows);
                 for (column, rows) in *missing {
@@ -136,6 +139,11 @@ impl Metrics {
             errors: counter("spool_errors_total", "Failed tries.", &["pipeline", "class"])?,
             sent_bytes: counter("spool_sent_bytes_total", "INSERT bodies, as compressed.", &["pipeline"])?,
             buried_rows: counter("spool_dead_lettered_rows_total", "Rows made dead letters.", &["pipeline"])?,
+            empty_messages: counter(
+                "spool_empty_messages_total",
+                "Messages with nothing to split.",
+                &["pipeline"],
+            )?,
             table_rows: counter(
                 "spool_table_rows_total",
                 "Rows made from messages, and inserted.",
@@ -165,6 +173,7 @@ impl Metrics {
                 .map(|(failure, class)| (failure, self.errors.with_label_values(&[pipeline, class]))),
             sent_bytes: self.sent_bytes.with_label_values(&[pipeline]),
             buried_rows: self.buried_rows.with_label_values(&[pipeline]),
+            empty_messages: self.empty_messages.with_label_values(&[pipeline]),
             table_rows: self.table_rows.with_label_values(&[pipeline]),
             missing_fields: self.missing_fields.clone(),
             pipeline: pipeline.to_owned(),

@@ -269,6 +269,13 @@ impl Observer for Monitor {
                 heard.stir(Unsaved::Routine);
             }
             Event::Failed(_) | Event::TableRows { .. } => {}
+            Event::Empty { .. } => {
+                let text =
+                    "decode finds no rows in some messages, so they count as filtered: see `spool preview`";
+                if self.heard.lock().is_news(text) {
+                    warn!(pipeline, "{text}");
+                }
+            }
             Event::Buried { rows, cause } => {
                 let (mut heard, cause) = (self.heard.lock(), words::clip(&cause_kind(cause)));
                 heard.burials += 1;

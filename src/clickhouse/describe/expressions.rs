@@ -10,6 +10,9 @@ use crate::clickhouse::mapping::{Column, Mapping};
 use crate::clickhouse::server::DryRun;
 use crate::clickhouse::sql::{identifier, string};
 
+/// A preview's values are cut there, so that its rows fit one answer.
+const SHOWN_CHARS: usize = 256;
+
 /// `store` is `target` itself, or the table of its shards.
 pub fn dry_run(mapping: Mapping, target: &Definition, store: &Definition, with_indexes: bool) -> DryRun {
     // A Distributed table fills in its own defaults, and leaves the other columns to the shard.
@@ -46,7 +49,12 @@ pub fn dry_run(mapping: Mapping, target: &Definition, store: &Definition, with_i
     computed.extend(others.map(str::to_owned));
 
     let expired: Vec<String> = store.expiries().iter().map(has_expired).collect();
-    let texts = Vec::from_iter(mapping.columns.iter().map(|name| format!("toString({})", identifier(name))));
+    let texts = Vec::from_iter(
+        mapping
+            .columns
+            .iter()
+            .map(|name| format!("substringUTF8(toString({}),1,{SHOWN_CHARS})", identifier(name))),
+    );
     DryRun {
         shown: format!(
             "SELECT {} FROM ({}) FORMAT JSONCompactEachRow",

@@ -64,6 +64,8 @@ pub struct Survey<'a> {
     pub filled: Vec<(String, String)>,
     pub payload_column: Option<&'a str>,
     pub makes_many_rows: bool,
+    /// Whether each of those rows holds its message's payload.
+    pub repeats_payload: bool,
     pub windows: Windows,
     pub sight: Sight,
     pub stuck_for_tokens: Option<Stuck>,
@@ -93,6 +95,7 @@ pub fn feeds_views(target: &Definition, catalog: &Catalog) -> bool {
 pub fn judge(survey: &Survey<'_>) -> Result<Rating, Error> {
     let mut judge = Judge { survey, level: Level::ExactlyOnce, findings: Vec::new(), seen: Vec::new() };
     judge.server();
+    judge.many_rows();
     judge.deduplication(survey.target, &survey.filled)?;
     let (by_identity, by_payload) = judge.looks();
     Ok(Rating { level: judge.level, by_identity, by_payload, findings: judge.findings })
@@ -156,6 +159,23 @@ impl<'a> Judge<'a> {
         }
         if let Some(Stuck { message, fix }) = stuck_for_tokens.clone() {
             self.doubles(message, fix);
+        }
+    }
+
+    fn many_rows(&mut self) {
+        let Survey { target, repeats_payload, makes_many_rows: true, .. } = self.survey else { return };
+        let Definition { name, sorting_key, .. } = target;
+        let mut warn = |message, fix: &str| {
+            self.findings.push(Finding { warning: true, message, fix: Some(fix.to_owned()) });
+        };
+        if *repeats_payload {
+            let message = format!("each row of a message repeats its whole payload in {name}");
+            warn(message, "Drop the column raw, or map it to the path of decode.split.");
+        }
+        let is_keyed_by_message = sorting_key.contains("nats_sequence") && !sorting_key.contains("nats_item");
+        if target.is_merge_tree() && !target.keeps_rows() && is_keyed_by_message {
+            let message = format!("{name} may merge the rows of one message into one");
+            warn(message, "Use a table whose ORDER BY has nats_item after nats_sequence.");
         }
     }
 

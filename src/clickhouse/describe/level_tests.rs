@@ -31,6 +31,7 @@ fn rating(target: &Definition, change: impl FnOnce(&mut Survey<'_>)) -> Rating {
         filled: target.columns.iter().map(|column| (column.name.clone(), String::new())).collect(),
         payload_column: None,
         makes_many_rows: false,
+        repeats_payload: false,
         windows: Windows::default(),
         sight: Sight { identity: true, sync_replica: true, ..Sight::default() },
         stuck_for_tokens: None,

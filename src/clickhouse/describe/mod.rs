@@ -14,7 +14,7 @@ mod rate;
 use xxhash_rust::xxh64::xxh64;
 
 use super::client::{Client, Effort, Query, Rows, unless_refused};
-use super::mapping::{Contents, Mapping};
+use super::mapping::{Contents, Input, Mapping};
 use super::replica;
 use super::server::{Error, Finding, Session, Statement, Table, Tiebreaker};
 use super::settings::Profile;
@@ -98,6 +98,8 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
         filled: filled(target, &mapping, &client.config.columns),
         payload_column: mapping.payload_column(),
         makes_many_rows: decode.makes_many_rows(),
+        repeats_payload: mapping.columns.iter().any(|name| name == "raw")
+            && fields.iter().any(|(_, input)| *input == Input::Payload),
         windows,
         sight,
         stuck_for_tokens: profile.stuck_for_tokens(mapping.direct.is_none(), feeds_views),

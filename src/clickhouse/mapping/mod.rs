@@ -333,7 +333,7 @@ fn sources<'a>(
         return Err(absent(name, "Correct clickhouse.columns, or the table."));
     }
 
-    let makes_rows = |source: &Source| matches!(source, Source::Sql(sql) if sql.split_whitespace().collect::<String>().contains("arrayJoin("));
+    let makes_rows = |source: &Source| matches!(source, Source::Sql(sql) if calls_array_join(sql));
     if let Some((name, _)) = chosen.iter().find(|(_, source)| makes_rows(source)) {
         return Err(format!(
             "the SQL for column {name:?} uses arrayJoin, but each row that spool sends must become one row of \
@@ -387,4 +387,12 @@ impl From<&ColumnSource> for Source {
             },
         }
     }
+}
+
+/// Under either of its names, which may be quoted or have a comment after it.
+fn calls_array_join(sql: &str) -> bool {
+    let sql = sql.split_whitespace().collect::<String>().to_lowercase();
+    let is_called =
+        |name| sql.split(name).skip(1).any(|rest| rest.starts_with(['(', '/', '-', '#', '`', '"']));
+    is_called("arrayjoin") || is_called("unnest")
 }

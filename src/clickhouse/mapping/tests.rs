@@ -142,7 +142,9 @@ fn a_mapping_that_cannot_work_says_why() {
     );
     assert!(error(Columns::Mapped(vec![path("c", &["c"])])).contains(r#"has no column "c"; it has: a, b"#));
     assert!(error(Columns::Mapped(vec![path("day", &["d"])])).contains("is MATERIALIZED"));
-    assert!(error(Columns::Mapped(vec![sql("a", "arrayJoin(['x', 'y'])")])).contains("one row"));
+    for call in ["arrayJoin(['x', 'y'])", "UNNEST ([])", "arrayJoin/**/([])"] {
+        assert!(error(Columns::Mapped(vec![sql("a", call)])).contains("one row"));
+    }
     assert!(error(Columns::ByName).starts_with(r#"column "place" is of type Dynamic"#));
 }
 

@@ -37,7 +37,7 @@ const CHUNK: Limit = Limit { rows: 50_000, bytes: 4 << 20 };
 const FORGOTTEN: &str = "they were delivered before the oldest range that the checkpoint names";
 const DAMAGED: &str = "they are damaged or unreadable in the log, and wait to be delivered";
 const GONE: &str = "neither the log nor JetStream has them any more";
-const NO_WAY: &str = "they have no identity in the table, and it has no payload column that can be compared";
+const NO_WAY: &str = "the table has no identity for them (which for a split includes nats_item), and it has no payload column that can be compared";
 const HIDDEN: &str = "the table hides rows from spool's user";
 const AMONG_DISCARDED: &str =
     "they may be dead letters that cannot be read, or are no longer listed one by one";

@@ -1,9 +1,13 @@
 //! Protobuf by descriptor, as its canonical JSON with the names of the `.proto` file.
 
+use std::io;
+
 use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, SerializeOptions};
 
 use super::wire::{self, Wire};
 use crate::rows::Refusal;
+use crate::rows::decode::{MAX_DECODED_BYTES, too_large};
+use crate::rows::document::Parser;
 
 /// Decoded, each takes some dozens of bytes, where the wire may have spent one.
 const MAX_VALUES: usize = 500_000;
@@ -19,9 +23,34 @@ pub fn to_json(descriptor: MessageDescriptor, bytes: &[u8]) -> Result<String, Re
         .use_proto_field_name(true)
         .stringify_64_bit_integers(false)
         .skip_default_fields(false);
-    let mut json = serde_json::Serializer::new(Vec::new());
-    message.serialize_with_options(&mut json, &options).map_err(|error| refuse(&error))?;
-    String::from_utf8(json.into_inner()).map_err(|error| refuse(&error))
+    let mut json = Capped(Vec::new());
+    match message.serialize_with_options(&mut serde_json::Serializer::new(&mut json), &options) {
+        Err(_) if json.0.len() > MAX_DECODED_BYTES => return Err(too_large()),
+        written => written.map_err(|error| refuse(&error))?,
+    }
+    drop(message);
+    // A map's entries come in another order each time, and a row is known by its place in its message.
+    let json = String::from_utf8(json.0).map_err(|error| refuse(&error))?;
+    let mut parser = Parser::default();
+    Ok(parser.parse(&json).map_err(|flaw| flaw.explain(&json))?.root().sorted_json())
+}
+
+/// Fails once it holds more than a decoded message may.
+struct Capped(Vec<u8>);
+
+impl io::Write for Capped {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.extend_from_slice(bytes);
+        if self.0.len() > MAX_DECODED_BYTES {
+            Err(io::ErrorKind::FileTooLarge.into())
+        } else {
+            Ok(bytes.len())
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Counts the values that decoding would make.

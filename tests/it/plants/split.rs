@@ -146,6 +146,42 @@ fn without_nats_item_check_names_the_lower_level_and_the_sql_that_raises_it() {
     assert_eq!(report()["guarantee"], "exactly-once");
 }
 
+#[test]
+fn a_batch_whose_rows_outgrow_a_block_goes_in_several() {
+    let mut plant = plant_with(", nats_item UInt32, raw String");
+    let proxy = plant.proxy();
+    let readings = Vec::from_iter((0..READINGS).map(|id| json!({"id": id, "level": 1})));
+    // Each is small on the disk, and makes 10 MB of rows.
+    let padded = |number| json!({"n": number, "pad": " ".repeat(200_000), "readings": readings}).to_string();
+    plant.nats.publish((0..24).map(|number| Message::new("opex.v1.telemetry.press-7", padded(number))));
+    assert!(plant.daemon.run(&["check"]).expect_code(0).stdout.contains("repeats its whole payload"));
+    assert_eq!(
+        plant.daemon.run(&["preview", "--json"]).expect_code(0).json()["pipelines"][0]["table_rows"],
+        500
+    );
+
+    plant.clickhouse.query("SYSTEM STOP MERGES opex.readings");
+    proxy.set(Fault::Refuse);
+    plant.daemon.start();
+    plant.wait_until_acknowledged();
+    proxy.set(Fault::Pass);
+    wait_for_each_once(&plant, 24 * READINGS);
+    let largest =
+        "SELECT max(messages) FROM (SELECT uniqExact(message) AS messages FROM opex.readings GROUP BY _part)";
+    assert!(plant.clickhouse.number(largest) <= 12);
+}
+
+#[test]
+fn a_message_with_nothing_to_split_is_counted_and_warned_of() {
+    let mut plant = exactly_once();
+    publish(&plant, 0..1);
+    plant.nats.publish([Message::new("opex.v1.telemetry.press-7", r#"{"n": 1, "id": 0, "level": 5}"#)]);
+    assert!(plant.daemon.run(&["check"]).expect_code(0).stdout.contains("finds nothing in 1 of the last 2"));
+    plant.daemon.start();
+    wait_for_each_once(&plant, READINGS);
+    wait_for("the empty messages", 1.0, || plant.daemon.metric("spool_empty_messages_total"));
+}
+
 fn through_kills(messages: u64, kills: u64) {
     let (mut plant, mut random) = (exactly_once(), fastrand::Rng::with_seed(kills));
     plant.daemon.set("spool.retain", "20s").set("clickhouse.sink_batch.sink_batch_interval_ms", 100).start();
