@@ -100,6 +100,9 @@ fn append(
 
 /// Buries letters that do not fit without their payloads, as if they had been evicted at once.
 fn append_identities(store: &mut Store, group: &Group, source: &Source, burial: &Burial) -> Result<bool> {
+    if burial.tried.is_some() {
+        keep_doubt(store, store.dead_writer.tail().end + group.len() as u64)?;
+    }
     let (before, mut stubs) = (store.gone.clone(), Group::default());
     for (offset, record) in (store.dead_writer.tail().end.0..).zip(group.records()) {
         store.gone.evict(Offset(offset), source, record.identity);
@@ -111,6 +114,12 @@ fn append_identities(store: &mut Store, group: &Group, source: &Source, burial: 
         appended => return appended.map(|_| true),
     }
     Ok(false)
+}
+
+/// A letter that is evicted loses its note, which said that it may be in the table.
+fn keep_doubt(store: &mut Store, until: Offset) -> Result<()> {
+    store.ledger.doubt_until(Book::Letters, until.0);
+    store.commit()
 }
 
 pub fn borrowed_bytes(store: &Store) -> u64 {
@@ -141,6 +150,12 @@ fn read(store: &Store, offsets: &Range<u64>) -> Result<Vec<(Offset, Source, Iden
 /// Deletes the oldest segment of dead letters that no plan needs. Returns whether there was one.
 pub fn evict_oldest(store: &mut Store) -> Result<bool> {
     let Some(end) = store.dead.first_end(Offset(0)) else { return Ok(false) };
+    let mut tried_until = Offset(0);
+    dead::visit(&mut store.dead.reader(), store.ledger.first_open(Book::Letters)..end, |letter| {
+        tried_until = if letter.was_tried { letter.offset + 1 } else { tried_until };
+        Result::Ok(())
+    })?;
+    keep_doubt(store, tried_until)?;
     for offsets in dead_within(store, end) {
         let mut unread = Keys::of(offsets.clone());
         for (offset, source, message) in read(store, &offsets)? {

@@ -108,7 +108,7 @@ fn receipt(context: &Context, plan: &Plan, batch: &Batch, stored: &Keys) -> Resu
     Ok(Receipt {
         home: plan.home.clone(),
         server_run: plan.server_run.clone(),
-        fingerprint: plan.fingerprint,
+        fingerprint: plan.steady_fingerprint,
         proof: if can_look { Proof::Tally(batch.tally(stored)?) } else { Proof::ServerRun },
         is_unanswered,
         failing_ms: 0,

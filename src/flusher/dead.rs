@@ -67,6 +67,8 @@ pub struct Letter<'a> {
     pub source: &'a Source,
     pub record: Record<'a>,
     pub cause: &'a str,
+    /// Whether an insert that may have landed has held it.
+    pub was_tried: bool,
 }
 
 /// Visits the readable letters within `offsets`. Returns early with the first error of `visit`.
@@ -80,14 +82,15 @@ pub fn visit<E: From<spool_wal::Error>>(
     }
     reader.seek(offsets.start)?;
     while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start < offsets.end) {
-        let (source, causes) =
-            (Source::decode(frame.source()), Burial::of(&frame).map(|burial| burial.causes));
+        let (source, burial) = (Source::decode(frame.source()), Burial::of(&frame));
+        let was_tried = burial.as_ref().is_some_and(|burial| burial.tried.is_some());
+        let causes = burial.map(|burial| burial.causes);
         let Some(unpacked) = frame.unpack() else { continue };
         for (index, record) in unpacked.records().enumerate() {
             let offset = frame.offsets().start + index as u64;
             let cause = causes.as_ref().and_then(|causes| causes.get(index)).map_or("", String::as_str);
             if offsets.contains(&offset) {
-                visit(Letter { offset, source: &source, record, cause })?;
+                visit(Letter { offset, source: &source, record, cause, was_tried })?;
             }
         }
     }

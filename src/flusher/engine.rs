@@ -114,7 +114,10 @@ impl Engine {
         let Some(plan) = self.store.ledger.plan(attempt.plan) else { return false };
         let can_look = plan.statement.can_look() && !self.store.ledger.is_blind;
         let needs_token = !can_look && plan.token_use != TokenUse::Spent;
-        !attempt.may_be_passed || needs_token
+        // The stream may give a hole the same messages as the log gives a batch, and a look for one of the two
+        // cannot see an insert of the other that still runs.
+        let may_have_twin = self.store.ledger.holes().next().is_some() && self.store.may_hold_repeats();
+        !attempt.may_be_passed || needs_token || may_have_twin && attempt.tries.unanswered_at.is_some()
     }
 
     fn may_plan(&self) -> bool {

@@ -71,9 +71,11 @@ pub struct Plan {
     /// The table's when the token was drawn, or before that when the doubted rows went, if that is known.
     pub fingerprint: Option<u64>,
 
-    /// These four go into the receipt.
+    /// These five go into the receipt.
     pub home: String,
     pub server_run: Option<ServerRun>,
+    /// The table's under every token so far, if that has been one.
+    pub steady_fingerprint: Option<u64>,
     pub by_identity: bool,
     pub is_unanswered: bool,
     /// A try has failed, and none has succeeded since. Only then may it be skipped.
@@ -89,6 +91,9 @@ impl Plan {
         self.move_to(link.server().url());
         if self.stored.is_empty() {
             (self.home, self.server_run) = (self.statement.home.clone(), link.run().cloned());
+            self.steady_fingerprint = self.fingerprint;
+        } else if self.steady_fingerprint != self.fingerprint {
+            self.steady_fingerprint = None;
         }
     }
 

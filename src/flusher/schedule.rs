@@ -272,6 +272,7 @@ fn draft(context: &mut Context, purpose: Purpose, extent: Extent, batch: &Batch)
         fingerprint: link.fingerprint(),
         home: statement.home.clone(),
         server_run: link.run().cloned(),
+        steady_fingerprint: link.fingerprint(),
         by_identity: statement.by_identity,
         is_unanswered: false,
         is_stuck: false,

@@ -98,10 +98,12 @@ impl Store {
     fn catch_up(&mut self, context: &Context) -> Result<()> {
         dead::catch_up(&mut self.ledger, &mut self.dead.reader())?;
         let end = self.dead_writer.tail().end.0;
-        for letters in self.gone.evicted.iter_mut().filter(|letters| letters.offsets().end > end) {
-            letters.sequences = letters.sequences_at(0..end);
+        if self.gone.evicted.iter().any(|letters| letters.offsets().end > end) {
+            self.gone.evicted.iter_mut().for_each(|letters| letters.sequences = letters.sequences_at(0..end));
+            self.gone.evicted.retain(|letters| !letters.sequences.is_empty());
+            // Other letters will get those offsets, and must never pass for these.
+            self.save_gone()?;
         }
-        self.gone.evicted.retain(|letters| !letters.sequences.is_empty());
         self.keep_segments();
         // A letter beyond the cut was never taken out of its plan, and is buried again.
         self.dead.release_cuts()?;

@@ -204,6 +204,7 @@ fn migrate_plan(plan: v1::Plan, old: &v1::Ledger) -> Option<Plan> {
         token_use: TokenUse::Open,
         cut: plan.cut,
         server: plan.server,
+        steady_fingerprint: None,
         fingerprint: None,
         home: home.clone(),
         server_run: server_run(old),

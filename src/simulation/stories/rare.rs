@@ -9,7 +9,7 @@ use super::{SEEDS, exactly_once, roomy};
 use crate::jetstream::Retention;
 use crate::simulation::clickhouse::{Obstacle, WRITEBACK};
 use crate::simulation::faults::Mishap;
-use crate::simulation::setup::{Limit, ROOMY, Share};
+use crate::simulation::setup::{Limit, ROOMY, Share, TIGHT};
 use crate::simulation::stage::DIR;
 use crate::simulation::world::World;
 
@@ -288,6 +288,24 @@ fn a_blank_spool_counts_what_has_expired_in_front_of_its_old_consumer() {
         world.deliver(0);
         world.kill_and_delete_segments();
         world.publish(50);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_skipped_batch_that_has_landed_is_looked_for_though_its_letters_were_evicted() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            (setup.segments, setup.dead_segments, setup.mix.bad) = (TIGHT, TIGHT, 2);
+        });
+        world.deliver(5);
+        world.clickhouse().stalls_next_insert = true;
+        while world.clickhouse().is_quiet() {
+            world.work(1);
+        }
+        world.strike(Mishap::Skip);
+        world.deliver(600);
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }

@@ -17,7 +17,7 @@ fn plant_with(more: &str) -> Plant {
     ));
     let columns = json!({"message": "n", "reading": "readings.*.id", "level": "readings.*.level"});
     plant.daemon.set("clickhouse.sink_table", "readings").set("clickhouse.columns", columns);
-    plant.daemon.set("decode.split", "readings.*");
+    plant.daemon.set("decode.split", "readings.*").set("clickhouse.sink_batch.sink_batch_rows", 100_000);
     plant
 }
 
