@@ -121,9 +121,10 @@ impl Loader {
         let wanted = letters.sequences_at(keys.clone());
         let fetched = self.with_stream(|link| fetch(link, &letters.source, letters.ends, &wanted, limit))?;
         let asked = wanted.within(0..fetched.range.end);
-        let is_there = asked.first().is_some_and(|first| fetched.loaded.contains(first));
-        let alike: Keys =
-            asked.iter().take_while(|sequence| fetched.loaded.contains(*sequence) == is_there).collect();
+        // Where the stream has gone back among them, newer messages would pass for ours and hide the loss.
+        let has = |sequence| fetched.loaded.contains(sequence) && !fetched.is_forked;
+        let is_there = asked.first().is_some_and(has);
+        let alike: Keys = asked.iter().take_while(|sequence| has(*sequence) == is_there).collect();
         let range = keys.start..keys.start + alike.count();
         if !is_there {
             return Ok(Batch {
