@@ -147,6 +147,11 @@ impl Position {
         self.spans.iter().any(|span| span.covers(message))
     }
 
+    /// The same, but for a span that stands for the log's first frames, and so covers any time at all.
+    pub fn is_within_known_span(&self, message: Identity) -> bool {
+        self.spans.iter().any(|span| span.first.timestamp_ns != 0 && span.covers(message))
+    }
+
     /// On a work queue, a widened filter finds old messages that lie in our spans and are not ours yet.
     pub fn forget_spans(&mut self) {
         self.spans.clear();

@@ -51,7 +51,7 @@ impl Lacking {
         let is_owed = self.owed.iter().any(|range| range.contains(&message.sequence));
         // Appending it would move our place in the stream past the frames that were not read.
         let would_jump = !self.is_unbroken && message.sequence > position.newest().sequence;
-        let is_unknown = self.is_recent && !position.may_have_forgotten(message) && !would_jump;
+        let is_unknown = self.is_recent && !position.is_within_known_span(message) && !would_jump;
         (is_owed || is_unknown || self.is_only_copy) && !position.remembers(message)
     }
 
@@ -159,6 +159,9 @@ fn append_lacking(journal: &mut Journal, frame: &Frame, lacking: &Lacking) -> Re
         let group = if record.identity.sequence <= newest.sequence { &mut older } else { &mut newer };
         group.push(&record);
     }
+    // The flusher must then look before it sends them.
+    let position = &journal.state().position;
+    journal.may_repeat |= older.envelopes().any(|record| position.may_have_forgotten(record.identity));
     if !older.is_empty() {
         journal.commit_out_of_turn(&older)?;
     }
