@@ -143,6 +143,9 @@ pub struct StreamView {
     pub pending_messages: u64,
     /// How near the oldest of them is to the stream's nearest limit (age, count or bytes). At 1 it is removed.
     pub expiry_ratio: f64,
+    /// What the stream's clock said.
+    #[serde(skip)]
+    pub now_ns: i64,
 }
 
 /// Messages that are not in the table, or may not be, and why.

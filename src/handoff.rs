@@ -20,6 +20,7 @@ struct Hints {
     /// Each recent frame's first offset, and when that record arrived.
     arrivals: VecDeque<(Offset, Instant)>,
     burst_end: Offset,
+    is_intake_behind: bool,
     starved: bool,
     news: bool,
 }
@@ -47,8 +48,9 @@ impl Handoff {
         hints.news = false;
     }
 
-    pub fn appended(&self, first: Offset, arrived: Instant) {
+    pub fn appended(&self, first: Offset, arrived: Instant, is_intake_behind: bool) {
         self.tell(|hints| {
+            hints.is_intake_behind = is_intake_behind;
             if hints.arrivals.len() == ARRIVALS_KEPT {
                 hints.arrivals.pop_front();
             }
@@ -61,6 +63,11 @@ impl Handoff {
         let arrivals = &self.hints.lock().arrivals;
         let later = arrivals.partition_point(|(first, _)| *first <= offset);
         Some(arrivals.get(later.checked_sub(1)?)?.1)
+    }
+
+    /// Whether the last frame was part of a long run, of which the stream had more.
+    pub fn is_intake_behind(&self) -> bool {
+        self.hints.lock().is_intake_behind
     }
 
     /// A burst has ended at `end`, so its tail need not wait for more.

@@ -1,14 +1,16 @@
 //! The `spool` daemon and its commands. This library exists for the binary: it is no interface.
 //!
-//! Imports point one way: `cli` → `pipeline` and `status` → `intake` and `flusher` → the log
+//! Imports point one way: `cli` → `daemon` → `fleet` → `pipeline` and `status` → `intake` and `flusher` → the log
 //! (`spool_wal`) and the two wires (`jetstream`, `clickhouse`).
 
 mod cli;
 mod clickhouse;
 mod clock;
 mod config;
+mod daemon;
 mod event;
 mod facts;
+mod fleet;
 mod flusher;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -17,7 +17,9 @@ use std::time::Duration;
 use clap::{Parser, ValueEnum};
 
 use report::Report;
-use stage::{append, backlog, cost, fleet, latency, soak, stress, throughput, trickle, typed};
+use stage::{
+    append, backlog, cost, desk, fleet, latency, live, replay, soak, stress, throughput, trickle, typed,
+};
 
 /// Measures spool beside the most that this machine and its servers can do
 #[derive(Parser)]
@@ -28,13 +30,13 @@ pub struct Options {
     /// The binary to measure
     #[arg(long, env = "SPOOL_BIN")]
     binary: PathBuf,
-    /// How often each stage and its ceiling run [default: 5; stress: 3]
+    /// How often each stage and its ceiling run [default: 5; stress and replay: 3]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// Rows in each run [default: 3000000; typed: 2000000; append and stress: 600000; in the table before cost: 20000000]
+    /// Rows in each run [default: 3000000; typed: 2000000; replay and live: about 1000000; append and stress: 600000; in the table before cost: 20000000]
     #[arg(long, value_parser = clap::value_parser!(u64).range(10_000..))]
     rows: Option<u64>,
-    /// How long to watch [default: trickle 15m, latency 20s, fleet 30s for each interval, cost and soak 30m]
+    /// How long to watch [default: trickle 15m, latency 20s, live 1m, fleet 30s for each interval, cost and soak 30m]
     #[arg(long, value_parser = humantime::parse_duration)]
     time: Option<Duration>,
     /// The size of the backlog on disk
@@ -80,6 +82,12 @@ enum Stage {
     Fleet,
     /// What quiet boxes cost their link and their ClickHouse, over three times `spool.retain`
     Cost,
+    /// `spool fleet` over a week of reports from 1,000 boxes
+    Desk,
+    /// `spool replay` by identity, payload and key
+    Replay,
+    /// New readings behind three days of backlog on a thin link
+    Live,
     /// A long run in which everything is killed at random
     Soak,
 }
@@ -116,6 +124,15 @@ fn main() {
     }
     if is_named(Stage::Cost) {
         cost::run(&options, &mut table);
+    }
+    if is_named(Stage::Desk) {
+        desk::run(&options, &mut table);
+    }
+    if is_named(Stage::Replay) {
+        replay::run(&options, &mut table);
+    }
+    if is_named(Stage::Live) {
+        live::run(&options, &mut table);
     }
     table.print();
 

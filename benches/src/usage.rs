@@ -24,6 +24,12 @@ impl Usage {
     }
 }
 
+/// `None` once the process has ended.
+pub fn peak_memory_mib(pid: u32) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    field(&status, "VmHWM").map(|_| kib(&status, "VmHWM") / 1024.0)
+}
+
 pub fn open_files(pid: u32) -> usize {
     fs::read_dir(format!("/proc/{pid}/fd")).expect("the process runs").count()
 }

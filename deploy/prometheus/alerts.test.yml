@@ -191,3 +191,19 @@ tests:
             exp_annotations:
               summary: The daemon on bad does not answer.
               runbook_url: docs/runbook.md#spooldown
+
+  - name: a box that has stopped reporting to the fleet fires
+    interval: 1m
+    input_series:
+      - series: spool_box_silent{box="bad", instance="desk"}
+        values: 1x20
+      - series: spool_box_silent{box="good", instance="desk"}
+        values: 0x8 1 0x10
+    alert_rule_test:
+      - alertname: SpoolDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {box: bad, instance: desk, severity: critical}
+            exp_annotations:
+              summary: The daemon on bad does not answer.
+              runbook_url: docs/runbook.md#spooldown

@@ -1,4 +1,4 @@
-# Alerts on symptoms. Scrape the daemons as the job "spool".
+# Alerts on symptoms. Scrape the daemons, or `spool fleet --listen`, as the job "spool".
 # To make the links clickable, put the address where you keep docs/ before each runbook_url.
 groups:
   - name: spool
@@ -8,7 +8,7 @@ groups:
         expr: delta((spool_lost_rows_total - spool_discarded_rows_total + spool_expired_rows_total)[1h:1m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} has lost rows.
+          summary: Pipeline {{ $labels.pipeline }} on {{ or $labels.box $labels.instance }} has lost rows.
           runbook_url: docs/runbook.md#spoolrowslost
 
       - alert: SpoolRowsUnread
@@ -16,7 +16,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} has rows that its disk cannot read.
+          summary: Pipeline {{ $labels.pipeline }} on {{ or $labels.box $labels.instance }} has rows that its disk cannot read.
           runbook_url: docs/runbook.md#spoolrowsunread
 
       - alert: SpoolRowsUnconfirmed
@@ -24,7 +24,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} has rows that may be missing from the table.
+          summary: Pipeline {{ $labels.pipeline }} on {{ or $labels.box $labels.instance }} has rows that may be missing from the table.
           runbook_url: docs/runbook.md#spoolrowsunconfirmed
 
       - alert: SpoolDiskFilling
@@ -32,7 +32,7 @@ groups:
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} is full, or will be within a day.
+          summary: Pipeline {{ $labels.pipeline }} on {{ or $labels.box $labels.instance }} is full, or will be within a day.
           runbook_url: docs/runbook.md#spooldiskfilling
 
       - alert: SpoolBacklogOld
@@ -40,7 +40,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} is more than 30 minutes behind.
+          summary: Pipeline {{ $labels.pipeline }} on {{ or $labels.box $labels.instance }} is more than 30 minutes behind.
           runbook_url: docs/runbook.md#spoolbacklogold
 
       - alert: SpoolPaused
@@ -48,7 +48,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} is paused until someone mends it.
+          summary: Pipeline {{ $labels.pipeline }} on {{ or $labels.box $labels.instance }} is paused until someone mends it.
           runbook_url: docs/runbook.md#spoolpaused
 
       # With NATS away no backlog grows, so nothing else would tell.
@@ -57,14 +57,14 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} cannot reach NATS or ClickHouse.
+          summary: Pipeline {{ $labels.pipeline }} on {{ or $labels.box $labels.instance }} cannot reach NATS or ClickHouse.
           runbook_url: docs/runbook.md#spoolcutoff
 
       - alert: SpoolDeadLetters
         expr: increase(spool_dead_lettered_rows_total[1h]) > 0 and spool_dead_letter_rows > 0
         labels: {severity: warning}
         annotations:
-          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} has new dead letters.
+          summary: Pipeline {{ $labels.pipeline }} on {{ or $labels.box $labels.instance }} has new dead letters.
           runbook_url: docs/runbook.md#spooldeadletters
 
       - alert: SpoolStreamExpiring
@@ -72,13 +72,13 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: Pipeline {{ $labels.pipeline }} on {{ $labels.instance }} has not taken messages that JetStream is about to remove.
+          summary: Pipeline {{ $labels.pipeline }} on {{ or $labels.box $labels.instance }} has not taken messages that JetStream is about to remove.
           runbook_url: docs/runbook.md#spoolstreamexpiring
 
       - alert: SpoolDown
-        expr: up{job="spool"} == 0
+        expr: up{job="spool"} == 0 or spool_box_silent == 1
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The daemon on {{ $labels.instance }} does not answer.
+          summary: The daemon on {{ or $labels.box $labels.instance }} does not answer.
           runbook_url: docs/runbook.md#spooldown

@@ -15,11 +15,10 @@ use super::target::Pipelines;
 use super::trial::Trial;
 use super::{Outcome, sample};
 use crate::clickhouse::{Client, Level, Server, Statement, Table};
-use crate::config::{self, Config};
+use crate::config::{self, Config, OnFull};
 use crate::event::Finding;
-use crate::facts::Facts;
 use crate::pipeline::{self, Budget};
-use crate::{intake, jetstream, status};
+use crate::{fleet, intake, jetstream, status};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -88,11 +87,15 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     for pipeline in &chosen {
         let mut report = Report { name: pipeline.name.clone(), ..Report::default() };
         config.notices.iter().for_each(|notice| report.add("config", Grade::Note, notice.clone(), None));
+        report.add_findings("config", doubling_pipelines(&config, pipeline));
         check_disk(&config, pipeline, &mut report);
         if let Err(error) = check_nats(&config, pipeline, &mut report) {
             report.add("nats", Grade::Error, error.message, error.fix);
         }
         check_clickhouse(pipeline, runtime.handle(), &mut report);
+        if let Some(fleet) = config.fleet.as_ref().filter(|_| reports.is_empty()) {
+            check_fleet(fleet, runtime.handle(), &mut report);
+        }
         reports.push(report);
     }
     match args.json {
@@ -102,6 +105,55 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     Ok(Outcome::wrong_if(
         reports.iter().flat_map(|report| &report.checks).any(|check| check.result == Grade::Error),
     ))
+}
+
+/// The other pipelines that would put some of this one's messages into its table.
+fn doubling_pipelines(config: &Config, ours: &config::Pipeline) -> Vec<Finding> {
+    let share_a_server = |ours: &[url::Url], theirs: &[url::Url]| ours.iter().any(|url| theirs.contains(url));
+    let takes_same_messages = |theirs: &config::Nats| {
+        let ours = &ours.nats;
+        let overlaps =
+            |subject: &String| theirs.subjects.iter().any(|other| config::subjects_overlap(subject, other));
+        let share_a_subject =
+            ours.subjects.is_empty() || theirs.subjects.is_empty() || ours.subjects.iter().any(overlaps);
+        (&ours.stream, &ours.domain) == (&theirs.stream, &theirs.domain)
+            && share_a_server(&ours.urls, &theirs.urls)
+            && share_a_subject
+    };
+    let fills_same_table = |theirs: &config::ClickHouse| {
+        let ours = &ours.clickhouse;
+        (&ours.database, &ours.table) == (&theirs.database, &theirs.table)
+            && !ours.table.is_empty()
+            && share_a_server(&ours.urls, &theirs.urls)
+    };
+    let others = config.pipelines.iter().filter(|other| other.name != ours.name);
+    let doubling =
+        others.filter(|other| takes_same_messages(&other.nats) && fills_same_table(&other.clickhouse));
+    let finding = |other: &config::Pipeline| Finding {
+        warning: true,
+        message: format!(
+            "pipeline {} takes the same messages of stream {} to the same table, so they would be stored twice",
+            other.name, ours.nats.stream
+        ),
+        fix: Some("Give the two nats.subjects that do not overlap, or different tables.".into()),
+    };
+    doubling.map(finding).collect()
+}
+
+/// Rows flow without reports, so trouble here is a warning.
+fn check_fleet(config: &config::Fleet, runtime: &Handle, report: &mut Report) {
+    let table = fleet::StatusTable::new(&config.server, runtime.clone());
+    match table.try_insert() {
+        Ok(()) => report.add(
+            "fleet",
+            Grade::Ok,
+            format!("this box reports to {} as {}", table.name(), config.name),
+            None,
+        ),
+        Err(error) => {
+            report.add("fleet", Grade::Warning, format!("this box cannot report: {error}"), error.fix)
+        }
+    }
 }
 
 fn nearest_existing(dir: &Path) -> &Path {
@@ -141,16 +193,6 @@ pub fn disk_findings(config: &Config) -> Vec<Finding> {
     findings
 }
 
-/// The pipelines that the config no longer names, and that still hold rows.
-pub fn orphans(config: &Config) -> Vec<(String, Facts)> {
-    let folders = pipeline::folders(&config.dir).unwrap_or_default().into_iter();
-    folders
-        .filter(|(name, _)| config.pipelines.iter().all(|pipeline| pipeline.name != *name))
-        .filter_map(|(name, dir)| Some((name, pipeline::read_facts(&dir).ok()?)))
-        .filter(|(_, facts)| facts.backlog_rows + facts.dead_rows > 0)
-        .collect()
-}
-
 fn check_disk(config: &Config, pipeline: &config::Pipeline, report: &mut Report) {
     use rustix::fs::{Access, access};
     let (dir, existing) = (pipeline.dir.display(), nearest_existing(&pipeline.dir));
@@ -165,16 +207,28 @@ fn check_disk(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
         }
         (_, Ok(facts)) => {
             let (used, share) = (ByteSize(facts.disk_bytes), ByteSize(pipeline.share_bytes));
-            report.add(
-                "disk",
-                Grade::Ok,
-                format!("{dir} uses {used} of {share}; {} waiting", status::count(facts.backlog_rows, "row")),
-                None,
-            );
+            let message =
+                format!("{dir} uses {used} of {share}; {} waiting", status::count(facts.backlog_rows, "row"));
+            let log = Budget::of(config, pipeline).log;
+            if facts.backlog_rows > 0 && facts.backlog_disk_bytes + log.segment_bytes > log.max_bytes {
+                let then = match pipeline.on_full {
+                    OnFull::Block => "new messages stay in JetStream",
+                    OnFull::DropOldest => "the oldest rows are dropped",
+                };
+                let fix = "Get delivery going, or raise spool.max_size. `spool inspect` says why rows wait.";
+                report.add(
+                    "disk",
+                    Grade::Warning,
+                    format!("the spool is full, so {then}: {message}"),
+                    Some(fix.into()),
+                );
+            } else {
+                report.add("disk", Grade::Ok, message, None);
+            }
         }
     }
     report.add_findings("disk", disk_findings(config));
-    for (name, facts) in orphans(config) {
+    for (name, facts) in pipeline::orphans(config) {
         let message = format!(
             "pipeline {name} is not in the config, and holds {}",
             status::count(facts.backlog_rows + facts.dead_rows, "row")

@@ -161,7 +161,7 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         anyhow::ensure!(
             bytes <= room,
             "{name}: the batch takes {}, and the dead letters have room for {}, so nothing was skipped. \
-             Raise spool.max_size and restart the daemon, or mend the cause.",
+             Raise spool.max_size and run `spool reload`, or mend the cause.",
             ByteSize(bytes),
             ByteSize(room)
         );

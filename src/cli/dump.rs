@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use spool_wal::{FileSystem, Offset, Reader, Record};
 
+use super::range::RangeFlags;
 use super::target::Target;
 use super::{Outcome, say};
 use crate::clickhouse::Encoder;
@@ -37,43 +38,13 @@ pub struct Args {
     /// Only subjects that match, such as `plant.*.alarms` or `plant.>`
     #[arg(long, value_name = "PATTERN", value_parser = crate::config::parse_subject)]
     subject: Option<String>,
-    /// Only this stream sequence and later ones
-    #[arg(long, value_name = "SEQUENCE")]
-    from_sequence: Option<u64>,
-    /// Only this stream sequence and earlier ones
-    #[arg(long, value_name = "SEQUENCE")]
-    to_sequence: Option<u64>,
-    /// Only messages from this time on: 2026-03-01T08:00:00Z, or 10m for ten minutes ago
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    since: Option<i128>,
-    /// Only messages before this time
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    until: Option<i128>,
-}
-
-/// In nanoseconds since 1970. A time without an offset is this box's local time.
-fn parse_time(text: &str) -> Result<i128, String> {
-    let local = || jiff::tz::TimeZone::system().to_timestamp(text.parse()?);
-    let ago = || {
-        Some(
-            Timestamp::now().as_nanosecond()
-                - crate::config::parse_duration(text, std::time::Duration::MAX).ok()?.as_nanos() as i128,
-        )
-    };
-    let time = text.parse::<Timestamp>().or_else(|_| local());
-    time.ok()
-        .map(Timestamp::as_nanosecond)
-        .or_else(ago)
-        .ok_or_else(|| "write a time such as 2026-03-01T08:00:00Z, or an age such as 10m".into())
+    #[command(flatten)]
+    range: RangeFlags,
 }
 
 impl Args {
     fn selects(&self, record: &Record<'_>) -> bool {
-        let (sequence, time) = (record.identity.sequence.0, i128::from(record.identity.timestamp_ns));
-        self.from_sequence.is_none_or(|first| first <= sequence)
-            && self.to_sequence.is_none_or(|last| sequence <= last)
-            && self.since.is_none_or(|since| since <= time)
-            && self.until.is_none_or(|until| time < until)
+        self.range.selection().contains(record.identity)
             && self.subject.as_ref().is_none_or(|pattern| subject_matches(pattern, record.subject))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use parking_lot::Mutex;
 use spool_wal::{FileSystem, Lock};
 
@@ -22,6 +22,15 @@ const POLL: Duration = Duration::from_millis(20);
 
 pub fn lock(config: &Config, command: &str) -> spool_wal::Result<Lock> {
     Lock::take(&config.dir, &format!("`spool {command}` (process {})", std::process::id()))
+}
+
+/// A row that one command is about to send looks missing to another, so only one may send rows again.
+pub fn lock_repairs(pipeline: &config::Pipeline, command: &str) -> anyhow::Result<Lock> {
+    let holder = format!("`spool {command}` (process {})", std::process::id());
+    Lock::take(&pipeline.dir.join("requests"), &holder).map_err(|error| match error {
+        spool_wal::Error::Locked { holder, .. } => anyhow!("{holder} is at work already: wait for it"),
+        error => anyhow!("{error}. Run this as the daemon's user, or set another spool.dir."),
+    })
 }
 
 pub fn snapshot(pipeline: &config::Pipeline) -> spool_wal::Result<Snapshot> {

@@ -33,7 +33,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let is_terminal = std::io::stdout().is_terminal();
-    let colour = is_terminal && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let colour = status::wants_colour();
     loop {
         let status = gather(&args.target.folders()?, args.deep);
         let text = match args.json {
@@ -57,9 +57,7 @@ fn gather(folders: &Folders, is_deep: bool) -> Status {
     let mut histories =
         if status.running { Default::default() } else { status::read_history(&folders.spool_dir) };
     for (name, dir) in &folders.pipelines {
-        let is_named =
-            |config: &crate::config::Config| config.pipelines.iter().any(|known| known.name == *name);
-        let is_orphan = !folders.config.as_ref().map_or(!status.running, is_named);
+        let is_orphan = !folders.named.as_ref().map_or(!status.running, |named| named.contains(name));
         let mut pipeline = match live.iter().position(|pipeline| pipeline.name == *name) {
             Some(index) => live.swap_remove(index),
             None => from_files(name, dir, if is_orphan { Overall::Orphaned } else { Overall::Stopped }),

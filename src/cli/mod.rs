@@ -4,11 +4,15 @@ mod check;
 mod dead;
 mod drain;
 mod dump;
+mod fleet;
 mod holder;
 mod init;
 mod inspect;
 mod manuals;
 mod preview;
+mod range;
+mod reload;
+mod replay;
 mod run;
 mod sample;
 mod starter;
@@ -20,7 +24,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::{config, status};
+use crate::{clickhouse, config, jetstream, status};
 
 /// Moves messages from NATS JetStream to ClickHouse through a write-ahead log, and loses none.
 #[derive(Parser)]
@@ -38,6 +42,8 @@ struct Cli {
 enum Command {
     /// Run the daemon
     Run(run::Args),
+    /// Have the daemon read its config again, and say what has changed
+    Reload(reload::Args),
     /// Write a commented config, and print the SQL of a table for it
     Init(init::Args),
     /// Try the config, the disk and both servers, without consuming or storing anything
@@ -46,6 +52,8 @@ enum Command {
     Preview(preview::Args),
     /// Show whether the rows are safe, what the spool holds, and why
     Inspect(inspect::Args),
+    /// Show every box that reports to ClickHouse, worst first
+    Fleet(fleet::Args),
     /// Print the waiting rows, or the dead letters, as JSON Lines
     Dump(dump::Args),
     /// List, send again or discard the rows that the table refused
@@ -55,6 +63,8 @@ enum Command {
     Skip(target::Pipelines),
     /// Compare what this spool has delivered with the table, and send what is missing if asked
     Verify(verify::Args),
+    /// Send those of the stream's messages that the table lacks
+    Replay(replay::Args),
     /// Deliver what a spool directory holds, without NATS, and print the last offset
     Drain(drain::DrainArgs),
     /// Free rows that were drained from a copy of the directory
@@ -86,6 +96,9 @@ struct Usage(String);
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(args) => run::run(&args),
+        Command::Reload(args) => reload::run(&args),
+        Command::Fleet(args) => fleet::run(&args),
+        Command::Replay(args) => replay::run(&args),
         Command::Init(args) => init::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Preview(args) => preview::run(&args),
@@ -103,9 +116,19 @@ pub fn main() -> ExitCode {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::FoundWrong) => ExitCode::FAILURE,
         Err(error) => {
-            say(&format!("error: {error:#}"));
+            say(&format!("error: {}", explain(&error)));
             ExitCode::from(if error.is::<config::Error>() || error.is::<Usage>() { 2 } else { 1 })
         }
+    }
+}
+
+/// Its causes, and the next step if a server's error names one.
+fn explain(error: &anyhow::Error) -> String {
+    let of_clickhouse = error.downcast_ref::<clickhouse::Error>().and_then(|error| error.fix.as_deref());
+    let of_nats = error.downcast_ref::<jetstream::Error>().and_then(|error| error.fix.as_deref());
+    match of_clickhouse.or(of_nats) {
+        Some(fix) => format!("{error:#}. {fix}"),
+        None => format!("{error:#}"),
     }
 }
 

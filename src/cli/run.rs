@@ -1,21 +1,20 @@
 //! `spool run`: the daemon.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::pin::Pin;
+use std::time::Duration;
 
-use anyhow::Context;
 use sd_notify::NotifyState;
 use spool_wal::Lock;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::target::ConfigFile;
 use super::{Outcome, check, holder};
 use crate::config::Config;
-use crate::pipeline::{self, Assembly, Pipeline};
-use crate::status::{self, Board};
+use crate::daemon::Daemon;
+use crate::status;
 
-/// Whatever has not ended by then is as safe to abandon as it is to kill.
-const STOP_PATIENCE: Duration = Duration::from_secs(3);
+/// While a reload is being carried out.
+const RELOAD_POLL: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,6 +43,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let runtime = super::runtime()?;
     let _context = runtime.enter();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangup = signal(SignalKind::hangup())?;
     let stop = async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -66,55 +66,40 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     for finding in check::disk_findings(&config) {
         tracing::warn!("{}. {}", finding.message, finding.fix.unwrap_or_default());
     }
-    let board = Board::new(&config.dir, pipeline::history_bytes(&config));
-    let mut pipelines = Vec::new();
-    for pipeline in &config.pipelines {
-        let monitor = board.monitor(&pipeline.name, pipeline.share_bytes);
-        let assembly = Assembly::new(&config, pipeline, monitor.clone());
-        let running =
-            Pipeline::start(assembly, args.take_over, runtime.handle()).context("cannot start a thread")?;
-        monitor.attach(running.facts());
-        pipelines.push(running);
-    }
-    let orphans = check::orphans(&config);
-    for (name, facts) in &orphans {
-        let rows = status::count(facts.backlog_rows + facts.dead_rows, "row");
-        tracing::warn!(
-            "pipeline {name} is not in the config, and holds {rows}. Put it back until it has drained."
-        );
-    }
-    board.orphans(orphans);
-    let pipelines = Arc::new(pipelines);
-    let watched = pipelines.clone();
-    board.set_health(Box::new(move || watched.iter().all(Pipeline::is_working)));
-    board.serve(config.listen, runtime.handle());
+    let file = std::path::absolute(args.file.path())?;
+    let mut daemon = Daemon::start(file, config, args.take_over, runtime.handle())?;
     let _ = sd_notify::notify(&[NotifyState::Ready]);
-
-    // On the runtime's own thread, so that the notices also end if that hangs.
-    let watchdog = runtime.spawn(watch(pipelines.clone()));
-    let has_failed = runtime.block_on(async {
-        tokio::select! {
-            () = stop => false,
-            _ = watchdog => true,
-        }
-    });
+    let ended = runtime.block_on(serve(&mut daemon, stop, hangup));
 
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    pipelines.iter().for_each(Pipeline::ask_to_stop);
-    let deadline = Instant::now() + STOP_PATIENCE;
-    while !pipelines.iter().all(Pipeline::has_stopped) && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    board.close();
+    daemon.stop();
     // A thread may still be writing, so only the end of the process may give up the lock.
     std::mem::forget(lock);
     runtime.shutdown_background();
-    anyhow::ensure!(
-        !has_failed,
-        "a thread has died or hangs; nothing is lost, and a restart will go on from here"
-    );
+    ended?;
     tracing::info!("stopped");
     Ok(Outcome::Fine)
+}
+
+/// Reloads at each `hangup`, until `stop` or until a thread fails.
+async fn serve(
+    daemon: &mut Daemon,
+    mut stop: Pin<&mut impl Future>,
+    mut hangup: Signal,
+) -> anyhow::Result<()> {
+    // On the runtime's own thread, so that the notices also end if that hangs.
+    let mut watchdog = tokio::spawn(watch(daemon.health()));
+    loop {
+        let is_in_line = daemon.follow_config()?;
+        tokio::select! {
+            _ = &mut stop => return Ok(()),
+            _ = &mut watchdog => {
+                anyhow::bail!("a thread has died or hangs; nothing is lost, and a restart will go on from here")
+            }
+            _ = hangup.recv() => daemon.reload(),
+            () = tokio::time::sleep(RELOAD_POLL), if !is_in_line => {}
+        }
+    }
 }
 
 /// A disk that is too full for a new directory is waited for, like any other full disk.
@@ -143,11 +128,11 @@ async fn lock(config: &Config) -> anyhow::Result<Lock> {
 }
 
 /// Tells systemd that we work for as long as we do, and then returns.
-async fn watch(pipelines: Arc<Vec<Pipeline>>) {
+async fn watch(is_healthy: impl Fn() -> bool) {
     const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
     let interval =
         sd_notify::watchdog_enabled().map_or(LONGEST_INTERVAL, |limit| LONGEST_INTERVAL.min(limit / 3));
-    while pipelines.iter().all(Pipeline::is_working) {
+    while is_healthy() {
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);
         tokio::time::sleep(interval).await;
     }

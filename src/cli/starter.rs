@@ -77,6 +77,9 @@ spool:
 
 metrics:
   listen: 127.0.0.1:9464              # metrics, health and the status page; or off
+
+# fleet:                              # report to ClickHouse, for `spool fleet`
+#   table: spool_status               # `spool fleet --sql` prints its SQL
 "#
     )
 }

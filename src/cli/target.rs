@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::Context;
 
 use super::Usage;
-use crate::config::{self, Config};
-use crate::pipeline;
+use crate::config::{self, Config, Outline};
+use crate::{pipeline, status};
 
 pub const DEFAULT_CONFIG: &str = "/etc/spool/spool.yaml";
 
@@ -40,13 +40,38 @@ pub struct Target {
 pub struct Folders {
     pub spool_dir: PathBuf,
     pub pipelines: Vec<(String, PathBuf)>,
-    pub config: Option<Config>,
+    /// The pipelines that the config names, if there is one.
+    pub named: Option<Vec<String>>,
 }
 
 impl ConfigFile {
-    pub fn load(&self) -> Result<Config, config::Error> {
+    pub fn path(&self) -> PathBuf {
         let here = Some(PathBuf::from("spool.yaml")).filter(|path| path.exists());
-        config::load(&self.config.clone().or(here).unwrap_or_else(|| DEFAULT_CONFIG.into()))
+        self.config.clone().or(here).unwrap_or_else(|| DEFAULT_CONFIG.into())
+    }
+
+    pub fn load(&self) -> Result<Config, config::Error> {
+        config::load(&self.path())
+    }
+
+    /// A mistake in the file is an error only if no daemon runs from it. If one does, its status says more.
+    fn outline(&self) -> Result<Outline, config::Error> {
+        let error = match self.load() {
+            Ok(config) => return Ok(config.outline()),
+            Err(error) if error.is_unset_variable() => return config::outline(&self.path()),
+            Err(error) => error,
+        };
+        let dir = config::spool_dir(&self.path()).map_err(|_| error.clone())?;
+        let status = status::ask_daemon(&dir).ok_or_else(|| error.clone())?;
+        let runs_this_file = |file: &String| {
+            std::fs::canonicalize(file)
+                .is_ok_and(|file| self.path().canonicalize().is_ok_and(|ours| ours == file))
+        };
+        if !status.config.is_some_and(|config| runs_this_file(&config.file)) {
+            return Err(error);
+        }
+        super::say(&format!("warning: {error}"));
+        Ok(Outline { dir, pipelines: status.pipelines.into_iter().map(|pipeline| pipeline.name).collect() })
     }
 }
 
@@ -61,20 +86,13 @@ impl Pipelines {
 impl Target {
     /// With a config, its pipelines and then the folders that it no longer names.
     pub fn folders(&self) -> anyhow::Result<Folders> {
-        let config = self.dir.is_none().then(|| self.pipelines.file.load()).transpose()?;
+        let config = self.dir.is_none().then(|| self.pipelines.file.outline()).transpose()?;
         let (spool_dir, mut pipelines) = match (&config, &self.dir) {
             (Some(config), _) => {
-                let mut named: Vec<_> = config
-                    .pipelines
-                    .iter()
-                    .map(|pipeline| (pipeline.name.clone(), pipeline.dir.clone()))
-                    .collect();
+                let mut named: Vec<_> =
+                    config.pipelines.iter().map(|name| (name.clone(), config.dir.join(name))).collect();
                 let found = if config.dir.exists() { folders(&config.dir)? } else { Vec::new() };
-                named.extend(
-                    found
-                        .into_iter()
-                        .filter(|(name, _)| config.pipelines.iter().all(|pipeline| pipeline.name != *name)),
-                );
+                named.extend(found.into_iter().filter(|(name, _)| !config.pipelines.contains(name)));
                 (config.dir.clone(), named)
             }
             (None, dir) => {
@@ -107,7 +125,7 @@ impl Target {
             Some(wanted) if pipelines.is_empty() => {
                 Err(Usage(format!("there is no pipeline {wanted}; there are: {names}")).into())
             }
-            _ => Ok(Folders { spool_dir, pipelines, config }),
+            _ => Ok(Folders { spool_dir, pipelines, named: config.map(|config| config.pipelines) }),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::json;
@@ -11,12 +11,13 @@ use tokio::runtime::Handle;
 
 use super::drain::progress_bar;
 use super::holder::{self, Errand};
+use super::range::RangeFlags;
 use super::target::Pipelines;
 use super::{Outcome, Usage, say};
-use crate::clickhouse::{self, Client, Server};
+use crate::clickhouse::{Client, Server};
 use crate::config::{self, Config};
 use crate::flusher::verify::{Report, Tables, Verification, Witness};
-use crate::flusher::{Ledger, Request};
+use crate::flusher::{Ledger, Request, Selection};
 use crate::pipeline::{Mailbox, Reach};
 use crate::{jetstream, status};
 
@@ -24,11 +25,13 @@ use crate::{jetstream, status};
 pub struct Args {
     #[command(flatten)]
     pipelines: Pipelines,
+    #[command(flatten)]
+    range: RangeFlags,
     /// Send the missing rows again, and then verify once more
     #[arg(long)]
     repair: bool,
     /// Stop showing rows as unconfirmed or possibly doubled, even those that this cannot check
-    #[arg(long)]
+    #[arg(long, conflicts_with = "RangeFlags")]
     accept: bool,
     /// Print JSON
     #[arg(long)]
@@ -46,6 +49,7 @@ struct Verified {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
+    let selection = args.range.nonempty_selection()?;
     let ((config, chosen), runtime) = (args.pipelines.load()?, super::runtime()?);
     let (mut all, mut failures) = (Vec::new(), Vec::new());
     for pipeline in &chosen {
@@ -53,14 +57,10 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         if pipeline.clickhouse.table.is_empty() {
             bail!(Usage(format!("pipeline {name} has no table to compare with: set clickhouse.sink_table")));
         }
-        match verify(&config, pipeline, runtime.handle(), args) {
+        match verify(&config, pipeline, runtime.handle(), args, &selection) {
             Ok(verified) => all.push(verified),
             Err(error) => {
-                let fix = error.downcast_ref::<clickhouse::Error>().and_then(|error| error.fix.as_deref());
-                say(&format!(
-                    "error: {name}: {error:#}{}",
-                    fix.map(|fix| format!(". {fix}")).unwrap_or_default()
-                ));
+                say(&format!("error: {name}: {}", super::explain(&error)));
                 failures.push(json!({"name": name, "error": format!("{error:#}")}));
             }
         }
@@ -79,6 +79,7 @@ fn verify(
     pipeline: &config::Pipeline,
     runtime: &Handle,
     args: &Args,
+    selection: &Selection,
 ) -> anyhow::Result<Verified> {
     let clients = Client::new(&pipeline.clickhouse, runtime.clone());
     let tables =
@@ -87,17 +88,22 @@ fn verify(
         true => begin_repairs(config, pipeline, runtime).map(|(errand, lock)| (Some(errand), Some(lock)))?,
         false => (None, None),
     };
-    let (mut report, mut ledger) = compare(pipeline, &tables, repairs.as_mut())?;
+    let (mut report, mut ledger) = compare(pipeline, &tables, selection, repairs.as_mut())?;
     let repaired_rows = if repairs.take().is_some() { report.missing_rows } else { 0 };
     if repaired_rows > 0 {
-        (report, ledger) = compare(pipeline, &tables, None)?;
+        (report, ledger) = compare(pipeline, &tables, selection, None)?;
         if report.missing_rows > 0 && pipeline.clickhouse.decode.makes_many_rows() {
             let note = "a message that is there in part from an earlier `decode` is not sent again. \
                         Mend its rows by hand, and then run `spool verify --accept`";
             report.notes.push(note.to_owned());
         }
     }
-    if let Some(request) = report.confirmation(&ledger, &tables, args.accept) {
+    let confirmation = report.confirmation(&ledger, &tables, args.accept);
+    if confirmation.is_some() && *selection != Selection::ALL {
+        report
+            .notes
+            .push("only a run without a range clears rows that are shown as unconfirmed or doubled".into());
+    } else if let Some(request) = confirmation {
         let name = &pipeline.name;
         match Errand::new("verify", config, pipeline, Reach::Nothing).ask(&request) {
             Ok(()) if args.accept => {
@@ -117,11 +123,7 @@ fn begin_repairs<'a>(
     pipeline: &'a config::Pipeline,
     runtime: &'a Handle,
 ) -> anyhow::Result<(Errand<'a>, Lock)> {
-    let holder = format!("`spool verify --repair` (process {})", std::process::id());
-    let lock = Lock::take(&pipeline.dir.join("requests"), &holder).map_err(|error| match error {
-        spool_wal::Error::Locked { holder, .. } => anyhow!("{holder} is at work already: wait for it"),
-        error => error.into(),
-    })?;
+    let lock = holder::lock_repairs(pipeline, "verify --repair")?;
     let mut errand = Errand::new("verify --repair", config, pipeline, Reach::Both(runtime));
     // In this order: a request leaves the mailbox only after it has become a plan.
     if !Mailbox::new(&pipeline.dir).waiting()?.is_empty() || holder::snapshot(pipeline)?.ledger.is_repairing()
@@ -134,13 +136,15 @@ fn begin_repairs<'a>(
 fn compare(
     pipeline: &config::Pipeline,
     tables: &Tables,
+    selection: &Selection,
     repairs: Option<&mut Errand<'_>>,
 ) -> anyhow::Result<(Report, Ledger)> {
     let snapshot = holder::snapshot(pipeline)?;
     let mut terminal =
         Terminal { bar: progress_bar(&pipeline.name, snapshot.ledger.delivered_until().0), repairs };
-    let report =
-        Verification::new(&snapshot, tables, jetstream::connector(&pipeline.nats), &mut terminal).run();
+    let report = Verification::new(&snapshot, tables, jetstream::connector(&pipeline.nats), &mut terminal)
+        .within(selection.clone())
+        .run();
     terminal.bar.finish_and_clear();
     Ok((report?, snapshot.ledger))
 }

@@ -102,6 +102,14 @@ impl Asked<'_> {
     /// An answer with no exception in it, most likely a proxy's. Of its body only the title is repeated,
     /// since the rest may echo our login.
     fn status(&self, status: u16, body: &str) -> Error {
+        if status == 400 && body.contains("is for clickhouse-client program") {
+            let port =
+                between(body, "You must use port ", " for HTTP").and_then(|port| port.parse::<u16>().ok());
+            let named = port.map(|port| format!(" The server says that it is {port}.")).unwrap_or_default();
+            let what = "says that this is its native port, which is for clickhouse-client";
+            let fix = format!("Put its HTTP port into clickhouse.url.{named}");
+            return self.error(Class::Operator, Landed::Nothing, what).with_fix(fix);
+        }
         let (class, landed, fix) = match status {
             200..300 => (Class::Operator, Landed::Unknown, Some(CHECK_URL)),
             300..400 => (Class::Operator, Landed::Nothing, Some("Set clickhouse.url to the final address.")),

@@ -29,6 +29,8 @@ use crate::config;
 /// Longer SQL goes in the body, since proxies limit the length of a URL. Counted as escaped.
 const MAX_SQL_IN_URL_BYTES: usize = 4096;
 const DEFAULT_MAX_QUERY_BYTES: usize = 256 << 10;
+const MAX_REPLY_BYTES: usize = 8 << 20;
+const MAX_BULKY_REPLY_BYTES: usize = 128 << 20;
 /// How long to go by what seldom changes, unless the server refuses a request.
 const MEMORY: Duration = Duration::from_mins(10);
 /// A description of the table that took longer than this is not asked for again after a cut.
@@ -99,6 +101,8 @@ pub(super) const EXTERNAL: &str = "_spool";
 pub(super) enum Effort {
     Light,
     Heavy,
+    /// Heavy, and with a large answer.
+    Bulky,
     Scan,
 }
 
@@ -291,7 +295,9 @@ impl Client {
         let doubled = |first: Duration, stalls: &AtomicU32| first * (1 << stalls.load(Relaxed).min(8));
         match effort {
             Effort::Light => doubled(self.first_patience(), &self.stalls[0]).min(PATIENCE),
-            Effort::Heavy => doubled(self.first_patience() * 4 / 3, &self.stalls[1]).min(LONGEST_PATIENCE),
+            Effort::Heavy | Effort::Bulky => {
+                doubled(self.first_patience() * 4 / 3, &self.stalls[1]).min(LONGEST_PATIENCE)
+            }
             Effort::Scan => PATIENCE * 60,
         }
     }
@@ -336,7 +342,36 @@ impl Client {
         }
         let mut url = self.url.clone();
         url.query_pairs_mut().extend_pairs(parameters);
-        Ok(Request { method: Method::POST, url, headers, body, patience: self.patience(effort) })
+        let max_reply_bytes = if effort == Effort::Bulky { MAX_BULKY_REPLY_BYTES } else { MAX_REPLY_BYTES };
+        Ok(Request {
+            method: Method::POST,
+            url,
+            headers,
+            body,
+            patience: self.patience(effort),
+            max_reply_bytes,
+        })
+    }
+
+    /// A request to `path` below our URL that needs nothing to be known of the server.
+    pub(super) fn send_plainly(
+        &self,
+        method: Method,
+        path: &str,
+        headers: HeaderMap,
+        body: Vec<Bytes>,
+    ) -> Result<Reply, Error> {
+        let earlier = self.memory.lock().http.clone();
+        let http = Http::open(&self.config, &self.url, earlier.as_ref())?;
+        self.memory.lock().http = Some(http.clone());
+        let mut url = self.url.clone();
+        url.set_path(&format!("{}/{path}", self.url.path().trim_end_matches('/')));
+        let request =
+            Request { method, url, headers, body, patience: PATIENCE, max_reply_bytes: MAX_REPLY_BYTES };
+        // As a task, which a runtime that is shutting down cancels. Its timers would panic on this thread.
+        let sent = self.runtime.block_on(self.runtime.spawn(http.send(request, self.throttle.clone())));
+        let sent = sent.map_err(|_| Error::new(Class::Transient, Landed::Unknown, "spool is stopping"))?;
+        sent.map_err(|failure| self.asked(None).failure(&failure))
     }
 }
 
@@ -367,18 +402,9 @@ impl Server for Client {
     }
 
     fn ping(&self) -> Result<(), Error> {
-        let earlier = self.memory.lock().http.clone();
-        let http = earlier.map_or_else(|| Http::open(&self.config, &self.url, None), Ok)?;
-        let mut url = self.url.clone();
-        url.set_path(&format!("{}/ping", self.url.path().trim_end_matches('/')));
-        let (headers, body) = Default::default();
-        let request = Request { method: Method::GET, url, headers, body, patience: PATIENCE };
-        match self.runtime.block_on(http.send(request, self.throttle.clone())) {
-            // A gateway need not know this path. It answers with a 5xx when its servers are away.
-            Ok(reply) if reply.status < 500 => Ok(()),
-            Ok(reply) => Err(self.asked(None).refusal(&reply)),
-            Err(failure) => Err(self.asked(None).failure(&failure)),
-        }
+        let reply = self.send_plainly(Method::GET, "ping", HeaderMap::new(), Vec::new())?;
+        // A gateway need not know this path. It answers with a 5xx when its servers are away.
+        if reply.status < 500 { Ok(()) } else { Err(self.asked(None).refusal(&reply)) }
     }
 
     fn pulse(&self) -> Result<Pulse, Error> {

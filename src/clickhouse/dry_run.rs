@@ -91,6 +91,18 @@ pub fn show(
     Ok(shown)
 }
 
+/// The settings under which a SELECT computes what the INSERT would.
+pub fn parameters(client: &Client, profile: &Profile, table: &Table) -> Result<Parameters, Error> {
+    let mut parameters = profile.for_insert(&table.statement, &client.config.settings)?;
+    // One thread keeps the rows in order.
+    let ordered = [("max_threads", "1"), ("output_format_parallel_formatting", "0")];
+    let mapped = if table.statement.selects() { mapping::SETTINGS } else { &[] };
+    for (name, value) in ordered.iter().chain(mapped) {
+        profile.set(&mut parameters, name, value);
+    }
+    Ok(parameters)
+}
+
 /// Some messages as Native blocks.
 #[derive(Default)]
 struct Upload {
@@ -120,13 +132,7 @@ struct Run {
 
 impl<'a> Search<'a> {
     fn new(client: &'a Client, profile: &Profile, table: &'a Table, sql: &'a str) -> Result<Self, Error> {
-        let mut parameters = profile.for_insert(&table.statement, &client.config.settings)?;
-        // One thread keeps the rows in order.
-        let ordered = [("max_threads", "1"), ("output_format_parallel_formatting", "0")];
-        let mapped = if table.statement.selects() { mapping::SETTINGS } else { &[] };
-        for (name, value) in ordered.iter().chain(mapped) {
-            profile.set(&mut parameters, name, value);
-        }
+        let parameters = parameters(client, profile, table)?;
         let contents = &table.dry_run.as_ref().expect("its SQL is a dry run's").mapping.selected;
         Ok(Self { client, fingerprint: table.fingerprint, sql, contents, parameters })
     }

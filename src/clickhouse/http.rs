@@ -27,7 +27,6 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const SLOWEST_BYTES_PER_SECOND: f64 = 16_000.0;
 /// A batch that needs longer was planned for a faster link, and must be made smaller.
 const LONGEST_REQUEST: Duration = Duration::from_mins(10);
-const MAX_REPLY_BYTES: usize = 8 << 20;
 const MAX_PEM_BYTES: u64 = 4 << 20;
 /// About what the headers of a request add to its URL.
 const HEADER_BYTES: usize = 200;
@@ -39,6 +38,7 @@ pub struct Request {
     pub body: Vec<Bytes>,
     /// How long nothing may move. A large upload gets up to as much again, for what is in buffers.
     pub patience: Duration,
+    pub max_reply_bytes: usize,
 }
 
 #[derive(Debug, Default)]
@@ -91,7 +91,7 @@ impl Http {
 
     /// Gives up when nothing has moved for a while, or the whole has taken far too long.
     pub async fn send(self, request: Request, throttle: Arc<Throttle>) -> Result<Reply, Failure> {
-        let Request { method, url, headers, body, patience } = request;
+        let Request { method, url, headers, body, patience, max_reply_bytes } = request;
         if let Some(turn) = throttle.book(url.as_str().len() + HEADER_BYTES) {
             sleep_until(turn).await;
         }
@@ -102,7 +102,8 @@ impl Http {
             .body(paced(body, throttle, watchdog.clone()))
             .send();
         let response = watchdog.watch(sending).await.ok_or(Failure::Stalled(patience))?;
-        Ok(receive(response.map_err(|error| Failure::Http(error.without_url()))?, &watchdog).await)
+        Ok(receive(response.map_err(|error| Failure::Http(error.without_url()))?, &watchdog, max_reply_bytes)
+            .await)
     }
 }
 
@@ -164,7 +165,7 @@ fn paced(chunks: Vec<Bytes>, throttle: Arc<Throttle>, watchdog: Arc<Watchdog>) -
     }))
 }
 
-async fn receive(mut response: reqwest::Response, watchdog: &Watchdog) -> Reply {
+async fn receive(mut response: reqwest::Response, watchdog: &Watchdog, max_bytes: usize) -> Reply {
     let headers = response.headers();
     let compressed = headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding == "zstd");
     let code = |value: &HeaderValue| value.to_str().ok().and_then(|code| code.parse().ok()).unwrap_or(0);
@@ -175,7 +176,7 @@ async fn receive(mut response: reqwest::Response, watchdog: &Watchdog) -> Reply 
             || headers.contains_key("x-clickhouse-query-id"),
         ..Reply::default()
     };
-    while reply.body.len() <= MAX_REPLY_BYTES && !reply.whole {
+    while reply.body.len() <= max_bytes && !reply.whole {
         watchdog.feed(Instant::now(), 0);
         match watchdog.watch(response.chunk()).await {
             Some(Ok(Some(chunk))) => reply.body.extend_from_slice(&chunk),
@@ -186,8 +187,8 @@ async fn receive(mut response: reqwest::Response, watchdog: &Watchdog) -> Reply 
     if compressed && !reply.body.is_empty() {
         let mut plain = Vec::new();
         let read = zstd::Decoder::with_buffer(reply.body.as_slice())
-            .and_then(|decoder| decoder.take(MAX_REPLY_BYTES as u64).read_to_end(&mut plain));
-        reply.whole &= read.is_ok_and(|bytes| bytes < MAX_REPLY_BYTES);
+            .and_then(|decoder| decoder.take(max_bytes as u64).read_to_end(&mut plain));
+        reply.whole &= read.is_ok_and(|bytes| bytes < max_bytes);
         reply.body = plain;
     }
     reply
@@ -203,7 +204,7 @@ fn http_client(config: &config::ClickHouse, url: &Url, pems: &Pems) -> Result<re
         .pool_idle_timeout(IDLE_TIMEOUT)
         .pool_max_idle_per_host(1);
     let mut uses_tls = url.scheme() == "https";
-    if let Some(proxy) = &config.proxy {
+    if let Some(config::Proxy(proxy)) = &config.proxy {
         uses_tls |= proxy.expose_secret().starts_with("https:");
         // The parser's own words could quote the password.
         let unusable = |_| Error::operator("clickhouse.proxy is not a URL", "Write it as http://HOST:PORT.");

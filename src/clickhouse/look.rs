@@ -154,12 +154,21 @@ impl<'a> Look<'a> {
             )
         })?;
         let key = format!("xxHash64(CAST(assumeNotNull({0}),'String'))", identifier(column));
-        let mut filter = format!("isNotNull({})", identifier(column));
-        if among == Among::RowsWithoutIdentity {
-            filter += &format!(" AND {HAS_NO_IDENTITY}");
-        }
-        let counts = self.count(&key, &filter, hashes.to_vec(), Effort::Scan)?;
+        self.hashes(&key, &format!("isNotNull({})", identifier(column)), hashes, among)
+    }
+
+    /// For how many of the rows that pass `filter` the expression `key` gives each of `hashes`.
+    pub fn hashes(&self, key: &str, filter: &str, hashes: &[u64], among: Among) -> Result<Vec<u32>, Error> {
+        let filter = format!("{filter} AND {}", among_sql(among));
+        let counts = self.count(key, &filter, hashes.to_vec(), Effort::Scan)?;
         Ok(hashes.iter().map(|hash| counts.get(hash).copied().unwrap_or(0)).collect())
+    }
+
+    pub fn rows(&self, among: Among) -> Result<u64, Error> {
+        let select =
+            format!("SELECT [toString(count())] AS r FROM {} WHERE {}", self.table, among_sql(among));
+        let answer = self.ask(|parameters| self.client.rows(&select, parameters, Effort::Scan))?.concat();
+        answer.first().and_then(|rows| rows.parse().ok()).ok_or_else(|| self.client.asked(None).garbled())
     }
 
     pub fn has_rows_without_identity(&self) -> Result<bool, Error> {
@@ -267,6 +276,13 @@ fn stretches(mut sorted: &[Sought]) -> Vec<&[Sought]> {
         sorted = rest;
     }
     stretches
+}
+
+fn among_sql(among: Among) -> &'static str {
+    match among {
+        Among::AllRows => "1",
+        Among::RowsWithoutIdentity => HAS_NO_IDENTITY,
+    }
 }
 
 fn tally_of(messages: &[Sought]) -> Tally {

@@ -12,8 +12,10 @@ mod describe;
 mod dry_run;
 mod gateway;
 mod http;
+mod key;
 mod look;
 pub mod mapping;
+mod plain;
 mod replica;
 mod server;
 mod settings;
@@ -26,6 +28,7 @@ mod values;
 
 pub use block::{Block, BlockBuilder};
 pub use client::Client;
+pub use key::Key;
 pub use mapping::Input;
 pub use server::*;
 pub use tally::Tally;

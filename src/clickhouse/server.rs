@@ -281,6 +281,18 @@ pub struct DryRun {
     pub(super) shown: String,
     /// Gives 1 for each row past the table's TTL. `None` if it keeps rows for ever.
     pub(super) expired: Option<String>,
+    /// The text on either side of the result in a SELECT that has all of the table's columns in scope.
+    pub(super) around_result: (String, String),
+    /// The table's columns, each with the reason why a message does not decide its value, if so.
+    pub(super) columns: Vec<(String, Option<String>)>,
+    /// Whether the engine keeps rows as they are inserted.
+    pub keeps_rows: bool,
+}
+
+impl DryRun {
+    pub(super) fn select(&self, result: &str) -> String {
+        format!("{}{result}{}", self.around_result.0, self.around_result.1)
+    }
 }
 
 #[derive(Debug, Clone, thiserror::Error)]

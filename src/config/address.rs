@@ -115,8 +115,14 @@ fn parse(text: &str, schemes: &[&str]) -> Result<Url, String> {
     Ok(url)
 }
 
-pub fn nats(text: &str) -> Result<Url, String> {
-    let mut url = parse(text, &["nats", "tls"])?;
+pub fn nats(text: &str, tls: bool) -> Result<Url, String> {
+    let mut url = parse(text, &["nats", "tls", "ws", "wss"])?;
+    match url.scheme() {
+        "ws" if tls => return Err("tls is set, but a ws:// URL is not encrypted; write wss://".into()),
+        // A proxy may route by the path, and the ports are those of HTTP.
+        "ws" | "wss" => return Ok(url),
+        _ => {}
+    }
     if !url.path().trim_matches('/').is_empty() {
         return Err("a NATS URL has no path; write nats://host:port".into());
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::address::{self, Servers};
 use super::field::is_word;
 use super::section::Section;
-use super::{ClickHouse, Columns, Decode, Error, OnFull, rows, units};
+use super::{CatchUp, ClickHouse, Columns, Decode, Error, OnFull, Proxy, rows, units};
 
 pub const KEYS: &[&str] = &[
     "enabled",
@@ -20,9 +20,12 @@ pub const KEYS: &[&str] = &[
     "proxy",
     "settings",
     "max_bytes_per_second",
+    "catch_up",
     "sink_batch",
     "columns",
 ];
+pub const TLS_KEYS: &[&str] = &["ca_file", "cert_file", "key_file"];
+pub const WRITE_A_TABLE: &str = "write table or database.table; if a name holds a dot, write it as '`a.b`'";
 pub const BATCH_KEYS: &[&str] = &["sink_batch_rows", "sink_batch_interval_ms", "on_full", "max_backlog_rows"];
 
 /// Settings that could make an insert lose, double or misread rows, or make a look-up miss them.
@@ -77,7 +80,34 @@ const REQUEST_PARAMETERS: &[&str] = &[
 
 pub fn read(clickhouse: &Section, decode: Decode) -> Result<(ClickHouse, OnFull), Error> {
     let enabled = clickhouse.parse("enabled", units::boolean)?.unwrap_or(true);
-    let tls = clickhouse.tls()?;
+    let server = server(clickhouse)?;
+    let batch = clickhouse.section("sink_batch", BATCH_KEYS)?;
+    if let Some(field) = batch.get("max_backlog_rows") {
+        field.notice("has no effect: the backlog is on disk, and spool.max_size bounds it");
+    }
+    let batch_rows = batch.parse("sink_batch_rows", |text| units::count(text, 1..=10_000_000))?;
+    let (database, table) = destination(clickhouse, &server.database, enabled)?;
+    let resolved = ClickHouse {
+        enabled,
+        database,
+        table,
+        settings: settings(clickhouse)?,
+        max_bytes_per_second: clickhouse.parse("max_bytes_per_second", rate)?,
+        catch_up: clickhouse.parse("catch_up", catch_up)?.unwrap_or(server.catch_up),
+        batch_rows: batch_rows.map_or(server.batch_rows, |rows| rows as usize),
+        batch_interval: batch.parse("sink_batch_interval_ms", interval)?.unwrap_or(server.batch_interval),
+        columns: clickhouse
+            .get("columns")
+            .map_or(Ok(Columns::Raw), |field| rows::columns(&field, &decode.split))?,
+        decode,
+        ..server
+    };
+    Ok((resolved, batch.parse("on_full", on_full)?.unwrap_or(OnFull::Block)))
+}
+
+/// The keys that say how to reach the server. It has no table yet, and all else is as by default.
+pub fn server(clickhouse: &Section) -> Result<ClickHouse, Error> {
+    let tls = clickhouse.tls(TLS_KEYS)?;
     let servers = Servers::read(clickhouse.get("url"), |text| address::clickhouse(text, tls.is_some()))?;
     if let Some(url) = clickhouse.get("url")
         && servers.urls.iter().any(|url| matches!(url.port(), Some(9000 | 9440)))
@@ -96,63 +126,53 @@ pub fn read(clickhouse: &Section, decode: Decode) -> Result<(ClickHouse, OnFull)
         Some(login) => Some(login.user),
         None => user.map(|field| field.text()).transpose()?,
     };
-
-    let batch = clickhouse.section("sink_batch", BATCH_KEYS)?;
-    if let Some(field) = batch.get("max_backlog_rows") {
-        field.notice("has no effect: the backlog is on disk, and spool.max_size bounds it");
-    }
-    let batch_rows = batch.parse("sink_batch_rows", |text| units::count(text, 1..=10_000_000))?;
-    let (database, table) = destination(clickhouse, enabled)?;
-    let resolved = ClickHouse {
-        enabled,
-        urls: servers.urls,
-        database,
-        table,
-        user: user.filter(|user| !user.is_empty()),
-        password,
-        tls,
-        proxy: clickhouse.parse("proxy", proxy)?.flatten(),
-        settings: settings(clickhouse)?,
-        max_bytes_per_second: clickhouse.parse("max_bytes_per_second", rate)?,
-        batch_rows: batch_rows.unwrap_or(100_000) as usize,
-        batch_interval: batch.parse("sink_batch_interval_ms", interval)?.unwrap_or(Duration::from_secs(1)),
-        columns: clickhouse
-            .get("columns")
-            .map_or(Ok(Columns::Raw), |field| rows::columns(&field, &decode.split))?,
-        decode,
-    };
-    Ok((resolved, batch.parse("on_full", on_full)?.unwrap_or(OnFull::Block)))
-}
-
-fn destination(clickhouse: &Section, enabled: bool) -> Result<(String, String), Error> {
     let database = clickhouse.parse("database", |text| match names(text)?.as_slice() {
         [name] => Ok(name.clone()),
         _ => Err("write one name; if it holds a dot, write it as '`a.b`'".into()),
     })?;
-    let or_default = |database: Option<String>| database.unwrap_or_else(|| "default".into());
+    Ok(ClickHouse {
+        enabled: true,
+        urls: servers.urls,
+        database: database.unwrap_or_else(|| "default".into()),
+        table: String::new(),
+        user: user.filter(|user| !user.is_empty()),
+        password,
+        tls,
+        proxy: clickhouse.parse("proxy", proxy)?.flatten(),
+        settings: BTreeMap::new(),
+        max_bytes_per_second: None,
+        catch_up: CatchUp::OldestFirst,
+        batch_rows: 100_000,
+        batch_interval: Duration::from_secs(1),
+        decode: Decode::default(),
+        columns: Columns::Raw,
+    })
+}
+
+fn destination(clickhouse: &Section, database: &str, enabled: bool) -> Result<(String, String), Error> {
     let Some(field) = clickhouse.get("sink_table") else {
         if enabled {
             return Err(clickhouse
                 .missing("sink_table", "name the table to fill, or set enabled: false to only spool"));
         }
-        return Ok((or_default(database), String::new()));
+        return Ok((database.to_owned(), String::new()));
     };
     match field.parse(names)?.as_slice() {
-        [table] => Ok((or_default(database), table.clone())),
+        [table] => Ok((database.to_owned(), table.clone())),
         [named, table] => match clickhouse.get("database") {
-            Some(other) if database.as_ref() != Some(named) && !field.overrides(&other) => Err(field.error(format!(
+            Some(other) if database != named && !field.overrides(&other) => Err(field.error(format!(
                 "names another database than line {} does; keep one. If the dot is part of the table's name, \
                  write it as '`a.b`'",
                 other.node.line
             ))),
             _ => Ok((named.clone(), table.clone())),
         },
-        _ => Err(field.error("write table or database.table; if a name holds a dot, write it as '`a.b`'")),
+        _ => Err(field.error(WRITE_A_TABLE)),
     }
 }
 
 /// Splits at dots, except inside backquotes or double quotes, where a doubled quote stands for itself.
-fn names(text: &str) -> Result<Vec<String>, String> {
+pub fn names(text: &str) -> Result<Vec<String>, String> {
     let (mut names, mut name, mut quote) = (Vec::new(), String::new(), None);
     let mut chars = text.chars().peekable();
     while let Some(c) = chars.next() {
@@ -207,11 +227,11 @@ fn settings(clickhouse: &Section) -> Result<BTreeMap<String, String>, Error> {
     Ok(settings)
 }
 
-fn proxy(text: &str) -> Result<Option<secrecy::SecretString>, String> {
+fn proxy(text: &str) -> Result<Option<Proxy>, String> {
     if text.is_empty() || units::boolean(text) == Ok(false) {
         return Ok(None);
     }
-    Ok(Some(address::proxy(text)?.as_str().into()))
+    Ok(Some(Proxy(address::proxy(text)?.as_str().into())))
 }
 
 fn rate(text: &str) -> Result<u64, String> {
@@ -230,6 +250,14 @@ fn interval(text: &str) -> Result<Duration, String> {
         return units::duration(text, max);
     }
     units::count(text, 0..=max.as_secs() * 1000).map(Duration::from_millis)
+}
+
+fn catch_up(text: &str) -> Result<CatchUp, String> {
+    match units::keyword(text).as_str() {
+        "oldestfirst" => Ok(CatchUp::OldestFirst),
+        "livefirst" => Ok(CatchUp::LiveFirst),
+        _ => Err("write oldest_first or live_first".into()),
+    }
 }
 
 fn on_full(text: &str) -> Result<OnFull, String> {

@@ -10,11 +10,23 @@ pub struct Error {
     line: Option<usize>,
     key: String,
     message: String,
+    is_unset_variable: bool,
 }
 
 impl Error {
     pub(super) fn new(message: impl Into<String>) -> Self {
-        Self { file: None, line: None, key: String::new(), message: message.into() }
+        Self { file: None, line: None, key: String::new(), message: message.into(), is_unset_variable: false }
+    }
+
+    pub(super) fn unset_variable(name: &str) -> Self {
+        let message =
+            format!("the environment variable {name} is not set; set it, or write $${{ for a literal ${{");
+        Self { is_unset_variable: true, ..Self::new(message) }
+    }
+
+    /// The file may then be right for a process with another environment.
+    pub fn is_unset_variable(&self) -> bool {
+        self.is_unset_variable
     }
 
     pub(super) fn on_line(self, line: usize) -> Self {

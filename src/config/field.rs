@@ -16,6 +16,12 @@ pub struct Context<'a> {
     pub resolved_bytes: Cell<usize>,
 }
 
+impl<'a> Context<'a> {
+    pub fn new(base_dir: &'a Path, env: &'a dyn Fn(&str) -> Option<String>) -> Self {
+        Self { base_dir, env, notices: RefCell::default(), resolved_bytes: Cell::default() }
+    }
+}
+
 #[derive(Clone)]
 pub struct Field<'a> {
     /// In full, such as `pipelines.alarms.nats.stream`.
@@ -93,7 +99,8 @@ impl<'a> Field<'a> {
     pub fn text(&self) -> Result<String, Error> {
         match &self.node.value {
             Value::Text(text) => {
-                let text = expand(text, self.context.env).map_err(|message| self.error(message))?;
+                let text = expand(text, self.context.env)
+                    .map_err(|error| error.on_line(self.node.line).for_key(&self.key))?;
                 let resolved = &self.context.resolved_bytes;
                 resolved.set(resolved.get() + size_of::<String>() + self.key.len() + text.len());
                 if resolved.get() > MAX_RESOLVED_BYTES {
@@ -137,7 +144,7 @@ impl<'a> Field<'a> {
 }
 
 /// Fills in `${NAME}` and `${NAME:-default}`; `$${` is a literal `${`. What is filled in is not read again.
-fn expand(text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<String, String> {
+fn expand(text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<String, Error> {
     const MALFORMED: &str =
         "write ${NAME} or ${NAME:-default} for an environment variable, or $${ for a literal ${";
     let mut expanded = String::new();
@@ -149,20 +156,16 @@ fn expand(text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<String, St
             rest = after;
             continue;
         }
-        let (reference, after) = after.split_once('}').ok_or(MALFORMED)?;
+        let (reference, after) = after.split_once('}').ok_or_else(|| Error::new(MALFORMED))?;
         let (name, default) =
             reference.split_once(":-").map_or((reference, None), |(name, or)| (name, Some(or)));
         if !is_word(name) || default.is_some_and(|default| default.contains("${")) {
-            return Err(MALFORMED.into());
+            return Err(Error::new(MALFORMED));
         }
         match (env(name), default) {
             (Some(value), _) if !value.is_empty() || default.is_none() => expanded.push_str(&value),
             (_, Some(default)) => expanded.push_str(default),
-            (_, None) => {
-                return Err(format!(
-                    "the environment variable {name} is not set; set it, or write $${{ for a literal ${{"
-                ));
-            }
+            (_, None) => return Err(Error::unset_variable(name)),
         }
         rest = after;
     }

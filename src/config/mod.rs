@@ -1,17 +1,20 @@
 //! The config file: reading it, checking it, and what it comes to.
 //!
 //! `yaml` turns bytes into a tree of text with line numbers, `section` lays a pipeline's keys over the
-//! shared ones, and `resolve`, `nats`, `clickhouse`, `decode` and `rows` give each key its type. A value gets its
+//! shared ones, and `resolve` and the file of each section give each key its type. A value gets its
 //! type from its key and never from its looks, so a password of `007` stays `007`.
 
 mod address;
 mod clickhouse;
 mod decode;
+mod digest;
 mod error;
 mod field;
 pub mod filter;
+mod fleet;
 mod model;
 mod nats;
+mod outline;
 mod resolve;
 mod rows;
 mod section;
@@ -22,34 +25,30 @@ mod yaml;
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use secrecy::{ExposeSecret, SecretString};
 
+pub use address::listen as parse_listen;
 #[cfg(any(test, fuzzing))]
 pub use decode::Schema;
 pub use decode::{Compression, Decode, EACH, Format};
+pub use digest::Digest;
 pub use error::Error;
 pub use model::*;
 pub use nats::{overlap as subjects_overlap, subject as parse_subject};
+pub use outline::{Outline, outline, spool_dir};
 pub use resolve::DEFAULT_DIR;
 pub use units::duration as parse_duration;
+
+use field::{Context, Field};
+use section::Section;
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 
 /// Reads and checks a config file. Relative paths in it count from its folder.
 pub fn load(path: &Path) -> Result<Config, Error> {
-    let unreadable = |error| {
-        Error::new(format!(
-            "cannot read the config: {error}. Name it with --config, or write one with `spool init`"
-        ))
-        .in_file(path)
-    };
-    let bytes = read_bounded(path).map_err(unreadable)?;
-    let absolute = std::path::absolute(path).map_err(unreadable)?;
-    let base_dir = absolute.parent().unwrap_or(&absolute);
-    let mut config =
-        parse(&bytes, base_dir, &|name| std::env::var(name).ok()).map_err(|error| error.in_file(path))?;
+    let mut config = with_root(path, resolve::config)?;
     for pipeline in &mut config.pipelines {
         if let Format::Protobuf(schema) = &mut pipeline.clickhouse.decode.format {
             schema.load()?;
@@ -58,12 +57,39 @@ pub fn load(path: &Path) -> Result<Config, Error> {
     Ok(config)
 }
 
+/// The table that boxes report to. Nothing else in the file needs to be there, or to have its variables set.
+pub fn load_status_table(path: &Path) -> Result<Option<ClickHouse>, Error> {
+    with_root(path, |root| fleet::status_table(&Section::open(root, resolve::TOP_KEYS)?))
+}
+
+/// Of the file as it is now.
+pub fn digest(path: &Path) -> Result<Digest, Error> {
+    with_root(path, |root| Ok(Digest::of(root.node)))
+}
+
 /// Checks the contents of a config file, touching neither the disk nor the real environment.
 pub fn parse(bytes: &[u8], base_dir: &Path, env: &dyn Fn(&str) -> Option<String>) -> Result<Config, Error> {
-    let root = yaml::read(bytes)?;
-    let context =
-        field::Context { base_dir, env, notices: Default::default(), resolved_bytes: Default::default() };
-    resolve::config(field::Field::root(&root, &context))
+    resolve::config(Field::root(&yaml::read(bytes)?, &Context::new(base_dir, env)))
+}
+
+/// Gives `read` the file's tree, with the real environment.
+fn with_root<T>(path: &Path, read: impl FnOnce(Field) -> Result<T, Error>) -> Result<T, Error> {
+    let (bytes, file) = read_file(path)?;
+    let value = yaml::read(&bytes).and_then(|root| read(Field::root(&root, &context_of(&file))));
+    value.map_err(|error| error.in_file(path))
+}
+
+fn context_of(file: &Path) -> Context<'_> {
+    Context::new(file.parent().unwrap_or(file), &|name| std::env::var(name).ok())
+}
+
+/// Its bytes, and its absolute path.
+fn read_file(path: &Path) -> Result<(Vec<u8>, PathBuf), Error> {
+    let read = || io::Result::Ok((read_bounded(path)?, std::path::absolute(path)?));
+    read().map_err(|error| {
+        let fix = "Name it with --config, or write one with `spool init`";
+        Error::new(format!("cannot read the config: {error}. {fix}")).in_file(path)
+    })
 }
 
 /// Reads at most one byte more than the limit, so that the caller can tell that it was passed.

@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::Decode;
+use super::{Decode, Digest};
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -18,11 +18,23 @@ pub struct Config {
     /// `None` when the listener is switched off.
     pub listen: Option<SocketAddr>,
     pub pipelines: Vec<Pipeline>,
+    pub fleet: Option<Fleet>,
+    pub digest: Digest,
     /// What was accepted but deserves a word, such as a key that has no effect.
     pub notices: Vec<String>,
 }
 
-#[derive(Debug, Clone)]
+/// How this box reports on itself.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Fleet {
+    /// Its table is the one for reports.
+    pub server: ClickHouse,
+    pub name: String,
+    pub every: Duration,
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
 pub struct Pipeline {
     /// Safe as a folder name and as a metric label.
     pub name: String,
@@ -43,7 +55,14 @@ pub enum OnFull {
     DropOldest,
 }
 
-#[derive(Debug, Clone)]
+/// Which rows go first while there is a backlog.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CatchUp {
+    OldestFirst,
+    LiveFirst,
+}
+
+#[derive(Debug, Clone, PartialEq)]
 pub struct Nats {
     /// Never hold credentials: those in a URL are moved to `login`.
     pub urls: Vec<Url>,
@@ -66,7 +85,7 @@ pub enum Start {
     Time(jiff::Timestamp),
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum NatsLogin {
     None,
     Password { user: String, password: Secret },
@@ -82,14 +101,36 @@ pub enum Secret {
     File(PathBuf),
 }
 
-#[derive(Debug, Clone, Default)]
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Value(ours), Self::Value(theirs)) => ours.expose_secret() == theirs.expose_secret(),
+            (Self::File(ours), Self::File(theirs)) => ours == theirs,
+            _ => false,
+        }
+    }
+}
+
+/// A URL, which may hold a password.
+#[derive(Debug, Clone)]
+pub struct Proxy(pub SecretString);
+
+impl PartialEq for Proxy {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.expose_secret() == other.0.expose_secret()
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Tls {
     pub ca_file: Option<PathBuf>,
     /// The client's certificate and key.
     pub identity: Option<(PathBuf, PathBuf)>,
+    /// For a NATS server that says nothing before the TLS handshake.
+    pub handshake_first: bool,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct ClickHouse {
     pub enabled: bool,
     /// Replicas, in order of preference. Never hold credentials or a query; the path ends in `/`.
@@ -100,10 +141,10 @@ pub struct ClickHouse {
     pub user: Option<String>,
     pub password: Option<Secret>,
     pub tls: Option<Tls>,
-    /// A URL, which may hold a password.
-    pub proxy: Option<SecretString>,
+    pub proxy: Option<Proxy>,
     pub settings: BTreeMap<String, String>,
     pub max_bytes_per_second: Option<u64>,
+    pub catch_up: CatchUp,
     pub batch_rows: usize,
     pub batch_interval: Duration,
     pub decode: Decode,

@@ -20,11 +20,13 @@ pub const KEYS: &[&str] = &[
     "creds_file",
     "tls",
 ];
+const TLS_KEYS: &[&str] = &["ca_file", "cert_file", "key_file", "handshake_first"];
 const CREDENTIALS: &[&str] = &["password", "password_file", "token", "token_file", "nkey_file", "creds_file"];
 const MAX_SUBJECTS: usize = 256;
 
 pub fn read(nats: &Section, pipeline: &str) -> Result<Nats, Error> {
-    let servers = Servers::read(nats.get("url"), address::nats)?;
+    let tls = nats.tls(TLS_KEYS)?;
+    let servers = Servers::read(nats.get("url"), |text| address::nats(text, tls.is_some()))?;
     let stream = nats.parse("stream", name)?;
     Ok(Nats {
         stream: stream.ok_or_else(|| nats.missing("stream", "name the JetStream stream to read"))?,
@@ -33,7 +35,7 @@ pub fn read(nats: &Section, pipeline: &str) -> Result<Nats, Error> {
         start: nats.parse("start", start)?.unwrap_or(Start::All),
         domain: nats.parse("domain", name)?,
         login: login(nats, &servers)?,
-        tls: nats.tls()?,
+        tls,
         urls: servers.urls,
     })
 }

@@ -1,15 +1,16 @@
 //! The file as a whole: its pipelines, and how they divide the disk.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::field::Field;
 use super::section::Section;
 use super::units::{self, MIB, in_mib};
-use super::{Config, Error, Pipeline, address, clickhouse, decode, nats, rows};
+use super::{Config, Digest, Error, Pipeline, address, clickhouse, decode, fleet, nats, rows};
 
-pub const TOP_KEYS: &[&str] = &["nats", "spool", "clickhouse", "decode", "drop", "metrics", "pipelines"];
+pub const TOP_KEYS: &[&str] =
+    &["nats", "spool", "clickhouse", "decode", "drop", "metrics", "fleet", "pipelines"];
 pub const SPOOL_KEYS: &[&str] = &["dir", "max_size", "sync_interval", "retain"];
 pub const METRICS_KEYS: &[&str] = &["listen"];
 const PIPELINE_KEYS: &[&str] = &["nats", "clickhouse", "decode", "drop", "max_size"];
@@ -27,9 +28,9 @@ pub fn config(root: Field) -> Result<Config, Error> {
         return Err(Error::new("the config is empty; `spool init` writes one to start from"));
     }
     let context = root.context;
-    let top = Section::open(root, TOP_KEYS)?;
+    let top = Section::open(root.clone(), TOP_KEYS)?;
     let spool = top.section("spool", SPOOL_KEYS)?;
-    let dir = spool.get("dir").map_or(Ok(DEFAULT_DIR.into()), |field| field.path())?;
+    let dir = spool_dir(&root)?;
     let listen = top.section("metrics", METRICS_KEYS)?.parse("listen", address::listen)?;
 
     let named = named_sections(&top)?;
@@ -50,15 +51,22 @@ pub fn config(root: Field) -> Result<Config, Error> {
         dir,
         listen: listen.unwrap_or(Some(SocketAddr::from((Ipv4Addr::LOCALHOST, 9464)))),
         pipelines,
+        fleet: fleet::read(&top)?,
+        digest: Digest::of(root.node),
         notices: context.notices.take(),
     })
+}
+
+pub fn spool_dir(root: &Field) -> Result<PathBuf, Error> {
+    let dir = root.child("spool").and_then(|spool| spool.child("dir")).filter(|dir| !dir.is_empty());
+    dir.map_or(Ok(DEFAULT_DIR.into()), |dir| dir.path())
 }
 
 fn consumer(pipeline: &Pipeline) -> (Option<&str>, &str, &str) {
     (pipeline.nats.domain.as_deref(), &pipeline.nats.stream, &pipeline.nats.consumer)
 }
 
-fn named_sections<'a>(top: &Section<'a>) -> Result<Vec<(&'a str, Section<'a>)>, Error> {
+pub fn named_sections<'a>(top: &Section<'a>) -> Result<Vec<(&'a str, Section<'a>)>, Error> {
     let Some(listed) = top.get("pipelines") else { return Ok(vec![(DEFAULT_PIPELINE, top.clone())]) };
     let entries = listed.entries()?;
     if entries.is_empty() || entries.len() > MAX_PIPELINES {

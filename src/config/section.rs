@@ -2,11 +2,10 @@
 
 use super::field::{Field, is_word};
 use super::yaml::Value;
-use super::{Error, Tls, clickhouse, decode, nats, resolve, units};
+use super::{Error, Tls, clickhouse, decode, fleet, nats, resolve, units};
 
 type Keys = &'static [&'static str];
 
-const TLS_KEYS: Keys = &["ca_file", "cert_file", "key_file"];
 /// Where a key belongs, for one that is found at the wrong indentation.
 const HOMES: &[(&str, Keys)] = &[
     ("at the top level, not indented", resolve::TOP_KEYS),
@@ -16,7 +15,9 @@ const HOMES: &[(&str, Keys)] = &[
     ("under clickhouse", clickhouse::KEYS),
     ("under clickhouse.sink_batch", clickhouse::BATCH_KEYS),
     ("under decode", decode::KEYS),
-    ("under tls", TLS_KEYS),
+    ("under fleet", fleet::KEYS),
+    ("under tls", clickhouse::TLS_KEYS),
+    ("under nats.tls", &["handshake_first"]),
 ];
 
 #[derive(Clone)]
@@ -101,13 +102,13 @@ impl<'a> Section<'a> {
     }
 
     /// `tls` is a group of files, or a plain true or false.
-    pub fn tls(&self) -> Result<Option<Tls>, Error> {
+    pub fn tls(&self, known: Keys) -> Result<Option<Tls>, Error> {
         let Some(winner) = self.get("tls") else { return Ok(None) };
         if winner.is_text() && !winner.parse(units::boolean)? {
             return Ok(None);
         }
         let layers: Vec<_> = self.every("tls").filter(|layer| !layer.is_text()).collect();
-        layers.iter().try_for_each(|layer| check_keys(layer, TLS_KEYS))?;
+        layers.iter().try_for_each(|layer| check_keys(layer, known))?;
         let tls = Self { key: self.key_of("tls"), layers };
         let path = |name| tls.get(name).map(|field| field.path()).transpose();
         let identity = match (path("cert_file")?, path("key_file")?) {
@@ -116,7 +117,8 @@ impl<'a> Section<'a> {
             (Some(_), None) => return Err(tls.missing("key_file", "cert_file needs its private key")),
             (None, Some(_)) => return Err(tls.missing("cert_file", "key_file needs its certificate")),
         };
-        Ok(Some(Tls { ca_file: path("ca_file")?, identity }))
+        let handshake_first = tls.parse("handshake_first", units::boolean)?.unwrap_or(false);
+        Ok(Some(Tls { ca_file: path("ca_file")?, identity, handshake_first }))
     }
 
     fn key_of(&self, name: &str) -> String {

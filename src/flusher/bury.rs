@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use spool_wal::{Frame, Group, Identity, Offset, Record, Result, Sequence, Tail};
+use spool_wal::{Frame, Group, Identity, Limits, Offset, Record, Result, Sequence, Tail};
 
 use super::batch::Window;
 use super::context::Context;
@@ -73,10 +73,11 @@ fn append(
     burial: &Burial,
     is_retry: bool,
 ) -> Result<bool> {
-    let (own, source, note) = (store.dead.limits(), spool_wal::encode(source), spool_wal::encode(burial));
+    let (source, note) = (spool_wal::encode(source), spool_wal::encode(burial));
+    let own = Limits { max_bytes: store.dead_bytes, ..store.dead.limits() };
+    let log = Limits { max_bytes: store.ledger.log_limit_bytes, ..store.log.limits() };
     loop {
         // Intake runs meanwhile, so the log's limit is lowered before the rest is counted on.
-        let log = store.log.limits();
         let for_log = (store.log.used_bytes() + 2 * log.segment_bytes).min(log.max_bytes);
         store.log.set_max_bytes(for_log.min(store.log.max_bytes()));
         // A retry buries a letter again before its first copy can go.
@@ -123,12 +124,12 @@ fn keep_doubt(store: &mut Store, until: Offset) -> Result<()> {
 }
 
 pub fn borrowed_bytes(store: &Store) -> u64 {
-    store.dead.used_bytes().saturating_sub(store.dead.limits().max_bytes)
+    store.dead.used_bytes().saturating_sub(store.dead_bytes)
 }
 
 /// Leaves the log all of its room that the dead letters have not borrowed.
 pub fn share_room(store: &Store) {
-    store.log.set_max_bytes(store.log.limits().max_bytes.saturating_sub(borrowed_bytes(store)));
+    store.log.set_max_bytes(store.ledger.log_limit_bytes.saturating_sub(borrowed_bytes(store)));
 }
 
 fn dead_within(store: &Store, end: Offset) -> Vec<Range<u64>> {

@@ -48,7 +48,7 @@ impl Context {
             rules: Rules::new(&settings.rules, &settings.decode),
             loader: Loader::new(handoff.log.reader(), dead_reader, connector),
             link: Link::new(servers, &clock),
-            pace: Pace::new(settings.batch),
+            pace: Pace::new(settings.batch, settings.catch_up),
             next_sight_test: Some(clock.now()),
             has_failed_sight_test: false,
             planned_until: Offset(0),

@@ -92,6 +92,11 @@ impl Keys {
         self.0.first().map(|run| run.start)
     }
 
+    /// The first that is `key` or above.
+    pub fn first_from(&self, key: u64) -> Option<u64> {
+        self.overlapping(&(key..u64::MAX)).first().map(|run| run.start.max(key))
+    }
+
     pub fn count(&self) -> u64 {
         self.0.iter().map(|run| run.end - run.start).sum()
     }

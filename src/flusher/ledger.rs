@@ -45,7 +45,7 @@ pub struct Ledger {
     pub is_blind: bool,
     /// The last repair request that became a plan, so that it never becomes two.
     pub last_repair: u64,
-    /// For readers that have no config.
+    /// What the log may take. It is stored for readers that have no config.
     pub log_limit_bytes: u64,
     /// What the changes since the last write ask for.
     #[serde(skip)]

@@ -182,14 +182,21 @@ impl Map {
         if self.runs.iter().filter_map(rank).count() <= MAX_NAMED_RUNS {
             return;
         }
-        let named = self.runs.iter_mut().filter(|run| rank(run).is_some());
-        let Some(run) = named.min_by_key(|run| rank(run)) else { return };
+        let named = (0..self.runs.len()).filter(|index| rank(&self.runs[*index]).is_some());
+        let oldest = named.min_by_key(|index| (self.borders_on_gap(*index), rank(&self.runs[*index])));
+        let Some(run) = oldest.map(|index| &mut self.runs[index]) else { return };
         run.stretch = None;
         match run.state {
             State::Lost(_) => run.state = State::Settled,
             State::Sent(_) => run.state = State::Unconfirmed { doubt: Doubt::Forgotten, rows: run.rows() },
             _ => {}
         }
+    }
+
+    /// Whether rows wait between this run and a neighbour. Should they be damaged, the two runs name them.
+    fn borders_on_gap(&self, index: usize) -> bool {
+        let with_neighbours = &self.runs[index.saturating_sub(1)..self.runs.len().min(index + 2)];
+        with_neighbours.windows(2).any(|pair| pair[0].keys.end < pair[1].keys.start)
     }
 }
 

@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `map`, `state`, `stretch` | What became of each run of offsets, and which messages it held |
 //! | `ledger`, `plan`, `dead`, `store`, `format` | What is on disk |
-//! | `engine`, `schedule` | Whose turn it is, and which rows become the next plan |
+//! | `engine`, `schedule`, `live` | Whose turn it is, and which rows become the next plan |
 //! | `machine`, `attempt`, `execute`, `close` | A plan's life |
 //! | `load`, `fetch`, `batch`, `look`, `screen` | Its steps |
 //! | `audit`, `survey` | Settling rows, or finding that they are missing |
@@ -13,6 +13,7 @@
 //! | `link`, `pace` | Which server, and how much at once |
 //! | `request`, `snapshot` | What other processes ask for, and read |
 //! | `verify` | Comparing all that was delivered with the table |
+//! | `replay` | Sending those of the stream's messages that the table lacks |
 
 mod attempt;
 mod audit;
@@ -33,6 +34,7 @@ mod holes;
 mod keys;
 mod ledger;
 mod link;
+mod live;
 mod load;
 mod look;
 mod machine;
@@ -40,10 +42,12 @@ mod make;
 mod map;
 mod pace;
 mod plan;
+pub mod replay;
 mod request;
 mod room;
 mod schedule;
 mod screen;
+mod selection;
 mod settings;
 mod snapshot;
 mod state;
@@ -59,6 +63,7 @@ pub use causes::cause_kind;
 pub use ledger::{Book, Ledger};
 pub use pace::Limit;
 pub use request::Request;
+pub use selection::Selection;
 pub use settings::{MAX_BATCH_ROWS, Parts, Settings};
 pub use snapshot::Snapshot;
 
@@ -104,6 +109,30 @@ impl Flusher {
             engine: None,
             failures: 0,
             read_retry: ReadRetry::None,
+        }
+    }
+
+    /// Goes on with other settings and servers. Open plans are taken up as after a restart, but sent rows
+    /// do not begin their wait again.
+    pub fn reconfigure(&mut self, settings: Settings, parts: Parts) {
+        let mut new = Self::new(settings, parts);
+        new.context.planned_until = self.context.planned_until;
+        new.read_retry = std::mem::take(&mut self.read_retry);
+        if let Some(Engine { mut store, .. }) = self.engine.take() {
+            store.set_room(&new.context.settings);
+            // If that fails, the files are opened again.
+            let is_saved = store.save(Save::Synced).is_ok();
+            new.engine = is_saved.then(|| Engine::new(store, new.next_try));
+        }
+        *self = new;
+    }
+
+    /// Takes the room that `settings` give, and changes nothing else.
+    pub fn resize(&mut self, settings: &Settings) {
+        self.context.settings.log_bytes = settings.log_bytes;
+        self.context.settings.dead_limits.max_bytes = settings.dead_limits.max_bytes;
+        if let Some(engine) = &mut self.engine {
+            engine.store.set_room(settings);
         }
     }
 
@@ -200,6 +229,7 @@ impl Flusher {
                 let is_cheap = !context.link.is_answering() || context.link.has_other_servers();
                 longest = if is_cheap { LONGEST_PULSE_WAIT } else { LONGEST_WAIT };
                 context.link.note_failure(error);
+                context.pace.link_failed();
             }
             Trouble::Disk(error) => {
                 self.engine = None;

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::config::CatchUp;
+
 /// A thin link gets this through in about two seconds.
 const FIRST_BYTES: u64 = 64 << 10;
 const LEAST_BYTES: u64 = 4 << 10;
@@ -19,14 +21,21 @@ pub struct Limit {
 
 pub struct Pace {
     most: Limit,
+    /// Live rows wait for the batch before them, so batches also shrink to stay near [`AIM`].
+    is_brisk: bool,
     bytes: u64,
     /// Below a batch that was refused for its size, and the good batches since.
     ceiling: Option<(Limit, u32)>,
 }
 
 impl Pace {
-    pub fn new(most: Limit) -> Self {
-        Self { most, bytes: FIRST_BYTES.min(most.bytes), ceiling: None }
+    pub fn new(most: Limit, catch_up: CatchUp) -> Self {
+        Self {
+            most,
+            is_brisk: catch_up == CatchUp::LiveFirst,
+            bytes: FIRST_BYTES.min(most.bytes),
+            ceiling: None,
+        }
     }
 
     pub fn limit(&self) -> Limit {
@@ -36,11 +45,25 @@ impl Pace {
 
     pub fn succeeded(&mut self, bytes: u64, took: Duration) {
         let growth = (AIM.as_secs_f64() / took.as_secs_f64().max(0.001)).min(32.0);
-        self.bytes = self.bytes.max((bytes as f64 * growth) as u64).min(self.most.bytes);
+        let fitting = |bytes: u64| (bytes as f64 * growth) as u64;
+        self.bytes = match self.is_brisk {
+            // A server that is slow whatever the size must not bring batches down to nothing.
+            true if growth < 0.8 => fitting(bytes.min(self.bytes)).max(self.bytes.min(FIRST_BYTES / 2)),
+            true => self.bytes.max(fitting(bytes.min(self.bytes))),
+            false => self.bytes.max(fitting(bytes)),
+        };
+        self.bytes = self.bytes.min(self.most.bytes);
         self.ceiling = self
             .ceiling
             .map(|(ceiling, good)| (ceiling, good + 1))
             .filter(|(_, good)| *good < FORGET_CEILING_AFTER);
+    }
+
+    /// The link may come back thinner than it was.
+    pub fn link_failed(&mut self) {
+        if self.is_brisk {
+            self.bytes = self.bytes.min(FIRST_BYTES);
+        }
     }
 
     /// The upload was cut, stalled or ran out of memory.

@@ -12,6 +12,7 @@ use super::dead::{Burial, Sent};
 use super::extent::{Extent, Origin};
 use super::keys::Keys;
 use super::ledger::Book;
+use super::live::Lanes;
 use super::look::Look;
 use super::machine::Stage;
 use super::map::{Change, Save};
@@ -20,6 +21,7 @@ use super::store::Store;
 use super::trouble::Trouble;
 use super::{holes, room};
 use crate::clickhouse::{Statement, Tally};
+use crate::config::CatchUp;
 use crate::source::Provenance;
 
 /// The next rows of the log.
@@ -30,12 +32,20 @@ pub struct Backlog {
     has_looked_at_all: bool,
     /// When the tail of a burst was last sent early, and where that burst ended.
     last_hurry: Option<(Instant, Offset)>,
+    lanes: Lanes,
+    /// Always of the oldest rows.
     pub prepared: Option<Prepared>,
 }
 
 impl Backlog {
     pub fn new(end: Offset) -> Self {
-        Self { look_until: end, has_looked_at_all: false, last_hurry: None, prepared: None }
+        Self {
+            look_until: end,
+            has_looked_at_all: false,
+            last_hurry: None,
+            lanes: Lanes::new(),
+            prepared: None,
+        }
     }
 
     pub fn look_until(&mut self, end: Offset) {
@@ -65,6 +75,9 @@ impl Backlog {
         if waiting.start < context.handoff.burst_end().0 {
             self.last_hurry = Some((context.clock.now(), context.handoff.burst_end()));
         }
+        if let Some(batch) = self.load_out_of_turn(context, store, &waiting)? {
+            return self.plan_batch(context, store, batch).map(Some);
+        }
         let extent = Extent::in_log(first_alike(store, Book::Log, waiting.clone()), &context.rules);
         let now = &context.table()?.statement;
         let prepared = self.prepared.take().filter(|Prepared { batch, statement, .. }| {
@@ -80,7 +93,53 @@ impl Backlog {
             holes::open(context, store, &gap.as_far_as(waiting.end), waiting.end);
             return Ok(None);
         }
+        let is_long = batch.range.end + batch.loaded.count() < self.look_until.0;
+        if is_long && !std::mem::replace(&mut self.has_looked_at_all, true) {
+            // If that look fails, each batch has its own.
+            let statement = context.statement()?;
+            if is_all_unsent(context, store, &statement, &batch).unwrap_or(false) {
+                self.look_until = Offset(0);
+            }
+        }
+        let block = block.map(|block| (batch.wanted(), block));
+        let mut attempt = self.plan_batch(context, store, batch)?;
+        attempt.tries.block = block;
+        Ok(Some(attempt))
+    }
 
+    /// The rows that are to go before the `oldest`, if there are any and that is safe.
+    fn load_out_of_turn(
+        &mut self,
+        context: &mut Context,
+        store: &Store,
+        oldest: &Range<u64>,
+    ) -> Result<Option<Batch>, Trouble> {
+        // `drain` prints the end of an unbroken run.
+        if context.settings.catch_up == CatchUp::OldestFirst || context.settings.is_draining {
+            return Ok(None);
+        }
+        let Some(rows) = self.lanes.next_rows(context, store).filter(|rows| rows != oldest) else {
+            return Ok(None);
+        };
+        let extent = Extent::in_log(first_alike(store, Book::Log, rows), &context.rules);
+        let batch = store.load(context, &extent, Some(context.pace.limit()))?;
+        // Of two copies of a message only the later is looked for, so the earlier must go first.
+        let turn = store.turn();
+        let may_have_twins = store.may_hold_repeats()
+            && turn.offset.0 > oldest.start
+            && batch.sequences(true)?.start <= turn.highest;
+        // Damaged rows are named by those before them, so they wait for their turn.
+        Ok((batch.gaps.is_empty() && !may_have_twins).then_some(batch))
+    }
+
+    fn plan_batch(
+        &mut self,
+        context: &mut Context,
+        store: &mut Store,
+        batch: Batch,
+    ) -> Result<Attempt, Trouble> {
+        self.lanes.note_size(&batch);
+        let extent = Extent::in_log(batch.range.clone(), &context.rules);
         let mut plan = draft(context, Purpose::Backlog, extent, &batch)?;
         // Where the stream has gone back, rows may have been fetched from it already. And intake takes a
         // message again if it remembered it only in frames that damage has destroyed.
@@ -93,13 +152,6 @@ impl Backlog {
             plan.set_aside.add_all(&batch.repeats(&batch.wanted())?);
             (plan.doubted, plan.may_be_renumbered) = (batch.wanted(), true);
         }
-        let is_long = batch.range.end + batch.loaded.count() < self.look_until.0;
-        if is_long && !std::mem::replace(&mut self.has_looked_at_all, true) {
-            // If that look fails, each batch has its own.
-            if is_all_unsent(context, store, &plan.statement, &batch).unwrap_or(false) {
-                self.look_until = Offset(0);
-            }
-        }
         let first_look = if context.settings.is_draining || goes_back || !plan.doubted.is_empty() {
             FirstLook::Proved
         } else if batch.range.start < self.look_until.0 {
@@ -107,13 +159,14 @@ impl Backlog {
         } else {
             FirstLook::None
         };
+        if room::first_waiting(store, Offset(batch.range.start)).is_some() {
+            // A start with one bad slot allows for a forgotten plan only among the oldest rows.
+            store.ledger.must_save(Save::Twice);
+        }
         for (keys, stretch) in batch.stretches(&plan.extent.rules, plan.by_identity)? {
             store.ledger.change(Book::Log, keys, Change::Plan(Some(stretch)));
         }
-        let block = block.map(|block| (batch.wanted(), block));
-        let mut attempt = open(store, plan, batch)?;
-        (attempt.first_look, attempt.tries.block) = (first_look, block);
-        Ok(Some(attempt))
+        Ok(Attempt { first_look, ..open(store, plan, batch)? })
     }
 }
 

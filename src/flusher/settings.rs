@@ -9,7 +9,7 @@ use spool_wal::{Disk, Limits};
 use super::pace::Limit;
 use crate::clickhouse::Server;
 use crate::clock::Clock;
-use crate::config::{Decode, DropRule, OnFull};
+use crate::config::{CatchUp, Decode, DropRule, OnFull};
 use crate::event::Observer;
 use crate::handoff::Handoff;
 use crate::jetstream::Connector;
@@ -20,9 +20,12 @@ pub const MAX_BATCH_ROWS: u64 = 200_000;
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub dir: PathBuf,
+    /// What the log may take. A reload can make it differ from what the log was made with.
+    pub log_bytes: u64,
     pub dead_limits: Limits,
     pub batch: Limit,
     pub batch_interval: Duration,
+    pub catch_up: CatchUp,
     pub retain: Duration,
     pub on_full: OnFull,
     pub rules: Vec<DropRule>,

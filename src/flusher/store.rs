@@ -15,7 +15,7 @@ use super::keys::Keys;
 use super::ledger::{Book, Ledger};
 use super::map::{Change, Save};
 use super::pace::Limit;
-use super::settings::MAX_BATCH_ROWS;
+use super::settings::{MAX_BATCH_ROWS, Settings};
 use super::state::Timer;
 use super::trouble::Trouble;
 use crate::event::{Event, Loss, Observer};
@@ -28,6 +28,8 @@ pub struct Store {
     pub log: Arc<Log>,
     pub dead: Arc<Log>,
     pub dead_writer: Writer,
+    /// The dead letters' own room, beside the ledger's `log_limit_bytes`.
+    pub dead_bytes: u64,
     pub gone: Gone,
     checkpoint: Checkpoint,
     gone_file: Checkpoint,
@@ -78,20 +80,29 @@ impl Store {
             lost_ledger(log.start().unwrap_or_default()..may_be_sent_until, letters, &gone)
         });
         let observer = context.observer.clone();
-        let mut store = Self { ledger, log, dead, dead_writer, gone, checkpoint, gone_file, observer };
+        let mut store =
+            Self { ledger, log, dead, dead_writer, dead_bytes: 0, gone, checkpoint, gone_file, observer };
         store.catch_up(context)?;
         if may_be_old {
             // The slot that is gone may have held one more plan, for the first rows that wait.
             let waiting = store.ledger.map(Book::Log).waiting(may_be_sent_until.0).next().unwrap_or_default();
             store.ledger.doubt_until(Book::Log, waiting.end.min(waiting.start + MAX_BATCH_ROWS));
         }
-        let limit = store.log.limits().max_bytes;
-        if std::mem::replace(&mut store.ledger.log_limit_bytes, limit) != limit || !is_current || may_be_old {
+        store.set_room(&context.settings);
+        if !is_current || may_be_old {
             store.ledger.must_save(Save::Twice);
         }
         store.commit()?;
         store.make_first_dead_segment()?;
         Ok(store)
+    }
+
+    pub fn set_room(&mut self, settings: &Settings) {
+        self.dead_bytes = settings.dead_limits.max_bytes;
+        if self.ledger.log_limit_bytes != settings.log_bytes {
+            self.ledger.log_limit_bytes = settings.log_bytes;
+            self.ledger.must_save(Save::Twice);
+        }
     }
 
     /// Makes the ledger and the list agree with the dead letters, and begins every wait anew.

@@ -44,6 +44,11 @@ impl Burst {
         (self.weight >= WEIGHT && !self.has_more).then(|| self.last_heard + PAUSE)
     }
 
+    /// Whether it is one, and the stream has more.
+    pub fn goes_on(&self) -> bool {
+        self.weight >= WEIGHT && self.has_more
+    }
+
     pub fn end(&mut self) {
         self.weight = 0;
     }

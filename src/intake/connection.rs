@@ -164,7 +164,7 @@ impl Connection {
             self.check_consumer()?;
             self.run.is_suspect = false;
         }
-        let Run { accountant, group, replay, arrived, .. } = &mut self.run;
+        let Run { accountant, group, replay, arrived, burst, .. } = &mut self.run;
         judge_gaps(&mut *self.link, accountant, &settings.nats, &self.stream)?;
         if accountant.has_news() {
             // Shown even if the log has no room to store it.
@@ -173,7 +173,7 @@ impl Connection {
         let (first, began) = (journal.next_offset(), parts.clock.now());
         let synced = commit(journal, accountant, (group, replay), &*parts.observer)?;
         if !group.is_empty() {
-            parts.handoff.appended(first, arrived.unwrap_or(began));
+            parts.handoff.appended(first, arrived.unwrap_or(began), burst.goes_on());
             parts.observer.observe(Event::Synced { group, took: parts.clock.since(began) });
         }
         Ok(synced)
@@ -221,7 +221,7 @@ impl Connection {
             self.check_none_is_ours(self.run.next_sequence()..consumer.delivered.stream_seq + 1, settings)?;
         }
 
-        let log_bytes = parts.handoff.log.limits().max_bytes;
+        let log_bytes = parts.handoff.log.max_bytes();
         let mut findings = findings(nats, &self.stream, self.link.server(), log_bytes);
         findings.extend(consumer.config.mem_storage.then(|| findings::torn_consumer(nats)));
         parts.observer.observe(Event::Findings(Side::Intake, &findings));
@@ -229,7 +229,8 @@ impl Connection {
         let pending = consumer.num_pending.saturating_add(consumer.num_ack_pending);
         let oldest_ns = if pending > 0 { self.oldest_untaken_ns(journal, settings)? } else { None };
         let expiry_ratio = findings::expiry_ratio(&self.stream, pending, oldest_ns);
-        parts.observer.observe(Event::Stream(StreamView { pending_messages: pending, expiry_ratio }));
+        let view = StreamView { pending_messages: pending, expiry_ratio, now_ns: self.stream.now_ns };
+        parts.observer.observe(Event::Stream(view));
 
         // While the log is full the awaited deliveries stay unread, and the operator must not wait for them.
         if self.run.is_full() || consumer.delivered.consumer_seq > self.run.last_number() {

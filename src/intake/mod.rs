@@ -18,6 +18,7 @@ mod missed;
 mod position;
 mod rewind;
 mod run;
+mod start;
 mod take_back;
 mod trouble;
 
@@ -26,9 +27,11 @@ use std::time::Duration;
 
 use spool_wal::Tail;
 
+pub use consumer::check_owner;
 pub use findings::{check_consumer, findings, unmatched_subjects};
 pub use journal::State as JournalState;
 pub use missed::Missed;
+pub use start::{first_at, first_sequence};
 
 use crate::clock::{Clock, backoff};
 use crate::config;
@@ -150,10 +153,26 @@ impl Intake {
         backoff(self.failures - 1, LONGEST_RETRY, &mut self.parts.random)
     }
 
+    /// Goes on with other settings. The connection is kept unless the consumer would have to be another.
+    pub fn reconfigure(&mut self, settings: Settings, connector: Connector) {
+        // The consumer's wait for acknowledgements follows from the interval, and must outlast it.
+        if settings.nats != self.settings.nats || settings.sync_interval > self.settings.sync_interval {
+            self.stop();
+            self.connection = None;
+            self.parts.connector = connector;
+            self.failures = 0;
+        }
+        self.settings.nats = settings.nats;
+        self.settings.sync_interval = settings.sync_interval;
+    }
+
     /// Syncs and acknowledges what has been received.
     pub fn stop(&mut self) {
-        if let (Some(journal), Some(connection)) = (&mut self.journal, &mut self.connection) {
-            let _ = connection.finish(journal, &self.settings, &self.parts);
+        let (Some(journal), Some(connection)) = (&mut self.journal, &mut self.connection) else { return };
+        match connection.finish(journal, &self.settings, &self.parts) {
+            // The log must be recovered before anything more is appended.
+            Err(Trouble::Disk(error)) if !error.is_full() => self.journal = None,
+            _ => {}
         }
     }
 

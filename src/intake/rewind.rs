@@ -10,8 +10,7 @@ use super::journal::{Journal, LogEnd};
 use super::missed::{Missed, Vacant};
 use super::position::{Position, Replay, Testimony};
 use super::trouble::Trouble;
-use super::{Settings, consumer, expiry, findings};
-use crate::config::Start;
+use super::{Settings, consumer, expiry, findings, start};
 use crate::event::{Event, Loss, LossCause, Observer, StreamView};
 use crate::jetstream::{
     self, ConsumerConfig, ConsumerInfo, ConsumerPosition, JetStream, Retention, StreamInfo, delivery,
@@ -124,7 +123,8 @@ impl Rewind<'_> {
         let pending = consumer.num_pending.saturating_add(consumer.num_ack_pending);
         let oldest_ns = (pending > 0).then(|| stream.state.first().timestamp_ns.max(newest.timestamp_ns));
         let expiry_ratio = findings::expiry_ratio(stream, pending, oldest_ns);
-        self.observer.observe(Event::Stream(StreamView { pending_messages: pending, expiry_ratio }));
+        let view = StreamView { pending_messages: pending, expiry_ratio, now_ns: stream.now_ns };
+        self.observer.observe(Event::Stream(view));
         if state.source.stream == nats.stream {
             let accountant = Accountant::new(nats, self.journal.missed(), newest, stream);
             *self.foreseen = Some(accountant.foresee(stream, Sequence(0), pending));
@@ -230,19 +230,12 @@ impl Rewind<'_> {
         // Our consumer is made only after our first frame, so that frame was once whole.
         let was_ours =
             existing.is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
-        let start = match (existing, nats.start) {
-            // Whatever a work queue still holds, nobody has acknowledged.
-            _ if stream.config.retention == Retention::WorkQueue => state.first_seq,
+        let has_unread_start =
+            was_ours && self.journal.end == LogEnd::Unread && stream.config.retention != Retention::WorkQueue;
+        let start = match existing {
             // Our first frames cannot be read, and the stream may have gone back behind the consumer since.
-            (Some(consumer), _) if was_ours && self.journal.end == LogEnd::Unread => {
-                consumer.config.opt_start_seq
-            }
-            (Some(consumer), _) if consumer.num_ack_pending == 0 => consumer.delivered.stream_seq + 1,
-            (Some(consumer), _) => (consumer.ack_floor.stream_seq + 1).max(consumer.config.opt_start_seq),
-            (None, Start::All) => state.first_seq,
-            (None, Start::New) => end,
-            (None, Start::Sequence(sequence)) => Sequence(sequence),
-            (None, Start::Time(time)) => self.first_at(time.as_nanosecond(), state.first_seq, end)?,
+            Some(consumer) if has_unread_start => consumer.config.opt_start_seq,
+            _ => start::first_sequence(self.link, nats, stream, existing)?,
         };
         let removed_meanwhile = start.max(Sequence(1))..state.first_seq;
         let start = start.max(state.first_seq).max(Sequence(1)).min(end);
@@ -282,25 +275,6 @@ impl Rewind<'_> {
         let count = state.num_deleted.min(end - start);
         missed.vacant = (start < end && !was_ours).then_some(Vacant { count, until: state.last_seq });
         Ok(())
-    }
-
-    /// The first sequence in `low..high` whose message is no older than `time_ns`.
-    fn first_at(
-        &mut self,
-        time_ns: i128,
-        mut low: Sequence,
-        mut high: Sequence,
-    ) -> jetstream::Result<Sequence> {
-        while low < high {
-            let middle = low + (high - low) / 2;
-            match self.link.next_message(&self.settings.nats.stream, middle.max(Sequence(1)), ">")? {
-                Some(message) if i128::from(message.identity.timestamp_ns) < time_ns => {
-                    low = message.identity.sequence.max(middle) + 1;
-                }
-                _ => high = middle,
-            }
-        }
-        Ok(low)
     }
 
     /// Accounts for the messages that were in the log's end, if recovery could not keep that.

@@ -35,7 +35,7 @@ pub fn connector(config: &config::Nats) -> Connector {
     Box::new(move || Ok(Box::new(Connection::open(&config, &lessons)?)))
 }
 
-struct Connection {
+pub struct Connection {
     client: Client,
     requests: Requests,
     is_remote: bool,
@@ -76,7 +76,7 @@ impl Drop for Driver {
 }
 
 impl Connection {
-    fn open(config: &config::Nats, lessons: &Arc<Lessons>) -> Result<Self> {
+    pub fn open(config: &config::Nats, lessons: &Arc<Lessons>) -> Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::passing)?;
         let (fail, failure) = watch::channel(None);
@@ -107,6 +107,13 @@ impl Connection {
         let is_remote = !server.jetstream || config.domain.is_some() && config.domain != server.domain;
         let requests = Requests::new(client.clone(), config.domain.as_deref());
         Ok(Self { client, requests, is_remote, lookup, ways: None, puller: None, driver })
+    }
+
+    /// See [`Lookup::create_reader`]. From now on, [`JetStream::receive`] pulls from that consumer.
+    pub fn create_reader(&mut self, config: &config::Nats, start: Sequence) -> Result<Option<String>> {
+        self.puller = None;
+        let subjects = if self.server().is_slow_to_filter { &[][..] } else { &config.subjects };
+        self.driver.run(self.lookup.create_reader(&self.requests, &config.stream, start, subjects))
     }
 
     fn ask<T: DeserializeOwned>(&self, subject: &str, body: Value) -> Result<Answer<T>> {
@@ -271,6 +278,9 @@ fn options(config: &config::Nats) -> Result<ConnectOptions> {
     };
     if let Some(tls) = &config.tls {
         options = options.require_tls(true);
+        if tls.handshake_first {
+            options = options.tls_first();
+        }
         if let Some(ca_file) = &tls.ca_file {
             options = options.add_root_certificates(ca_file.clone());
         }
@@ -303,7 +313,18 @@ fn explain(error: &ConnectError, config: &config::Nats) -> Error {
     let urls = config.urls.iter().map(|url| url.as_str()).collect::<Vec<_>>().join(", ");
     let words = error.to_string();
     let is_tls = ["certificate", "fatal alert"].iter().any(|word| words.to_lowercase().contains(word));
+    let is_plain_first = config.urls.iter().any(|url| !url.scheme().starts_with("ws"))
+        && config.tls.as_ref().is_none_or(|tls| !tls.handshake_first);
     match error.kind() {
+        // Such a server waits for us, and we for it. A dead link looks the same, so this is no pause.
+        ConnectErrorKind::TimedOut if is_plain_first => Error::passing(format!(
+            "NATS at {urls} does not answer. If it has handshake_first, set nats.tls.handshake_first; \
+             if that is its WebSocket port, write ws:// or wss://"
+        )),
+        _ if words.contains("corrupt message") => Error::lasting(
+            format!("NATS at {urls} does not begin with TLS"),
+            "Remove nats.tls.handshake_first, or write ws:// for a WebSocket port without TLS.",
+        ),
         ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::lasting(
             format!("NATS at {urls} refuses our login"),
             "Check the user, password, token, nkey or creds under nats.",

@@ -22,6 +22,8 @@ use super::{Error, Result, ServerInfo, delivery};
 
 /// After a question has twice gone unanswered, the link is left in peace for so long.
 const REST: Duration = Duration::from_mins(1);
+/// The server removes a reader's consumer after so long without a pull.
+const READER_PATIENCE: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy)]
 pub struct Wanted<'a> {
@@ -160,6 +162,37 @@ impl Lookup {
         }
     }
 
+    /// Makes a consumer that delivers from `start` on and wants no acknowledgement, and returns its name.
+    /// `None` if we may not, or the stream will not have another.
+    pub async fn create_reader(
+        &self,
+        requests: &Requests,
+        stream: &str,
+        start: Sequence,
+        subjects: &[String],
+    ) -> Result<Option<String>> {
+        let (name, mut config) = self.short_lived_consumer(start);
+        config["ack_policy"] = "none".into();
+        config["inactive_threshold"] = (READER_PATIENCE.as_nanos() as u64).into();
+        match subjects {
+            [] => {}
+            [only] => config["filter_subject"] = only.as_str().into(),
+            several => config["filter_subjects"] = several.into(),
+        }
+        let create = async { Ok(create_consumer(requests, stream, &name, config).await?.then_some(())) };
+        Ok(unless_denied(&self.lessons.is_consumer_denied, create).await?.map(|()| name))
+    }
+
+    /// Its name and config. It has no durable name, so the server removes it if we do not.
+    fn short_lived_consumer(&self, start: Sequence) -> (String, Value) {
+        let name = format!("{}{:08x}", self.name, fastrand::u32(..));
+        let config = json!({
+            "name": name, "deliver_policy": "by_start_sequence", "opt_start_seq": start.max(Sequence(1)),
+            "mem_storage": true, "num_replicas": 1,
+        });
+        (name, config)
+    }
+
     /// `None` if the stream will not have another consumer.
     async fn by_consumers(
         &self,
@@ -189,17 +222,13 @@ impl Lookup {
         count: usize,
         subject: &str,
     ) -> Result<Option<Vec<Stored>>> {
-        let name = format!("{}{:08x}", self.name, fastrand::u32(..));
-        // It has no durable name, so the server removes it if we do not.
-        let mut config = json!({
-            "name": name, "deliver_policy": "by_start_sequence", "opt_start_seq": start.max(Sequence(1)),
-            "ack_policy": "explicit", "ack_wait": 3_600_000_000_000_u64, "mem_storage": true, "num_replicas": 1,
-        });
+        let (name, mut config) = self.short_lived_consumer(start);
+        config["ack_policy"] = "explicit".into();
+        config["ack_wait"] = 3_600_000_000_000_u64.into();
         if subject != ">" {
             config["filter_subject"] = subject.into();
         }
-        let create = json!({"stream_name": stream, "config": config});
-        if requests.ask::<IgnoredAny>(&format!("CONSUMER.CREATE.{stream}.{name}"), create).await?.is_err() {
+        if !create_consumer(requests, stream, &name, config).await? {
             return Ok(None);
         }
         let messages = pull(requests, &format!("CONSUMER.MSG.NEXT.{stream}.{name}"), count).await?;
@@ -207,6 +236,12 @@ impl Lookup {
         // Some servers move a start that lies beyond the stream's end.
         Ok(messages.filter(|messages| messages.iter().all(|message| message.identity.sequence >= start)))
     }
+}
+
+/// Returns whether the server agreed.
+async fn create_consumer(requests: &Requests, stream: &str, name: &str, config: Value) -> Result<bool> {
+    let request = json!({"stream_name": stream, "config": config});
+    Ok(requests.ask::<IgnoredAny>(&format!("CONSUMER.CREATE.{stream}.{name}"), request).await?.is_ok())
 }
 
 /// `None` as well if the user lacks the permission. The server says so apart from the request.

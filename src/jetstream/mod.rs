@@ -8,6 +8,7 @@ pub mod fuzz;
 mod lookup;
 mod pull;
 mod requests;
+mod scan;
 
 use std::ops::ControlFlow;
 use std::time::Duration;
@@ -18,6 +19,7 @@ pub use api::{
     AckPolicy, ConsumerConfig, ConsumerInfo, ConsumerPosition, DeliverPolicy, Retention, Stored, StreamInfo,
 };
 pub use connection::connector;
+pub use scan::Scan;
 
 use crate::event::{Condition, State};
 

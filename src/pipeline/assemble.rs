@@ -43,7 +43,7 @@ pub fn place(pipeline: &config::Pipeline) -> String {
 }
 
 /// Tokens must differ between boxes that boot alike, so the seed is the kernel's.
-fn random() -> fastrand::Rng {
+pub fn random() -> fastrand::Rng {
     use std::hash::BuildHasher;
     fastrand::Rng::with_seed(std::hash::RandomState::new().hash_one(std::time::SystemTime::now()))
 }
@@ -59,15 +59,26 @@ impl Assembly {
         Self { pipeline: pipeline.clone(), handoff, budget, observer }
     }
 
+    /// For the same log under a new config. `None` if the log would have to be opened anew.
+    pub fn changed_to(&self, config: &Config, pipeline: &config::Pipeline) -> Option<Self> {
+        let budget = self.budget.resized(Budget::of(config, pipeline))?;
+        Some(Self {
+            pipeline: pipeline.clone(),
+            handoff: self.handoff.clone(),
+            budget,
+            observer: self.observer.clone(),
+        })
+    }
+
     /// What intake does first. For a flusher that runs without it.
     pub fn recover_log(&self) -> spool_wal::Result<()> {
         Writer::open(self.handoff.log.clone(), &named_tail(&self.pipeline.dir)?).map(drop)
     }
 
-    pub fn intake(&self, take_over: bool, on_missed: Box<dyn Fn(&Missed) + Send>) -> Intake {
+    fn intake_settings(&self, take_over: bool) -> intake::Settings {
         let pipeline = &self.pipeline;
         let batch_interval = Some(pipeline.clickhouse.batch_interval).filter(|_| pipeline.clickhouse.enabled);
-        let settings = intake::Settings {
+        intake::Settings {
             nats: pipeline.nats.clone(),
             place: place(pipeline),
             take_over,
@@ -75,7 +86,11 @@ impl Assembly {
                 .map_or(pipeline.sync_interval, |batch| batch.min(pipeline.sync_interval)),
             group_bytes: self.budget.group_bytes,
             remembered_messages: self.budget.remembered_messages,
-        };
+        }
+    }
+
+    pub fn intake(&self, take_over: bool, on_missed: Box<dyn Fn(&Missed) + Send>) -> Intake {
+        let pipeline = &self.pipeline;
         let dir = pipeline.dir.clone();
         let parts = intake::Parts {
             handoff: self.handoff.clone(),
@@ -86,13 +101,37 @@ impl Assembly {
             clock: Clock::system(),
             random: random(),
         };
-        Intake::new(settings, parts)
+        Intake::new(self.intake_settings(take_over), parts)
+    }
+
+    pub fn reconfigure_intake(&self, intake: &mut Intake) {
+        intake.reconfigure(self.intake_settings(false), jetstream::connector(&self.pipeline.nats));
     }
 
     pub fn flusher(&self, reach: Reach<'_>) -> Flusher {
+        Flusher::new(self.flusher_settings(reach), self.flusher_parts(reach))
+    }
+
+    /// `flusher` was made by `earlier`. Where only its room differs, it keeps its connections and its pace.
+    pub fn reconfigure_flusher(&self, flusher: &mut Flusher, earlier: &Self, reach: Reach<'_>) {
+        let resized = config::Pipeline { share_bytes: self.pipeline.share_bytes, ..earlier.pipeline.clone() };
+        if resized == self.pipeline {
+            flusher.resize(&self.flusher_settings(reach));
+        } else {
+            flusher.reconfigure(self.flusher_settings(reach), self.flusher_parts(reach));
+        }
+    }
+
+    /// What the daemon's own flusher may use.
+    pub fn reach<'a>(&self, runtime: &'a Handle) -> Reach<'a> {
+        if self.pipeline.clickhouse.enabled { Reach::Both(runtime) } else { Reach::Nothing }
+    }
+
+    fn flusher_settings(&self, reach: Reach<'_>) -> flusher::Settings {
         let pipeline = &self.pipeline;
-        let settings = flusher::Settings {
+        flusher::Settings {
             dir: pipeline.dir.clone(),
+            log_bytes: self.budget.log.max_bytes,
             // The box frees what a copy has refused, so the copy must keep all of it.
             dead_limits: match reach {
                 Reach::ClickHouse(_) => Limits { max_bytes: 1 << 50, ..self.budget.dead },
@@ -103,12 +142,17 @@ impl Assembly {
                 bytes: self.budget.batch_bytes,
             },
             batch_interval: pipeline.clickhouse.batch_interval,
+            catch_up: pipeline.clickhouse.catch_up,
             retain: pipeline.retain,
             on_full: pipeline.on_full,
             rules: pipeline.drop.clone(),
             decode: pipeline.clickhouse.decode.clone(),
             is_draining: matches!(reach, Reach::ClickHouse(_)),
-        };
+        }
+    }
+
+    fn flusher_parts(&self, reach: Reach<'_>) -> flusher::Parts {
+        let pipeline = &self.pipeline;
         let clients = match reach {
             Reach::Nothing => Vec::new(),
             Reach::ClickHouse(runtime) | Reach::Both(runtime) => {
@@ -116,7 +160,7 @@ impl Assembly {
             }
         };
         let log = self.handoff.log.clone();
-        let parts = flusher::Parts {
+        flusher::Parts {
             spool_id: Box::new(move || {
                 Ok(intake::JournalState::read(&mut log.reader().past_read_errors())?.id)
             }),
@@ -127,7 +171,6 @@ impl Assembly {
             observer: self.observer.clone(),
             clock: Clock::system(),
             random: random(),
-        };
-        Flusher::new(settings, parts)
+        }
     }
 }

@@ -28,6 +28,14 @@ fn total_bytes(config: &Config) -> u64 {
 }
 
 impl Budget {
+    /// This budget with the room on disk that `new` has. `None` if its segments are too large for that.
+    pub fn resized(self, new: Self) -> Option<Self> {
+        let resized = |old: Limits, new: Limits| {
+            (old.segment_bytes <= 3 * new.segment_bytes).then_some(Limits { max_bytes: new.max_bytes, ..old })
+        };
+        Some(Self { log: resized(self.log, new.log)?, dead: resized(self.dead, new.dead)?, ..self })
+    }
+
     pub fn of(config: &Config, pipeline: &config::Pipeline) -> Self {
         let share = pipeline.share_bytes;
         let history =

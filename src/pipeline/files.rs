@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use spool_wal::{Disk, FileSystem, Reader};
 
+use crate::config::Config;
 use crate::facts::Facts;
 use crate::flusher::Snapshot;
 use crate::intake::Missed;
@@ -31,6 +32,16 @@ pub fn folders(spool_dir: &Path) -> io::Result<Vec<(String, PathBuf)>> {
     }
     folders.sort();
     Ok(folders)
+}
+
+/// The pipelines that the config no longer names, and that still hold rows.
+pub fn orphans(config: &Config) -> Vec<(String, Facts)> {
+    let folders = folders(&config.dir).unwrap_or_default().into_iter();
+    folders
+        .filter(|(name, _)| config.pipelines.iter().all(|pipeline| pipeline.name != *name))
+        .filter_map(|(name, dir)| Some((name, read_facts(&dir).ok()?)))
+        .filter(|(_, facts)| facts.backlog_rows + facts.dead_rows > 0)
+        .collect()
 }
 
 /// Follows links. One that leads nowhere is no folder, but a failed read is an error.

@@ -15,11 +15,13 @@ use parking_lot::Mutex;
 use spool_wal::FileSystem;
 use tokio::runtime::Handle;
 
-pub use assemble::{Assembly, Reach, place};
+pub use assemble::{Assembly, Reach, place, random};
 pub use budget::{Budget, history_bytes};
-pub use files::{disk_bytes, folders, is_pipeline, read_facts};
+pub use files::{disk_bytes, folders, is_pipeline, orphans, read_facts};
 pub use mailbox::Mailbox;
 
+use crate::config::{self, Config};
+use crate::event::Side;
 use crate::facts::{Facts, FactsSource};
 use crate::flusher::{Flusher, Ledger, Progress, Snapshot};
 use crate::intake::{Intake, Missed};
@@ -33,7 +35,12 @@ pub struct Pipeline {
 }
 
 struct Shared {
-    assembly: Assembly,
+    /// What the pipeline was started with. Its name, folder and log never change.
+    first: Arc<Assembly>,
+    /// What it should be like now. Each thread follows this between two steps.
+    wanted: Mutex<Arc<Assembly>>,
+    /// Whether each has yet to do so.
+    is_outdated: [AtomicBool; 2],
     is_stopping: AtomicBool,
     seen: Mutex<Seen>,
 }
@@ -60,18 +67,47 @@ impl Seen {
 impl Pipeline {
     pub fn start(assembly: Assembly, take_over: bool, runtime: &Handle) -> io::Result<Self> {
         let seen = Mutex::new(Seen { ledger: None, missed: Missed::default(), steps: [Instant::now(); 2] });
-        let shared = Arc::new(Shared { assembly, is_stopping: AtomicBool::new(false), seen });
+        let first = Arc::new(assembly);
+        let shared = Arc::new(Shared {
+            wanted: Mutex::new(first.clone()),
+            first,
+            is_outdated: Default::default(),
+            is_stopping: AtomicBool::new(false),
+            seen,
+        });
         let (for_missed, for_intake, for_flusher) = (shared.clone(), shared.clone(), shared.clone());
         let intake = shared
-            .assembly
+            .first
             .intake(take_over, Box::new(move |missed| for_missed.seen.lock().show_missed(missed)));
-        let is_enabled = shared.assembly.pipeline.clickhouse.enabled;
-        let flusher = shared.assembly.flusher(if is_enabled { Reach::Both(runtime) } else { Reach::Nothing });
+        let runtime = runtime.clone();
         let threads = [
             thread::Builder::new().name("intake".into()).spawn(move || for_intake.run_intake(intake))?,
-            thread::Builder::new().name("flusher".into()).spawn(move || for_flusher.run_flusher(flusher))?,
+            thread::Builder::new().name("flusher".into()).spawn(move || for_flusher.run_flusher(&runtime))?,
         ];
         Ok(Self { shared, threads })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.shared.first.pipeline.name
+    }
+
+    /// Has both threads go on with `pipeline`. Returns false if that takes a new start.
+    pub fn reconfigure(&self, config: &Config, pipeline: &config::Pipeline) -> bool {
+        let Some(changed) = self.shared.first.changed_to(config, pipeline).filter(|_| !self.is_stopping())
+        else {
+            return false;
+        };
+        let mut wanted = self.shared.wanted.lock();
+        if wanted.pipeline != *pipeline {
+            *wanted = Arc::new(changed);
+            self.shared.is_outdated.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+            self.wake();
+        }
+        true
+    }
+
+    pub fn is_reconfiguring(&self) -> bool {
+        self.shared.is_outdated.iter().any(|flag| flag.load(Ordering::Relaxed))
     }
 
     pub fn facts(&self) -> FactsSource {
@@ -83,15 +119,23 @@ impl Pipeline {
         })
     }
 
-    /// Whether both threads are alive, whatever the servers do.
+    /// Whether neither thread has died or hangs, whatever the servers do.
     pub fn is_working(&self) -> bool {
-        !self.threads.iter().any(JoinHandle::is_finished)
+        (self.is_stopping() || !self.threads.iter().any(JoinHandle::is_finished))
             && self.shared.seen.lock().steps.iter().all(|step| step.elapsed() < LONGEST_STEP)
     }
 
     pub fn ask_to_stop(&self) {
         self.shared.is_stopping.store(true, Ordering::Relaxed);
-        self.shared.assembly.handoff.wake();
+        self.wake();
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.shared.is_stopping.load(Ordering::Relaxed)
+    }
+
+    fn wake(&self) {
+        self.shared.first.handoff.wake();
         self.threads.iter().for_each(|thread| thread.thread().unpark());
     }
 
@@ -101,8 +145,17 @@ impl Pipeline {
 }
 
 impl Shared {
+    /// What `side` must now follow, if that is news to it.
+    fn take_change(&self, side: Side) -> Option<Arc<Assembly>> {
+        let wanted = self.wanted.lock();
+        self.is_outdated[side as usize].swap(false, Ordering::Relaxed).then(|| wanted.clone())
+    }
+
     fn run_intake(&self, mut intake: Intake) {
         while !self.is_stopping.load(Ordering::Relaxed) {
+            if let Some(wanted) = self.take_change(Side::Intake) {
+                wanted.reconfigure_intake(&mut intake);
+            }
             let wait = intake.step();
             self.seen.lock().steps[0] = Instant::now();
             if !wait.is_zero() {
@@ -112,14 +165,20 @@ impl Shared {
         intake.stop();
     }
 
-    fn run_flusher(&self, mut flusher: Flusher) {
-        let mut mailbox = Mailbox::new(&self.assembly.pipeline.dir);
+    fn run_flusher(&self, runtime: &Handle) {
+        let mut current = self.first.clone();
+        let mut flusher = current.flusher(current.reach(runtime));
+        let mut mailbox = Mailbox::new(&current.pipeline.dir);
         while !self.is_stopping.load(Ordering::Relaxed) {
+            if let Some(wanted) = self.take_change(Side::Flusher) {
+                wanted.reconfigure_flusher(&mut flusher, &current, wanted.reach(runtime));
+                current = wanted;
+            }
             let wait = flusher.step();
             let has_served = mailbox.serve(&mut flusher, |flusher| self.show(flusher));
             self.show(&flusher);
             if !wait.is_zero() && !has_served {
-                self.assembly.handoff.wait(wait);
+                self.first.handoff.wait(wait);
             }
         }
         flusher.stop();
@@ -132,10 +191,10 @@ impl Shared {
     }
 
     fn facts(&self) -> anyhow::Result<Facts> {
-        let (seen, dir) = (self.seen.lock().clone(), &self.assembly.pipeline.dir);
+        let (seen, dir) = (self.seen.lock().clone(), &self.first.pipeline.dir);
         let Some((ledger, progress)) = seen.ledger else { return read_facts(dir) };
         let snapshot =
-            Snapshot::of(Arc::new(FileSystem), dir, (*ledger).clone(), self.assembly.handoff.log.tail());
+            Snapshot::of(Arc::new(FileSystem), dir, (*ledger).clone(), self.first.handoff.log.tail());
         let mut facts = files::facts(&snapshot, &seen.missed, dir)?;
         if let Some(batch) = &mut facts.batch {
             (batch.in_doubt, batch.stuck) = (progress.is_in_doubt, progress.is_stuck);

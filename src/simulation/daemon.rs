@@ -11,7 +11,7 @@ use super::nats;
 use super::setup::{ROOMY, Share};
 use super::stage::DIR;
 use super::world::World;
-use crate::config::{self, DropRule};
+use crate::config::{self, CatchUp, DropRule};
 use crate::flusher::{self, Flusher, Limit, Snapshot};
 use crate::handoff::Handoff;
 use crate::intake::{self, Intake};
@@ -27,6 +27,7 @@ pub struct Daemon {
     pub intake: Intake,
     pub flusher: Flusher,
     pub log: Arc<Log>,
+    handoff: Arc<Handoff>,
 }
 
 pub fn named_tail(disk: &dyn Disk) -> spool_wal::Result<Tail> {
@@ -44,21 +45,10 @@ impl World {
 
     /// The config is edited between any two lives.
     pub fn start_daemon(&self) -> Daemon {
-        let (stage, setup) = (&self.stage, &self.setup);
+        let stage = &self.stage;
         let log = self.log_on(stage.disk.clone());
         let handoff = Handoff::new(log.clone());
-        let has_filter = matches!(setup.stream.share, Share::Filtered | Share::Narrowed);
-        let settings = intake::Settings {
-            nats: config::Nats {
-                subjects: Vec::from_iter(has_filter.then(|| nats::OURS.into())),
-                ..NATS.clone()
-            },
-            place: "box".into(),
-            take_over: false,
-            sync_interval: stage.millis(1..400),
-            group_bytes: 1024,
-            remembered_messages: setup.remembered_messages,
-        };
+        let settings = self.intake_settings();
         let (disk, witness) = (stage.disk.clone(), self.witness.clone());
         let parts = intake::Parts {
             handoff: handoff.clone(),
@@ -70,21 +60,68 @@ impl World {
             random: fastrand::Rng::with_seed(stage.roll(..)),
         };
         let intake = Intake::new(settings, parts);
-        Daemon { intake, flusher: self.flusher(stage.disk.clone(), handoff, Place::Box), log }
+        Daemon {
+            intake,
+            flusher: self.flusher(stage.disk.clone(), handoff.clone(), Place::Box),
+            handoff,
+            log,
+        }
+    }
+
+    /// The config is edited, and the daemon goes on.
+    pub fn reload(&mut self) {
+        let Some(mut daemon) = self.daemon.take() else { return };
+        daemon.intake.reconfigure(self.intake_settings(), nats::connector(&self.nats));
+        self.follow_log(&daemon);
+        if !self.stage.is_daemon_dead() {
+            let (settings, parts) =
+                self.flusher_config(self.stage.disk.clone(), daemon.handoff.clone(), Place::Box);
+            daemon.flusher.reconfigure(settings, parts);
+        }
+        self.daemon = Some(daemon);
+    }
+
+    fn intake_settings(&self) -> intake::Settings {
+        let (stage, setup) = (&self.stage, &self.setup);
+        let has_filter = matches!(setup.stream.share, Share::Filtered | Share::Narrowed);
+        intake::Settings {
+            nats: config::Nats {
+                subjects: Vec::from_iter(has_filter.then(|| nats::OURS.into())),
+                ..NATS.clone()
+            },
+            place: "box".into(),
+            take_over: false,
+            sync_interval: stage.millis(1..400),
+            group_bytes: 1024,
+            remembered_messages: setup.remembered_messages,
+        }
     }
 
     /// In the office it works on a copy, as `spool drain` does.
     pub fn flusher(&self, disk: Arc<dyn Disk>, handoff: Arc<Handoff>, place: Place) -> Flusher {
+        let (settings, parts) = self.flusher_config(disk, handoff, place);
+        Flusher::new(settings, parts)
+    }
+
+    fn flusher_config(
+        &self,
+        disk: Arc<dyn Disk>,
+        handoff: Arc<Handoff>,
+        place: Place,
+    ) -> (flusher::Settings, flusher::Parts) {
         let (stage, setup, is_copy) = (&self.stage, &self.setup, place == Place::Office);
+        let may_change_order = setup.catch_up == CatchUp::LiveFirst && !self.possible.is_empty();
         let offline = DropRule::Field { path: vec!["offline".into()], equals: true.into() };
         let settings = flusher::Settings {
             dir: DIR.into(),
+            log_bytes: handoff.log.limits().max_bytes,
             dead_limits: self.limits(if is_copy { ROOMY } else { setup.dead_segments }, 4096),
             batch: Limit {
                 rows: setup.batch_rows.unwrap_or_else(|| stage.pick(&[5, 20, 1000])),
                 bytes: 1 << 20,
             },
             batch_interval: stage.millis(1..1000),
+            catch_up: if may_change_order && stage.one_in(5) { CatchUp::OldestFirst } else { setup.catch_up },
             retain: RETAIN,
             on_full: setup.on_full,
             rules: Vec::from_iter((setup.mix.offline > 0 && !stage.one_in(3)).then_some(offline)),
@@ -101,6 +138,6 @@ impl World {
             clock: stage.clock(),
             random: fastrand::Rng::with_seed(stage.roll(..)),
         };
-        Flusher::new(settings, parts)
+        (settings, parts)
     }
 }

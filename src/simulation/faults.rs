@@ -27,6 +27,7 @@ mishaps! {
     CrashAtDisk: 1,
     CrashAtServer: 2,
     CleanStop: 4,
+    Reload: 4,
     DiskError: 2,
     DiskFull: 4,
     StrayFile: 8,
@@ -114,6 +115,7 @@ impl World {
             Mishap::CrashAtDisk => stage.disk.fail(stage.roll(1..25), Fault::Crash),
             Mishap::CrashAtServer => stage.light_fuse(stage.roll(1..15)),
             Mishap::CleanStop => self.stop_daemon(),
+            Mishap::Reload => self.reload(),
             Mishap::DiskError => {
                 stage.disk.fail(stage.roll(1..25), stage.pick(&[Fault::Once, Fault::Lasting]))
             }

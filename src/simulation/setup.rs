@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::clickhouse::Shape;
 use super::message::Mix;
 use super::stage::Stage;
-use crate::config::OnFull;
+use crate::config::{CatchUp, OnFull};
 use crate::jetstream::Retention;
 
 /// So many segments never fill up.
@@ -21,6 +21,8 @@ pub struct Setup {
     pub segments: u64,
     pub dead_segments: u64,
     pub on_full: OnFull,
+    /// As it is in most lives of the daemon.
+    pub catch_up: CatchUp,
     /// Drawn anew for each life of the daemon, unless a story needs it.
     pub batch_rows: Option<u64>,
     /// As it is at first.
@@ -91,6 +93,7 @@ impl Setup {
             segments: stage.pick(&[TIGHT, ROOMY, ROOMY]),
             dead_segments: stage.pick(&[TIGHT, ROOMY, ROOMY, ROOMY]),
             on_full: if stage.one_in(8) { OnFull::DropOldest } else { OnFull::Block },
+            catch_up: if seed.is_multiple_of(3) { CatchUp::LiveFirst } else { CatchUp::OldestFirst },
             batch_rows: None,
             shape: Shape {
                 has_window,
@@ -124,6 +127,7 @@ impl Setup {
             segments: TIGHT,
             dead_segments: ROOMY,
             on_full: OnFull::Block,
+            catch_up: CatchUp::OldestFirst,
             batch_rows: None,
             shape: Shape {
                 has_window: true,

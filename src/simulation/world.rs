@@ -268,7 +268,7 @@ impl World {
         }
     }
 
-    fn follow_log(&self, daemon: &Daemon) {
+    pub fn follow_log(&self, daemon: &Daemon) {
         daemon.log.tail().inspect(|tail| self.witness.follow_log(tail.end));
     }
 

@@ -11,11 +11,12 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use super::changes::Allowance;
-use super::metrics::Metrics;
 use super::model::{Overall, PipelineStatus, Status};
 use super::monitor::{Monitor, Unsaved};
+use super::running_config::RunningConfig;
 use super::store::Store;
-use super::{http, socket};
+use super::{routes, socket};
+use crate::config::{self, Config, Digest};
 use crate::facts::Facts;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -27,8 +28,8 @@ const EARLY_SAVES: u32 = 4;
 
 pub struct Board {
     pub(super) spool_dir: PathBuf,
-    pub(super) metrics: Metrics,
-    history_bytes: u64,
+    config_file: PathBuf,
+    config: Mutex<Configured>,
     started: Instant,
     monitors: Mutex<Vec<Arc<Monitor>>>,
     orphans: Mutex<Vec<(String, Facts)>>,
@@ -39,13 +40,21 @@ pub struct Board {
     readers: Arc<tokio::sync::Semaphore>,
 }
 
+struct Configured {
+    shown: RunningConfig,
+    digest: Digest,
+    history_bytes: u64,
+}
+
 impl Board {
     /// Touches nothing. `<spool_dir>/history` will never hold more than `history_bytes`.
-    pub fn new(spool_dir: &Path, history_bytes: u64) -> Arc<Self> {
+    pub fn new(config: &Config, config_file: &Path, history_bytes: u64) -> Arc<Self> {
+        let (file, hash) = (config_file.display().to_string(), config.digest.shown());
+        let shown = RunningConfig { file, hash, ..RunningConfig::default() };
         Arc::new(Self {
-            spool_dir: spool_dir.to_owned(),
-            metrics: Metrics::new(),
-            history_bytes,
+            spool_dir: config.dir.clone(),
+            config_file: config_file.to_owned(),
+            config: Mutex::new(Configured { shown, digest: config.digest, history_bytes }),
             started: Instant::now(),
             monitors: Mutex::default(),
             orphans: Mutex::default(),
@@ -55,11 +64,60 @@ impl Board {
         })
     }
 
+    /// A pipeline that starts anew keeps the one that it had.
     pub fn monitor(&self, name: &str, share_bytes: u64) -> Arc<Monitor> {
-        let instruments = self.metrics.instruments(name);
-        let monitor = Arc::new(Monitor::new(name, self.spool_dir.join(name), share_bytes, instruments));
-        self.monitors.lock().push(monitor.clone());
+        let mut monitors = self.monitors.lock();
+        let monitor = monitors.iter().find(|monitor| monitor.name == name).cloned().unwrap_or_else(|| {
+            let new = Arc::new(Monitor::new(name, self.spool_dir.join(name)));
+            monitors.push(new.clone());
+            new
+        });
+        monitor.set_share(share_bytes);
         monitor
+    }
+
+    pub fn remove_monitor(&self, name: &str) {
+        self.monitors
+            .lock()
+            .extract_if(.., |monitor| monitor.name == name)
+            .for_each(|monitor| monitor.detach());
+    }
+
+    /// A reload has taken `config`.
+    pub fn accept_config(
+        &self,
+        config: &Config,
+        history_bytes: u64,
+        changes: Vec<String>,
+        needs_restart: Vec<String>,
+    ) {
+        for monitor in self.monitors() {
+            if let Some(pipeline) = config.pipelines.iter().find(|pipeline| pipeline.name == monitor.name) {
+                monitor.set_share(pipeline.share_bytes);
+            }
+        }
+        let mut configured = self.config.lock();
+        let before = std::mem::take(&mut configured.shown);
+        let (hash, reloads) = (config.digest.shown(), before.reloads + 1);
+        let shown = RunningConfig { hash, reloads, error: None, changes, needs_restart, ..before };
+        *configured = Configured { shown, digest: config.digest, history_bytes };
+    }
+
+    pub fn refuse_config(&self, error: String) {
+        let shown = &mut self.config.lock().shown;
+        shown.reloads += 1;
+        shown.error = Some(error);
+        shown.changes.clear();
+    }
+
+    pub fn show_pending(&self, pipelines: Vec<String>) {
+        self.config.lock().shown.pending = pipelines;
+    }
+
+    /// A number that differs from before whenever a state has changed. It reads no file.
+    pub fn changes(&self) -> u64 {
+        let of_pipelines: u64 = self.monitors().iter().map(|monitor| monitor.changes()).sum();
+        of_pipelines + self.config.lock().shown.reloads
     }
 
     /// Folders with a backlog that the config no longer names.
@@ -77,7 +135,7 @@ impl Board {
         let _inside = runtime.enter();
         socket::serve(self.clone());
         if let Some(address) = listen {
-            runtime.spawn(http::serve(self.clone(), address));
+            runtime.spawn(routes::serve(self.clone(), address));
         }
 
         let board = self.clone();
@@ -111,12 +169,12 @@ impl Board {
     /// Draws `view` from the present status, off the runtime's threads. `None` if that panicked.
     pub(super) async fn view<T: Send + 'static>(
         self: Arc<Self>,
-        view: impl FnOnce(&Self, &Status) -> T + Send + 'static,
+        view: impl FnOnce(&Status) -> T + Send + 'static,
     ) -> Option<T> {
         let turn = self.readers.clone().acquire_owned().await.ok()?;
         let draw = move || {
             let _turn = turn;
-            view(&self, &self.status())
+            view(&self.status())
         };
         tokio::task::spawn_blocking(draw).await.ok()
     }
@@ -125,9 +183,17 @@ impl Board {
         self.monitors.lock().clone()
     }
 
-    fn status(&self) -> Status {
+    fn running_config(&self) -> RunningConfig {
+        let in_file = config::digest(&self.config_file).ok();
+        let configured = self.config.lock();
+        RunningConfig { differs: in_file != Some(configured.digest), ..configured.shown.clone() }
+    }
+
+    /// It may wait for the disk.
+    pub fn status(&self) -> Status {
         let mut status = Status::of(&self.spool_dir);
         (status.running, status.uptime_seconds) = (true, Some(self.started.elapsed().as_secs()));
+        status.config = Some(self.running_config());
         let free_bytes = status.filesystem_free_bytes;
         status.pipelines.extend(self.monitors().iter().map(|monitor| monitor.status(free_bytes)));
         for (name, facts) in self.orphans.lock().iter() {
@@ -138,9 +204,9 @@ impl Board {
     }
 
     fn keep_history(&self, finishing: &Receiver<()>) {
-        let mut store = Store::new(&self.spool_dir, self.history_bytes);
-        let (monitors, mut stored) = (self.monitors(), store.load());
-        for monitor in &monitors {
+        let mut store = Store::new(&self.spool_dir, self.config.lock().history_bytes);
+        let mut stored = store.load();
+        for monitor in self.monitors() {
             monitor.follow(stored.remove(&monitor.name).unwrap_or_default());
         }
         drop(stored);
@@ -149,6 +215,8 @@ impl Board {
         let mut early = Allowance::new(EARLY_SAVES, SAVE_EVERY, saved);
         loop {
             let is_last = finishing.recv_timeout(CONSIDER_SAVING_EVERY) != Err(RecvTimeoutError::Timeout);
+            let monitors = self.monitors();
+            store.allowed_bytes = self.config.lock().history_bytes;
             let is_due = match monitors.iter().map(|monitor| monitor.unsaved()).max().unwrap_or_default() {
                 Unsaved::Nothing => false,
                 _ if is_last || saved.elapsed() >= SAVE_EVERY => true,

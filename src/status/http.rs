@@ -1,9 +1,7 @@
-//! The read-only HTTP listener.
+//! A read-only HTTP listener, with a bound on its clients and their time.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,27 +9,28 @@ use http_body_util::Full;
 use hyper::header::{self, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, StatusCode};
+use hyper::{Method, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
-use tracing::{info, warn};
 
-use super::board::Board;
-use super::model::{Overall, Status};
-use super::terminal::{printable, printable_json};
+use super::terminal::printable_json;
 
 pub const RETRY_AFTER: Duration = Duration::from_secs(2);
 const MAX_CLIENTS: usize = 32;
 const CLIENT_LIFETIME: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 32 << 10;
 
-const TEXT: &str = "text/plain; charset=utf-8";
+pub const TEXT: &str = "text/plain; charset=utf-8";
+pub const HTML: &str = "text/html; charset=utf-8";
+pub const CSS: &str = "text/css; charset=utf-8";
+pub const SCRIPT: &str = "text/javascript; charset=utf-8";
+pub const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// Even if a text did get into the page as markup, it could run nothing and reach nobody.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
                       img-src data:; base-uri 'none'; form-action 'none'";
 
-type Response = hyper::Response<Full<Bytes>>;
+pub type Response = hyper::Response<Full<Bytes>>;
 
 /// The newest connections. The oldest gives way, so idle clients cannot keep a health check out.
 #[derive(Default)]
@@ -51,19 +50,24 @@ impl Clients {
     }
 }
 
-pub async fn serve(board: Arc<Board>, address: SocketAddr) {
-    let listener = bind(address).await;
-    info!("the status page and metrics are at http://{}/", listener.local_addr().unwrap_or(address));
+/// Has `answer` answer each GET and HEAD, for ever.
+pub async fn serve<Answer>(listener: TcpListener, answer: impl Fn(Uri) -> Answer + Clone + Send + 'static)
+where
+    Answer: Future<Output = Response> + Send,
+{
     let mut clients = Clients::default();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let board = board.clone();
+        let answer = answer.clone();
         let service = service_fn(move |request: hyper::Request<_>| {
-            let (board, (head, _)) = (board.clone(), request.into_parts());
-            async move { Ok::<_, Infallible>(answer(board, &head.method, head.uri.path()).await) }
+            let (answer, (head, _)) = (answer.clone(), request.into_parts());
+            async move {
+                let is_reading = matches!(head.method, Method::GET | Method::HEAD);
+                Ok::<_, Infallible>(if is_reading { answer(head.uri).await } else { read_only() })
+            }
         });
         let mut http = http1::Builder::new();
         http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
@@ -73,73 +77,39 @@ pub async fn serve(board: Arc<Board>, address: SocketAddr) {
     }
 }
 
-async fn bind(address: SocketAddr) -> TcpListener {
-    let mut has_warned = false;
-    loop {
-        match TcpListener::bind(address).await {
-            Ok(listener) => return listener,
-            Err(error) if !std::mem::replace(&mut has_warned, true) => warn!(
-                "cannot listen on {address}: {error}. Rows still flow, and we keep trying. \
-                 Free the port, or change metrics.listen."
-            ),
-            Err(_) => {}
-        }
-        tokio::time::sleep(RETRY_AFTER).await;
+pub fn not_found(hint: &'static str) -> Response {
+    respond(StatusCode::NOT_FOUND, TEXT, hint)
+}
+
+pub fn unavailable(reason: impl Into<Bytes>) -> Response {
+    respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, reason)
+}
+
+pub fn json(value: &impl serde::Serialize) -> Response {
+    let json = serde_json::to_string(value).unwrap_or_default();
+    ok("application/json", printable_json(&json).into_owned())
+}
+
+/// The files that the daemon's page and the fleet's share.
+pub fn shared_file(path: &str) -> Option<Response> {
+    match path {
+        "/page.css" => Some(ok(CSS, include_str!("page/page.css"))),
+        "/parts.js" => Some(ok(SCRIPT, include_str!("page/parts.js"))),
+        _ => None,
     }
 }
 
-async fn answer(board: Arc<Board>, method: &Method, path: &str) -> Response {
-    if !matches!(*method, Method::GET | Method::HEAD) {
-        let mut response = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "Everything here is read-only.\n");
-        response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
-        return response;
-    }
-    let view: fn(&Board, &Status) -> Response = match path {
-        "/" => return ok("text/html; charset=utf-8", include_str!("page/index.html")),
-        "/page.css" => return ok("text/css; charset=utf-8", include_str!("page/page.css")),
-        "/page.js" => return ok("text/javascript; charset=utf-8", include_str!("page/page.js")),
-        "/healthz" if board.is_healthy() => return ok(TEXT, "ok\n"),
-        "/healthz" => return respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, "One of the threads hangs.\n"),
-        "/readyz" => |_, status| readiness(status),
-        "/status.json" => |_, status| {
-            let json = serde_json::to_string(status).unwrap_or_default();
-            ok("application/json", printable_json(&json).into_owned())
-        },
-        "/metrics" => {
-            |board, status| ok("text/plain; version=0.0.4; charset=utf-8", board.metrics.render(status))
-        }
-        _ => {
-            return respond(
-                StatusCode::NOT_FOUND,
-                TEXT,
-                "Try /, /status.json, /metrics, /healthz or /readyz.\n",
-            );
-        }
-    };
-    let failed = || respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "The status could not be read.\n");
-    board.view(view).await.unwrap_or_else(failed)
+fn read_only() -> Response {
+    let mut response = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "Everything here is read-only.\n");
+    response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
+    response
 }
 
-fn readiness(status: &Status) -> Response {
-    let unready = status
-        .pipelines
-        .iter()
-        .filter(|pipeline| pipeline.state.is_trouble() || pipeline.state == Overall::Starting);
-    let reasons = unready.map(|pipeline| {
-        let state = pipeline.state.words();
-        printable(&format!("{} is {state}. {}", pipeline.name, pipeline.verdict.detail)) + "\n"
-    });
-    match reasons.collect::<String>() {
-        reasons if reasons.is_empty() => ok(TEXT, "ready\n"),
-        reasons => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, reasons),
-    }
-}
-
-fn ok(content_type: &'static str, body: impl Into<Bytes>) -> Response {
+pub fn ok(content_type: &'static str, body: impl Into<Bytes>) -> Response {
     respond(StatusCode::OK, content_type, body)
 }
 
-fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
     let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
     let headers = [

@@ -1,21 +1,17 @@
-//! `/metrics`. `docs/metrics.md` lists them.
-//!
-//! Whatever the status model holds is read from it at each scrape. Only durations and failures, which
-//! it does not hold, are counted here.
+//! `/metrics`, drawn from the status model at each scrape. `docs/metrics.md` lists them.
 
 use std::collections::BTreeMap;
 
+use prometheus::TextEncoder;
+use prometheus::core::Collector;
+use prometheus::process_collector::ProcessCollector;
 use prometheus::proto::{self, MetricFamily, MetricType};
-use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
-};
 
+use super::counters::{BUCKETS_SECONDS, Durations, ERROR_CLASSES};
 use super::model::{Overall, PipelineStatus, Status};
 use super::terminal::printable;
 use crate::clickhouse::Level;
-use crate::event::{Event, Failure};
 
-const BUCKETS_SECONDS: [f64; 10] = [0.001, 0.004, 0.016, 0.05, 0.1, 0.25, 1.0, 4.0, 15.0, 60.0];
 const STATES: [Overall; 7] = [
     Overall::Flowing,
     Overall::Disabled,
@@ -61,177 +57,115 @@ const SERIES: &[Series] = &[
     ("stream_expiry_ratio", "How near the oldest of them is to the stream's limits; at 1 it is removed.",
         |p| p.jetstream.unwrap_or_default().expiry_ratio),
     ("warnings", "Findings that put rows at risk.", |p| p.findings.iter().filter(|f| f.warning).count() as f64),
+    ("sent_bytes_total", "INSERT bodies, as compressed.", |p| p.counters.sent_bytes as f64),
+    ("dead_lettered_rows_total", "Rows made dead letters.", |p| p.counters.buried_rows as f64),
+    ("empty_messages_total", "Messages with nothing to split.", |p| p.counters.empty_messages as f64),
+    ("table_rows_total", "Rows made from messages, and inserted.", |p| p.counters.table_rows as f64),
 ];
 
-pub struct Metrics {
-    registry: Registry,
-    sync_seconds: HistogramVec,
-    insert_seconds: HistogramVec,
-    errors: IntCounterVec,
-    sent_bytes: IntCounterVec,
-    buried_rows: IntCounterVec,
-    table_rows: IntCounterVec,
-    empty_messages: IntCounterVec,
-    missing_fields: IntCounterVec,
-}
-
-/// One pipeline's share of them.
-pub struct Instruments {
-    sync_seconds: Histogram,
-    insert_seconds: Histogram,
-    errors: [(Failure, IntCounter); 5],
-    sent_bytes: IntCounter,
-    buried_rows: IntCounter,
-    table_rows: IntCounter,
-    empty_messages: IntCounter,
-    /// The columns are known only once the table has been read.
-    missing_fields: IntCounterVec,
-    pipeline: String,
-}
-
-impl Instruments {
-    pub fn count(&self, event: &Event<'_>) {
-        match event {
-            Event::Synced { took, .. } => self.sync_seconds.observe(took.as_secs_f64()),
-            Event::Inserted { wire_bytes, took, .. } => {
-                self.insert_seconds.observe(took.as_secs_f64());
-                self.sent_bytes.inc_by(*wire_bytes);
-            }
-            Event::Failed(failure) => {
-                self.errors.iter().filter(|(class, _)| class == failure).for_each(|(_, errors)| errors.inc());
-            }
-            Event::Buried { rows, .. } => self.buried_rows.inc_by(*rows),
-            Event::Empty { messages } => self.empty_messages.inc_by(*messages),
-            Event::TableRows { rows, missing } => {
-                self.table_rows.inc_by(*rows);
-                for (column, rows) in *missing {
-                    self.missing_fields
-                        .with_label_values(&[&self.pipeline, &*printable(column)])
-                        .inc_by(*rows);
-                }
-            }
-            _ => {}
-        }
-    }
-}
-
-impl Metrics {
-    pub fn new() -> Self {
-        Self::register().expect("the metrics' names are valid and distinct")
-    }
-
-    fn register() -> prometheus::Result<Self> {
-        let registry = Registry::new();
-        let histogram = |name, help| {
-            let options = HistogramOpts::new(name, help).buckets(BUCKETS_SECONDS.into());
-            let histogram = HistogramVec::new(options, &["pipeline"])?;
-            registry.register(Box::new(histogram.clone())).map(|()| histogram)
-        };
-        let counter = |name, help, labels: &[&str]| {
-            let counter = IntCounterVec::new(Opts::new(name, help), labels)?;
-            registry.register(Box::new(counter.clone())).map(|()| counter)
-        };
-        #[cfg(target_os = "linux")]
-        registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
-        Ok(Self {
-            sync_seconds: histogram("spool_sync_duration_seconds", "Writing and syncing one group.")?,
-            insert_seconds: histogram("spool_insert_duration_seconds", "One INSERT that succeeded.")?,
-            errors: counter("spool_errors_total", "Failed tries.", &["pipeline", "class"])?,
-            sent_bytes: counter("spool_sent_bytes_total", "INSERT bodies, as compressed.", &["pipeline"])?,
-            buried_rows: counter("spool_dead_lettered_rows_total", "Rows made dead letters.", &["pipeline"])?,
-            empty_messages: counter(
-                "spool_empty_messages_total",
-                "Messages with nothing to split.",
-                &["pipeline"],
-            )?,
-            table_rows: counter(
-                "spool_table_rows_total",
-                "Rows made from messages, and inserted.",
-                &["pipeline"],
-            )?,
-            missing_fields: counter(
-                "spool_missing_fields_total",
-                "Inserted rows in which a mapped column found no value.",
-                &["pipeline", "column"],
-            )?,
-            registry,
-        })
-    }
-
-    pub fn instruments(&self, pipeline: &str) -> Instruments {
-        let classes = [
-            (Failure::Nats, "nats"),
-            (Failure::Disk, "disk"),
-            (Failure::Transient, "transient"),
-            (Failure::Operator, "operator"),
-            (Failure::Row, "row"),
-        ];
-        Instruments {
-            sync_seconds: self.sync_seconds.with_label_values(&[pipeline]),
-            insert_seconds: self.insert_seconds.with_label_values(&[pipeline]),
-            errors: classes
-                .map(|(failure, class)| (failure, self.errors.with_label_values(&[pipeline, class]))),
-            sent_bytes: self.sent_bytes.with_label_values(&[pipeline]),
-            buried_rows: self.buried_rows.with_label_values(&[pipeline]),
-            empty_messages: self.empty_messages.with_label_values(&[pipeline]),
-            table_rows: self.table_rows.with_label_values(&[pipeline]),
-            missing_fields: self.missing_fields.clone(),
-            pipeline: pipeline.to_owned(),
-        }
-    }
-
-    pub fn render(&self, status: &Status) -> String {
-        let mut scrape = Scrape::default();
-        scrape.add("build_info", "Always 1.", &[("version", &status.version)], 1.0);
-        let free_bytes = status.filesystem_free_bytes.map_or(f64::NAN, |bytes| bytes as f64);
-        scrape.add("filesystem_free_bytes", "Free space on the disk that holds spool.dir.", &[], free_bytes);
-        status.pipelines.iter().for_each(|pipeline| scrape.add_pipeline(pipeline));
-
-        let families: Vec<_> = scrape.0.into_values().chain(self.registry.gather()).collect();
-        let text = TextEncoder::new().encode_to_string(&families).unwrap_or_default();
-        // The encoder spells infinity as Rust does, which stricter parsers refuse.
-        text.replace("} inf\n", "} +Inf\n")
-    }
-}
+type Labels<'a> = &'a [(&'a str, &'a str)];
 
 #[derive(Default)]
-struct Scrape(BTreeMap<&'static str, MetricFamily>);
+pub struct Scrape(BTreeMap<&'static str, MetricFamily>);
 
 impl Scrape {
-    fn add_pipeline(&mut self, pipeline: &PipelineStatus) {
-        let own = ("pipeline", pipeline.name.as_str());
-        for (name, help, value) in SERIES {
-            self.add(name, help, &[own], value(pipeline));
+    /// Each of its series gets `labels` too.
+    pub fn add_daemon(&mut self, labels: Labels<'_>, status: &Status) {
+        let version = [("version", status.version.as_str())];
+        self.add("build_info", "Always 1.", &[labels, &version].concat(), 1.0);
+        let free_bytes = status.filesystem_free_bytes.map_or(f64::NAN, |bytes| bytes as f64);
+        self.add("filesystem_free_bytes", "Free space on the disk that holds spool.dir.", labels, free_bytes);
+        if let Some(config) = &status.config {
+            let is_outdated = u8::from(config.trouble().is_some()).into();
+            self.add("config_outdated", "1 if the config file is not what runs.", labels, is_outdated);
         }
+        for pipeline in &status.pipelines {
+            self.add_pipeline(&[labels, &[("pipeline", pipeline.name.as_str())]].concat(), pipeline);
+        }
+    }
+
+    fn add_pipeline(&mut self, labels: Labels<'_>, pipeline: &PipelineStatus) {
+        for (name, help, value) in SERIES {
+            self.add(name, help, labels, value(pipeline));
+        }
+        let counters = &pipeline.counters;
+        self.add_histogram(
+            "sync_duration_seconds",
+            "Writing and syncing one group.",
+            labels,
+            &counters.syncs,
+        );
+        self.add_histogram(
+            "insert_duration_seconds",
+            "One INSERT that succeeded.",
+            labels,
+            &counters.inserts,
+        );
+        for ((_, class), errors) in ERROR_CLASSES.into_iter().zip(counters.errors) {
+            self.add("errors_total", "Failed tries.", &[&[("class", class)], labels].concat(), errors as f64);
+        }
+        for (column, rows) in &counters.missing_fields {
+            let (help, column) =
+                ("Inserted rows in which a mapped column found no value.", printable(column));
+            self.add("missing_fields_total", help, &[&[("column", &*column)], labels].concat(), *rows as f64);
+        }
+
+        let mut add = |name, help, label: (&str, &str), value: f64| {
+            self.add(name, help, &[labels, &[label]].concat(), value)
+        };
         for state in STATES {
             let is_so = u8::from(pipeline.state == state).into();
-            self.add(
-                "state",
-                "1 for the state that the pipeline is in.",
-                &[own, ("state", state.name())],
-                is_so,
-            );
+            add("state", "1 for the state that the pipeline is in.", ("state", state.name()), is_so);
         }
         for level in [Level::AtLeastOnce, Level::Deduplicated, Level::ExactlyOnce] {
             let is_so = u8::from(pipeline.facts.guarantee == Some(level)).into();
-            self.add(
-                "guarantee",
-                "1 for the level that the table allows.",
-                &[own, ("level", level.name())],
-                is_so,
-            );
+            add("guarantee", "1 for the level that the table allows.", ("level", level.name()), is_so);
         }
         for subject in &pipeline.subjects {
-            self.add(
+            add(
                 "subject_last_seen_timestamp_seconds",
                 "When the stream stored the subject's newest message.",
-                &[own, ("subject", &printable(&subject.subject))],
+                ("subject", &printable(&subject.subject)),
                 subject.last_seen_ms as f64 / 1e3,
             );
         }
     }
 
-    fn add(&mut self, name: &'static str, help: &str, labels: &[(&str, &str)], value: f64) {
+    /// `name` lacks its `spool_`. It is a counter if it ends in `_total`, and else a gauge.
+    pub fn add(&mut self, name: &'static str, help: &str, labels: Labels<'_>, value: f64) {
+        if name.ends_with("_total") {
+            let mut counter = proto::Counter::default();
+            counter.set_value(value);
+            self.push(name, help, MetricType::COUNTER, labels, |metric| metric.set_counter(counter));
+        } else {
+            let mut gauge = proto::Gauge::default();
+            gauge.set_value(value);
+            self.push(name, help, MetricType::GAUGE, labels, |metric| metric.set_gauge(gauge));
+        }
+    }
+
+    fn add_histogram(&mut self, name: &'static str, help: &str, labels: Labels<'_>, durations: &Durations) {
+        let bucket = |(bound, count)| {
+            let mut bucket = proto::Bucket::default();
+            bucket.set_upper_bound(bound);
+            bucket.set_cumulative_count(count);
+            bucket
+        };
+        let mut histogram = proto::Histogram::default();
+        histogram.set_bucket(BUCKETS_SECONDS.into_iter().zip(durations.within).map(bucket).collect());
+        histogram.set_sample_count(durations.count);
+        histogram.set_sample_sum(durations.seconds);
+        self.push(name, help, MetricType::HISTOGRAM, labels, |metric| metric.set_histogram(histogram));
+    }
+
+    fn push(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        kind: MetricType,
+        labels: Labels<'_>,
+        set_value: impl FnOnce(&mut proto::Metric),
+    ) {
         let label = |(name, value): &(&str, &str)| {
             let mut pair = proto::LabelPair::default();
             pair.set_name((*name).into());
@@ -239,17 +173,7 @@ impl Scrape {
             pair
         };
         let mut metric = proto::Metric::from_label(labels.iter().map(label).collect());
-        let kind = if name.ends_with("_total") {
-            let mut counter = proto::Counter::default();
-            counter.set_value(value);
-            metric.set_counter(counter);
-            MetricType::COUNTER
-        } else {
-            let mut gauge = proto::Gauge::default();
-            gauge.set_value(value);
-            metric.set_gauge(gauge);
-            MetricType::GAUGE
-        };
+        set_value(&mut metric);
         let family = self.0.entry(name).or_insert_with(|| {
             let mut family = MetricFamily::default();
             family.set_name(format!("spool_{name}"));
@@ -259,4 +183,19 @@ impl Scrape {
         });
         family.mut_metric().push(metric);
     }
+
+    pub fn render(self) -> String {
+        encode(&Vec::from_iter(self.0.into_values()))
+    }
+
+    /// With this process's own memory, CPU and open files.
+    pub(super) fn render_with_process(self) -> String {
+        self.render() + &encode(&ProcessCollector::for_self().collect())
+    }
+}
+
+fn encode(families: &[MetricFamily]) -> String {
+    let text = TextEncoder::new().encode_to_string(families).unwrap_or_default();
+    // The encoder spells infinity as Rust does, which stricter parsers refuse.
+    text.replace("} inf\n", "} +Inf\n")
 }

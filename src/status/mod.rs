@@ -7,13 +7,16 @@
 mod board;
 mod causes;
 mod changes;
+mod counters;
 mod history;
-mod http;
+pub mod http;
 mod logging;
 mod metrics;
 mod model;
 mod monitor;
 mod report;
+mod routes;
+mod running_config;
 mod socket;
 mod store;
 mod subjects;
@@ -24,13 +27,18 @@ mod words;
 
 pub use board::Board;
 pub use causes::dead_causes;
+pub use changes::Allowance;
+pub use counters::Counters;
 pub use logging::init_logging;
+pub use metrics::Scrape;
 pub use model::{DamagedBytes, DeepRead, Overall, PipelineStatus, Status, free_bytes};
 pub use report::report;
-pub use socket::ask_daemon;
+pub use running_config::RunningConfig;
+pub use socket::{ask_daemon, daemon_process};
 pub use store::{STORE_COMMAND, StoreArgs, read_history, run_store};
-pub use terminal::{ignore_closed_pipe, print, print_json, printable, printable_json};
-pub use words::{count, number};
+pub use terminal::{ignore_closed_pipe, paint, print, print_json, printable, printable_json, wants_colour};
+pub use verdict::{Tone, Verdict};
+pub use words::{count, duration, number, time, without_values};
 
 /// Only ever shown: no decision rests on the wall clock.
 fn now_ms() -> i64 {

@@ -6,12 +6,17 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::history::History;
+use super::counters::Counters;
+use super::history::{History, Kind};
 use super::now_ms;
+use super::running_config::RunningConfig;
 use super::trend::Sample;
 use super::verdict::Verdict;
 use crate::event::{Condition, Finding, Side, State, StreamView};
 use crate::facts::Facts;
+
+/// The alert `SpoolStreamExpiring` uses the same figure.
+const EXPIRY_RATIO_AT_RISK: f64 = 0.8;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -24,6 +29,8 @@ pub struct Status {
     pub running: bool,
     pub uptime_seconds: Option<u64>,
     pub filesystem_free_bytes: Option<u64>,
+    /// Only a daemon knows it.
+    pub config: Option<RunningConfig>,
     pub pipelines: Vec<PipelineStatus>,
 }
 
@@ -74,11 +81,18 @@ pub struct PipelineStatus {
     pub disk_limit_bytes: Option<u64>,
     /// `None` unless the backlog is growing.
     pub time_to_full_seconds: Option<u64>,
+    /// `None` unless it is shrinking.
+    pub time_to_empty_seconds: Option<u64>,
     pub subjects: Vec<SubjectStatus>,
     /// There are more subjects than we follow.
     pub subjects_truncated: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub samples: Vec<Sample>,
+    #[serde(skip)]
+    pub counters: Counters,
+    /// How far the stream's clock, which stamps the messages, is ahead of this box's.
+    #[serde(skip)]
+    pub stream_clock_ahead_ms: i64,
 
     pub history: History,
 }
@@ -99,8 +113,35 @@ impl PipelineStatus {
             || self.deep.as_ref().is_some_and(DeepRead::found_damage)
     }
 
+    pub fn is_expiring(&self) -> bool {
+        self.jetstream
+            .is_some_and(|view| view.pending_messages > 0 && view.expiry_ratio >= EXPIRY_RATIO_AT_RISK)
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.facts.batch.as_ref().is_some_and(|batch| batch.stuck)
+    }
+
+    pub fn is_delivering(&self) -> bool {
+        self.flusher.as_ref().is_some_and(|flusher| flusher.condition.state == State::Flowing)
+    }
+
+    /// Whether some rows can be called neither safe nor lost.
+    pub fn is_uncertain(&self) -> bool {
+        let facts = &self.facts;
+        let doubts =
+            [facts.unconfirmed_rows, facts.possibly_expired_rows, facts.damaged_rows, facts.unread_rows];
+        doubts != [0; 4] || facts.has_unread_end
+    }
+
+    /// As far as the history tells.
+    pub fn last_loss_at_ms(&self) -> Option<i64> {
+        let losses = self.history.events.iter().filter(|event| event.kind == Kind::Loss);
+        losses.map(|event| event.at_ms.saturating_add_unsigned(event.seconds.saturating_mul(1_000))).max()
+    }
+
     /// Rows that will never reach the table, less those that an operator chose to discard.
-    pub(super) fn unwanted_loss_rows(&self) -> u64 {
+    pub fn unwanted_loss_rows(&self) -> u64 {
         self.facts.lost_rows.saturating_sub(self.facts.discarded_rows).saturating_add(self.facts.expired_rows)
     }
 }
@@ -124,7 +165,7 @@ pub enum Overall {
 }
 
 impl Overall {
-    pub(super) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Flowing => "flowing",
             Self::Disabled => "disabled",

@@ -1,6 +1,7 @@
 //! One pipeline's events, turned into its status, its history and its lines in the log.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -9,8 +10,8 @@ use tracing::{error, info, warn};
 
 use super::causes::dead_causes;
 use super::changes::{Allowance, Said, Watch};
+use super::counters::Counters;
 use super::history::{Batch, History, Kind};
-use super::metrics::Instruments;
 use super::model::{DeadCause, Overall, PipelineStatus, SideStatus};
 use super::subjects::Subjects;
 use super::trend::{Sample, Trend};
@@ -30,9 +31,8 @@ const BEHIND_AFTER_MS: i64 = 300_000;
 pub struct Monitor {
     pub(super) name: String,
     dir: PathBuf,
-    share_bytes: u64,
+    share_bytes: AtomicU64,
     started: Instant,
-    instruments: Instruments,
     facts: Mutex<Option<FactsSource>>,
     /// With the dead letters that there were, and the burials that there had been, when they were read.
     dead_causes: Mutex<([u64; 2], Vec<DeadCause>)>,
@@ -44,6 +44,10 @@ struct Heard {
     sides: [Watch; 2],
     findings: [Vec<Finding>; 2],
     stream: Option<StreamView>,
+    stream_clock_ahead_ms: i64,
+    counters: Counters,
+    /// How often something has happened that may change the verdict.
+    changes: u64,
     subjects: Subjects,
     trend: Trend,
     /// Whether the facts may differ from the last sample.
@@ -70,7 +74,7 @@ pub enum Unsaved {
 }
 
 impl Monitor {
-    pub(super) fn new(name: &str, dir: PathBuf, share_bytes: u64, instruments: Instruments) -> Self {
+    pub(super) fn new(name: &str, dir: PathBuf) -> Self {
         let started = Instant::now();
         let mut history = History::default();
         history.record(now_ms(), Kind::Start, None, format!("spool {}", env!("CARGO_PKG_VERSION")));
@@ -78,6 +82,9 @@ impl Monitor {
             sides: [Side::Intake, Side::Flusher].map(|side| Watch::new(side, started)),
             findings: Default::default(),
             stream: None,
+            stream_clock_ahead_ms: 0,
+            counters: Counters::default(),
+            changes: 0,
             subjects: Subjects::default(),
             trend: Trend::default(),
             stirred: true,
@@ -94,9 +101,8 @@ impl Monitor {
         Self {
             name: name.to_owned(),
             dir,
-            share_bytes,
+            share_bytes: AtomicU64::new(0),
             started,
-            instruments,
             facts,
             dead_causes: Mutex::default(),
             heard,
@@ -105,6 +111,19 @@ impl Monitor {
 
     pub fn attach(&self, facts: FactsSource) {
         *self.facts.lock() = Some(facts);
+    }
+
+    /// The pipeline holds its monitor, so neither is freed until this has been called.
+    pub(super) fn detach(&self) {
+        *self.facts.lock() = None;
+    }
+
+    pub(super) fn set_share(&self, bytes: u64) {
+        self.share_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    pub(super) fn changes(&self) -> u64 {
+        self.heard.lock().changes
     }
 
     fn facts(&self) -> anyhow::Result<Facts> {
@@ -129,6 +148,7 @@ impl Monitor {
             },
             seconds: now.duration_since(watch.since).as_secs(),
         });
+        let is_delivering = flusher.condition.state == State::Flowing;
         let listening = if intake.condition.state == State::Flowing { intake.seconds } else { 0 };
         PipelineStatus {
             name: self.name.clone(),
@@ -138,6 +158,11 @@ impl Monitor {
                 filesystem_free_bytes,
                 now - self.started,
             ),
+            time_to_empty_seconds: is_delivering
+                .then(|| heard.trend.seconds_to_empty(facts.backlog_rows, now - self.started))
+                .flatten(),
+            counters: heard.counters.clone(),
+            stream_clock_ahead_ms: heard.stream_clock_ahead_ms,
             dead_causes: causes.1.clone(),
             facts,
             unreadable,
@@ -145,7 +170,7 @@ impl Monitor {
             flusher: Some(flusher),
             findings: heard.findings.concat(),
             jetstream: heard.stream,
-            disk_limit_bytes: Some(self.share_bytes),
+            disk_limit_bytes: Some(self.share_bytes.load(Ordering::Relaxed)),
             subjects: heard.subjects.list(Duration::from_secs(listening), now),
             subjects_truncated: heard.subjects.truncated,
             samples: heard.trend.samples.iter().copied().collect(),
@@ -247,7 +272,7 @@ impl Monitor {
 impl Observer for Monitor {
     fn observe(&self, event: Event<'_>) {
         let pipeline = self.name.as_str();
-        self.instruments.count(&event);
+        self.heard.lock().counters.count(&event);
         match event {
             Event::Condition(side, condition) => {
                 if self.heard.lock().set_condition(side, condition) {
@@ -258,7 +283,9 @@ impl Observer for Monitor {
             Event::Stream(mut view) => {
                 // JSON has no word for NaN.
                 view.expiry_ratio = if view.expiry_ratio.is_finite() { view.expiry_ratio } else { 0.0 };
-                self.heard.lock().stream = Some(view);
+                let mut heard = self.heard.lock();
+                heard.stream = Some(view);
+                heard.stream_clock_ahead_ms = view.now_ns / 1_000_000 - now_ms();
             }
             Event::Synced { group, .. } if group.is_empty() => {}
             Event::Synced { group, .. } => self.hear_sync(group),
@@ -325,6 +352,7 @@ impl Heard {
     fn record(&mut self, kind: Kind, side: Option<Side>, text: &str) {
         self.history.record(now_ms(), kind, side, words::clip(text));
         self.stir(Unsaved::Trouble);
+        self.changes += 1;
     }
 
     fn is_news(&mut self, text: &str) -> bool {
@@ -354,6 +382,7 @@ impl Heard {
             event.into_iter().for_each(|event| event.text.clone_from(&reason));
             return true;
         }
+        self.changes += 1;
         if let Some(event) = event {
             (event.ongoing, event.seconds) = (false, event.seconds.saturating_add(lasted.as_secs()));
             watch.since = now;

@@ -2,7 +2,8 @@
 
 use super::history::{Happening, Kind};
 use super::model::{Overall, PipelineStatus, SideStatus, Status};
-use super::terminal::printable;
+use super::running_config::RunningConfig;
+use super::terminal::{paint, printable};
 use super::verdict::Tone;
 use super::words::{self, bytes, count, duration, number, time};
 use crate::event::{Side, State};
@@ -22,6 +23,10 @@ pub fn report(status: &Status, colour: bool) -> String {
         }
         report.text.push('\n');
     }
+    if let Some((what, next)) = status.config.as_ref().and_then(RunningConfig::trouble) {
+        let heading = report.paint(Tone::Warning.style(), "Config:");
+        report.text += &format!("{heading} {} {next}\n\n", printable(&what));
+    }
     let daemon = match status.uptime_seconds {
         Some(seconds) => format!("spool {} has run for {}", status.version, duration(seconds)),
         None => "no daemon answers".into(),
@@ -39,7 +44,7 @@ struct Report {
 impl Report {
     /// Every text passes through here or through `printable`.
     fn paint(&self, style: &str, text: &str) -> String {
-        if self.colour { format!("\x1b[{style}m{}\x1b[0m", printable(text)) } else { printable(text) }
+        paint(self.colour, style, text)
     }
 
     /// Lines under one label, which is left out if there are none.
@@ -52,11 +57,7 @@ impl Report {
 
     fn verdict(&mut self, pipeline: &PipelineStatus) {
         let verdict = &pipeline.verdict;
-        let style = match verdict.tone {
-            Tone::Good => "1;32",
-            Tone::Warning => "1;33",
-            Tone::Bad => "1;31",
-        };
+        let style = verdict.tone.style();
         let (name, headline) = (self.paint("1", &pipeline.name), self.paint(style, &verdict.headline));
         self.text += &format!("{name}: {headline} {}\n\n", printable(&verdict.detail));
         if !verdict.next.is_empty() {

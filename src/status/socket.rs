@@ -12,6 +12,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
+use rustix::process::Pid;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
 use tracing::warn;
@@ -77,7 +78,7 @@ pub fn serve(board: Arc<Board>) {
             };
             let board = board.clone();
             clients.admit(async move {
-                if let Some(Ok(json)) = board.view(|_, status| serde_json::to_vec(status)).await {
+                if let Some(Ok(json)) = board.view(serde_json::to_vec).await {
                     let _ = stream.write_all(&json).await;
                 }
             });
@@ -99,4 +100,12 @@ pub fn ask_daemon(spool_dir: &Path) -> Option<Status> {
     };
     thread::Builder::new().spawn(ask).ok()?;
     answer.recv_timeout(PATIENCE).ok()
+}
+
+/// The process that listens in `spool_dir`, if the kernel can name it to us. It needs a runtime.
+pub fn daemon_process(spool_dir: &Path) -> Option<Pid> {
+    let stream = with_path(spool_dir, |path| UnixStream::connect(path)).ok()?;
+    stream.set_nonblocking(true).ok()?;
+    let peer = tokio::net::UnixStream::from_std(stream).ok()?.peer_cred().ok()?;
+    Pid::from_raw(peer.pid()?)
 }

@@ -38,7 +38,7 @@ type Entries = BTreeMap<String, String>;
 /// The daemon's side. Whatever fails here costs the history and nothing else.
 pub struct Store {
     dir: PathBuf,
-    allowed_bytes: u64,
+    pub allowed_bytes: u64,
     failures: u32,
 }
 

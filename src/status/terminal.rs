@@ -1,6 +1,6 @@
 //! What every command needs in order to write to a terminal or a pipe.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 
 /// Spells out whatever could move the cursor, retitle the window or reverse the reading order.
 pub fn printable(text: &str) -> String {
@@ -34,6 +34,15 @@ pub fn printable_json(json: &str) -> std::borrow::Cow<'_, str> {
 
 fn steers_terminal(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub fn wants_colour() -> bool {
+    io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}
+
+/// `text`, made printable, and in an ANSI `style` if there is `colour`.
+pub fn paint(colour: bool, style: &str, text: &str) -> String {
+    if colour { format!("\x1b[{style}m{}\x1b[0m", printable(text)) } else { printable(text) }
 }
 
 /// Writes a result and a newline to standard output. A reader that has left, as `head` does, is no error.

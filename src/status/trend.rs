@@ -1,4 +1,4 @@
-//! The last hour of a pipeline, for the charts and for "disk full in about…".
+//! The last hour of a pipeline, for the charts and for when the disk will be full or the backlog gone.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,6 +11,8 @@ const MAX_SAMPLES: usize = 240;
 const LONGEST_STEP_SECONDS: u64 = 16;
 /// Over less than this, one group would decide the rate.
 const SHORTEST_RISE: Duration = Duration::from_secs(3);
+/// A link's speed changes, so what it did before this is not counted.
+const LONGEST_FALL: Duration = Duration::from_mins(10);
 
 /// Totals rather than rates, so that any sample can be left out.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -63,6 +65,18 @@ impl Trend {
         let grown = backlog_bytes.saturating_sub(lowest.backlog_bytes);
         (grown > 0 && rise >= SHORTEST_RISE).then(|| grown as f64 / rise.as_secs_f64())
     }
+
+    /// How long `backlog_rows` will last, at the pace since the backlog was last at its highest.
+    pub fn seconds_to_empty(&self, backlog_rows: u64, uptime: Duration) -> Option<u64> {
+        let age = |sample: &Sample| uptime.saturating_sub(Duration::from_millis(sample.uptime_ms));
+        let recent = self.samples.iter().filter(|sample| age(sample) <= LONGEST_FALL);
+        let highest = recent.max_by_key(|sample| sample.backlog_rows)?;
+        let fallen_rows = highest.backlog_rows.saturating_sub(backlog_rows);
+        if fallen_rows == 0 || backlog_rows == 0 || age(highest) < SHORTEST_RISE {
+            return None;
+        }
+        Some((age(highest).as_secs_f64() * backlog_rows as f64 / fallen_rows as f64).ceil() as u64)
+    }
 }
 
 #[cfg(test)]
@@ -87,6 +101,16 @@ mod tests {
         let samples = run(86_400, |_| 0).samples;
         let minutes = (samples[samples.len() - 1].uptime_ms - samples[0].uptime_ms) / 60_000;
         assert_eq!((samples.len(), minutes), (MAX_SAMPLES, 63));
+    }
+
+    #[test]
+    fn the_time_to_empty_counts_from_the_end_of_the_outage() {
+        let mut trend = Trend::default();
+        for (second, backlog_rows) in [(0, 0), (50, 1_000), (100, 1_000), (110, 900)] {
+            trend.push(Sample { backlog_rows, ..Sample::default() }, Duration::from_secs(second));
+        }
+        assert_eq!(trend.seconds_to_empty(800, Duration::from_secs(120)), Some(80));
+        assert_eq!(trend.seconds_to_empty(1_100, Duration::from_secs(120)), None);
     }
 
     #[test]

@@ -6,8 +6,6 @@ use super::model::{Overall, PipelineStatus};
 use super::words::{count, duration, rows, sentence, time};
 use crate::event::{Side, State};
 
-/// The alert `SpoolStreamExpiring` uses the same figure.
-const EXPIRY_RATIO_AT_RISK: f64 = 0.8;
 /// While both sides flow, rows younger than this are merely on their way.
 const ON_THEIR_WAY_MS: i64 = 10_000;
 const YEAR_SECONDS: u64 = 365 * 86_400;
@@ -21,7 +19,7 @@ pub struct Verdict {
     pub next: Vec<String>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Tone {
     #[default]
@@ -30,6 +28,17 @@ pub enum Tone {
     Warning,
     /// It will not mend itself, or rows are at risk.
     Bad,
+}
+
+impl Tone {
+    /// For a terminal.
+    pub fn style(self) -> &'static str {
+        match self {
+            Self::Good => "1;32",
+            Self::Warning => "1;33",
+            Self::Bad => "1;31",
+        }
+    }
 }
 
 impl Verdict {
@@ -51,20 +60,8 @@ impl Verdict {
     }
 }
 
-fn is_expiring(pipeline: &PipelineStatus) -> bool {
-    pipeline
-        .jetstream
-        .is_some_and(|view| view.pending_messages > 0 && view.expiry_ratio >= EXPIRY_RATIO_AT_RISK)
-}
-
-fn is_stuck(pipeline: &PipelineStatus) -> bool {
-    pipeline.facts.batch.as_ref().is_some_and(|batch| batch.stuck)
-}
-
 fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
     let facts = &pipeline.facts;
-    let doubts = [facts.unconfirmed_rows, facts.possibly_expired_rows, facts.damaged_rows, facts.unread_rows];
-    let uncertain = doubts != [0; 4] || facts.has_unread_end;
     let worth_a_look = facts.dead_rows > 0
         || facts.suspected_double_rows > 0
         || matches!(pipeline.state, Overall::CutOff | Overall::Orphaned | Overall::Stopped)
@@ -73,10 +70,10 @@ fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
         _ if pipeline.deep.as_ref().is_some_and(|deep| deep.found_damage()) => (Tone::Bad, "Damaged."),
         (Overall::Paused, _) => (Tone::Bad, "Paused."),
         (Overall::Full, _) => (Tone::Bad, "Full."),
-        _ if is_stuck(pipeline) => (Tone::Bad, "Stuck."),
-        _ if is_expiring(pipeline) => (Tone::Bad, "At risk."),
+        _ if pipeline.is_stuck() => (Tone::Bad, "Stuck."),
+        _ if pipeline.is_expiring() => (Tone::Bad, "At risk."),
         (_, lost @ 1..) => return (Tone::Warning, format!("{} lost.", rows(lost))),
-        _ if uncertain => (Tone::Warning, "Not certain."),
+        _ if pipeline.is_uncertain() => (Tone::Warning, "Not certain."),
         _ if worth_a_look => (Tone::Warning, "Safe."),
         _ => (Tone::Good, "Safe."),
     };
@@ -129,11 +126,17 @@ fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
     }
     if let Some(seconds) = pipeline.time_to_full_seconds.filter(|_| pipeline.state != Overall::Full) {
         said.push(match seconds {
-            ..YEAR_SECONDS => format!("Disk full in about {}.", duration(seconds)),
+            0 => "The spool is full.".into(),
+            1..YEAR_SECONDS => format!("Disk full in about {}.", duration(seconds)),
             _ => "Disk full in more than a year.".into(),
         });
     }
-    if let Some(view) = pipeline.jetstream.filter(|_| is_expiring(pipeline)) {
+    match pipeline.time_to_empty_seconds {
+        _ if is_fresh || !pipeline.is_delivering() => {}
+        Some(seconds @ ..YEAR_SECONDS) => said.push(format!("Backlog gone in about {}.", duration(seconds))),
+        _ => said.push("The backlog is not shrinking yet.".into()),
+    }
+    if let Some(view) = pipeline.jetstream.filter(|_| pipeline.is_expiring()) {
         let pending = count(view.pending_messages, "message");
         said.push(format!("JetStream is close to removing the oldest of {pending} not yet taken."));
     }
@@ -158,7 +161,7 @@ fn doubts(pipeline: &PipelineStatus) -> Vec<String> {
     ];
     let named = counts.into_iter().filter(|(count, _)| *count > 0);
     let mut said: Vec<_> = named.map(|(count, what)| format!("{} {what}.", rows(count))).collect();
-    if is_stuck(pipeline) && pipeline.state != Overall::Paused {
+    if pipeline.is_stuck() && pipeline.state != Overall::Paused {
         said.push("A batch does not move, though ClickHouse answers.".into());
     }
     if facts.has_unread_end {
@@ -190,7 +193,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
                     spool("check")
                 )
             }
-            (State::Full, _) => "Get delivery going, or raise spool.max_size and restart.".into(),
+            (State::Full, _) => "Get delivery going, or raise spool.max_size and reload.".into(),
             (State::Paused, _) => format!("{} says more. It resumes by itself once mended.", spool("check")),
             _ => continue,
         });
@@ -198,7 +201,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
     let has_damage = pipeline.deep.as_ref().is_some_and(|deep| deep.found_damage());
     let further = [
         (
-            is_expiring(pipeline),
+            pipeline.is_expiring(),
             "Raise the stream's limits (`nats stream edit`) until intake has caught up.".into(),
         ),
         (has_damage, "Check the disk (`dmesg`). The daemon fetches damaged rows again by itself.".into()),
@@ -213,7 +216,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
         (pipeline.state == Overall::Stopped && facts.backlog_rows == 0, "Start the daemon.".into()),
         (
             pipeline.state == Overall::Orphaned,
-            format!("Name it under pipelines: again and restart, or save its rows with {}.", spool("dump")),
+            format!("Name it under pipelines: again and reload, or save its rows with {}.", spool("dump")),
         ),
         (
             facts.dead_rows > 0,
@@ -228,7 +231,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
             format!("{} tells whether any row is stored twice.", spool("verify")),
         ),
         (
-            is_stuck(pipeline) && pipeline.state != Overall::Paused,
+            pipeline.is_stuck() && pipeline.state != Overall::Paused,
             format!("Mend what the batch waits for, or move it to the dead letters with {}.", spool("skip")),
         ),
     ];
@@ -265,6 +268,13 @@ mod tests {
     }
 
     #[test]
+    fn a_spool_that_is_paused_and_full_is_not_about_to_fill() {
+        let mut pipeline = live(Condition::paused("no table", "Create it."), Facts::default());
+        pipeline.time_to_full_seconds = Some(0);
+        assert!(Verdict::of(&pipeline, 0).detail.contains("The spool is full."));
+    }
+
+    #[test]
     fn it_never_says_safe_of_rows_that_are_lost_or_in_doubt() {
         let headline = |facts| Verdict::of(&live(Condition::of(State::Flowing), facts), 0).headline;
         let none = Facts::default;
@@ -283,7 +293,7 @@ mod tests {
     fn a_stream_at_its_limit_is_a_risk_only_to_messages_not_yet_taken() {
         let headline = |pending_messages| {
             let mut pipeline = live(Condition::of(State::Flowing), Facts::default());
-            pipeline.jetstream = Some(StreamView { pending_messages, expiry_ratio: 0.9 });
+            pipeline.jetstream = Some(StreamView { pending_messages, expiry_ratio: 0.9, now_ns: 0 });
             Verdict::of(&pipeline, 0).headline
         };
         assert_eq!([headline(0), headline(1)], ["Safe.", "At risk."]);

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 const LAYERS: &[&[&str]] = &[
     &["simulation", "fuzz"],
     &["cli"],
+    &["daemon"],
+    &["fleet"],
     &["pipeline", "status"],
     &["intake", "flusher"],
     &["facts", "handoff", "read_retry", "source"],

@@ -3,6 +3,7 @@
 mod compatibility;
 mod damage;
 mod experiments;
+mod fleet;
 mod imports;
 mod jetstream;
 mod lifecycle;
@@ -11,6 +12,8 @@ mod monitoring;
 mod plants;
 mod power_cuts;
 mod read_errors;
+mod reload;
+mod replay;
 mod replicas;
 mod room;
 mod status;

@@ -14,7 +14,13 @@ use crate::clickhouse::sql::{identifier, string};
 const SHOWN_CHARS: usize = 256;
 
 /// `store` is `target` itself, or the table of its shards.
-pub fn dry_run(mapping: Mapping, target: &Definition, store: &Definition, with_indexes: bool) -> DryRun {
+/// For `filled`, see [`Definition::unrepeatable`].
+pub fn dry_run(
+    mapping: Mapping,
+    (target, store): (&Definition, &Definition),
+    filled: &[(String, String)],
+    with_indexes: bool,
+) -> DryRun {
     // A Distributed table fills in its own defaults, and leaves the other columns to the shard.
     let is_sent = |column: &&Column| matches!(column.default_kind.as_str(), "" | "DEFAULT");
     let mut columns: Vec<&Column> = Vec::new();
@@ -26,8 +32,9 @@ pub fn dry_run(mapping: Mapping, target: &Definition, store: &Definition, with_i
     // The server computes only the aliases that the result needs, in whatever order they need each other.
     let aliases: Vec<String> = columns.iter().map(|column| alias(column)).collect();
     let with = if aliases.is_empty() { String::new() } else { format!("WITH {} ", aliases.join(",")) };
-    let select =
-        |result: &str| format!("{with}SELECT {result} FROM ({}) FORMAT TSV", mapping.select(EXTERNAL));
+    let (before, after) =
+        (format!("{with}SELECT "), format!(" FROM ({}) FORMAT TSV", mapping.select(EXTERNAL)));
+    let select = |result: &str| format!("{before}{result}{after}");
 
     let stored =
         columns.iter().filter(|column| matches!(column.default_kind.as_str(), "DEFAULT" | "MATERIALIZED"));
@@ -63,8 +70,28 @@ pub fn dry_run(mapping: Mapping, target: &Definition, store: &Definition, with_i
         ),
         refused: select(&format!("ignore({})", computed.join(","))),
         expired: (!expired.is_empty()).then(|| select(&format!("if({},1,0)", expired.join(" OR ")))),
+        around_result: (before, after),
+        columns: target
+            .columns
+            .iter()
+            .map(|column| (column.name.clone(), why_no_key(target, column, filled)))
+            .collect(),
+        keeps_rows: store.keeps_rows(),
         mapping,
     }
+}
+
+/// Why `column` cannot help to recognise a message's row.
+fn why_no_key(table: &Definition, column: &Column, filled: &[(String, String)]) -> Option<String> {
+    let is_filled = filled.iter().any(|(name, _)| *name == column.name);
+    if column.default_kind == "EPHEMERAL" || table.column_expires(&column.name) {
+        return Some("the table does not keep its values".into());
+    }
+    if column.name == "nats_spool" || !is_filled && column.default_expression.is_empty() {
+        return Some("nothing fills it from the message".into());
+    }
+    let function = table.unrepeatable(&identifier(&column.name), filled)?;
+    Some(format!("it depends on {function}"))
 }
 
 /// The arrays `n.a` and `n.b` are one Nested column to the server, and must be equally long.

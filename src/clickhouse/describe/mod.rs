@@ -92,10 +92,11 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
     let windows = reader.windows(catalog)?;
     let (sight, tiebreaker) =
         if store.keeps_rows() { reader.sight(target, store, &mapping)? } else { Default::default() };
+    let filled = filled(target, &mapping, &client.config.columns);
     let verdict = level::judge(&Survey {
         target,
         catalog,
-        filled: filled(target, &mapping, &client.config.columns),
+        filled: filled.clone(),
         payload_column: mapping.payload_column(),
         makes_many_rows: decode.makes_many_rows(),
         repeats_payload: mapping.columns.iter().any(|name| name == "raw")
@@ -147,7 +148,7 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
     let with_indexes = setting("materialize_skip_indexes_on_insert") != Some("0")
         && setting("exclude_materialize_skip_indexes_on_insert").is_none_or(str::is_empty);
     let definitions = catalog.values().flat_map(|table| [&table.uuid, &table.create_query]);
-    let dry_run = expressions::dry_run(mapping, target, store, with_indexes);
+    let dry_run = expressions::dry_run(mapping, (target, store), &filled, with_indexes);
     Ok(Table {
         can_ask: !statement.replicated && !profile.passage.replaces_query_id,
         has_ttl: dry_run.expired.is_some(),

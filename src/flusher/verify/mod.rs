@@ -9,8 +9,10 @@ mod tables;
 
 use spool_wal::{Offset, Reader, Sequence};
 
+pub(super) use payloads::scratch_dir;
 pub use report::Report;
 pub use tables::Tables;
+pub(super) use tables::{in_pieces, patiently};
 
 use super::batch::{Batch, Items};
 use super::dead::{self, LeftOut};
@@ -22,6 +24,7 @@ use super::look::{self, Sighting};
 use super::map::Run;
 use super::pace::Limit;
 use super::request::{Request, Verified};
+use super::selection::Selection;
 use super::snapshot::Snapshot;
 use super::state::State;
 use super::stretch::Stretch;
@@ -58,6 +61,8 @@ struct Entry {
     hash: u64,
     copies: u32,
     basis: Basis,
+    /// One outside the range that was asked for only keeps its claim on a payload.
+    is_selected: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,6 +86,7 @@ pub struct Verification<'a> {
     tables: &'a Tables,
     witness: &'a mut dyn Witness,
     loader: Loader,
+    selection: Selection,
     report: Report,
 }
 
@@ -93,7 +99,12 @@ impl<'a> Verification<'a> {
     ) -> Self {
         let log = Reader::new(snapshot.disk.clone(), &snapshot.dir);
         let loader = Loader::new(log, snapshot.dead_reader(), Some(connector));
-        Self { snapshot, tables, witness, loader, report: Report::default() }
+        Self { snapshot, tables, witness, loader, selection: Selection::ALL, report: Report::default() }
+    }
+
+    /// Its report then says nothing of the other rows, and must confirm none.
+    pub fn within(self, selection: Selection) -> Self {
+        Self { selection, ..self }
     }
 
     pub fn run(mut self) -> anyhow::Result<Report> {
@@ -106,7 +117,8 @@ impl<'a> Verification<'a> {
         if let Some(mut pages) = pages {
             self.compare_payloads(&mut pages)?;
             for index in 0..pages.count() {
-                let (place, entries) = pages.read(index)?;
+                let (place, mut entries) = pages.read(index)?;
+                entries.retain(|entry| entry.is_selected);
                 self.judge(&place, &entries, None)?;
             }
         }
@@ -123,7 +135,21 @@ impl<'a> Verification<'a> {
     fn walk(&mut self, pages: &mut Option<Pages<Place>>) -> anyhow::Result<()> {
         let ledger = &self.snapshot.ledger;
         let (mut survey, mut all_rows, mut done_rows) = (Survey::default(), 0, 0);
-        for run in delivered(ledger) {
+        let is_selected = |run: &Run| {
+            // Rows that are no longer named are older than those that follow them.
+            let later =
+                ledger.map(Book::Log).runs().iter().filter(|later| later.keys.start >= run.keys.start);
+            let Some(named) = later.filter_map(|later| later.stretch.as_ref()).next() else { return true };
+            let sequences =
+                if run.stretch.is_some() { named.sequences() } else { Sequence(0)..named.sequences().start };
+            self.selection == Selection::ALL || self.selection.may_overlap(&sequences)
+        };
+        let holes =
+            Vec::from_iter(ledger.map(Book::Log).holes().map(|(run, _)| run).filter(|run| is_selected(run)));
+        let runs = Vec::from_iter(
+            delivered(ledger).filter(|run| is_selected(run) || pages.is_some() && run.stretch.is_some()),
+        );
+        for run in runs {
             let Some(stretch) = &run.stretch else {
                 self.report.leave_unchecked(run.rows(), Offset(run.keys.end), FORGOTTEN);
                 continue;
@@ -136,7 +162,7 @@ impl<'a> Verification<'a> {
             );
             all_rows += run.rows();
         }
-        for (run, _) in ledger.map(Book::Log).holes() {
+        for run in holes {
             self.report.leave_unchecked(run.rows(), Offset(run.keys.end), DAMAGED);
         }
         let (mut no_stream, turn) = (None, Provenance::decode(&self.snapshot.tail.source).turn);
@@ -179,11 +205,14 @@ impl<'a> Verification<'a> {
     ) -> anyhow::Result<()> {
         let Some(part) = batch.parts.first() else { return Ok(()) };
         let place = Place { extent: extent.clone(), stream: part.source.stream.clone() };
-        self.report.filtered_rows += batch.filtered.count();
+        let filtered =
+            batch.collect(&batch.filtered, false, |_, row| self.selection.contains(row.record.identity))?;
+        self.report.filtered_rows += filtered.into_iter().filter(|is_selected| *is_selected).count() as u64;
 
         let mut entries = batch.collect(&batch.wanted(), true, |key, row| {
             let (sequence, hash) = (row.record.identity.sequence, payload_hash(row.record.payload));
-            Entry { key, sequence, hash, copies: 0, basis: Basis::Identity }
+            let is_selected = self.selection.contains(row.record.identity);
+            Entry { key, sequence, hash, copies: 0, basis: Basis::Identity, is_selected }
         })?;
         let mut present_items = Items::new();
         if self.tables.by_identity() {
@@ -201,6 +230,7 @@ impl<'a> Verification<'a> {
         if let Some(pages) = pages {
             return Ok(pages.push(place, &entries)?);
         }
+        entries.retain(|entry| entry.is_selected);
         let unseen = entries.extract_if(.., |entry| entry.basis == Basis::Payload).count();
         self.leave_unchecked(unseen as u64, NO_WAY);
         self.judge(&place, &entries, Some(&batch.lacking(&present_items)))

@@ -60,12 +60,19 @@ impl Claims {
     }
 }
 
+/// Where a temporary file goes. /tmp is often in memory.
+pub fn scratch_dir() -> PathBuf {
+    let on_disk = Some(PathBuf::from("/var/tmp")).filter(|dir| dir.is_dir());
+    on_disk.filter(|_| std::env::var_os("TMPDIR").is_none()).unwrap_or_else(std::env::temp_dir)
+}
+
 impl<T: Clone> Pages<T> {
     pub fn new() -> Self {
-        // /tmp is often in memory.
-        let on_disk = Some(PathBuf::from("/var/tmp")).filter(|dir| dir.is_dir());
-        let dir = on_disk.filter(|_| std::env::var_os("TMPDIR").is_none()).unwrap_or_else(std::env::temp_dir);
-        Self { file: tempfile::spooled_tempfile_in(IN_MEMORY_BYTES, dir), pages: Vec::new(), payload_rows: 0 }
+        Self {
+            file: tempfile::spooled_tempfile_in(IN_MEMORY_BYTES, scratch_dir()),
+            pages: Vec::new(),
+            payload_rows: 0,
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -174,13 +181,21 @@ const BASES: [Basis; 3] = [Basis::Identity, Basis::Payload, Basis::Excused];
 
 fn encode(entry: &Entry) -> [[u8; 8]; 4] {
     let state = (entry.basis as u64) << 32 | u64::from(entry.copies);
+    let state = state | u64::from(entry.is_selected) << 40;
     [entry.key, entry.sequence.0, entry.hash, state].map(u64::to_le_bytes)
 }
 
 fn decode(words: &[[u8; 8]; 4]) -> Entry {
     let [key, sequence, hash, state] = words.map(u64::from_le_bytes);
-    let basis = BASES[(state >> 32) as usize % BASES.len()];
-    Entry { key, sequence: Sequence(sequence), hash, copies: state as u32, basis }
+    let basis = BASES[(state >> 32) as u8 as usize % BASES.len()];
+    Entry {
+        key,
+        sequence: Sequence(sequence),
+        hash,
+        copies: state as u32,
+        basis,
+        is_selected: state >> 40 != 0,
+    }
 }
 
 #[cfg(test)]
@@ -199,7 +214,14 @@ mod tests {
                     let (hash, basis) = (random.usize(..HASHES), BASES[random.usize(..BASES.len())]);
                     claimed[hash][basis as usize] += 1;
                     let copies = (basis == Basis::Identity).into();
-                    Entry { key, sequence: Sequence(key), hash: hash as u64, copies, basis }
+                    Entry {
+                        key,
+                        sequence: Sequence(key),
+                        hash: hash as u64,
+                        copies,
+                        basis,
+                        is_selected: true,
+                    }
                 });
                 pages.push((), &entries.collect::<Vec<_>>()).unwrap();
             }

@@ -93,7 +93,7 @@ impl Tables {
     fn sum<T>(&self, rows: &[T], count: Count<'_, T>) -> Result<Vec<u32>, Error> {
         let mut sums = vec![0_u32; rows.len()];
         for (server, table) in self.homes.iter().filter(|_| !rows.is_empty()) {
-            let counts = in_pieces(&**server, &table.statement, rows, count)?;
+            let counts = in_pieces(rows, &|rows| count(&**server, &table.statement, rows))?;
             sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum = sum.saturating_add(count));
         }
         Ok(sums)
@@ -106,23 +106,23 @@ fn session(server: &dyn Server, statement: &Statement) -> Result<Option<Session>
 
 type Count<'a, T> = &'a dyn Fn(&dyn Server, &Statement, &[T]) -> Result<Vec<u32>, Error>;
 
-fn in_pieces<T>(
-    server: &dyn Server,
-    statement: &Statement,
+/// Has `ask` give one answer for each of `rows`, in smaller requests if one is too large for a proxy.
+pub fn in_pieces<T, Answer>(
     rows: &[T],
-    count: Count<'_, T>,
-) -> Result<Vec<u32>, Error> {
-    match patiently(|| count(server, statement, rows)) {
+    ask: &impl Fn(&[T]) -> Result<Vec<Answer>, Error>,
+) -> Result<Vec<Answer>, Error> {
+    match patiently(|| ask(rows)) {
         Err(error) if error.class == Class::TooLarge && rows.len() > 1 => {
             let (left, right) = rows.split_at(rows.len() / 2);
-            Ok([in_pieces(server, statement, left, count)?, in_pieces(server, statement, right, count)?]
-                .concat())
+            let mut answers = in_pieces(left, ask)?;
+            answers.extend(in_pieces(right, ask)?);
+            Ok(answers)
         }
-        counts => counts,
+        answers => answers,
     }
 }
 
-fn patiently<T>(ask: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+pub fn patiently<T>(ask: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
     for wait in RETRY_WAITS {
         match ask() {
             Err(error) if matches!(error.class, Class::Transient | Class::Unsure | Class::Strained) => {

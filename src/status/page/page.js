@@ -1,8 +1,7 @@
-// Draws /status.json. Every text enters the page as a text node, never as markup.
+// Draws /status.json, with what parts.js defines.
 "use strict";
 
 const REFRESH_MS = 2000;
-const RECENT_EVENTS = 8;
 const LISTED_SUBJECTS = 8;
 const STATES = {
   flowing: ["flowing", "good"], starting: ["starting", "plain"], disabled: ["switched off", "plain"],
@@ -12,41 +11,6 @@ const EVENTS = {
   start: ["Started", "plain"], outage: ["outage", "warning"], full: ["Full", "bad"], pause: ["Paused", "bad"],
   dead_letters: ["Dead letters", "warning"], loss: ["Rows lost", "bad"], remark: ["Note", "plain"],
 };
-const ICON_COLOURS = { good: "#13935a", warning: "#e09112", bad: "#c0262d" };
-
-/** h("p.note", "text", child): an element with classes and children. Absent children are left out. */
-function h(spec, ...children) {
-  const [tag, ...classes] = spec.split(".");
-  const element = document.createElement(tag);
-  element.classList.add(...classes);
-  element.append(...children.flat().filter(Boolean));
-  return element;
-}
-
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  Object.entries(attributes).forEach(([name, value]) => element.setAttribute(name, value));
-  element.append(...children);
-  return element;
-}
-
-const number = (value) => value.toLocaleString("en-US");
-const compact = (value) => value.toLocaleString("en-US", { notation: "compact", maximumFractionDigits: 1 });
-const perSecond = (value) => compact(value < 10 ? value : Math.round(value));
-const rows = (value) => `${number(value)} row${value === 1 ? "" : "s"}`;
-const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
-
-function bytes(value) {
-  const power = Math.min(4, Math.floor(Math.log2(value || 1) / 10));
-  return `${(value / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
-}
-
-function duration(seconds) {
-  if (seconds < 120) return `${Math.floor(seconds)} s`;
-  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
-  if (seconds < 172800) return `${Math.floor(seconds / 3600)} hours`;
-  return `${Math.floor(seconds / 86400)} days`;
-}
 
 /** Rows a second at each sample, over enough of the earlier ones to even out the batches. */
 function rates(samples, total) {
@@ -55,18 +19,6 @@ function rates(samples, total) {
     const seconds = (sample.uptime_ms - earlier.uptime_ms) / 1000;
     return seconds ? Math.max(0, sample[total] - earlier[total]) / seconds : 0;
   });
-}
-
-const card = (title, aside, ...body) => h("div.card", h("div.heading", h("h3", title), aside), ...body);
-const list = (items, empty) => (items.length ? h("ul.rows", items) : h("p.empty", empty));
-const item = (tone, title, aside, detail) =>
-  h("li", h("div", h(`span.dot.${tone}`, title), h("small", aside)), detail && h("small", detail));
-
-function verdict({ name, verdict, guarantee }) {
-  return h(`div.card.verdict.${verdict.tone}`,
-    h("div.heading", h("h2", verdict.headline), h("small", `pipeline ${name}`, guarantee && ` · ${guarantee}`)),
-    h("p", verdict.detail),
-    verdict.next.length && h("ul.next", verdict.next.map((step) => h("li", withCode(step)))));
 }
 
 function flow(pipeline, received, delivered) {
@@ -92,35 +44,6 @@ function flow(pipeline, received, delivered) {
       pipeline.unsettled_rows && h("small", `${number(pipeline.unsettled_rows)} also kept in the spool, until settled`)));
 }
 
-function account(pipeline) {
-  const term = (label, value, tone) => h(value && tone ? `div.${tone}` : "div", h("b", number(value)), h("small", label));
-  return h("div.card.account",
-    term("received", pipeline.received_rows), h("span", "="),
-    term("delivered", pipeline.delivered_rows), h("span", "+"),
-    term("waiting", pipeline.backlog_rows), h("span", "+"),
-    term("filtered", pipeline.filtered_rows), h("span", "+"),
-    term("dead letters", pipeline.dead_rows, "warning"), h("span", "+"),
-    term("lost", pipeline.lost_rows, "bad"));
-}
-
-/** `lines` are [label, tone, one value for each sample]. */
-function chart(title, samples, lines) {
-  const highest = Math.max(2, ...lines.flatMap(([, , values]) => values));
-  const decade = 10 ** Math.floor(Math.log10(highest));
-  const top = [1, 1.6, 2, 3, 4, 6, 8, 10].map((step) => step * decade).find((step) => step >= highest);
-  const first = samples[0].uptime_ms;
-  const span = samples.at(-1).uptime_ms - first || 1;
-  const shapes = lines.flatMap(([, tone, values]) => {
-    const place = (value, index) => `${(100 * (samples[index].uptime_ms - first)) / span},${100 - (100 * value) / top}`;
-    const points = values.map(place).join(" ");
-    return [svg("polygon", { class: tone, points: `0,100 ${points} 100,100` }), svg("polyline", { class: tone, points })];
-  });
-  const picture = { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": title };
-  return card(title, h("small", lines.map(([label, tone]) => h(`span.key.${tone}`, label))),
-    h("div.plot", h("small", compact(top)), h("small", compact(top / 2)), svg("svg", picture, ...shapes)),
-    h("div.axis", h("small", `${duration(span / 1000)} ago`), h("small", "now")));
-}
-
 function events({ history }, now) {
   const recent = history.events.slice(-RECENT_EVENTS).reverse().map((event) => {
     let [title, tone] = EVENTS[event.kind] ?? [event.kind, "plain"];
@@ -144,22 +67,6 @@ function subjects(pipeline) {
     list(shown.map(row), "No subject has been heard since the daemon started."));
 }
 
-function deadLetters({ dead_causes, dead_rows }) {
-  const causes = dead_causes.map((dead) => item("warning", rows(dead.rows), "", dead.cause));
-  return card("Dead letters", null, list(causes, dead_rows ? `${rows(dead_rows)}.` : "None."));
-}
-
-function losses({ losses }) {
-  const row = (loss) => item("bad", `${["possibly_expired", "cut_tail"].includes(loss.cause) ? "Up to " : ""}${rows(loss.rows)}`,
-    loss.cause.replaceAll("_", " "), `${loss.stream}, sequences ${loss.first.sequence} to ${loss.last.sequence}`);
-  return losses.length && card("Named losses", null, list(losses.slice(-RECENT_EVENTS).reverse().map(row)));
-}
-
-function findings({ findings }) {
-  const row = ({ warning, message, fix }) => item(warning ? "warning" : "plain", message, "", fix && (/^[A-Z]{4,} /.test(fix) ? h("code", fix) : withCode(fix)));
-  return findings.length && card("Worth knowing", null, list(findings.map(row)));
-}
-
 function section(pipeline, now) {
   const samples = pipeline.samples ?? [];
   const [received, delivered] = [rates(samples, "received_rows"), rates(samples, "delivered_rows")];
@@ -170,12 +77,6 @@ function section(pipeline, now) {
     losses(pipeline),
     pipeline.intake && h("div.pair", events(pipeline, now), h("div.stack", subjects(pipeline), deadLetters(pipeline))),
     findings(pipeline));
-}
-
-function setTab(title, tone) {
-  const dot = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 2 2"><circle cx="1" cy="1" r="1" fill="${ICON_COLOURS[tone]}"/></svg>`;
-  document.title = title;
-  document.getElementById("icon").href = `data:image/svg+xml,${encodeURIComponent(dot)}`;
 }
 
 function draw(status) {
@@ -190,21 +91,4 @@ function draw(status) {
   }
 }
 
-let answered = Date.now();
-
-async function refresh() {
-  const stale = document.getElementById("stale");
-  try {
-    const response = await fetch("status.json", { signal: AbortSignal.timeout(15000) });
-    draw(await response.json());
-    answered = Date.now();
-    stale.hidden = true;
-  } catch {
-    stale.textContent = `The daemon has not answered for ${duration((Date.now() - answered) / 1000)}. What follows is out of date.`;
-    stale.hidden = false;
-    setTab("No answer · spool", "bad");
-  }
-  setTimeout(refresh, document.hidden ? 10 * REFRESH_MS : REFRESH_MS);
-}
-
-refresh();
+keepDrawing("status.json", REFRESH_MS, "The daemon has not answered", draw);

@@ -60,7 +60,7 @@ fn add_commands(names: &mut Names, daemon: &Daemon, command: &[&str]) {
 
 /// Each section lists its keys when it is given one that it does not know.
 fn config_keys() -> Names {
-    const SECTIONS: [&str; 12] = [
+    const SECTIONS: [&str; 13] = [
         "",
         "nats.",
         "nats.tls.",
@@ -71,6 +71,7 @@ fn config_keys() -> Names {
         "clickhouse.columns.NAME.",
         "decode.",
         "metrics.",
+        "fleet.",
         "pipelines.NAME.",
         "drop[].",
     ];
@@ -103,10 +104,17 @@ fn add_fields_and_metrics(names: &mut Names) {
     add_fields(names, "json preview ", &preview(&plant));
     add_fields(names, "json dump ", &run(&plant.daemon, "dump --dead").json_lines()[0]);
 
-    plant.daemon.start();
+    let desk = crate::fleet::Desk::new(&plant.clickhouse);
+    plant.daemon.set("fleet.table", crate::fleet::STATUS_TABLE).start();
     publish(&plant, 1000..1001);
     plant.wait_until_drained();
     add_fields(names, "json verify ", &run(&plant.daemon, "verify --json").json());
+    add_fields(names, "json replay ", &run(&plant.daemon, "replay --dry-run --force --json").json());
+    wait_until("the box has reported", || !desk.boxes().is_empty());
+    // A pipeline there is as in the status.
+    let mut member = desk.boxes().remove(0);
+    member["pipelines"] = json!([]);
+    add_fields(names, "json fleet ", &json!({"boxes": [member]}));
     let status = || serde_json::from_str::<Value>(&plant.daemon.get("/status.json").body).unwrap();
     wait_until("the daemon has something to say of each kind", || {
         let pipeline = status()["pipelines"][0].take();

@@ -1,5 +1,5 @@
 //! The page in Chromium, and the metrics in Prometheus. `scripts/test-monitoring` runs these.
 
-mod browser;
-mod page;
-mod prometheus;
+pub mod browser;
+pub mod page;
+pub mod prometheus;

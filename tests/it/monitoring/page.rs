@@ -9,12 +9,12 @@ use super::browser::Browser;
 use crate::plant;
 use crate::status::{PRIVATE, refused_rows};
 
-const MARKUP: &str = "<img/src=x/onerror=alert(1)><u>press-7</u>";
+pub const MARKUP: &str = "<img/src=x/onerror=alert(1)><u>press-7</u>";
 const PASSWORD: &str = "correct-horse";
 
 /// What must hold in every state, at both widths. `SPOOL_SCREENSHOTS` names a folder for the pictures.
 #[track_caller]
-fn look(browser: &mut Browser, state: &str) {
+pub fn look(browser: &mut Browser, state: &str) {
     for (screen, width, height) in [("phone", 360, 740), ("desktop", 1120, 700)] {
         browser.resize(width, height);
         let fits = "document.documentElement.scrollWidth <= document.documentElement.clientWidth";
@@ -91,12 +91,17 @@ fn it_shows_health_an_outage_a_pause_and_silence_and_keeps_text_as_text() {
     plant.daemon.stop();
     browser.wait_for_text("#stale", "out of date");
     look(&mut browser, "gone");
+    assert_stays_at_home(&browser, &origin);
+}
 
+/// The page has thrown nothing, and asked nobody but `origin`.
+#[track_caller]
+pub fn assert_stays_at_home(browser: &Browser, origin: &str) {
     let events = |method: &'static str| browser.events.iter().filter(move |event| event["method"] == method);
     assert_eq!(events("Runtime.exceptionThrown").next(), None);
     let urls =
         events("Network.requestWillBeSent").map(|event| event["params"]["request"]["url"].as_str().unwrap());
     let urls: Vec<_> = urls.filter(|url| !url.starts_with("data:")).collect();
-    assert!(urls.iter().all(|url| url.starts_with(&origin)), "{urls:?}");
+    assert!(urls.iter().all(|url| url.starts_with(origin)), "{urls:?}");
     assert_eq!(urls.iter().filter(|url| **url == origin).count(), 1, "it was loaded once");
 }

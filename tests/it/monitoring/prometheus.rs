@@ -16,22 +16,25 @@ const DASHBOARD: &str = include_str!("../../../deploy/grafana/fleet.json");
 const RUNBOOK: &str = include_str!("../../../docs/runbook.md");
 const MANUAL: &str = include_str!("../../../docs/metrics.md");
 
-struct Prometheus {
+pub struct Prometheus {
     _process: Process,
     port: Port,
 }
 
 impl Prometheus {
-    /// With the rules as shipped, less their waits.
     fn scraping(daemon: &Daemon) -> Self {
+        Self::scraping_as(daemon, crate::manual::blocks(MANUAL, "yaml").last().unwrap(), 1_800)
+    }
+
+    /// With the manual's `example` of a config, and the rules as shipped, less their waits.
+    pub fn scraping_as(daemon: &Daemon, example: &str, old_backlog_seconds: u64) -> Self {
         let rules: Vec<_> = RULES.lines().filter(|line| !line.trim_start().starts_with("for:")).collect();
         let rules = rules.join("\n").replace("[1h:1m]", "[1h:1s]");
+        let rules = rules.replace("> 1800", &format!("> {old_backlog_seconds}"));
         fs::write(daemon.home().join("alerts.yml"), rules).unwrap();
-        let config = json!({
-            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-            "rule_files": ["alerts.yml"],
-            "scrape_configs": [{"job_name": "spool", "static_configs": [{"targets": [daemon.port().to_string()]}]}],
-        });
+        let mut config: Value = serde_saphyr::from_str(example).unwrap();
+        config["global"] = json!({"scrape_interval": "2s", "evaluation_interval": "1s"});
+        config["scrape_configs"][0]["static_configs"] = json!([{"targets": [daemon.port().to_string()]}]);
         fs::write(daemon.home().join("prometheus.yml"), config.to_string()).unwrap();
 
         let (mut process, port) = (Process::new("prometheus"), Port::claim());
@@ -43,7 +46,7 @@ impl Prometheus {
         Self { _process: process, port }
     }
 
-    fn query(&self, expression: &str) -> anyhow::Result<Vec<Value>> {
+    pub fn query(&self, expression: &str) -> anyhow::Result<Vec<Value>> {
         let url = format!("http://{}/api/v1/query", self.port);
         let url = url::Url::parse_with_params(&url, [("query", expression)])?;
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
@@ -53,7 +56,7 @@ impl Prometheus {
     }
 
     #[track_caller]
-    fn wait_for_data(&self, expression: &str) {
+    pub fn wait_for_data(&self, expression: &str) {
         wait_until_ok(&format!("{expression} gives data"), || {
             let series = self.query(expression)?;
             ensure!(series.iter().any(|series| series["value"][1] != "NaN"), "it gives {series:?}");
@@ -78,7 +81,7 @@ fn promtool(args: &[&str], input: impl Into<std::process::Stdio>) {
 }
 
 /// With Grafana's variables filled in.
-fn dashboard_queries() -> Vec<String> {
+pub fn dashboard_queries() -> Vec<String> {
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     let list = |list: &Value| list.as_array().unwrap().clone();
     let targets = list(&dashboard["panels"]).into_iter().flat_map(|panel| list(&panel["targets"]));

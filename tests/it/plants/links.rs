@@ -48,6 +48,38 @@ fn a_backlog_drains_over_a_thin_link_that_is_cut_again_and_again() {
 }
 
 #[test]
+fn live_rows_pass_a_backlog_and_all_arrive_once_through_kills_and_cuts() {
+    let (mut plant, proxy, rows) = plant_with_backlog(60_000);
+    let thin_link = |cut_every| Fault::ThinLink {
+        bytes_per_second: 256_000 / 8,
+        delay: Duration::from_millis(50),
+        cut_every,
+    };
+    proxy.set(thin_link(None));
+    plant.daemon.set("clickhouse.catch_up", "live_first").start();
+    let load = plant.load(20);
+    let stored = |plant: &Plant, run: &str| {
+        plant.clickhouse.count_by_run(TABLE).get(run).map_or(0, |count| count.rows)
+    };
+    for cut_every in [None, Some(Duration::from_secs(5)), None] {
+        proxy.set(thin_link(cut_every));
+        let (published, old) = (load.published() + 1, stored(&plant, "a"));
+        wait_until("the new rows and more old ones are there", || {
+            stored(&plant, "load-1") >= published && stored(&plant, "a") > old
+        });
+        assert!(stored(&plant, "a") < rows);
+        plant.daemon.kill();
+        plant.daemon.start();
+    }
+    wait_until("inspect says when the backlog will be gone", || {
+        plant.daemon.run(&["inspect"]).stdout.contains("Backlog gone in about")
+    });
+
+    proxy.set(Fault::Pass);
+    plant.wait_for_exactly(rows + load.stop());
+}
+
+#[test]
 fn the_rate_limit_holds() {
     const BYTES_PER_SECOND: u64 = 64_000;
     let (mut plant, proxy, rows) = plant_with_backlog(10_000);

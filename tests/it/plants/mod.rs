@@ -11,6 +11,8 @@ mod previews;
 mod replicas;
 mod setup;
 mod split;
+mod transports;
+mod warnings;
 
 use anyhow::{Context, ensure};
 use spool_rig::{Daemon, Value, wait_until_ok};

@@ -1,0 +1,66 @@
+//! What differs between two configs. It names keys and never values, which may be secrets.
+
+use crate::config::{Config, Pipeline};
+
+/// Gives `new` the running values of the keys that only a restart can change. Returns those that differed.
+pub fn keep_what_needs_a_restart(running: &Config, new: &mut Config) -> Vec<String> {
+    let keys = [("spool.dir", running.dir != new.dir), ("metrics.listen", running.listen != new.listen)];
+    new.listen = running.listen;
+    new.dir.clone_from(&running.dir);
+    for pipeline in &mut new.pipelines {
+        pipeline.dir = running.dir.join(&pipeline.name);
+    }
+    keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_owned()).collect()
+}
+
+pub fn describe(old: &Config, new: &Config) -> Vec<String> {
+    let mut changes = Vec::new();
+    for pipeline in &new.pipelines {
+        let name = &pipeline.name;
+        match old.pipelines.iter().find(|known| known.name == *name) {
+            None => changes.push(format!("pipeline {name} is added")),
+            Some(known) if known == pipeline => {}
+            Some(known) => {
+                changes.push(format!("pipeline {name} has changed: {}", keys(known, pipeline).join(", ")))
+            }
+        }
+    }
+    for known in &old.pipelines {
+        if new.pipelines.iter().all(|pipeline| pipeline.name != known.name) {
+            changes.push(format!("pipeline {} is removed", known.name));
+        }
+    }
+    if old.fleet != new.fleet {
+        changes.push("the reports to the fleet have changed".to_owned());
+    }
+    changes
+}
+
+fn keys(old: &Pipeline, new: &Pipeline) -> Vec<&'static str> {
+    let (before, after) = (&old.clickhouse, &new.clickhouse);
+    let keys = [
+        ("nats", old.nats != new.nats),
+        ("its share of spool.max_size", old.share_bytes != new.share_bytes),
+        ("spool.sync_interval", old.sync_interval != new.sync_interval),
+        ("spool.retain", old.retain != new.retain),
+        ("clickhouse.enabled", before.enabled != after.enabled),
+        ("clickhouse.url", before.urls != after.urls),
+        ("clickhouse.sink_table", (&before.database, &before.table) != (&after.database, &after.table)),
+        ("clickhouse.user", before.user != after.user),
+        ("clickhouse.password", before.password != after.password),
+        ("clickhouse.tls", before.tls != after.tls),
+        ("clickhouse.proxy", before.proxy != after.proxy),
+        ("clickhouse.settings", before.settings != after.settings),
+        ("clickhouse.max_bytes_per_second", before.max_bytes_per_second != after.max_bytes_per_second),
+        ("clickhouse.catch_up", before.catch_up != after.catch_up),
+        ("clickhouse.columns", before.columns != after.columns),
+        (
+            "clickhouse.sink_batch",
+            (before.batch_rows, before.batch_interval, old.on_full)
+                != (after.batch_rows, after.batch_interval, new.on_full),
+        ),
+        ("decode", before.decode != after.decode),
+        ("drop", old.drop != new.drop),
+    ];
+    keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
+}

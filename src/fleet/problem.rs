@@ -1,0 +1,111 @@
+//! What can be wrong with a box, worst first.
+
+use serde::Serialize;
+
+use super::report::Report;
+use crate::event::State;
+use crate::status::{Overall, PipelineStatus, Tone};
+
+/// The alert `SpoolDiskFilling` uses the same figure.
+const FILLING_SECONDS: u64 = 86_400;
+/// A loss that is older than this is no longer news.
+const LOSING_MS: i64 = 86_400_000;
+/// However often a box reports, rows that are no later than this are on their way.
+const LEAST_BEHIND_MS: u64 = 10_000;
+/// A box is silent, or behind, after so many of its intervals.
+pub const INTERVALS: u64 = 3;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Problem {
+    Silent,
+    /// Its report cannot be read, so nothing is known of it.
+    Unknown,
+    Losing,
+    Paused,
+    Stuck,
+    AtRisk,
+    Filling,
+    CutOff,
+    Behind,
+    Uncertain,
+    DeadLetters,
+    SharedName,
+    ConfigOutdated,
+    Orphaned,
+    LostEarlier,
+    OtherVersion,
+    OtherConfig,
+}
+
+impl Problem {
+    pub fn headline(self) -> &'static str {
+        match self {
+            Self::Silent => "Silent.",
+            Self::Unknown => "Not known.",
+            Self::Losing => "Losing rows.",
+            Self::Paused => "Paused.",
+            Self::Stuck => "Stuck.",
+            Self::AtRisk => "At risk.",
+            Self::Filling => "Filling.",
+            Self::CutOff => "Cut off.",
+            Self::Behind => "Behind.",
+            Self::Uncertain => "Not certain.",
+            Self::DeadLetters => "Dead letters.",
+            Self::SharedName => "Shares its name.",
+            Self::ConfigOutdated => "Config not applied.",
+            Self::Orphaned => "Rows left behind.",
+            Self::LostEarlier => "Lost rows earlier.",
+            Self::OtherVersion => "Another version.",
+            Self::OtherConfig => "Another config.",
+        }
+    }
+
+    pub fn tone(self) -> Tone {
+        if self <= Self::Filling { Tone::Bad } else { Tone::Warning }
+    }
+}
+
+/// Worst first.
+pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
+    let age_ms = |at_ms: i64| report.status.at_ms.saturating_sub(at_ms);
+    let has_lost = pipeline.unwanted_loss_rows() > 0;
+    let is_losing = has_lost && report.last_loss_at_ms.is_some_and(|at_ms| age_ms(at_ms) < LOSING_MS);
+    let is_paused =
+        matches!(pipeline.state, Overall::Paused | Overall::Unreadable) || pipeline.unreadable.is_some();
+    let is_filling = pipeline.time_to_full_seconds.is_some_and(|seconds| seconds < FILLING_SECONDS);
+    let mut sides = pipeline.intake.iter().chain(&pipeline.flusher);
+    let allowed_ms = report
+        .every_ms
+        .saturating_mul(INTERVALS)
+        .max(LEAST_BEHIND_MS)
+        .saturating_add(report.batch_interval_ms);
+    let is_late = |at_ms| u64::try_from(age_ms(at_ms)).is_ok_and(|age_ms| age_ms > allowed_ms);
+    let is_orphaned = pipeline.state == Overall::Orphaned;
+    let problems = [
+        (Problem::Losing, is_losing),
+        (Problem::Paused, is_paused),
+        (Problem::Stuck, pipeline.is_stuck() && !is_paused),
+        (Problem::AtRisk, pipeline.is_expiring()),
+        (Problem::Filling, is_filling || pipeline.state == Overall::Full),
+        (Problem::CutOff, sides.any(|side| side.condition.state == State::CutOff)),
+        (Problem::Behind, pipeline.facts.oldest_waiting_at_ms.is_some_and(is_late) && !is_orphaned),
+        (Problem::Uncertain, pipeline.is_uncertain()),
+        (Problem::DeadLetters, pipeline.facts.dead_rows > 0),
+        (Problem::Orphaned, is_orphaned),
+        (Problem::LostEarlier, has_lost && !is_losing),
+    ];
+    problems.into_iter().filter(|(_, applies)| *applies).map(|(problem, _)| problem).collect()
+}
+
+/// A box's reports that come to the same text are no news.
+pub fn gist(reports: &[Report]) -> String {
+    let of_report = |report: &Report| {
+        let config = report.status.config.as_ref().map(|config| (&config.hash, config.trouble()));
+        let pipelines = report.status.pipelines.iter();
+        let pipelines =
+            pipelines.map(|pipeline| (&pipeline.name, pipeline.state, of_pipeline(report, pipeline)));
+        format!("{config:?} {:?}", Vec::from_iter(pipelines))
+    };
+    reports.iter().map(of_report).collect()
+}
