@@ -12,8 +12,10 @@ const FILLING_SECONDS: u64 = 86_400;
 const LOSING_MS: i64 = 86_400_000;
 /// However often a box reports, rows that are no later than this are on their way.
 const LEAST_BEHIND_MS: u64 = 10_000;
-/// A box is silent, or behind, after so many of its intervals.
+/// A box is silent after so many of its intervals.
 pub const INTERVALS: u64 = 3;
+/// One fewer, since the report that says so may take an interval to come.
+const BEHIND_INTERVALS: u64 = INTERVALS - 1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -77,7 +79,7 @@ pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
     let mut sides = pipeline.intake.iter().chain(&pipeline.flusher);
     let allowed_ms = report
         .every_ms
-        .saturating_mul(INTERVALS)
+        .saturating_mul(BEHIND_INTERVALS)
         .max(LEAST_BEHIND_MS)
         .saturating_add(report.batch_interval_ms);
     let is_late = |at_ms| u64::try_from(age_ms(at_ms)).is_ok_and(|age_ms| age_ms > allowed_ms);

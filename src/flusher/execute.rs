@@ -291,13 +291,13 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// While a full batch is in flight, the next one is read and compressed.
+    /// While a batch that is at least half full is in flight, the next such one is read and compressed.
     fn insert(&mut self, block: &Block) -> Result<(), Error> {
         let Context { link, loader, pace, rules, .. } = &mut *self.context;
         let (plan, limit, rows) = (&self.plan, pace.limit(), block.rows as u64);
         let waiting = self.store.ledger.map(Book::Log).waiting(self.store.end().0).next().unwrap_or_default();
         let is_full = rows * 2 >= limit.rows.min(limit.bytes * rows / (block.len() as u64).max(1));
-        let has_more = waiting.end - waiting.start >= limit.rows.min(rows * 2);
+        let has_more = (waiting.end - waiting.start) * 2 >= limit.rows.min(rows * 2);
         let wants_next = plan.purpose == Purpose::Backlog && is_full && has_more && self.prepared.is_none();
         let mut prepare_next = || {
             if !wants_next {

@@ -79,7 +79,7 @@ function strip(member, steps) {
     cell.title = `${time}: ${last ? `${last.headline} (${last.state.replace("_", " ")})` : "no report"}`;
     cells.push(cell);
   }
-  const keys = [["good", "safe"], ["warning", "worth a look"], ["bad", "trouble"], ["plain", "no report"]];
+  const keys = [["good", "safe"], ["warning", "worth a look"], ["bad", "trouble"], ["none", "no report"]];
   return card("The last day", h("small", keys.map(([tone, words]) => h(`span.key.${tone}`, words))),
     h("div.strip", cells), h("div.axis", h("small", "24 hours ago"), h("small", "now")));
 }

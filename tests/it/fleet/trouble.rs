@@ -98,6 +98,8 @@ fn the_desk_names_each_broken_box_and_prometheus_fires_its_alert() {
     let prometheus =
         Prometheus::scraping_as(&desk.commands, crate::manual::blocks(MANUAL, "yaml").last().unwrap(), 20);
     prometheus.wait_for_data(&format!("count(spool_dead_lettered_rows_total) == {BOXES}"));
+    // A quantile of no syncs is no number.
+    publish(&plant, "fine_10", Telemetry::run("b").take(4));
     dashboard_queries().iter().for_each(|query| prometheus.wait_for_data(query));
     boxes.get_mut("losing").unwrap().stop();
 
