@@ -103,7 +103,9 @@ impl std::fmt::Display for Doubt {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::Restarted => "ClickHouse has restarted or changed since it took them",
-            Self::TableChanged => "the table has been replaced since they went to it",
+            Self::TableChanged => {
+                "the table has been replaced, or the config names another, since they went to it"
+            }
             Self::Removed => {
                 "they are no longer in the table: it was emptied, they were deleted, or they are hidden"
             }

@@ -87,7 +87,8 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     for pipeline in &chosen {
         let mut report = Report { name: pipeline.name.clone(), ..Report::default() };
         config.notices.iter().for_each(|notice| report.add("config", Grade::Note, notice.clone(), None));
-        report.add_findings("config", doubling_pipelines(&config, pipeline));
+        report.add_findings("config", pipeline::doubling_pipelines(&config, pipeline));
+        report.add_findings("config", Vec::from_iter(pipeline::former_name(&config, pipeline)));
         check_disk(&config, pipeline, &mut report);
         if let Err(error) = check_nats(&config, pipeline, &mut report) {
             report.add("nats", Grade::Error, error.message, error.fix);
@@ -105,39 +106,6 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     Ok(Outcome::wrong_if(
         reports.iter().flat_map(|report| &report.checks).any(|check| check.result == Grade::Error),
     ))
-}
-
-/// The other pipelines that would put some of this one's messages into its table.
-fn doubling_pipelines(config: &Config, ours: &config::Pipeline) -> Vec<Finding> {
-    let share_a_server = |ours: &[url::Url], theirs: &[url::Url]| ours.iter().any(|url| theirs.contains(url));
-    let takes_same_messages = |theirs: &config::Nats| {
-        let ours = &ours.nats;
-        let overlaps =
-            |subject: &String| theirs.subjects.iter().any(|other| config::subjects_overlap(subject, other));
-        let share_a_subject =
-            ours.subjects.is_empty() || theirs.subjects.is_empty() || ours.subjects.iter().any(overlaps);
-        (&ours.stream, &ours.domain) == (&theirs.stream, &theirs.domain)
-            && share_a_server(&ours.urls, &theirs.urls)
-            && share_a_subject
-    };
-    let fills_same_table = |theirs: &config::ClickHouse| {
-        let ours = &ours.clickhouse;
-        (&ours.database, &ours.table) == (&theirs.database, &theirs.table)
-            && !ours.table.is_empty()
-            && share_a_server(&ours.urls, &theirs.urls)
-    };
-    let others = config.pipelines.iter().filter(|other| other.name != ours.name);
-    let doubling =
-        others.filter(|other| takes_same_messages(&other.nats) && fills_same_table(&other.clickhouse));
-    let finding = |other: &config::Pipeline| Finding {
-        warning: true,
-        message: format!(
-            "pipeline {} takes the same messages of stream {} to the same table, so they would be stored twice",
-            other.name, ours.nats.stream
-        ),
-        fix: Some("Give the two nats.subjects that do not overlap, or different tables.".into()),
-    };
-    doubling.map(finding).collect()
 }
 
 /// Rows flow without reports, so trouble here is a warning.

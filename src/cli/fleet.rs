@@ -70,9 +70,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         return forget(&table, &fleet, name);
     }
     let has_reports = !fleet.boxes.is_empty();
-    fleet
-        .boxes
-        .retain(|member| args.label.iter().all(|(name, value)| member.labels.get(name) == Some(value)));
+    fleet.boxes.retain(|member| args.label.iter().all(|(name, value)| member.may_have_label(name, value)));
     if args.json {
         status::print_json(&fleet)?;
     } else if !fleet.boxes.is_empty() {
@@ -85,7 +83,8 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
             table.name()
         )))?;
     }
-    Ok(Outcome::wrong_if(fleet.needs_a_person()))
+    // A mistyped label must not keep a scheduled check green.
+    Ok(Outcome::wrong_if(fleet.boxes.is_empty() || fleet.needs_a_person()))
 }
 
 fn print_sql(file: &ConfigFile) -> anyhow::Result<Outcome> {

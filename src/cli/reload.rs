@@ -79,7 +79,7 @@ fn wait_for_outcome(dir: &Path, earlier_reloads: u64) -> anyhow::Result<RunningC
 }
 
 fn tell(config: &RunningConfig) -> std::io::Result<()> {
-    if config.changes.is_empty() {
+    if config.changes.is_empty() && config.needs_restart.is_empty() {
         status::print(status::printable(&format!("nothing has changed: {} is read again", config.file)))?;
     }
     config.changes.iter().try_for_each(|change| status::print(status::printable(change)))?;

@@ -80,7 +80,8 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         }
         match replay(pipeline, args, &selection, runtime.handle(), &inserting) {
             Ok(replayed) => {
-                is_wrong |= replayed.report.unchecked_rows + replayed.report.refused_rows > 0;
+                let report = &replayed.report;
+                is_wrong |= report.unchecked_rows + report.refused_rows > 0 || report.has_compared_nothing();
                 entries.push(json!(replayed));
                 if !args.json {
                     status::print(replayed.text())?;
@@ -114,6 +115,9 @@ fn end_between_inserts(runtime: &Handle) -> std::io::Result<Arc<Mutex<()>>> {
             say("interrupted. Run it again to go on: nothing is sent twice.");
             std::process::exit(1);
         });
+        // The note that the insert has left makes this as safe as a kill.
+        interrupt.recv().await;
+        std::process::exit(1);
     });
     Ok(inserting)
 }
@@ -197,6 +201,11 @@ fn reach(
             snapshot.ledger.backlog_rows(snapshot.tail.end) == 0,
             "the spool holds waiting rows of another stream. Start the daemon, and run this again."
         );
+        ensure!(
+            !consumer.as_ref().is_some_and(|consumer| consumer.num_waiting > 0 || consumer.push_bound),
+            "another program is reading consumer {}, and the rows in its buffer would look missing. Stop it first.",
+            nats.consumer
+        );
         let start = intake::first_sequence(link, nats, stream, consumer.as_ref())?;
         return Ok(Reach { start, untaken: start });
     }
@@ -256,6 +265,10 @@ impl Replayed {
             (report.dead_rows, "dead letters, kept or discarded"),
             (report.filtered_rows, "filtered"),
             (report.past_ttl_rows, "past the table's TTL"),
+            (
+                report.unmatched_rows,
+                "rows of the table match no message: they are older, others', or changed",
+            ),
         ];
         for (rows, what) in others.into_iter().filter(|(rows, _)| *rows > 0) {
             let _ = write!(text, "\n{:>9}  {what}", status::number(rows));

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::json;
@@ -17,7 +17,7 @@ use super::{Outcome, Usage, say};
 use crate::clickhouse::{Client, Server};
 use crate::config::{self, Config};
 use crate::flusher::verify::{Report, Tables, Verification, Witness};
-use crate::flusher::{Ledger, Request, Selection};
+use crate::flusher::{Ledger, Request, Selection, replay};
 use crate::pipeline::{Mailbox, Reach};
 use crate::{jetstream, status};
 
@@ -44,6 +44,9 @@ struct Verified {
     table: String,
     /// Sent again by this run. The other counts are from after that.
     repaired_rows: u64,
+    /// A range was given, and this spool has had no row in it.
+    #[serde(skip)]
+    is_range_empty: bool,
     #[serde(flatten)]
     report: Report,
 }
@@ -113,7 +116,14 @@ fn verify(
             Err(error) => say(&format!("{name}: the rows are still shown as unconfirmed: {error:#}")),
         }
     }
-    Ok(Verified { name: pipeline.name.clone(), table: tables.name(), repaired_rows, report })
+    let left_out = report.dead_rows + report.filtered_rows + report.past_ttl_rows;
+    let rows = report.stored_rows + report.missing_rows + report.unchecked_rows + left_out;
+    let is_range_empty = *selection != Selection::ALL && rows == 0;
+    if is_range_empty {
+        let note = "this spool has delivered no row in that range. `spool replay --dry-run` compares the stream itself";
+        report.notes.push(note.to_owned());
+    }
+    Ok(Verified { name: pipeline.name.clone(), table: tables.name(), repaired_rows, is_range_empty, report })
 }
 
 /// A row that another repair is about to send looks missing, and without identity would be sent twice.
@@ -124,6 +134,10 @@ fn begin_repairs<'a>(
     runtime: &'a Handle,
 ) -> anyhow::Result<(Errand<'a>, Lock)> {
     let lock = holder::lock_repairs(pipeline, "verify --repair")?;
+    ensure!(
+        !replay::may_have_left_an_insert(pipeline)?,
+        "a `spool replay` that was killed may have left an insert running. Run it again first: it waits for that."
+    );
     let mut errand = Errand::new("verify --repair", config, pipeline, Reach::Both(runtime));
     // In this order: a request leaves the mailbox only after it has become a plan.
     if !Mailbox::new(&pipeline.dir).waiting()?.is_empty() || holder::snapshot(pipeline)?.ledger.is_repairing()
@@ -171,10 +185,11 @@ impl Verified {
         let report = &self.report;
         report.missing_rows + report.duplicate_rows > 0
             || report.stored_rows == 0 && report.unchecked_rows > 0
+            || self.is_range_empty
     }
 
     fn text(&self) -> String {
-        let Self { name, table, repaired_rows, report } = self;
+        let Self { name, table, repaired_rows, report, .. } = self;
         let mut text = status::printable(&format!(
             "{name}: {} stored in {table}, {} missing, {} doubled",
             status::count(report.stored_rows, "row"),

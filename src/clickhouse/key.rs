@@ -33,8 +33,9 @@ impl Key {
                 }
             }
         }
-        let quoted = Vec::from_iter(columns.iter().map(|name| identifier(name)));
-        let hash_sql = format!("xxHash64(toString(tuple({})))", quoted.join(","));
+        // Of the values and not their text, which depends on settings such as the time zone.
+        let hash = |name: &String| format!("ifNull(cityHash64({}),1)", identifier(name));
+        let hash_sql = format!("cityHash64({})", Vec::from_iter(columns.iter().map(hash)).join(","));
         Ok(Self { dry_run_sql: dry_run.select(&hash_sql), hash_sql })
     }
 }

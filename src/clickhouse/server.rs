@@ -287,6 +287,8 @@ pub struct DryRun {
     pub(super) columns: Vec<(String, Option<String>)>,
     /// Whether the engine keeps rows as they are inserted.
     pub keeps_rows: bool,
+    /// Whether a row's TTL depends on when it is inserted, so that `expired` never finds it past.
+    pub expires_by_insert_time: bool,
 }
 
 impl DryRun {

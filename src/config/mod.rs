@@ -15,6 +15,7 @@ mod fleet;
 mod model;
 mod nats;
 mod outline;
+mod overlap;
 mod resolve;
 mod rows;
 mod section;

@@ -30,9 +30,11 @@ pub fn outline(path: &Path) -> Result<Outline, Error> {
 
 /// `spool.dir`, even if the lines outside the `spool` section are not YAML.
 pub fn spool_dir(path: &Path) -> Result<PathBuf, Error> {
-    if let Ok(dir) = with_root(path, |root| resolve::spool_dir(&root)) {
-        return Ok(dir);
-    }
+    // The error of the whole file is the one with the right line.
+    with_root(path, |root| resolve::spool_dir(&root)).or_else(|error| dir_of_section(path).or(Err(error)))
+}
+
+fn dir_of_section(path: &Path) -> Result<PathBuf, Error> {
     let (bytes, file) = read_file(path)?;
     let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
     let mut lines = text.lines().skip_while(|line| !line.starts_with("spool:"));

@@ -1,6 +1,6 @@
 //! What differs between two configs. It names keys and never values, which may be secrets.
 
-use crate::config::{Config, Pipeline};
+use crate::config::{Config, Pipeline, Start};
 
 /// Gives `new` the running values of the keys that only a restart can change. Returns those that differed.
 pub fn keep_what_needs_a_restart(running: &Config, new: &mut Config) -> Vec<String> {
@@ -11,6 +11,23 @@ pub fn keep_what_needs_a_restart(running: &Config, new: &mut Config) -> Vec<Stri
         pipeline.dir = running.dir.join(&pipeline.name);
     }
     keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_owned()).collect()
+}
+
+/// A pipeline under a new name has a new folder and consumer, and would store all of its stream again.
+pub fn check_none_is_renamed(old: &Config, new: &Config) -> Result<(), String> {
+    let is_removed = |known: &&Pipeline| new.pipelines.iter().all(|pipeline| pipeline.name != known.name);
+    let starts_afresh =
+        |pipeline: &&Pipeline| pipeline.nats.start == Start::All && !old.dir.join(&pipeline.name).exists();
+    for added in new.pipelines.iter().filter(starts_afresh) {
+        if let Some(removed) = old.pipelines.iter().filter(is_removed).find(|known| known.doubles(added)) {
+            let (added, removed) = (&added.name, &removed.name);
+            return Err(format!(
+                "pipeline {added} is new, and would store again all that pipeline {removed} has stored. \
+                 Call it {removed}, or say in its nats.start where it is to begin"
+            ));
+        }
+    }
+    Ok(())
 }
 
 pub fn describe(old: &Config, new: &Config) -> Vec<String> {

@@ -43,6 +43,7 @@ impl Daemon {
             daemon.pipelines.lock().push(started);
         }
         daemon.show_orphans();
+        daemon.show_config_findings();
         daemon.board.set_health(Box::new(daemon.health()));
         daemon.board.serve(daemon.config.listen, runtime);
         daemon.reporter.follow(&daemon.config);
@@ -57,11 +58,11 @@ impl Daemon {
 
     /// Reads the file again. Call [`Self::follow_config`] after this until it returns true.
     pub fn reload(&mut self) {
-        let mut new = match config::load(&self.file) {
+        let mut new = match self.read_config() {
             Ok(new) => new,
             Err(error) => {
                 tracing::error!("the reload is refused, and the config from before it runs: {error}");
-                return self.board.refuse_config(error.to_string());
+                return self.board.refuse_config(error);
             }
         };
         let needs_restart = changes::keep_what_needs_a_restart(&self.config, &mut new);
@@ -106,6 +107,7 @@ impl Daemon {
         if has_changed {
             self.show_orphans();
         }
+        self.show_config_findings();
         let pending = self.pending();
         let is_done = pending.is_empty();
         self.board.show_pending(pending);
@@ -119,6 +121,19 @@ impl Daemon {
             std::thread::sleep(Duration::from_millis(10));
         }
         self.board.close();
+    }
+
+    fn read_config(&self) -> Result<Config, String> {
+        let new = config::load(&self.file).map_err(|error| error.to_string())?;
+        changes::check_none_is_renamed(&self.config, &new)?;
+        Ok(new)
+    }
+
+    fn show_config_findings(&self) {
+        for wanted in self.config.pipelines.iter().filter(|wanted| self.has(&wanted.name)) {
+            let findings = pipeline::doubling_pipelines(&self.config, wanted);
+            self.board.monitor(&wanted.name, wanted.share_bytes).show_config_findings(&findings);
+        }
     }
 
     fn wants(&self, name: &str) -> bool {

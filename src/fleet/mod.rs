@@ -12,6 +12,7 @@ mod problem;
 mod report;
 mod reporter;
 mod routes;
+mod runs;
 mod table;
 mod text;
 mod view;

@@ -28,6 +28,7 @@ pub enum Problem {
     Stuck,
     AtRisk,
     Filling,
+    Restarting,
     CutOff,
     Behind,
     Uncertain,
@@ -50,6 +51,7 @@ impl Problem {
             Self::Stuck => "Stuck.",
             Self::AtRisk => "At risk.",
             Self::Filling => "Filling.",
+            Self::Restarting => "Restarting.",
             Self::CutOff => "Cut off.",
             Self::Behind => "Behind.",
             Self::Uncertain => "Not certain.",
@@ -64,7 +66,8 @@ impl Problem {
     }
 
     pub fn tone(self) -> Tone {
-        if self <= Self::Filling { Tone::Bad } else { Tone::Warning }
+        // Among many boxes of one name, some are not shown.
+        if self <= Self::Restarting || self == Self::SharedName { Tone::Bad } else { Tone::Warning }
     }
 }
 
@@ -72,7 +75,10 @@ impl Problem {
 pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
     let age_ms = |at_ms: i64| report.status.at_ms.saturating_sub(at_ms);
     let has_lost = pipeline.unwanted_loss_rows() > 0;
-    let is_losing = has_lost && report.last_loss_at_ms.is_some_and(|at_ms| age_ms(at_ms) < LOSING_MS);
+    // A kill can cost the history a loss's time. It was then no later than the daemon's start.
+    let uptime_ms =
+        i64::try_from(report.status.uptime_seconds.unwrap_or(0)).unwrap_or(i64::MAX).saturating_mul(1_000);
+    let is_losing = has_lost && report.last_loss_at_ms.map_or(uptime_ms, age_ms) < LOSING_MS;
     let is_paused =
         matches!(pipeline.state, Overall::Paused | Overall::Unreadable) || pipeline.unreadable.is_some();
     let is_filling = pipeline.time_to_full_seconds.is_some_and(|seconds| seconds < FILLING_SECONDS);
@@ -83,6 +89,8 @@ pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
         .max(LEAST_BEHIND_MS)
         .saturating_add(report.batch_interval_ms);
     let is_late = |at_ms| u64::try_from(age_ms(at_ms)).is_ok_and(|age_ms| age_ms > allowed_ms);
+    let is_behind = pipeline.facts.oldest_waiting_at_ms.is_some_and(is_late)
+        || pipeline.untaken_seconds.is_some_and(|seconds| seconds.saturating_mul(1_000) > allowed_ms);
     let is_orphaned = pipeline.state == Overall::Orphaned;
     let problems = [
         (Problem::Losing, is_losing),
@@ -91,7 +99,7 @@ pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
         (Problem::AtRisk, pipeline.is_expiring()),
         (Problem::Filling, is_filling || pipeline.state == Overall::Full),
         (Problem::CutOff, sides.any(|side| side.condition.state == State::CutOff)),
-        (Problem::Behind, pipeline.facts.oldest_waiting_at_ms.is_some_and(is_late) && !is_orphaned),
+        (Problem::Behind, is_behind && !is_orphaned),
         (Problem::Uncertain, pipeline.is_uncertain()),
         (Problem::DeadLetters, pipeline.facts.dead_rows > 0),
         (Problem::Orphaned, is_orphaned),
@@ -103,7 +111,7 @@ pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
 /// A box's reports that come to the same text are no news.
 pub fn gist(reports: &[Report]) -> String {
     let of_report = |report: &Report| {
-        let config = report.status.config.as_ref().map(|config| (&config.hash, config.trouble()));
+        let config = report.status.config.as_ref().and_then(|config| config.trouble());
         let pipelines = report.status.pipelines.iter();
         let pipelines =
             pipelines.map(|pipeline| (&pipeline.name, pipeline.state, of_pipeline(report, pipeline)));

@@ -80,8 +80,8 @@ fn metrics(fleet: &Fleet) -> String {
     let mut scrape = Scrape::default();
     for member in &fleet.boxes {
         let name = match member.place_in_name {
-            1 => printable(&member.name),
-            place => format!("{} ({place})", printable(&member.name)),
+            1 => member.name.clone(),
+            place => format!("{} ({place})", member.name),
         };
         let own = ("box", name.as_str());
         let is_silent = member.silent || member.status.pipelines.is_empty();
@@ -94,11 +94,10 @@ fn metrics(fleet: &Fleet) -> String {
         let last_seen = member.last_seen.as_millisecond() as f64 / 1e3;
         scrape.add("box_last_seen_timestamp_seconds", "When its last report came.", &[own], last_seen);
         for (label, value) in &member.labels {
-            let (label, value) = (printable(label), printable(value));
             scrape.add(
                 "box_label",
                 "1 for each of its labels.",
-                &[own, ("label", &label), ("value", &value)],
+                &[own, ("label", label), ("value", value)],
                 1.0,
             );
         }

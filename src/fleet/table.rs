@@ -14,7 +14,7 @@ use crate::status::Tone;
 /// The `run` of a row which says that a box is forgotten.
 pub const FORGOTTEN: u64 = 0;
 /// Enough to find a second box of the same name beside one that restarts now and then.
-const RUNS_OF_A_BOX: usize = 6;
+const RUNS_OF_A_BOX: usize = 16;
 /// Keeps a query below ClickHouse's limit on its length.
 const RUNS_AT_ONCE: usize = 1_000;
 const STEP_SECONDS: i64 = 600;
@@ -124,10 +124,11 @@ impl StatusTable {
         self.ask("INSERT", |client| client.insert_plainly(&sql, lines.as_bytes()))
     }
 
-    /// The newest runs of each box, newest first, and the server's time.
+    /// The newest runs of each box, newest first, and the server's time. A report from before that clock
+    /// was set back would hide all later ones, so it is passed over.
     pub(super) fn runs(&self) -> Result<(Vec<Run>, i64), Error> {
         let select = format!(
-            "SELECT [toString(box),toString(run),{},{},{}] AS r FROM {} GROUP BY box,run \
+            "SELECT [toString(box),toString(run),{},{},{}] AS r FROM {} WHERE at<now()+5 GROUP BY box,run \
              ORDER BY max(at) DESC LIMIT {RUNS_OF_A_BOX} BY box",
             millis("min(at)"),
             millis("max(at)"),

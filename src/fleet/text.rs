@@ -40,6 +40,6 @@ pub fn text(fleet: &Fleet, colour: bool) -> String {
     let summary = Vec::from_iter(kinds.chain([format!("Fine: {fine}")])).join(". ");
     let boxes = if fleet.boxes.len() == 1 { count(1, "box") } else { format!("{} boxes", fleet.boxes.len()) };
     let place =
-        if troubled.is_empty() { "" } else { " Commands are for the box itself, but for `spool fleet`." };
+        if troubled.is_empty() { "" } else { " Run `spool fleet` here, and other commands on the box." };
     format!("{text}\n{boxes}. {summary}.{place}")
 }

@@ -1,19 +1,18 @@
 //! The fleet as its last reports show it. Its JSON is `spool fleet --json`.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::problem::{self, INTERVALS, Problem};
 use super::report::Report;
-use super::table::{FORGOTTEN, Run, StatusTable};
+use super::runs::{Daemon, daemons};
+use super::table::{Run, StatusTable};
 use crate::clickhouse::Error;
 use crate::status::{self, PipelineStatus, Status, Tone, Verdict};
 
-/// The last report of a daemon that was killed may land a moment after its successor's first.
-const OVERLAP_MS: i64 = 1_000;
 /// For a report that cannot be read.
 const USUAL_INTERVAL_MS: u64 = 60_000;
 
@@ -46,46 +45,40 @@ pub struct Member {
 impl Fleet {
     pub fn read(table: &StatusTable) -> Result<Self, Error> {
         let (runs, now_ms) = table.runs()?;
-        let runs = present_runs(runs);
+        let daemons = daemons(runs, now_ms);
+        let runs = Vec::from_iter(daemons.iter().map(|daemon| daemon.run.clone()));
         let mut reports = HashMap::<_, Vec<_>>::new();
         for (run, report) in table.last_reports(&runs)? {
             reports.entry(run).or_default().push(report);
         }
-        let reports = runs.into_iter().map(|run| {
-            let own = reports.remove(&(run.name.clone(), run.id)).unwrap_or_default();
-            (run, own)
+        let reports = daemons.into_iter().map(|daemon| {
+            let own = reports.remove(&(daemon.run.name.clone(), daemon.run.id)).unwrap_or_default();
+            (daemon, own)
         });
         Ok(Self::of(reports.collect(), now_ms))
     }
 
-    /// Each run comes with the text of its last reports. Those of one name stand together, newest first.
-    fn of(runs: Vec<(Run, Vec<String>)>, now_ms: i64) -> Self {
+    /// Each comes with the text of its last reports. Those of one name stand together.
+    fn of(daemons: Vec<(Daemon, Vec<String>)>, now_ms: i64) -> Self {
         let mut boxes = Vec::new();
-        for namesakes in runs.chunk_by(|(one, _), (other, _)| one.name == other.name) {
-            let members =
-                namesakes.iter().map(|(run, reports)| (run.first_ms, Member::of(run, reports, now_ms)));
-            let mut members = Vec::from_iter(members);
-            // A namesake that has fallen silent may as well have been renamed.
-            let mut is_newest = true;
-            members.retain(|(_, member)| std::mem::take(&mut is_newest) || !member.silent);
-            members.sort_by_key(|(first_ms, _)| *first_ms);
-            let hosts = Vec::from_iter(members.iter().map(|(_, member)| member.status.host.clone()));
-            for (index, (_, mut member)) in members.into_iter().enumerate() {
-                member.place_in_name = index + 1;
-                if hosts.len() > 1 {
-                    let what = format!(
-                        "{} boxes report under this name, from {}.",
-                        hosts.len(),
-                        hosts.join(" and ")
-                    );
+        for namesakes in daemons.chunk_by(|(one, _), (other, _)| one.run.name == other.run.name) {
+            let mut members = Vec::new();
+            for (daemon, reports) in namesakes {
+                let mut member = Member::of(&daemon.run, reports, now_ms);
+                if daemon.keeps_restarting() {
+                    let what = "Its daemon keeps starting again.";
                     member.add(
-                        Problem::SharedName,
-                        &what,
-                        "Give each its own fleet.box, and run `spool reload` there.",
+                        Problem::Restarting,
+                        what,
+                        "Read `journalctl -u spool`, and check the box's power.",
                     );
                 }
-                boxes.push(member);
+                members.push((daemon.first_ms, member));
             }
+            members.sort_by_key(|(first_ms, _)| *first_ms);
+            let mut members = Vec::from_iter(members.into_iter().map(|(_, member)| member));
+            mark_namesakes(&mut members);
+            boxes.extend(members);
         }
         mark_odd_ones(&mut boxes);
         // `None` would sort first.
@@ -101,23 +94,17 @@ impl Fleet {
     }
 }
 
-/// Of each name the newest run, and those that have reported beside it. A forgotten box has none.
-fn present_runs(newest_first: Vec<Run>) -> Vec<Run> {
-    let mut by_name = BTreeMap::<String, Vec<Run>>::new();
-    for run in newest_first {
-        by_name.entry(run.name.clone()).or_default().push(run);
+fn mark_namesakes(members: &mut [Member]) {
+    if members.len() < 2 {
+        return;
     }
-    let mut present = Vec::new();
-    for runs in by_name.into_values() {
-        let mut kept: Vec<Run> = Vec::new();
-        for run in runs.into_iter().take_while(|run| run.id != FORGOTTEN) {
-            if kept.iter().all(|newer| run.last_ms > newer.first_ms.saturating_add(OVERLAP_MS)) {
-                kept.push(run);
-            }
-        }
-        present.extend(kept);
+    let hosts = BTreeSet::from_iter(members.iter().map(|member| member.status.host.as_str()));
+    let hosts = Vec::from_iter(hosts).join(", ");
+    let what = format!("At least {} boxes have reported under this name, from {hosts}.", members.len());
+    for (index, member) in members.iter_mut().enumerate() {
+        member.place_in_name = index + 1;
+        member.add(Problem::SharedName, &what, "Give each its own fleet.box, and run `spool reload` there.");
     }
-    present
 }
 
 fn mark_odd_ones(boxes: &mut [Member]) {
@@ -145,6 +132,14 @@ fn mark_odd_ones(boxes: &mut [Member]) {
 }
 
 impl Member {
+    /// Of a box whose report cannot be read, nothing can be ruled out.
+    pub fn may_have_label(&self, name: &str, value: &str) -> bool {
+        let is_it = |(own_name, own): (&String, &String)| {
+            own_name.eq_ignore_ascii_case(name) && own.eq_ignore_ascii_case(value)
+        };
+        self.status.pipelines.is_empty() || self.labels.iter().any(is_it)
+    }
+
     fn of(run: &Run, texts: &[String], now_ms: i64) -> Self {
         let mut reports =
             Vec::from_iter(texts.iter().filter_map(|text| serde_json::from_str::<Report>(text).ok()));
@@ -294,11 +289,6 @@ mod tests {
     const NOW_MS: i64 = 1_800_000_000_000;
     const MINUTE_MS: i64 = 60_000;
 
-    fn run(name: &str, id: u64, minutes_ago: [i64; 2]) -> Run {
-        let [first_ms, last_ms] = minutes_ago.map(|minutes| NOW_MS - minutes * MINUTE_MS);
-        Run { name: name.into(), id, first_ms, last_ms }
-    }
-
     /// From a box whose clock says `at_ms`.
     fn report(at_ms: i64, facts: Facts) -> String {
         let pipelines = vec![PipelineStatus::from_files("default", Overall::Flowing, facts)];
@@ -307,20 +297,15 @@ mod tests {
     }
 
     fn only_box(minutes_ago: i64, report: String) -> Member {
-        Fleet::of(vec![(run("a", 1, [99, minutes_ago]), vec![report])], NOW_MS).boxes.remove(0)
+        let run = Run { name: "a".into(), id: 1, first_ms: 0, last_ms: NOW_MS - minutes_ago * MINUTE_MS };
+        let daemon = daemons(vec![run], NOW_MS).remove(0);
+        Fleet::of(vec![(daemon, vec![report])], NOW_MS).boxes.remove(0)
     }
 
     #[test]
-    fn a_restart_is_one_box_and_two_that_report_side_by_side_are_two() {
-        let ids = |runs: Vec<Run>| Vec::from_iter(present_runs(runs).iter().map(|run| run.id));
-        assert_eq!(ids(vec![run("a", 2, [5, 0]), run("a", 1, [60, 6])]), [2]);
-        assert_eq!(ids(vec![run("a", 3, [5, 0]), run("a", 2, [60, 1]), run("a", 1, [60, 6])]), [3, 2]);
-    }
-
-    #[test]
-    fn a_forgotten_box_is_back_when_it_reports() {
-        assert_eq!(present_runs(vec![run("a", FORGOTTEN, [1, 1]), run("a", 1, [60, 6])]), []);
-        assert_eq!(present_runs(vec![run("a", 1, [60, 0]), run("a", FORGOTTEN, [1, 1])]).len(), 1);
+    fn a_loss_whose_time_is_not_known_is_news() {
+        let lost = Facts { expired_rows: 900, ..Facts::default() };
+        assert_eq!(only_box(0, report(0, lost)).problems, [Problem::Losing]);
     }
 
     #[test]

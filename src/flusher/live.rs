@@ -40,7 +40,9 @@ impl Lanes {
         let batch_rows = limit.rows.min(limit.bytes / self.row_bytes).max(1);
 
         let live = live_rows(context, &waiting, store.end(), batch_rows);
-        if let Some(live) = live.filter(|live| self.is_turn_of(context, live, batch_rows)) {
+        // After a skip, the rows that were passed over have done the waiting.
+        let is_due = waiting.last().is_some_and(|newest| has_waited(context, newest, Duration::ZERO));
+        if let Some(live) = live.filter(|live| self.is_turn_of(live, batch_rows, is_due)) {
             self.live_batches_in_a_row += 1;
             return Some(live);
         }
@@ -59,11 +61,11 @@ impl Lanes {
         self.row_bytes = (stored_bytes / rows_in_frames.max(1)).max(1);
     }
 
-    fn is_turn_of(&self, context: &Context, live: &Range<u64>, batch_rows: u64) -> bool {
+    fn is_turn_of(&self, live: &Range<u64>, batch_rows: u64, is_due: bool) -> bool {
         if live.end - live.start >= batch_rows {
             return self.live_batches_in_a_row < FULL_BATCHES_IN_A_ROW;
         }
-        self.live_batches_in_a_row == 0 && has_waited(context, live, Duration::ZERO)
+        self.live_batches_in_a_row == 0 && is_due
     }
 }
 

@@ -190,6 +190,12 @@ pub struct ConsumerInfo {
     pub ack_floor: ConsumerPosition,
     pub num_ack_pending: u64,
     pub num_pending: u64,
+    /// Open pulls.
+    #[serde(default)]
+    pub num_waiting: u64,
+    /// Whether somebody listens to a push consumer.
+    #[serde(default)]
+    pub push_bound: bool,
     /// From 2.11 on. A paused consumer otherwise looks merely idle.
     #[serde(default)]
     pub paused: bool,

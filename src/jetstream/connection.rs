@@ -315,9 +315,10 @@ fn explain(error: &ConnectError, config: &config::Nats) -> Error {
     let is_tls = ["certificate", "fatal alert"].iter().any(|word| words.to_lowercase().contains(word));
     let is_plain_first = config.urls.iter().any(|url| !url.scheme().starts_with("ws"))
         && config.tls.as_ref().is_none_or(|tls| !tls.handshake_first);
+    let is_mute = error.kind() == ConnectErrorKind::TimedOut || words.contains("expected INFO, got nothing");
     match error.kind() {
         // Such a server waits for us, and we for it. A dead link looks the same, so this is no pause.
-        ConnectErrorKind::TimedOut if is_plain_first => Error::passing(format!(
+        _ if is_mute && is_plain_first => Error::passing(format!(
             "NATS at {urls} does not answer. If it has handshake_first, set nats.tls.handshake_first; \
              if that is its WebSocket port, write ws:// or wss://"
         )),
@@ -334,6 +335,9 @@ fn explain(error: &ConnectError, config: &config::Nats) -> Error {
             "Check the files under nats.tls, the server's certificate, and this box's clock.",
         ),
         _ if words.contains("refused") => Error::passing(format!("NATS at {urls} refuses connections")),
+        _ if words.contains("HTTP version") || words.contains("status code") => Error::passing(format!(
+            "NATS at {urls} cannot be reached: {words}. Check that this is its WebSocket port, and ws:// or wss://"
+        )),
         _ => Error::passing(format!("NATS at {urls} cannot be reached: {words}")),
     }
 }

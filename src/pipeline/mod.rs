@@ -2,6 +2,7 @@
 
 mod assemble;
 mod budget;
+mod doubling;
 mod files;
 mod mailbox;
 
@@ -17,6 +18,7 @@ use tokio::runtime::Handle;
 
 pub use assemble::{Assembly, Reach, place, random};
 pub use budget::{Budget, history_bytes};
+pub use doubling::{doubling_pipelines, former_name};
 pub use files::{disk_bytes, folders, is_pipeline, orphans, read_facts};
 pub use mailbox::Mailbox;
 

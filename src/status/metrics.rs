@@ -105,9 +105,13 @@ impl Scrape {
             self.add("errors_total", "Failed tries.", &[&[("class", class)], labels].concat(), errors as f64);
         }
         for (column, rows) in &counters.missing_fields {
-            let (help, column) =
-                ("Inserted rows in which a mapped column found no value.", printable(column));
-            self.add("missing_fields_total", help, &[&[("column", &*column)], labels].concat(), *rows as f64);
+            let help = "Inserted rows in which a mapped column found no value.";
+            self.add(
+                "missing_fields_total",
+                help,
+                &[&[("column", column.as_str())], labels].concat(),
+                *rows as f64,
+            );
         }
 
         let mut add = |name, help, label: (&str, &str), value: f64| {
@@ -125,7 +129,7 @@ impl Scrape {
             add(
                 "subject_last_seen_timestamp_seconds",
                 "When the stream stored the subject's newest message.",
-                ("subject", &printable(&subject.subject)),
+                ("subject", &subject.subject),
                 subject.last_seen_ms as f64 / 1e3,
             );
         }
@@ -169,7 +173,7 @@ impl Scrape {
         let label = |(name, value): &(&str, &str)| {
             let mut pair = proto::LabelPair::default();
             pair.set_name((*name).into());
-            pair.set_value((*value).into());
+            pair.set_value(printable(value));
             pair
         };
         let mut metric = proto::Metric::from_label(labels.iter().map(label).collect());

@@ -22,6 +22,7 @@ mod store;
 mod subjects;
 mod terminal;
 mod trend;
+mod untaken;
 mod verdict;
 mod words;
 

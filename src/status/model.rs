@@ -78,6 +78,8 @@ pub struct PipelineStatus {
     pub flusher: Option<SideStatus>,
     pub findings: Vec<Finding>,
     pub jetstream: Option<StreamView>,
+    /// Some message has been waiting in the stream for at least so long.
+    pub untaken_seconds: Option<u64>,
     pub disk_limit_bytes: Option<u64>,
     /// `None` unless the backlog is growing.
     pub time_to_full_seconds: Option<u64>,

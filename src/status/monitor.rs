@@ -15,6 +15,7 @@ use super::history::{Batch, History, Kind};
 use super::model::{DeadCause, Overall, PipelineStatus, SideStatus};
 use super::subjects::Subjects;
 use super::trend::{Sample, Trend};
+use super::untaken::Untaken;
 use super::{now_ms, words};
 use crate::event::{Condition, Event, Finding, Observer, Side, State, StreamView};
 use crate::facts::{Facts, FactsSource};
@@ -40,10 +41,14 @@ pub struct Monitor {
     heard: Mutex<Heard>,
 }
 
+const OF_CONFIG: usize = 2;
+
 struct Heard {
     sides: [Watch; 2],
-    findings: [Vec<Finding>; 2],
+    /// Of each side, and at [`OF_CONFIG`].
+    findings: [Vec<Finding>; 3],
     stream: Option<StreamView>,
+    untaken: Untaken,
     stream_clock_ahead_ms: i64,
     counters: Counters,
     /// How often something has happened that may change the verdict.
@@ -81,6 +86,7 @@ impl Monitor {
         let heard = Heard {
             sides: [Side::Intake, Side::Flusher].map(|side| Watch::new(side, started)),
             findings: Default::default(),
+            untaken: Untaken::default(),
             stream: None,
             stream_clock_ahead_ms: 0,
             counters: Counters::default(),
@@ -170,6 +176,7 @@ impl Monitor {
             flusher: Some(flusher),
             findings: heard.findings.concat(),
             jetstream: heard.stream,
+            untaken_seconds: heard.untaken.seconds(now),
             disk_limit_bytes: Some(self.share_bytes.load(Ordering::Relaxed)),
             subjects: heard.subjects.list(Duration::from_secs(listening), now),
             subjects_truncated: heard.subjects.truncated,
@@ -226,12 +233,16 @@ impl Monitor {
         }
     }
 
-    fn hear_findings(&self, side: Side, findings: &[Finding]) {
+    pub fn show_config_findings(&self, findings: &[Finding]) {
+        self.hear_findings(OF_CONFIG, findings);
+    }
+
+    fn hear_findings(&self, origin: usize, findings: &[Finding]) {
         let mut heard = self.heard.lock();
-        if heard.findings[side as usize] == findings {
+        if heard.findings[origin] == findings {
             return;
         }
-        heard.findings[side as usize] = findings.to_vec();
+        heard.findings[origin] = findings.to_vec();
         let news: Vec<_> = findings.iter().filter(|finding| heard.is_news(&finding.message)).collect();
         drop(heard);
         for Finding { warning, message, fix } in news {
@@ -253,6 +264,7 @@ impl Monitor {
         if let Some(view) = &mut heard.stream {
             view.pending_messages = view.pending_messages.saturating_sub(group.len() as u64);
         }
+        heard.untaken.note_taken(group.len() as u64);
         heard.history.hour(now_ms()).received_rows += group.len() as u64;
         heard.stir(Unsaved::Routine);
         if heard.weighed.is_some_and(|at| now - at < WEIGH_EVERY) || group.raw_bytes() > LARGEST_WEIGHED_BYTES
@@ -279,12 +291,13 @@ impl Observer for Monitor {
                     self.log_change(side);
                 }
             }
-            Event::Findings(side, findings) => self.hear_findings(side, findings),
+            Event::Findings(side, findings) => self.hear_findings(side as usize, findings),
             Event::Stream(mut view) => {
                 // JSON has no word for NaN.
                 view.expiry_ratio = if view.expiry_ratio.is_finite() { view.expiry_ratio } else { 0.0 };
                 let mut heard = self.heard.lock();
                 heard.stream = Some(view);
+                heard.untaken.note_pending(view.pending_messages, Instant::now());
                 heard.stream_clock_ahead_ms = view.now_ns / 1_000_000 - now_ms();
             }
             Event::Synced { group, .. } if group.is_empty() => {}

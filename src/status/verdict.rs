@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::model::{Overall, PipelineStatus};
 use super::words::{count, duration, rows, sentence, time};
 use crate::event::{Side, State};
+use crate::facts::Doubt;
 
 /// While both sides flow, rows younger than this are merely on their way.
 const ON_THEIR_WAY_MS: i64 = 10_000;
@@ -86,6 +87,8 @@ fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
     let oldest_ms = facts.oldest_waiting_at_ms;
     let since = oldest_ms.map(|ms| format!(" since {}", time(ms, now_ms))).unwrap_or_default();
     let is_fresh = oldest_ms.is_none_or(|ms| now_ms.saturating_sub(ms) < ON_THEIR_WAY_MS);
+    let is_intake_behind = pipeline.state == Overall::Flowing
+        && pipeline.untaken_seconds.is_some_and(|seconds| seconds >= ON_THEIR_WAY_MS as u64 / 1_000);
     let mut said = vec![match (facts.backlog_rows, pipeline.state) {
         (0, Overall::Flowing) if facts.received_rows == 0 => "No message has arrived yet.".into(),
         (0, Overall::Flowing)
@@ -139,6 +142,8 @@ fn flow(pipeline: &PipelineStatus, now_ms: i64) -> Vec<String> {
     if let Some(view) = pipeline.jetstream.filter(|_| pipeline.is_expiring()) {
         let pending = count(view.pending_messages, "message");
         said.push(format!("JetStream is close to removing the oldest of {pending} not yet taken."));
+    } else if let Some(view) = pipeline.jetstream.filter(|_| is_intake_behind) {
+        said.push(format!("{} not yet taken from JetStream.", count(view.pending_messages, "message")));
     }
     said
 }
@@ -225,6 +230,10 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
         (
             facts.unconfirmed_rows > 0,
             format!("{} sends what the table lacks, if JetStream still has it.", spool("verify --repair")),
+        ),
+        (
+            facts.unconfirmed_causes.contains(&Doubt::TableChanged),
+            format!("If they are to stay in the earlier table, run {} instead.", spool("verify --accept")),
         ),
         (
             facts.suspected_double_rows > 0,

@@ -43,6 +43,23 @@ fn a_changed_table_takes_the_next_rows_and_the_consumer_is_left_alone() {
 }
 
 #[test]
+fn a_pipeline_is_not_renamed_into_storing_its_stream_again() {
+    let mut plant = plant();
+    plant.daemon.start();
+    plant.publish(100);
+    plant.wait_for_exactly(100);
+    plant.daemon.set("pipelines.main", json!({}));
+    assert!(plant.daemon.run(&["check"]).stdout.contains("call it default again"));
+    assert!(reload(&plant, 2).contains("would store again all that pipeline default has stored"));
+    plant.publish(10);
+    plant.wait_for_exactly(110);
+
+    plant.daemon.set("pipelines.default", json!({}));
+    reload(&plant, 0);
+    assert!(served_status(&plant.daemon)["findings"].to_string().contains("stored twice"));
+}
+
+#[test]
 fn a_pipeline_that_comes_and_goes_costs_its_neighbour_only_room() {
     let mut plant = plant();
     plant.clickhouse.query(&table_sql("opex.second", &[]));

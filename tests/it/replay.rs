@@ -245,6 +245,88 @@ fn it_refuses_where_it_cannot_tell_what_is_missing() {
 }
 
 #[test]
+fn a_key_that_matches_only_by_chance_sends_nothing() {
+    let plant = after_an_old_sink(plant(), 1_000, |sequence| sequence % 100 == 0);
+    let renamed = (0..1_000).filter(|sequence| sequence % 100 != 0);
+    store(&plant, renamed.map(|sequence| payload(sequence).replace("cnc-", "CNC-")));
+    assert_refuses(&plant, &KEY, "10 have their key in opex.telemetry and 990 do not");
+}
+
+#[test]
+fn a_key_is_the_same_in_any_time_zone() {
+    let mut plant = plant();
+    plant.clickhouse.query(&format!(
+        "ALTER TABLE {TABLE} ADD COLUMN local DateTime64(3) MATERIALIZED ts, ADD COLUMN none Nullable(UInt8) DEFAULT NULL"
+    ));
+    plant = after_an_old_sink(plant, 100, |sequence| *sequence >= 10);
+    plant.daemon.set("clickhouse.settings", json!({"session_timezone": "Asia/Kolkata"}));
+    assert_eq!(counts(&replay(&plant, &["--key", "machine_id,local,none"], 0)), [90, 10, 10]);
+    plant.wait_for_exactly(100);
+}
+
+#[test]
+fn rows_from_before_a_column_was_added_are_not_sent_again() {
+    let mut plant = plant();
+    let identity = IDENTITY_COLUMNS.join(", ");
+    for (table, columns) in [("plain", "n UInt32".to_owned()), ("split", format!("n UInt32, {identity}"))] {
+        plant
+            .clickhouse
+            .query(&format!("CREATE TABLE opex.{table} ({columns}) ENGINE = MergeTree ORDER BY n"));
+    }
+    plant.daemon.set("spool.retain", "0s").set("clickhouse.columns", "by_name");
+    plant.daemon.set("pipelines.plain.clickhouse.sink_table", "plain");
+    let split = json!({"clickhouse": {"sink_table": "split"}, "decode": {"split": "all.*"}});
+    plant.daemon.set("pipelines.split", split).start();
+    let message = |n: u32| json!({"n": n, "all": [{"n": 1}, {"n": 2}]}).to_string();
+    plant.nats.publish((0..50).map(|n| Message::new("opex.v1.telemetry.cnc-1", message(n))));
+    plant.clickhouse.wait_for_rows("opex.plain", 50);
+    plant.clickhouse.wait_for_rows("opex.split", 100);
+    wait_until("all have settled", || {
+        let status = plant.daemon.run(&["inspect", "--json"]).json();
+        let is_settled = |pipeline: &Value| pipeline["backlog_rows"] == 0 && pipeline["unsettled_rows"] == 0;
+        status["pipelines"].as_array().unwrap().iter().all(is_settled)
+    });
+    plant.clickhouse.query("ALTER TABLE opex.plain ADD COLUMN raw String");
+    plant.clickhouse.query("ALTER TABLE opex.split ADD COLUMN nats_item UInt32");
+
+    assert_refuses(&plant, &["--pipeline", "plain"], "before a column was added");
+    assert_eq!(replay(&plant, &["--pipeline", "split"], 1)["unchecked_rows"], 50);
+    let rows =
+        plant.clickhouse.query("SELECT (SELECT count() FROM opex.plain), (SELECT count() FROM opex.split)");
+    assert_eq!(rows, "50\t100");
+}
+
+#[test]
+fn rows_that_were_dropped_for_room_come_back_among_other_writers_rows() {
+    let mut plant = plant();
+    store(&plant, [payload(0).replace("focas", "another box")]);
+    plant.daemon.set("spool.max_size", "16MiB").set("spool.retain", "0s");
+    plant.daemon.set("clickhouse.sink_batch.on_full", "drop_oldest").set("clickhouse.enabled", false).start();
+    plant.nats.publish(Telemetry::run("b").with_noise(100_000).take(300));
+    plant.wait_until_acknowledged();
+    plant.daemon.set("clickhouse.enabled", true).restart();
+    plant.wait_until_drained();
+    let lost = plant.daemon.inspect()["lost_rows"].as_u64().unwrap();
+    assert!(lost > 0);
+    assert_eq!(counts(&replay(&plant, &[], 0))[2], lost);
+    plant.wait_for_exactly(301);
+}
+
+#[test]
+fn a_range_that_was_not_compared_is_no_success() {
+    let plant = after_delivery(plant(), 100);
+    plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &json!({"seq": 51}));
+    let report = replay(&plant, &["--from-sequence", "41", "--to-sequence", "60"], 1);
+    assert_eq!((counts(&report), &report["unchecked_rows"]), ([10, 0, 0], &json!(10)));
+    for command in ["replay", "verify"] {
+        plant.daemon.run(&[command, "--from-sequence", "500"]).expect_code(1);
+    }
+    let ttl = "ADD COLUMN stored_at DateTime DEFAULT now(), MODIFY TTL stored_at + INTERVAL 1 DAY";
+    plant.clickhouse.query(&format!("ALTER TABLE {TABLE} {ttl}"));
+    assert_refuses(&plant, &[], "Give --since");
+}
+
+#[test]
 fn an_insert_that_outlives_its_replay_is_waited_for() {
     let mut plant = plant();
     plant.publish(10);
@@ -259,6 +341,9 @@ fn an_insert_that_outlives_its_replay_is_waited_for() {
     assert_refuses(&plant, &[], "at work already");
     first.kill().unwrap();
     first.wait().unwrap();
+    assert!(
+        plant.daemon.run(&["verify", "--repair"]).expect_code(1).stderr.contains("left an insert running")
+    );
 
     replay(&plant, &[], 0);
     wait_until("no insert runs", || {

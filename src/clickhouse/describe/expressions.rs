@@ -77,6 +77,10 @@ pub fn dry_run(
             .map(|column| (column.name.clone(), why_no_key(target, column, filled)))
             .collect(),
         keeps_rows: store.keeps_rows(),
+        expires_by_insert_time: store
+            .expiries()
+            .iter()
+            .any(|rule| store.unrepeatable(rule.time, filled).is_some()),
         mapping,
     }
 }

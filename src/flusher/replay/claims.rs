@@ -81,10 +81,13 @@ impl Tally {
     fn judge(&mut self) -> Verdict {
         let [owed, excused, coming] = self.claims;
         let surely_absent = owed.saturating_sub(self.stored);
-        let perhaps_absent = owed.saturating_add(excused).saturating_add(coming).saturating_sub(self.stored);
+        let claimed = owed.saturating_add(excused).saturating_add(coming);
+        let perhaps_absent = claimed.saturating_sub(self.stored);
         self.judged += 1;
         match self.stored {
             0 => Verdict::Missing,
+            // It repeats, and some of its rows are of messages that the stream no longer has.
+            _ if claimed > 1 && self.stored > claimed => Verdict::Unknown,
             _ if perhaps_absent == 0 => Verdict::Stored,
             _ if self.is_mixed => Verdict::Unknown,
             _ if self.judged <= surely_absent => Verdict::Missing,
@@ -219,6 +222,12 @@ mod tests {
                 assert!((missing..=missing + unknown).contains(&absent), "{rows:?} gave {verdicts:?}");
             }
         }
+    }
+
+    #[test]
+    fn older_rows_of_a_key_that_repeats_prove_nothing() {
+        let verdict = |claims| Tally { claims: [claims, 0, 0], stored: 9, ..Tally::default() }.judge();
+        assert_eq!([verdict(1), verdict(5)], [Verdict::Stored, Verdict::Unknown]);
     }
 
     #[test]

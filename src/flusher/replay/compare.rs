@@ -11,12 +11,13 @@ use crate::clickhouse::payload_hash;
 use crate::flusher::batch::Batch;
 use crate::flusher::keys::Keys;
 use crate::flusher::look::{Absent, Sighting};
+use crate::flusher::selection::Selection;
 
 const IN_PART: &str = "some messages are in the table in part, perhaps under another `decode` or `drop`. Mend their rows by hand";
 const AMONG_DEAD: &str =
     "some messages may be dead letters that cannot be read, or are no longer listed one by one";
-const NOT_UNIQUE: &str = "some messages share their key or payload with others, and the table has it less often than \
-                          the stream. Nothing tells which are missing: give --key with columns that do";
+const NOT_UNIQUE: &str = "some messages share their key or payload with others, and the table has it more or less often \
+                          than the stream. Nothing tells which are missing: give --key with columns that do";
 
 pub struct Comparison<'a> {
     pub replay: &'a Replay<'a>,
@@ -36,6 +37,7 @@ impl Comparison<'_> {
         let (mut missing, held) = (Absent::default(), replay.held());
         let selected = held.start.max(replay.first_selected.0)
             ..held.end.min(replay.selection.sequences.end.0).min(scope.horizon);
+        self.note_what_is_gone(&mut report);
         if selected.is_empty() {
             return Ok((report, missing));
         }
@@ -62,6 +64,24 @@ impl Comparison<'_> {
             self.judge(claims, &mut missing, &mut report)?;
         }
         Ok((report, missing))
+    }
+
+    /// "0 missing" must not be taken for a range that the stream no longer has.
+    fn note_what_is_gone(&self, report: &mut Report) {
+        let (selection, first) = (&self.replay.selection, self.replay.stream.state.first());
+        let is_named = selection.sequences.start > Selection::ALL.sequences.start;
+        let gone = selection.sequences.start.0..selection.sequences.end.min(first.sequence).0;
+        if is_named && !gone.is_empty() {
+            report.unchecked_rows += gone.end - gone.start;
+            report.note(&format!("the stream no longer has sequences {} to {}", gone.start, gone.end - 1));
+        }
+        let since = selection.times.start;
+        if since > Selection::ALL.times.start
+            && since < i128::from(first.timestamp_ns)
+            && first.sequence.0 > 1
+        {
+            report.note("the range begins before the oldest message that the stream still has");
+        }
     }
 
     /// Those of the batch's messages that are ours to send if the table lacks them. It counts the others.
@@ -108,7 +128,7 @@ impl Comparison<'_> {
         // Under other rules an item was another row, so the rows that seem to be lacking may not be.
         let today = self.replay.rules();
         let has_same_items =
-            |key: u64| self.scope.was_sent_under(key, &today) || self.note.has_tried(key, &today);
+            |key: u64| self.scope.was_numbered_as(key, &today) || self.note.has_tried(key, &today);
         present_items.retain(|key, _| owed.contains(*key));
         let unsure: Keys =
             present_items.extract_if(.., |key, _| !has_same_items(*key)).map(|(key, _)| key).collect();
@@ -161,27 +181,31 @@ impl Comparison<'_> {
     }
 
     fn judge(&self, mut claims: Claims, missing: &mut Absent, report: &mut Report) -> anyhow::Result<()> {
-        let Self { replay, target, .. } = self;
+        let Self { replay, scope, target, .. } = self;
         let explained_rows = claims.judge(
             |hashes| Ok(target.count_hashes(hashes)?),
             |done, all| replay.progress.show("comparing", done, all),
         )?;
-        // Of the messages from before this spool began.
-        let (mut earlier_stored, mut earlier_missing) = (0_u64, 0_u64);
+        let mut origins = Origins::default();
         let mut found_missing = Keys::default();
         claims.each_message(|sequence, rows| {
             let with =
                 |wanted| rows.iter().filter(move |(_, verdict)| *verdict == wanted).map(|(item, _)| *item);
-            let is_earlier = u64::from(sequence < replay.reach.start.0);
+            let is_earlier = sequence < replay.reach.start.0;
             if with(Verdict::Unknown).next().is_some() {
                 report.unchecked_rows += 1;
                 report.note(NOT_UNIQUE);
             } else if with(Verdict::Missing).next().is_none() {
                 report.stored_rows += 1;
-                earlier_stored += is_earlier;
+                origins.earlier_stored += u64::from(is_earlier);
             } else {
                 found_missing.add(sequence);
-                earlier_missing += is_earlier;
+                if is_earlier {
+                    origins.earlier_missing += 1;
+                } else if !scope.lost.contains(sequence) {
+                    let has_identity = target.statement().by_identity && scope.was_sent_by_identity(sequence);
+                    origins.own_missing += u64::from(!has_identity);
+                }
                 let present = Vec::from_iter(with(Verdict::Stored));
                 missing.present_items.extend((!present.is_empty()).then_some((sequence, present)));
             }
@@ -189,23 +213,47 @@ impl Comparison<'_> {
         found_missing.add_all(&missing.keys);
         missing.keys = found_missing;
 
-        // Another writer may have stored those messages in a form that we do not recognise.
-        let strangers = target.anonymous_rows.saturating_sub(explained_rows);
-        if earlier_missing == 0 || strangers == 0 || target.is_forced {
-            return Ok(());
+        report.unmatched_rows = target.anonymous_rows.saturating_sub(explained_rows);
+        if report.unmatched_rows > 0 && !target.is_forced {
+            origins.check_none_may_be_unmatched(target, report.unmatched_rows)?;
         }
-        let name = target.name();
+        Ok(())
+    }
+}
+
+/// Counts messages by who was to store them.
+#[derive(Clone, Copy, Default)]
+struct Origins {
+    /// From before this spool began.
+    earlier_stored: u64,
+    earlier_missing: u64,
+    /// This spool has sent them without their identity.
+    own_missing: u64,
+}
+
+impl Origins {
+    /// A row that matches no message may be a missing one, in a form that we do not recognise.
+    fn check_none_may_be_unmatched(&self, target: &Target, unmatched: u64) -> anyhow::Result<()> {
+        let (Self { earlier_stored, earlier_missing, own_missing }, name) = (*self, target.name());
         ensure!(
-            !matches!(target.fallback, Some(Fallback::Payload)),
-            "{earlier_missing} messages from before this spool began are not in {name} as published, but {strangers} \
+            own_missing == 0,
+            "{own_missing} messages that this spool has delivered are not found in {name}, but {unmatched} of its \
+             rows match no message. They may have gone in before a column was added or changed, so nothing was \
+             sent. Give --key with columns that have not changed, or --force if they were deleted."
+        );
+        ensure!(
+            earlier_missing == 0 || !matches!(target.fallback, Some(Fallback::Payload)),
+            "{earlier_missing} messages from before this spool began are not in {name} as published, but {unmatched} \
              of its rows match no message. An earlier writer may have changed the payloads, so nothing was sent. \
              Give --key with columns that it left alone, or with the payload's column if it changed nothing."
         );
+        // A few match by chance, as where a writer has rounded its times.
         ensure!(
-            earlier_stored > 0,
-            "none of the {earlier_missing} messages from before this spool began has its key in {name}, but \
-             {strangers} of its rows match no message. An earlier writer may have changed those columns, so \
-             nothing was sent. Give another --key, a range that also has stored messages, or --force if all of them are missing."
+            earlier_missing <= earlier_stored,
+            "of the messages from before this spool began, {earlier_stored} have their key in {name} and \
+             {earlier_missing} do not, but {unmatched} of its rows match no message. An earlier writer may have \
+             changed those columns, so nothing was sent. Give another --key, a range in which most messages are \
+             stored, or --force if so many are missing."
         );
         Ok(())
     }

@@ -77,12 +77,24 @@ pub struct Report {
     pub dead_rows: u64,
     pub filtered_rows: u64,
     pub past_ttl_rows: u64,
+    /// Rows of the table, and not messages: older than the stream, other streams', or changed by their writer.
+    pub unmatched_rows: u64,
     /// From this sequence on, every message is the daemon's to send.
     pub daemon_from_sequence: u64,
     pub notes: Vec<String>,
 }
 
+/// The rows of such an insert look missing until it ends.
+pub fn may_have_left_an_insert(pipeline: &config::Pipeline) -> anyhow::Result<bool> {
+    Ok(Note::read(&pipeline.dir)?.has_insert())
+}
+
 impl Report {
+    pub fn has_compared_nothing(&self) -> bool {
+        let left_out = self.dead_rows + self.filtered_rows + self.past_ttl_rows + self.refused_rows;
+        self.stored_rows + self.missing_rows + left_out == 0
+    }
+
     fn note(&mut self, note: &str) {
         if !self.notes.iter().any(|known| known == note) {
             self.notes.push(note.to_owned());
@@ -93,6 +105,12 @@ impl Report {
 impl Replay<'_> {
     /// The caller holds the lock on repairs, unless it is a dry run.
     pub fn run(&self, target: &Target) -> anyhow::Result<Report> {
+        anyhow::ensure!(
+            !target.expires_by_insert_time() || self.selection != Selection::ALL,
+            "the TTL of {} counts from a row's insert, so rows that it has removed look missing. \
+             Give --since with a time that is within the TTL.",
+            target.name()
+        );
         let scope = Scope::new(self)?;
         let mut note = Note::read(&self.pipeline.dir)?;
         if !self.is_dry_run {
@@ -114,6 +132,16 @@ impl Replay<'_> {
             if sender.run(&missing)? {
                 report.sent_rows = sent.count();
                 report.missing_rows += sent.count();
+                if report.missing_rows > 0 && target.statement().feeds_views {
+                    report.note(
+                        "the table's materialized views get these rows too, even if they had them before",
+                    );
+                }
+                if report.has_compared_nothing() {
+                    report.note(
+                        "nothing was compared: the range has no message that is not the daemon's to send",
+                    );
+                }
                 if !self.is_dry_run {
                     note.remove()?;
                 }

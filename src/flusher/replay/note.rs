@@ -59,6 +59,10 @@ impl Note {
         Ok(Self { path, stored, server_time: (0, Instant::now()) })
     }
 
+    pub fn has_insert(&self) -> bool {
+        self.stored.insert.is_some()
+    }
+
     pub fn has_tried(&self, sequence: u64, rules: &Rules) -> bool {
         self.stored.tried.contains(&sequence) && self.stored.rules == *rules
     }

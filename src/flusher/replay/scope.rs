@@ -17,6 +17,8 @@ use crate::flusher::ledger::{BOOKS, Book};
 use crate::flusher::load::Loader;
 use crate::flusher::plan::Purpose;
 use crate::flusher::snapshot::Snapshot;
+use crate::flusher::state::State;
+use crate::flusher::stretch::Stretch;
 use crate::source::Provenance;
 
 const LET_IT_DRAIN: &str = "Let the daemon deliver its backlog, and run this again.";
@@ -38,8 +40,10 @@ pub struct Scope<'a> {
     pub owed: Keys,
     /// Sequences that it has sent, and would send again if it found them missing.
     pub unsettled: Keys,
-    /// The rules that rows were sent under, as far as that is remembered.
-    sent_under: Vec<(Range<u64>, Rules)>,
+    /// Sequences that it has lost, and so has not sent.
+    pub lost: Keys,
+    /// How rows were sent, as far as that is remembered.
+    stretches: Vec<&'a Stretch>,
     gone: Gone,
 }
 
@@ -59,7 +63,8 @@ impl<'a> Scope<'a> {
             horizon: replay.reach.untaken.min(first_waiting(snapshot)?).0,
             owed: Keys::default(),
             unsettled: Keys::default(),
-            sent_under: Vec::new(),
+            lost: Keys::default(),
+            stretches: Vec::new(),
             gone: snapshot.gone()?,
         };
         let holes = ledger.holes().map(|(_, _, hole)| hole.sequences.clone());
@@ -76,9 +81,13 @@ impl<'a> Scope<'a> {
                 .unsettled
                 .add_run(run.stretch.as_ref().map_or(0..u64::MAX, |stretch| keys(stretch.sequences())));
         }
-        for stretch in ledger.map(Book::Log).runs().iter().filter_map(|run| run.stretch.as_ref()) {
-            if stretch.source.stream == replay.pipeline.nats.stream {
-                scope.sent_under.push((keys(stretch.sequences()), stretch.rules.clone()));
+        let stream = &replay.pipeline.nats.stream;
+        for run in ledger.map(Book::Log).runs() {
+            if let Some(stretch) = run.stretch.as_ref().filter(|stretch| stretch.source.stream == *stream) {
+                scope.stretches.push(stretch);
+                if matches!(run.state, State::Lost(_)) {
+                    scope.lost.add_run(keys(stretch.sequences()));
+                }
             }
         }
         scope.owed.add_run(scope.horizon..u64::MAX);
@@ -95,24 +104,39 @@ impl<'a> Scope<'a> {
         Ok(dead::left_out(&rows, ledger, &self.gone, &mut self.snapshot.dead_reader())?)
     }
 
-    /// Those of the batch's rows that a rule dropped when the daemon came to them, and `today` would not.
+    /// Those of the batch's rows that the subjects or a rule left out when the daemon came to them.
     pub fn filtered_earlier(&self, batch: &Batch, today: &Rules) -> anyhow::Result<Keys> {
         let mut filtered = Keys::default();
-        for (sequences, rules) in self.sent_under.iter().filter(|(_, rules)| rules != today) {
-            let loaded = batch.wanted().within(sequences.clone());
-            if !loaded.is_empty() {
+        for stretch in &self.stretches {
+            let loaded = batch.wanted().within(keys(stretch.sequences()));
+            if !stretch.source.subjects.is_empty() {
+                let untaken = batch.collect(&loaded, false, |key, row| {
+                    (!stretch.source.takes(row.record.subject)).then_some(key)
+                })?;
+                filtered.add_all(&untaken.into_iter().flatten().collect());
+            }
+            if stretch.rules != *today && !loaded.is_empty() {
                 let mut then = Batch { loaded, parts: batch.parts.clone(), ..Batch::default() };
-                then.apply(rules, u64::MAX)?;
+                then.apply(&stretch.rules, u64::MAX)?;
                 filtered.add_all(&then.filtered);
             }
         }
         Ok(filtered)
     }
 
-    pub fn was_sent_under(&self, sequence: u64, today: &Rules) -> bool {
-        let mut covering =
-            self.sent_under.iter().filter(|(sequences, _)| sequences.contains(&sequence)).peekable();
-        covering.peek().is_some() && covering.all(|(_, rules)| rules == today)
+    pub fn was_sent_by_identity(&self, sequence: u64) -> bool {
+        self.was_sent(sequence, |stretch| stretch.by_identity)
+    }
+
+    /// Whether its rows have the items that they would get `today`.
+    pub fn was_numbered_as(&self, sequence: u64, today: &Rules) -> bool {
+        self.was_sent(sequence, |stretch| stretch.by_identity && stretch.rules == *today)
+    }
+
+    fn was_sent(&self, sequence: u64, how: impl Fn(&Stretch) -> bool) -> bool {
+        let covers = |stretch: &&&Stretch| stretch.sequences().contains(&Sequence(sequence));
+        let mut covering = self.stretches.iter().filter(covers).peekable();
+        covering.peek().is_some() && covering.all(|stretch| how(stretch))
     }
 }
 

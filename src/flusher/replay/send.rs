@@ -125,6 +125,8 @@ impl<'a> Sender<'a> {
     /// The outer error is our own disk's.
     fn insert(&mut self, block: &Block, keys: &Keys) -> anyhow::Result<Result<(), Error>> {
         let sequences = keys.first().unwrap_or(0)..keys.last().map_or(0, |last| last + 1);
+        // Without their items, the next run could not tell which rows of a message have landed.
+        let sequences = if self.target.statement().by_identity { sequences } else { 0..0 };
         let mut waits = RETRY_WAITS.into_iter();
         loop {
             let inserting = self.replay.inserting.lock();

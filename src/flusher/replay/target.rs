@@ -89,6 +89,10 @@ impl Target {
         }
     }
 
+    pub(super) fn expires_by_insert_time(&self) -> bool {
+        self.table.dry_run.as_ref().is_some_and(|dry_run| dry_run.expires_by_insert_time)
+    }
+
     pub(super) fn statement(&self) -> &Statement {
         &self.table.statement
     }

@@ -157,6 +157,11 @@ fn a_box_that_restarts_is_one_and_a_silent_one_can_be_forgotten() {
         plant.clickhouse.number(&format!("SELECT uniq(run) FROM {STATUS_TABLE}"))
     });
     assert_eq!(desk.boxes().len(), 1);
+    desk.commands.run(&["fleet", "--label", "mistyped=yes"]).expect_code(1);
+    // As if the server's clock had been set back since.
+    plant.clickhouse.query(&format!(
+        "INSERT INTO {STATUS_TABLE} SELECT * REPLACE (at + INTERVAL 1 HOUR AS at) FROM {STATUS_TABLE}"
+    ));
 
     plant.daemon.kill();
     let silent = desk.wait_for("a", "silent");

@@ -80,6 +80,19 @@ fn live_rows_pass_a_backlog_and_all_arrive_once_through_kills_and_cuts() {
 }
 
 #[test]
+fn live_rows_go_first_also_when_an_interval_brings_more_than_a_batch() {
+    let (mut plant, _proxy, rows) = plant_with_backlog(60_000);
+    plant.daemon.set("clickhouse.max_bytes_per_second", "16kB").set("clickhouse.catch_up", "live_first");
+    plant.daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", 5_000).start();
+    let load = plant.load(400);
+    wait_until("a new row is there", || plant.clickhouse.count_by_run(TABLE).contains_key("load-1"));
+    assert!(plant.clickhouse.count_by_run(TABLE).get("a").is_none_or(|old| old.rows < rows));
+
+    plant.daemon.unset("clickhouse.max_bytes_per_second").restart();
+    plant.wait_for_exactly(rows + load.stop());
+}
+
+#[test]
 fn the_rate_limit_holds() {
     const BYTES_PER_SECOND: u64 = 64_000;
     let (mut plant, proxy, rows) = plant_with_backlog(10_000);

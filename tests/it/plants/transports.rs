@@ -25,7 +25,7 @@ fn assert_carries_rows(plant: &mut Plant) {
 
 fn tls_block(authority: &Authority, more: &str) -> String {
     let Certificate { cert_file, key_file } = authority.issue("server");
-    format!("tls {{ cert_file: {cert_file:?}, key_file: {key_file:?}, timeout: 30, {more} }}")
+    format!("tls {{ cert_file: {cert_file:?}, key_file: {key_file:?}, {more} }}")
 }
 
 fn plant_with_websocket(port: &Port, tls: &str) -> Plant {
