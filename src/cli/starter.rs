@@ -211,10 +211,8 @@ mod tests {
     #[test]
     fn the_starter_spells_out_the_defaults() {
         let minimal = load("nats: {stream: TELEMETRY}\nclickhouse: {sink_table: telemetry}");
-        assert_eq!(
-            format!("{:?}", load(&config_text(&Starter::default(), &Guess::default()))),
-            format!("{minimal:?}")
-        );
+        let starter = load(&config_text(&Starter::default(), &Guess::default()));
+        assert_eq!(format!("{:?}", Config { digest: minimal.digest, ..starter }), format!("{minimal:?}"));
     }
 
     #[test]

@@ -140,7 +140,8 @@ fn check_keys(group: &Field, known: Keys) -> Result<(), Error> {
     let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
     Err(match typo {
         Some(key) => field.error(format!("unknown key; did you mean {key}?")),
-        None if !homes.is_empty() => {
+        // `table` under clickhouse is its sink_table, and not the fleet's table.
+        None if !homes.is_empty() && !nearest.ends_with(name) => {
             field.error(format!("unknown key here; it belongs {}. The keys here are: {all}", homes.join(" or ")))
         }
         // In `{password: ab,cd}` and `{password:abcd}`, what YAML takes for a key is a secret.
