@@ -81,14 +81,20 @@ fn live_rows_pass_a_backlog_and_all_arrive_once_through_kills_and_cuts() {
 
 #[test]
 fn live_rows_go_first_also_when_an_interval_brings_more_than_a_batch() {
-    let (mut plant, _proxy, rows) = plant_with_backlog(60_000);
-    plant.daemon.set("clickhouse.max_bytes_per_second", "16kB").set("clickhouse.catch_up", "live_first");
-    plant.daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", 5_000).start();
+    let (mut plant, proxy, rows) = plant_with_backlog(60_000);
+    plant.daemon.set("clickhouse.max_bytes_per_second", "32kB").set("clickhouse.catch_up", "live_first");
+    proxy.set(Fault::Refuse);
+    plant.daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", 20_000).start();
+    // The newest rows are all younger than the interval when the link returns.
     let load = plant.load(400);
+    wait_until("some batches of new rows wait", || {
+        plant.daemon.inspect()["backlog_rows"].as_u64() > Some(rows + 3_000)
+    });
+    proxy.set(Fault::Pass);
     wait_until("a new row is there", || plant.clickhouse.count_by_run(TABLE).contains_key("load-1"));
     assert!(plant.clickhouse.count_by_run(TABLE).get("a").is_none_or(|old| old.rows < rows));
 
-    plant.daemon.unset("clickhouse.max_bytes_per_second").restart();
+    plant.daemon.unset("clickhouse.max_bytes_per_second").unset("clickhouse.sink_batch").restart();
     plant.wait_for_exactly(rows + load.stop());
 }
 
