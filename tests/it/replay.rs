@@ -245,6 +245,26 @@ fn it_refuses_where_it_cannot_tell_what_is_missing() {
 }
 
 #[test]
+fn it_waits_for_an_earlier_sink_to_be_stopped() {
+    let plant = after_an_old_sink(plant(), 100, |sequence| *sequence < 90);
+    let connection = plant.nats.connection().unwrap();
+    let pull = format!("$JS.API.CONSUMER.MSG.NEXT.{STREAM}.{CONSUMER}");
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let deliveries = runtime.block_on(async {
+        let deliveries = connection.subscribe("sink").await.unwrap();
+        connection.publish_with_reply(pull, "sink", "1".into()).await.unwrap();
+        deliveries
+    });
+    wait_until("the sink is pulling", || {
+        plant.nats.consumer_info(STREAM, CONSUMER).unwrap()["num_waiting"] == 1
+    });
+    assert_refuses(&plant, &KEY, "Stop it first");
+    // A subscription ends itself through the runtime.
+    let _context = runtime.enter();
+    drop(deliveries);
+}
+
+#[test]
 fn a_key_that_matches_only_by_chance_sends_nothing() {
     let plant = after_an_old_sink(plant(), 1_000, |sequence| sequence % 100 == 0);
     let renamed = (0..1_000).filter(|sequence| sequence % 100 != 0);

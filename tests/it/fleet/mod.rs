@@ -4,6 +4,10 @@ mod page;
 mod trouble;
 
 use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::net::{TcpListener, TcpStream};
+use std::thread;
+use std::time::Duration;
 
 use spool_rig::telemetry::TABLE;
 use spool_rig::{
@@ -144,6 +148,36 @@ fn rows_do_not_wait_for_a_report_that_hangs_or_has_no_table() {
     plant.publish(100);
     plant.wait_for_exactly(200);
     plant.daemon.stop();
+}
+
+/// Its URL. It carries at most 32 kB a second from the server.
+fn slow_link_to_nats(plant: &Plant) -> String {
+    let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), plant.nats.port().to_string());
+    let url = format!("nats://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let Ok(server) = TcpStream::connect(&server) else { return };
+            let (mut from_client, mut to_server) = (client.try_clone().unwrap(), server.try_clone().unwrap());
+            thread::spawn(move || io::copy(&mut from_client, &mut to_server));
+            thread::spawn(move || {
+                while io::copy(&mut (&server).take(1_600), &mut client).is_ok_and(|bytes| bytes > 0) {
+                    thread::sleep(Duration::from_millis(50));
+                }
+            });
+        }
+    });
+    url
+}
+
+#[test]
+fn a_box_that_takes_its_stream_slowly_is_behind_though_its_disk_is_empty() {
+    let (mut plant, desk) = reporting_plant("1s");
+    plant.publish(50_000);
+    plant.daemon.set("nats.url", slow_link_to_nats(&plant)).start();
+    wait_until("the desk says what is still in the stream", || {
+        let behind = desk.wait_for("a", "behind");
+        behind["verdict"]["detail"].to_string().contains("not yet taken from JetStream")
+    });
 }
 
 #[test]
