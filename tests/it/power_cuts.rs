@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, StreamExt};
 use rustix::process::Signal;
@@ -19,6 +19,9 @@ const SPOOL: Victims = Victims { spool: true, nats: false, clickhouse: false };
 const SPOOL_AND_NATS: Victims = Victims { nats: true, ..SPOOL };
 const CLICKHOUSE: Victims = Victims { spool: false, nats: false, clickhouse: true };
 const ALL: Victims = Victims { spool: true, nats: true, clickhouse: true };
+/// ClickHouse gives its uptime in whole seconds, so starts that are closer than this can look like one.
+/// No machine boots that fast, but a disk image does.
+const BETWEEN_STARTS: Duration = Duration::from_secs(3);
 
 macro_rules! cuts {
     ($($name:ident: $cuts:literal of $victims:ident, $version:ident, $retention:literal;)+) => {$(
@@ -57,6 +60,7 @@ struct Site {
     retention: &'static str,
     random: fastrand::Rng,
     published: u64,
+    clickhouse_started: Instant,
     /// The records that the daemon acknowledged, or that NATS still had after a cut.
     owed: BTreeSet<u64>,
     /// How hard the cuts bit: owed records that NATS lost, and rows that ClickHouse showed and then lost.
@@ -120,6 +124,7 @@ impl Site {
             retention,
             random,
             published: 0,
+            clickhouse_started: Instant::now(),
             owed,
             lost_by_nats: 0,
             lost_by_clickhouse: 0,
@@ -221,7 +226,9 @@ impl Site {
             plant.nats.stream_info(STREAM);
         }
         if victims.clickhouse {
+            sleep(BETWEEN_STARTS.saturating_sub(self.clickhouse_started.elapsed()));
             plant.clickhouse.start();
+            self.clickhouse_started = Instant::now();
             self.lost_by_clickhouse += rows_before.saturating_sub(rows(plant));
         }
 
