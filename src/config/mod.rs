@@ -101,10 +101,14 @@ fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 impl Config {
+    pub fn pipeline(&self, name: &str) -> Option<&Pipeline> {
+        self.pipelines.iter().find(|pipeline| pipeline.name == name)
+    }
+
     /// The pipeline of that name, or all of them.
     pub fn select(&self, name: Option<&str>) -> Result<Vec<&Pipeline>, Error> {
         let Some(name) = name else { return Ok(self.pipelines.iter().collect()) };
-        match self.pipelines.iter().find(|pipeline| pipeline.name == name) {
+        match self.pipeline(name) {
             Some(pipeline) => Ok(vec![pipeline]),
             None => {
                 let names: Vec<_> = self.pipelines.iter().map(|pipeline| pipeline.name.as_str()).collect();

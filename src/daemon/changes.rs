@@ -15,7 +15,7 @@ pub fn keep_what_needs_a_restart(running: &Config, new: &mut Config) -> Vec<Stri
 
 /// A pipeline under a new name has a new folder and consumer, and would store all of its stream again.
 pub fn check_none_is_renamed(old: &Config, new: &Config) -> Result<(), String> {
-    let is_removed = |known: &&Pipeline| new.pipelines.iter().all(|pipeline| pipeline.name != known.name);
+    let is_removed = |known: &&Pipeline| new.pipeline(&known.name).is_none();
     let starts_afresh =
         |pipeline: &&Pipeline| pipeline.nats.start == Start::All && !old.dir.join(&pipeline.name).exists();
     for added in new.pipelines.iter().filter(starts_afresh) {
@@ -34,7 +34,7 @@ pub fn describe(old: &Config, new: &Config) -> Vec<String> {
     let mut changes = Vec::new();
     for pipeline in &new.pipelines {
         let name = &pipeline.name;
-        match old.pipelines.iter().find(|known| known.name == *name) {
+        match old.pipeline(name) {
             None => changes.push(format!("pipeline {name} is added")),
             Some(known) if known == pipeline => {}
             Some(known) => {
@@ -43,7 +43,7 @@ pub fn describe(old: &Config, new: &Config) -> Vec<String> {
         }
     }
     for known in &old.pipelines {
-        if new.pipelines.iter().all(|pipeline| pipeline.name != known.name) {
+        if new.pipeline(&known.name).is_none() {
             changes.push(format!("pipeline {} is removed", known.name));
         }
     }

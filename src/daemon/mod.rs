@@ -76,12 +76,13 @@ impl Daemon {
 
         self.config = new;
         for running in self.pipelines.lock().iter() {
-            let wanted = self.config.pipelines.iter().find(|wanted| wanted.name == running.name());
+            let wanted = self.config.pipeline(running.name());
             if !wanted.is_some_and(|wanted| running.reconfigure(&self.config, wanted)) {
                 running.ask_to_stop();
             }
         }
         self.reporter.follow(&self.config);
+        self.show_config_findings();
         self.board.show_pending(self.pending());
         self.board.accept_config(&self.config, pipeline::history_bytes(&self.config), changes, needs_restart);
     }
@@ -92,7 +93,7 @@ impl Daemon {
         let has_stopped = |pipeline: &mut Pipeline| pipeline.is_stopping() && pipeline.has_stopped();
         let stopped = Vec::from_iter(self.pipelines.lock().extract_if(.., has_stopped));
         for pipeline in &stopped {
-            if !self.wants(pipeline.name()) {
+            if self.config.pipeline(pipeline.name()).is_none() {
                 self.board.remove_monitor(pipeline.name());
             }
         }
@@ -106,8 +107,8 @@ impl Daemon {
         }
         if has_changed {
             self.show_orphans();
+            self.show_config_findings();
         }
-        self.show_config_findings();
         let pending = self.pending();
         let is_done = pending.is_empty();
         self.board.show_pending(pending);
@@ -134,10 +135,6 @@ impl Daemon {
             let findings = pipeline::doubling_pipelines(&self.config, wanted);
             self.board.monitor(&wanted.name, wanted.share_bytes).show_config_findings(&findings);
         }
-    }
-
-    fn wants(&self, name: &str) -> bool {
-        self.config.pipelines.iter().any(|wanted| wanted.name == name)
     }
 
     fn has(&self, name: &str) -> bool {

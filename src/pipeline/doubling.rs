@@ -29,9 +29,8 @@ pub fn former_name(config: &Config, ours: &Pipeline) -> Option<Finding> {
     if ours.nats.start != Start::All || has_read(&ours.dir, stream) {
         return None;
     }
-    let is_listed = |name: &str| config.pipelines.iter().any(|pipeline| pipeline.name == name);
     let mut folders = folders(&config.dir).ok()?.into_iter();
-    let (name, _) = folders.find(|(name, dir)| !is_listed(name) && has_read(dir, stream))?;
+    let (name, _) = folders.find(|(name, dir)| config.pipeline(name).is_none() && has_read(dir, stream))?;
     Some(Finding {
         warning: true,
         message: format!(

@@ -38,7 +38,7 @@ pub fn folders(spool_dir: &Path) -> io::Result<Vec<(String, PathBuf)>> {
 pub fn orphans(config: &Config) -> Vec<(String, Facts)> {
     let folders = folders(&config.dir).unwrap_or_default().into_iter();
     folders
-        .filter(|(name, _)| config.pipelines.iter().all(|pipeline| pipeline.name != *name))
+        .filter(|(name, _)| config.pipeline(name).is_none())
         .filter_map(|(name, dir)| Some((name, read_facts(&dir).ok()?)))
         .filter(|(_, facts)| facts.backlog_rows + facts.dead_rows > 0)
         .collect()

@@ -92,7 +92,7 @@ impl Board {
         needs_restart: Vec<String>,
     ) {
         for monitor in self.monitors() {
-            if let Some(pipeline) = config.pipelines.iter().find(|pipeline| pipeline.name == monitor.name) {
+            if let Some(pipeline) = config.pipeline(&monitor.name) {
                 monitor.set_share(pipeline.share_bytes);
             }
         }
