@@ -57,8 +57,15 @@ fn one_seed_replays_one_run() {
     let end = |seed| {
         let world = run(seed, false).0;
         let disk = &world.stage.disk;
-        (world.stage.now(), Vec::from_iter(disk.paths().iter().map(|path| disk.contents(path))))
+        (world.stage.now(), Vec::from_iter(disk.paths().into_iter().map(|path| (disk.contents(&path), path))))
     };
-    assert!((0..10).all(|seed| end(seed) == end(seed)));
+    for seed in 0..number_from("SPOOL_RUNS").unwrap_or(10) {
+        let (first, second) = (end(seed), end(seed));
+        assert_eq!(first.0, second.0, "seed {seed} ends at two times");
+        for (one, other) in first.1.iter().zip(&second.1) {
+            assert_eq!(one, other, "seed {seed} leaves a file in two ways");
+        }
+        assert_eq!(first.1.len(), second.1.len(), "seed {seed} leaves two sets of files");
+    }
     assert!(end(0) != end(1));
 }

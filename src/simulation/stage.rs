@@ -14,6 +14,9 @@ pub const DIR: &str = "/spool";
 pub struct Stage {
     pub disk: Arc<SimulatedDisk>,
     is_told: bool,
+    /// Every clock counts from here. Intake hands instants to the flusher, so with a start for each clock,
+    /// the real time between their making would get into the run.
+    start: Instant,
     state: Mutex<State>,
 }
 
@@ -42,7 +45,7 @@ impl Stage {
         let disk = SimulatedDisk::new(random.u64(..));
         let state =
             State { now: Duration::ZERO, random, flakiness: 0, fuse: None, is_killed: false, upsets: 0 };
-        Arc::new(Self { disk, is_told, state: Mutex::new(state) })
+        Arc::new(Self { disk, is_told, start: Instant::now(), state: Mutex::new(state) })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -68,8 +71,8 @@ impl Stage {
     }
 
     pub fn clock(self: &Arc<Self>) -> Clock {
-        let (stage, start) = (self.clone(), Instant::now());
-        Clock(Arc::new(move || start + stage.now()))
+        let stage = self.clone();
+        Clock(Arc::new(move || stage.start + stage.now()))
     }
 
     pub fn roll(&self, range: impl RangeBounds<u64>) -> u64 {
@@ -151,4 +154,12 @@ impl Stage {
             false => Passage::Whole,
         }
     }
+}
+
+#[test]
+fn all_clocks_of_a_run_agree() {
+    let stage = Stage::new(0, false);
+    let earlier = stage.clock();
+    std::thread::sleep(Duration::from_millis(1));
+    assert_eq!(stage.clock().now(), earlier.now());
 }
