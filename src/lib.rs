@@ -17,6 +17,7 @@ pub mod fuzz;
 mod handoff;
 mod intake;
 mod jetstream;
+mod memory;
 mod pipeline;
 mod read_retry;
 mod rows;

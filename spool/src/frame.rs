@@ -153,13 +153,18 @@ impl Frame {
         })
     }
 
-    pub(crate) fn write(&self, place: Place, out: &mut Vec<u8>) {
+    /// All but its [payloads](Self::stored_payloads), which follow.
+    pub(crate) fn write_front(&self, place: Place, out: &mut Vec<u8>) {
         let mut crc = crc32fast::Hasher::new();
         self.sections.iter().for_each(|section| crc.update(&section.stored));
         let lengths =
             self.sections.each_ref().map(|section| (section.stored.len() as u32, section.raw_length as u32));
         Header { body_crc: crc.finalize(), lengths, ..self.header }.write(place, out);
-        self.sections.iter().for_each(|section| out.put_slice(&section.stored));
+        self.sections[..PAYLOADS].iter().for_each(|section| out.put_slice(&section.stored));
+    }
+
+    pub(crate) fn stored_payloads(&self) -> &[u8] {
+        &self.sections[PAYLOADS].stored
     }
 
     /// The offsets of its records. A frame that only carries a note has none.
@@ -217,6 +222,12 @@ impl Frame {
     pub fn packed_payloads(&self) -> Option<Bytes> {
         let payloads = &self.sections[PAYLOADS];
         payloads.is_compressed().then(|| payloads.stored.clone())
+    }
+
+    /// Each payload behind its LEB128 length, if they did not compress and so are stored as they are.
+    pub fn plain_payloads(&self) -> Option<Bytes> {
+        let payloads = &self.sections[PAYLOADS];
+        (!payloads.is_compressed()).then(|| payloads.stored.clone())
     }
 
     /// Decompresses its records. `None` if they are malformed in spite of the checksum.

@@ -20,6 +20,7 @@
 #![warn(missing_docs)]
 
 mod checkpoint;
+mod compression;
 mod disk;
 mod error;
 mod frame;
@@ -42,6 +43,7 @@ mod unreadable;
 mod writer;
 
 pub use checkpoint::Checkpoint;
+pub use compression::compress;
 pub use disk::{Disk, Durability, FileSystem};
 pub use error::{Error, Result};
 pub use frame::{Frame, Tail};

@@ -145,7 +145,7 @@ impl Reader {
 
     /// Forgets what it has read ahead, which may have been unsynced then and replaced since.
     pub fn refresh(&mut self) {
-        self.window.clear();
+        self.window = Bytes::new();
     }
 
     /// The next good frame, or `None` if no more has been written yet.
@@ -216,7 +216,7 @@ impl Reader {
 
     fn enter(&mut self, segment: Option<Segment>) {
         (self.current, self.position, self.unfinished) = (segment, 0, None);
-        self.window.clear();
+        self.refresh();
     }
 
     fn segment_after(&mut self, segment: Option<Segment>) -> Result<Option<Segment>> {
@@ -248,14 +248,14 @@ impl Reader {
                 Found::Unwanted { next } => (self.position, beyond) = (next, None),
                 Found::Nothing { search_from } => {
                     let Some((next_segment, next_frame, written_end)) = beyond.take() else {
-                        self.window.clear();
+                        self.refresh();
                         if !matches!(self.look(segment)?, Found::Nothing { .. }) {
                             continue;
                         }
                         let next_segment = self.segment_after(Some(segment))?;
                         let (next_frame, written_end) = self.search(segment, search_from)?;
                         beyond = Some((next_segment, next_frame, written_end));
-                        self.window.clear();
+                        self.refresh();
                         continue;
                     };
                     let bytes = self.position..next_frame.unwrap_or(written_end);
@@ -347,7 +347,12 @@ impl Reader {
         let start = (position - self.window_position) as usize;
         let bytes = self.window.slice(start..self.window.len().min(start + length));
         // A small frame that is kept must not keep its whole window alive.
-        Ok(if length < WINDOW_BYTES { Bytes::copy_from_slice(&bytes) } else { bytes })
+        if length < WINDOW_BYTES {
+            return Ok(Bytes::copy_from_slice(&bytes));
+        }
+        // Nor must the window keep a large one alive. Nothing was read beyond it.
+        self.refresh();
+        Ok(bytes)
     }
 
     fn fill_window(&mut self, segment: Segment, position: u64, length: usize) -> Result<()> {

@@ -1,27 +1,14 @@
 //! The encodings that frames and checkpoints share.
 
-use std::cell::RefCell;
-use std::io::Read;
-
 use bincode::config::{Configuration, Limit, LittleEndian, Varint};
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use zstd::bulk::{Compressor, Decompressor};
+
+use crate::compression::{compress, decompress};
 
 /// Twice the largest message that NATS can be configured to take.
 pub(crate) const MAX_SECTION_BYTES: usize = 128 << 20;
-
-/// A stated size above this is believed only as far as the data bears it out.
-const TRUSTED_BYTES: usize = 4 << 20;
-
-/// Beat both level 3 and lz4 on telemetry.
-const ZSTD_LEVEL: i32 = 1;
-
-thread_local! {
-    static COMPRESSOR: RefCell<Option<Compressor<'static>>> = RefCell::new(Compressor::new(ZSTD_LEVEL).ok());
-    static DECOMPRESSOR: RefCell<Option<Decompressor<'static>>> = RefCell::new(Decompressor::new().ok());
-}
 
 /// Bytes as stored: one zstd frame if that is shorter than `raw_length`, else the bytes themselves.
 #[derive(Debug, Clone, Default)]
@@ -34,10 +21,10 @@ impl Section {
     pub fn pack(raw: &[u8]) -> Self {
         const TOO_SHORT_TO_SHRINK: usize = 64;
         let compressed = (raw.len() > TOO_SHORT_TO_SHRINK)
-            .then(|| COMPRESSOR.with_borrow_mut(|zstd| zstd.as_mut()?.compress(raw).ok()))
+            .then(|| compress(raw).ok())
             .flatten()
             .filter(|compressed| compressed.len() < raw.len());
-        Self { stored: compressed.unwrap_or_else(|| raw.to_vec()).into(), raw_length: raw.len() }
+        Self { stored: compressed.unwrap_or_else(|| Bytes::copy_from_slice(raw)), raw_length: raw.len() }
     }
 
     pub fn is_compressed(&self) -> bool {
@@ -45,17 +32,10 @@ impl Section {
     }
 
     pub fn unpack(&self) -> Option<Bytes> {
-        let raw = if !self.is_compressed() {
-            self.stored.clone()
-        } else if self.raw_length <= TRUSTED_BYTES {
-            DECOMPRESSOR
-                .with_borrow_mut(|zstd| zstd.as_mut()?.decompress(&self.stored, self.raw_length).ok())?
-                .into()
+        let raw = if self.is_compressed() {
+            decompress(&self.stored, self.raw_length.min(MAX_SECTION_BYTES)).ok()?
         } else {
-            let mut raw = Vec::new();
-            let decoder = zstd::Decoder::with_buffer(&self.stored[..]).ok()?;
-            decoder.take(self.raw_length.min(MAX_SECTION_BYTES) as u64).read_to_end(&mut raw).ok()?;
-            raw.into()
+            self.stored.clone()
         };
         (raw.len() == self.raw_length).then_some(raw)
     }

@@ -63,7 +63,8 @@ impl Segment {
                 first_offset: Offset(first_offset.parse().ok()?),
                 bytes,
             };
-            (number.len() == 12 && segment.name() == *name).then_some(segment)
+            let is_padded = number.len() == 12 && first_offset.len() == 20;
+            (is_padded && !name.contains('+')).then_some(segment)
         };
         let mut segments: Vec<_> = files.iter().filter_map(parse).collect();
         segments.sort_unstable();

@@ -14,6 +14,9 @@ use crate::segment::{self, Segment};
 /// by zeroing this much ahead at once.
 const ZERO_AHEAD_BYTES: u64 = 128 << 10;
 
+/// Payloads of this size get a write of their own, which costs less than a copy of them.
+const UNCOPIED_BYTES: usize = 256 << 10;
+
 /// Proof that all that the log holds is durable. Only a [`Writer`] can make one.
 #[derive(Debug)]
 pub struct Synced(());
@@ -25,7 +28,6 @@ pub struct Writer {
     /// `None` if the next frame must begin a segment.
     active: Option<Active>,
     next_number: u64,
-    buffer: Vec<u8>,
     poisoned: bool,
     cut_tail: bool,
 }
@@ -49,7 +51,6 @@ impl Writer {
             tail: end.tail.clone(),
             active: None,
             next_number: end.next_number,
-            buffer: Vec::new(),
             poisoned: false,
             cut_tail: end.is_torn(),
         };
@@ -157,16 +158,30 @@ impl Writer {
         Ok(Active { segment, position: segment::HEADER_BYTES, written_end: 0 })
     }
 
-    fn write_frame(&mut self, frame: &Frame, segment: Segment, position: u64, zero_until: u64) -> Result<()> {
-        self.buffer.clear();
-        let start = if position == segment::HEADER_BYTES { 0 } else { position };
-        if start == 0 {
-            segment::write_header(&mut self.buffer);
-        }
-        frame.write(segment.place(position), &mut self.buffer);
-        self.buffer.resize((zero_until - start) as usize, 0);
+    fn write_frame(&self, frame: &Frame, segment: Segment, position: u64, zero_until: u64) -> Result<()> {
         let path = segment.path(&self.log.dir);
-        self.log.disk.write(&path, start, &self.buffer, Durability::Synced).doing("write", &path)
+        let write = |at, bytes: &[u8], durability| {
+            self.log.disk.write(&path, at, bytes, durability).doing("write", &path)
+        };
+        let mut buffer = Vec::new();
+        let mut start = position;
+        if position == segment::HEADER_BYTES {
+            start = 0;
+            segment::write_header(&mut buffer);
+        }
+        frame.write_front(segment.place(position), &mut buffer);
+        let payloads = frame.stored_payloads();
+        if payloads.len() < UNCOPIED_BYTES {
+            buffer.extend_from_slice(payloads);
+        } else {
+            for piece in [&buffer[..], payloads] {
+                write(start, piece, Durability::Cached)?;
+                start += piece.len() as u64;
+            }
+            buffer.clear();
+        }
+        buffer.resize((zero_until - start) as usize, 0);
+        write(start, &buffer, Durability::Synced)
     }
 }
 

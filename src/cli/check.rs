@@ -18,7 +18,7 @@ use crate::clickhouse::{Client, Level, Server, Statement, Table};
 use crate::config::{self, Config, OnFull};
 use crate::event::Finding;
 use crate::pipeline::{self, Budget};
-use crate::{fleet, intake, jetstream, status};
+use crate::{fleet, intake, jetstream, memory, status};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -229,6 +229,8 @@ fn check_nats(config: &Config, pipeline: &config::Pipeline, report: &mut Report)
         "nats",
         intake::findings(nats, &stream, link.server(), Budget::of(config, pipeline).log.max_bytes),
     );
+    let largest_bytes = stream.config.largest_message_bytes(link.server().max_payload_bytes);
+    report.add_findings("nats", Vec::from_iter(memory::finding(largest_bytes, memory::box_bytes())));
     report.add_findings("nats", intake::unmatched_subjects(&mut *link, nats, &stream)?);
     // A log that cannot be read has been reported with the disk.
     let id = intake::JournalState::read(&mut Reader::new(Arc::new(FileSystem), &pipeline.dir))

@@ -11,10 +11,11 @@ use super::target::ConfigFile;
 use super::{Outcome, check, holder};
 use crate::config::Config;
 use crate::daemon::Daemon;
-use crate::status;
+use crate::{memory, status};
 
 /// While a reload is being carried out.
 const RELOAD_POLL: Duration = Duration::from_millis(10);
+const GIVE_BACK_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,6 +39,7 @@ enum LogFormat {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
+    memory::set_up_allocator();
     let config = args.file.load()?;
     let _logging = status::init_logging(args.log_format == LogFormat::Json, args.log_level)?;
     let runtime = super::runtime()?;
@@ -69,6 +71,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let file = std::path::absolute(args.file.path())?;
     let mut daemon = Daemon::start(file, config, args.take_over, runtime.handle())?;
     let _ = sd_notify::notify(&[NotifyState::Ready]);
+    runtime.spawn(give_back_memory());
     let ended = runtime.block_on(serve(&mut daemon, stop, hangup));
 
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
@@ -99,6 +102,13 @@ async fn serve(
             _ = hangup.recv() => daemon.reload(),
             () = tokio::time::sleep(RELOAD_POLL), if !is_in_line => {}
         }
+    }
+}
+
+async fn give_back_memory() {
+    loop {
+        tokio::time::sleep(GIVE_BACK_INTERVAL).await;
+        memory::give_back();
     }
 }
 

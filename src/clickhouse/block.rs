@@ -4,12 +4,11 @@
 //! refuses one that is cut short, where a row format would commit a prefix. It also reads a run of zstd
 //! frames as one body, so each column is compressed by itself and the counts go in front at the end.
 
-use std::cell::RefCell;
 use std::{io, mem};
 
 use bytes::Bytes;
-use spool_wal::{put_string, put_varint};
-use zstd::zstd_safe::{self, CCtx};
+pub(super) use spool_wal::compress;
+use spool_wal::{Frame, put_string, put_varint};
 
 use super::mapping::Input;
 use super::server::Row;
@@ -23,12 +22,11 @@ const ALL_STAGING_BYTES: usize = 4 << 20;
 /// A message's rows can take far more than the message. These bound our memory, and the server's.
 const FULL_PACKED_BYTES: usize = 8 << 20;
 const FULL_PLAIN_BYTES: usize = 48 << 20;
-const ZSTD_LEVEL: i32 = 1;
 
 #[derive(Debug, Clone)]
 pub struct Block {
     pub rows: usize,
-    /// Whole zstd frames.
+    /// Together they are a run of zstd frames.
     pub chunks: Vec<Bytes>,
     /// For each column that the box has converted.
     pub lacks: Vec<(String, Lack)>,
@@ -145,15 +143,17 @@ impl BlockBuilder {
         Ok(())
     }
 
-    /// Adds `rows` rows whose payloads are already Native strings in a zstd frame. Unless
-    /// [`Self::payload_only`], each must also be given to [`Self::push_without_payload`].
-    pub fn push_packed_payloads(&mut self, zstd_frame: Bytes, rows: usize) -> io::Result<()> {
+    /// Adds a frame's rows with their payloads as they lie on disk, where they are Native strings already.
+    /// Unless [`Self::payload_only`], each must also be given to [`Self::push_without_payload`].
+    pub fn push_packed_payloads(&mut self, frame: &Frame) -> io::Result<()> {
+        let rows = frame.count() as usize;
         self.rows += rows;
         if let Some(column) = self.columns.iter_mut().find(|column| column.input == Input::Payload)
             && rows > 0
         {
             column.flush()?;
-            column.frames.push(zstd_frame);
+            column.frames.extend(frame.packed_payloads());
+            column.frames.extend(frame.plain_payloads().iter().flat_map(uncompressed_frame));
             column.rows += rows;
         }
         Ok(())
@@ -264,19 +264,22 @@ fn move_array_ends(frame: &[u8], elements: u64) -> io::Result<Bytes> {
     compress(&ends)
 }
 
-/// One zstd frame, in an allocation of its own size.
-pub(super) fn compress(bytes: &[u8]) -> io::Result<Bytes> {
-    thread_local! {
-        static ZSTD: RefCell<(CCtx<'static>, Vec<u8>)> = RefCell::new((CCtx::create(), Vec::new()));
+/// The pieces of a zstd frame that holds `bytes` as they are, with no copy made. See RFC 8878, 3.1.1.
+fn uncompressed_frame(bytes: &Bytes) -> Vec<Bytes> {
+    const BLOCK_BYTES: usize = 128 << 10;
+    /// The magic number, no optional fields, and a window of one block.
+    const HEADER: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd, 0, 7 << 3];
+    /// An empty block that is marked as the last.
+    const END: &[u8] = &[1, 0, 0];
+    let mut pieces = vec![Bytes::from_static(HEADER)];
+    for block in bytes.chunks(BLOCK_BYTES) {
+        // Three bits of zeros say "not the last" and "raw".
+        let block_header = (block.len() << 3).to_le_bytes();
+        pieces.push(Bytes::copy_from_slice(&block_header[..3]));
+        pieces.push(bytes.slice_ref(block));
     }
-    ZSTD.with_borrow_mut(|(context, frame)| {
-        frame.clear();
-        frame.reserve(zstd_safe::compress_bound(bytes.len()));
-        match context.compress(frame, bytes, ZSTD_LEVEL) {
-            Ok(_) => Ok(Bytes::copy_from_slice(frame)),
-            Err(code) => Err(io::Error::other(zstd_safe::get_error_name(code))),
-        }
-    })
+    pieces.push(Bytes::from_static(END));
+    pieces
 }
 
 /// Each column's name and values, as a server would read them. A number is its bytes, low first.
@@ -314,13 +317,19 @@ pub fn decode(block: &Block) -> Vec<(String, Vec<Vec<u8>>)> {
 
 #[cfg(test)]
 mod tests {
-    use spool_wal::{Identity, Record, Sequence};
+    use spool_wal::{Group, Identity, Record, Sequence, Tail};
 
     use super::*;
 
     fn row(sequence: u64, payload: &[u8]) -> Row<'_> {
         let identity = Identity { sequence: Sequence(sequence), timestamp_ns: 0 };
         Row::whole("S", Record { identity, payload, ..Record::default() })
+    }
+
+    fn frame(payloads: &[&[u8]]) -> Frame {
+        let mut group = Group::default();
+        payloads.iter().for_each(|payload| group.push(&row(1, payload).record));
+        Frame::pack(&group, &[], &Tail::default()).unwrap()
     }
 
     fn builder(fields: &[(&str, Input)]) -> BlockBuilder {
@@ -345,7 +354,7 @@ mod tests {
     fn packed_payloads_keep_their_place_among_the_others() {
         let mut block = builder(&[("n", Input::Sequence), ("raw", Input::Payload)]);
         block.push(&row(1, b"a")).unwrap().unwrap();
-        block.push_packed_payloads(compress(b"\x01b\x02cc").unwrap(), 2).unwrap();
+        block.push_packed_payloads(&frame(&[b"b", b"cc"])).unwrap();
         block.push_without_payload(&row(2, b"")).unwrap();
         block.push_without_payload(&row(3, b"")).unwrap();
         block.push(&row(4, b"d")).unwrap().unwrap();
@@ -356,9 +365,28 @@ mod tests {
     }
 
     #[test]
+    fn payloads_go_as_they_lie_on_disk_whether_or_not_they_have_compressed() {
+        let mut random = fastrand::Rng::with_seed(1);
+        // With its length, the second fills one zstd block exactly.
+        for size in [1000, (128 << 10) - 3, 300_000] {
+            let mut noise = vec![0; size];
+            random.fill(&mut noise);
+            let text = vec![b'a'; size];
+            let frames = [frame(&[&noise]), frame(&[&text])];
+            let plain = frames[0].plain_payloads().unwrap();
+            let mut block = builder(&[("raw", Input::Payload)]);
+            frames.iter().for_each(|frame| block.push_packed_payloads(frame).unwrap());
+
+            let block = block.finish().unwrap();
+            assert!(decode(&block)[0].1 == [noise, text]);
+            assert!(block.chunks.iter().any(|chunk| chunk.as_ptr() == plain.as_ptr()), "they were copied");
+        }
+    }
+
+    #[test]
     fn a_block_with_a_short_column_is_never_made() {
         let mut block = builder(&[("raw", Input::Payload), ("n", Input::Sequence)]);
-        block.push_packed_payloads(compress(b"\x01b").unwrap(), 1).unwrap();
+        block.push_packed_payloads(&frame(&[b"b"])).unwrap();
         assert_eq!(block.finish().unwrap_err().to_string(), "a block of 1 rows has 0 of sequence");
     }
 }

@@ -299,8 +299,10 @@ impl Executor<'_> {
         let is_full = rows * 2 >= limit.rows.min(limit.bytes * rows / (block.len() as u64).max(1));
         let has_more = (waiting.end - waiting.start) * 2 >= limit.rows.min(rows * 2);
         let wants_next = plan.purpose == Purpose::Backlog && is_full && has_more && self.prepared.is_none();
+        // One message can be larger than any batch should be, and the next may be like it.
+        let is_outsized = rows == 1 && block.len() as u64 > limit.bytes;
         let mut prepare_next = || {
-            if !wants_next {
+            if !wants_next || is_outsized {
                 return;
             }
             // Whatever goes wrong here goes wrong again when the batch is planned, and is dealt with there.

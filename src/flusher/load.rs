@@ -18,6 +18,8 @@ use crate::source::{Provenance, Turn};
 
 /// What ClickHouse must hold in memory for one block.
 const MAX_RAW_BYTES: u64 = 64 << 20;
+/// A frame up to this size is worth keeping while there is nothing to do, to spare the next load a seek.
+const IDLE_FRAME_BYTES: u64 = 256 << 10;
 
 pub struct Loader {
     log: Cursor,
@@ -55,9 +57,14 @@ impl Loader {
         [&mut self.log, &mut self.dead].map(|cursor| cursor.reader.take_unread().is_empty()) != [true; 2]
     }
 
-    /// Nothing answers the server's pings between calls, so a connection is not kept for long.
+    /// Lets go of what is kept only for the next load: a large frame, and the connection, since nothing
+    /// answers the server's pings between calls.
     pub fn disconnect(&mut self) {
         self.link = None;
+        for cursor in [&mut self.log, &mut self.dead] {
+            cursor.last.take_if(|last| last.payload_bytes() > IDLE_FRAME_BYTES);
+            cursor.reader.refresh();
+        }
     }
 
     /// Loads all of `extent`, which must be durable. With a limit, loads at least one key of it, and
@@ -155,15 +162,15 @@ impl Cursor {
         while batch.range.end < keys.end {
             let at = batch.range.end;
             while last.as_ref().is_none_or(|last| last.keys().end <= at) {
-                let earlier = last.take();
+                // The earlier frame may be large, so it goes before the next is read.
+                let earlier = last.take().map(|part| (part.frame.source().to_vec(), part.source, part.turn));
                 let Some(frame) = self.reader.next_frame()? else { break };
                 if dead::has_only_identities(&frame) {
                     continue;
                 }
-                let (source, turn) = match earlier.filter(|earlier| earlier.frame.source() == frame.source())
-                {
-                    Some(earlier) => (earlier.source, earlier.turn),
-                    None => {
+                let (source, turn) = match earlier {
+                    Some((encoded, source, turn)) if encoded == frame.source() => (source, turn),
+                    _ => {
                         let Provenance { source, turn, .. } = Provenance::decode(frame.source());
                         (Arc::new(source), turn)
                     }

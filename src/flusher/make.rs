@@ -71,11 +71,9 @@ impl Piece {
     fn add_part(&mut self, batch: &Batch, part: &Part, keys: &Keys) -> io::Result<()> {
         let is_whole =
             part.payload_bytes() >= SPLICE_BYTES && !part.is_by_sequence && keys.covers(part.keys());
-        let packed =
-            part.frame.packed_payloads().filter(|_| is_whole && self.builder.takes_packed_payloads());
-        let is_spliced = packed.is_some();
-        if let Some(packed) = packed {
-            self.builder.push_packed_payloads(packed, part.frame.count() as usize)?;
+        let is_spliced = is_whole && self.builder.takes_packed_payloads();
+        if is_spliced {
+            self.builder.push_packed_payloads(&part.frame)?;
             if self.builder.payload_only() {
                 return Ok(());
             }

@@ -54,6 +54,10 @@ impl Connection {
         self.run.has_taken_any() || clock.since(self.began) > REVIEW_INTERVAL * 2
     }
 
+    pub fn holds_spare_memory(&self) -> bool {
+        self.link.holds_spare_memory()
+    }
+
     /// The messages before such a one are kept, so it is the first that the next connection is sent.
     pub fn may_have_met_undeliverable(&self) -> bool {
         let had_messages = self.stream.state.last_seq >= self.run.next_sequence();
@@ -164,17 +168,28 @@ impl Connection {
             self.check_consumer()?;
             self.run.is_suspect = false;
         }
-        let Run { accountant, group, replay, arrived, burst, .. } = &mut self.run;
+        let is_more_coming = self.run.is_full() && self.run.burst.goes_on();
+        let next_group = self.run.full_group();
+        let Run { accountant, group, replay, arrived, burst, pull, .. } = &mut self.run;
         judge_gaps(&mut *self.link, accountant, &settings.nats, &self.stream)?;
         if accountant.has_news() {
             // Shown even if the log has no room to store it.
             (parts.on_missed)(accountant.missed());
         }
         let (first, began) = (journal.next_offset(), parts.clock.now());
-        let synced = commit(journal, accountant, (group, replay), &*parts.observer)?;
+        let mut outcome = None;
+        let mut write = || outcome = Some(commit(journal, accountant, (group, replay), &*parts.observer));
+        if is_more_coming {
+            self.link.receive_during(pull, next_group, &mut write);
+        } else {
+            write();
+        }
+        let synced = outcome.expect("the group has been written, or refused")?;
         if !group.is_empty() {
+            let took = parts.clock.since(began);
             parts.handoff.appended(first, arrived.unwrap_or(began), burst.goes_on());
-            parts.observer.observe(Event::Synced { group, took: parts.clock.since(began) });
+            parts.observer.observe(Event::Synced { group, took });
+            self.run.note_sync(took);
         }
         Ok(synced)
     }

@@ -11,10 +11,12 @@ use super::burst::{self, Burst};
 use super::position::{Position, Replay};
 use super::rewind::Rewound;
 use crate::config::filter::subject_matches;
-use crate::jetstream::{AckPolicy, ConsumerConfig, Delivery, Error, JetStream, Pull, Result};
+use crate::jetstream::{AckPolicy, Amount, ConsumerConfig, Delivery, Error, JetStream, Pull, Result};
 
 const PULL_MESSAGES: usize = 5000;
 const PULL_EXPIRES: Duration = Duration::from_secs(2);
+/// After a sync that took so long, as an SD card's does, the next group may be twice as large.
+const SLOW_SYNC: Duration = Duration::from_millis(20);
 
 pub struct Run {
     pub pull: Pull,
@@ -38,8 +40,9 @@ pub struct Run {
     pub arrived: Option<Instant>,
     replies: String,
     unacknowledged: usize,
-    max_unacknowledged: usize,
-    max_group_bytes: usize,
+    usual_group: Amount,
+    large_group: Amount,
+    was_sync_slow: bool,
 
     pub burst: Burst,
     is_first_group: bool,
@@ -76,8 +79,16 @@ impl Run {
             arrived: None,
             replies: String::new(),
             unacknowledged: 0,
-            max_unacknowledged: PULL_MESSAGES.min(window.div_ceil(4)),
-            max_group_bytes: settings.group_bytes,
+            usual_group: Amount {
+                messages: PULL_MESSAGES.min(window.div_ceil(4)),
+                bytes: settings.group_bytes,
+            },
+            // The server's window must hold the group that is being synced, the next one, and a pull.
+            large_group: Amount {
+                messages: (2 * PULL_MESSAGES).min(window.div_ceil(3)),
+                bytes: 2 * settings.group_bytes,
+            },
+            was_sync_slow: false,
             burst: Burst::new(now),
             is_first_group: true,
             has_taken_any: false,
@@ -154,7 +165,16 @@ impl Run {
     }
 
     pub fn is_full(&self) -> bool {
-        self.unacknowledged >= self.max_unacknowledged || self.group.raw_bytes() >= self.max_group_bytes
+        let most = self.full_group();
+        self.unacknowledged >= most.messages || self.group.raw_bytes() >= most.bytes
+    }
+
+    pub fn full_group(&self) -> Amount {
+        if self.was_sync_slow { self.large_group } else { self.usual_group }
+    }
+
+    pub fn note_sync(&mut self, took: Duration) {
+        self.was_sync_slow = took >= SLOW_SYNC;
     }
 
     pub fn has_taken_any(&self) -> bool {
@@ -188,7 +208,12 @@ impl Run {
             self.replies.clear();
         }
         self.has_taken_any |= !self.group.is_empty();
-        self.group.clear();
+        if self.burst.goes_on() {
+            self.group.clear();
+        } else {
+            // Its buffers may have grown large, and nothing waits to fill them again.
+            self.group = Group::default();
+        }
         (self.arrived, self.is_first_group) = (None, false);
         sent
     }

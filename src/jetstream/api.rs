@@ -111,6 +111,10 @@ impl StreamConfig {
     pub fn may_hold(&self, bytes: usize) -> bool {
         self.max_msg_size <= 0 || self.max_msg_size as u64 > bytes as u64
     }
+
+    pub fn largest_message_bytes(&self, max_payload_bytes: usize) -> u64 {
+        if self.may_hold(max_payload_bytes) { max_payload_bytes as u64 } else { self.max_msg_size as u64 }
+    }
 }
 
 impl Upstream {

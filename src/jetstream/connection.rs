@@ -7,6 +7,7 @@ use std::future::poll_fn;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::Duration;
 
 use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr};
@@ -15,15 +16,16 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use spool_wal::{Sequence, Synced};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 use super::api::{self, Answer, unless};
 use super::lookup::{Lessons, Lookup, Wanted, Ways};
 use super::pull::Puller;
+use super::queue::Queue;
 use super::requests::{REQUEST_TIMEOUT, Requests};
 use super::{
-    Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, ServerInfo, Stored,
-    StreamInfo,
+    Amount, Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, ServerInfo,
+    Stored, StreamInfo,
 };
 use crate::config::{self, NatsLogin};
 
@@ -43,6 +45,9 @@ pub struct Connection {
     /// How to read single messages of the stream that was last described.
     ways: Option<(String, Ways)>,
     puller: Option<Puller>,
+    /// What [`JetStream::receive_during`] has received, and the error that came after it.
+    queue: Queue,
+    error_after_queue: Option<Error>,
     driver: Driver,
 }
 
@@ -106,7 +111,17 @@ impl Connection {
         let server = client.server_info();
         let is_remote = !server.jetstream || config.domain.is_some() && config.domain != server.domain;
         let requests = Requests::new(client.clone(), config.domain.as_deref());
-        Ok(Self { client, requests, is_remote, lookup, ways: None, puller: None, driver })
+        Ok(Self {
+            client,
+            requests,
+            is_remote,
+            lookup,
+            ways: None,
+            puller: None,
+            queue: Queue::default(),
+            error_after_queue: None,
+            driver,
+        })
     }
 
     /// See [`Lookup::create_reader`]. From now on, [`JetStream::receive`] pulls from that consumer.
@@ -218,6 +233,13 @@ impl JetStream for Connection {
         wait: Duration,
         take: &mut dyn FnMut(Delivery<'_>) -> ControlFlow<()>,
     ) -> Result<()> {
+        if !self.queue.is_empty() {
+            self.queue.hand_on(take);
+            return Ok(());
+        }
+        if let Some(error) = self.error_after_queue.take() {
+            return Err(error);
+        }
         let puller = match &mut self.puller {
             Some(puller) => puller,
             none => {
@@ -232,10 +254,40 @@ impl JetStream for Connection {
                 tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, take)));
             match tokio::time::timeout(wait, deliveries).await {
                 Ok(taken) => taken?,
-                Err(_) => puller.check_heartbeat(pull)?,
+                Err(_) => {
+                    // The burst is over, so the queue's memory goes back.
+                    self.queue = Queue::default();
+                    puller.check_heartbeat(pull)?;
+                }
             }
             puller.keep_open(pull).await
         })
+    }
+
+    fn receive_during(&mut self, pull: &Pull, most: Amount, work: &mut dyn FnMut()) {
+        let Self { puller: Some(puller), queue, error_after_queue: error @ None, driver, .. } = self else {
+            return work();
+        };
+        let (working, work_has_ended) = oneshot::channel::<()>();
+        let receive = move || {
+            let received = driver.run(async {
+                tokio::select! {
+                    filled = fill(queue, puller, pull, most) => filled,
+                    _ = work_has_ended => Ok(()),
+                }
+            });
+            *error = received.err();
+        };
+        thread::scope(|scope| {
+            // Without a thread the deliveries wait in the socket, which is only slower.
+            let _ = thread::Builder::new().name("receive".into()).spawn_scoped(scope, receive);
+            let _working = working;
+            work();
+        });
+    }
+
+    fn holds_spare_memory(&self) -> bool {
+        self.puller.as_ref().is_some_and(Puller::holds_spare_memory)
     }
 
     fn acknowledge(&mut self, _: &Synced, replies: &mut dyn Iterator<Item = &str>) -> Result<()> {
@@ -247,6 +299,22 @@ impl JetStream for Connection {
             flushed.map_err(|_| Error::passing("NATS has stopped reading"))?.map_err(Error::passing)
         })
     }
+}
+
+/// Stops before a large message, which is not worth another copy in memory. Loses nothing if it is cancelled.
+async fn fill(queue: &mut Queue, puller: &mut Puller, pull: &Pull, most: Amount) -> Result<()> {
+    while !puller.is_next_large() {
+        puller.keep_open(pull).await?;
+        if queue.has_reached(most) {
+            break;
+        }
+        let mut take = |delivery: Delivery<'_>| {
+            queue.push(&delivery);
+            if queue.has_reached(most) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, &mut take))).await?;
+    }
+    Ok(())
 }
 
 /// Secrets are read here, so each connection gets what the files hold now.

@@ -7,6 +7,8 @@ pub mod delivery;
 pub mod fuzz;
 mod lookup;
 mod pull;
+mod pull_size;
+mod queue;
 mod requests;
 mod scan;
 
@@ -66,7 +68,17 @@ pub trait JetStream: Send {
         wait: Duration,
         take: &mut dyn FnMut(Delivery<'_>) -> ControlFlow<()>,
     ) -> Result<()>;
+    /// Does `work`, and meanwhile receives up to about `most` for the next calls of [`Self::receive`]. To the
+    /// caller it is as if those deliveries had waited in the socket.
+    fn receive_during(&mut self, _pull: &Pull, _most: Amount, work: &mut dyn FnMut()) {
+        work();
+    }
     fn acknowledge(&mut self, proof: &Synced, replies: &mut dyn Iterator<Item = &str>) -> Result<()>;
+
+    /// Whether large messages have stopped coming, and left a buffer that only a new connection frees.
+    fn holds_spare_memory(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -95,6 +107,13 @@ pub struct Pull {
     /// Exceeded only for a single message that is larger.
     pub bytes: usize,
     pub expires: Duration,
+}
+
+/// So many messages or so many bytes, whichever is reached first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Amount {
+    pub messages: usize,
+    pub bytes: usize,
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use async_nats::{Client, Message, StatusCode, Subscriber};
 use futures_util::StreamExt;
 
-use super::{Delivery, Error, Pull, Result, delivery};
+use super::pull_size::PullSize;
+use super::{Amount, Delivery, Error, Pull, Result, delivery};
 
 /// A pull that expires is answered, which serves as a heartbeat. This is how late that may be.
 const GRACE: Duration = Duration::from_secs(3);
@@ -15,13 +16,11 @@ const GRACE: Duration = Duration::from_secs(3);
 /// After so long a silence, no delivery of an expired pull is still on its way.
 const LULL: Duration = Duration::from_millis(500);
 
-/// Twice the largest message that NATS can be configured to take.
-const MAX_PULL_BYTES: usize = 128 << 20;
-
-/// The server closes a client whose socket does not take a write within `write_deadline`, 10 s by
-/// default. So pulls begin small, and double only while the link carries them quickly.
-const FIRST_PULL_BYTES: usize = 256 << 10;
-const QUICK_PULL: Duration = Duration::from_secs(1);
+/// The client's read buffer grows to fit a message, and never shrinks. This is NATS's default `max_payload`,
+/// with room for a subject.
+const LARGE_MESSAGE_BYTES: usize = (1 << 20) + (16 << 10);
+/// After so long, no further large message is expected.
+const LARGE_MESSAGE_GAP: Duration = Duration::from_secs(2);
 
 pub struct Puller {
     client: Client,
@@ -37,10 +36,8 @@ pub struct Puller {
     heard_at: Instant,
     /// How many bytes had come in at the last heartbeat check.
     heard_bytes: u64,
-    /// The least that a pull asks for in bytes. It grows when the next message proves larger.
-    least_bytes: usize,
-    /// The most that the link has earned.
-    window_bytes: usize,
+    size: PullSize,
+    large_message_at: Option<Instant>,
     headers: Vec<u8>,
 }
 
@@ -64,32 +61,40 @@ impl Puller {
             pulled_at: Instant::now(),
             heard_at: Instant::now(),
             heard_bytes: 0,
-            least_bytes: 0,
-            window_bytes: FIRST_PULL_BYTES,
+            size: PullSize::new(),
+            large_message_at: None,
             headers: Vec::new(),
         })
     }
 
     pub async fn keep_open(&mut self, pull: &Pull) -> Result<()> {
         if self.open.is_none() {
-            let growth = if self.count > 0 && self.pulled_at.elapsed() < QUICK_PULL { 2 } else { 1 };
-            self.window_bytes = pull.bytes.min(self.window_bytes * growth);
+            let most = Amount { messages: pull.messages, bytes: pull.bytes };
+            let last_took = (self.count > 0).then(|| self.pulled_at.elapsed());
+            let Amount { messages, bytes } = self.size.next(most, last_took);
             self.pulled_at = Instant::now();
             self.count += 1;
-            let bytes = self.window_bytes.max(self.least_bytes);
             let request = serde_json::json!({
-                "batch": pull.messages, "max_bytes": bytes, "expires": pull.expires.as_nanos() as u64,
+                "batch": messages, "max_bytes": bytes, "expires": pull.expires.as_nanos() as u64,
             });
             let reply = format!("{}.{}", self.inbox, self.count);
             let sent =
                 self.client.publish_with_reply(self.subject.clone(), reply, request.to_string().into());
             sent.await.map_err(Error::passing)?;
-            self.open = Some(Open { messages: pull.messages, bytes, is_untouched: true });
+            self.open = Some(Open { messages, bytes, is_untouched: true });
             self.heard_at = Instant::now();
             // Lets the connection's task write it, so that the server sends while we sync.
             tokio::task::yield_now().await;
         }
         Ok(())
+    }
+
+    pub fn is_next_large(&self) -> bool {
+        self.size.is_next_large()
+    }
+
+    pub fn holds_spare_memory(&self) -> bool {
+        !self.is_next_large() && self.large_message_at.is_some_and(|at| at.elapsed() > LARGE_MESSAGE_GAP)
     }
 
     /// Ready once anything has come.
@@ -147,8 +152,14 @@ impl Puller {
             })
         });
         self.headers.clear();
+        let mut header_count = 0;
         if let Some(headers) = &message.headers {
             delivery::write_headers(headers, &mut self.headers);
+            header_count = headers.iter().map(|(_, values)| values.len()).sum();
+        }
+        self.size.note_message(message.length, header_count);
+        if message.length > LARGE_MESSAGE_BYTES {
+            self.large_message_at = Some(Instant::now());
         }
         let delivery = delivery::parse(reply, message.subject.as_bytes(), &self.headers, &message.payload);
         delivery.map(take).ok_or_else(|| Error::passing("NATS sent a delivery without its sequence"))
@@ -164,7 +175,7 @@ impl Puller {
             Some(StatusCode::REQUEST_TERMINATED) if words.contains("Batch Completed") => {}
             Some(StatusCode::REQUEST_TERMINATED) if words.contains("Exceeds MaxBytes") => {
                 if let Some(open) = self.open.as_ref().filter(|open| is_current && open.is_untouched) {
-                    self.least_bytes = open.bytes.saturating_mul(2).min(MAX_PULL_BYTES);
+                    self.size.note_too_small(open.bytes);
                 }
             }
             Some(StatusCode::NO_RESPONDERS) => {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use spool_wal::{FileSystem, Limits, Log, Tail, Writer};
+use spool_wal::{Disk, Limits, Log, Tail, Writer};
 use tokio::runtime::Handle;
 
 use super::budget::Budget;
+use super::listing::RememberingDisk;
 use crate::clickhouse::{Client, Server};
 use crate::clock::Clock;
 use crate::config::{self, Config};
@@ -19,6 +20,7 @@ use crate::jetstream;
 pub struct Assembly {
     pub pipeline: config::Pipeline,
     pub handoff: Arc<Handoff>,
+    pub(super) disk: Arc<dyn Disk>,
     budget: Budget,
     observer: Arc<dyn Observer>,
 }
@@ -48,15 +50,16 @@ pub fn random() -> fastrand::Rng {
     fastrand::Rng::with_seed(std::hash::RandomState::new().hash_one(std::time::SystemTime::now()))
 }
 
-fn named_tail(dir: &std::path::Path) -> spool_wal::Result<Tail> {
-    Ok(Snapshot::read_ledger(&FileSystem, dir)?.map(|ledger| ledger.tail).unwrap_or_default())
+fn named_tail(disk: &dyn Disk, dir: &std::path::Path) -> spool_wal::Result<Tail> {
+    Ok(Snapshot::read_ledger(disk, dir)?.map(|ledger| ledger.tail).unwrap_or_default())
 }
 
 impl Assembly {
     pub fn new(config: &Config, pipeline: &config::Pipeline, observer: Arc<dyn Observer>) -> Self {
         let budget = Budget::of(config, pipeline);
-        let handoff = Handoff::new(Log::new(Arc::new(FileSystem), &pipeline.dir, budget.log));
-        Self { pipeline: pipeline.clone(), handoff, budget, observer }
+        let disk = Arc::new(RememberingDisk::default());
+        let handoff = Handoff::new(Log::new(disk.clone(), &pipeline.dir, budget.log));
+        Self { pipeline: pipeline.clone(), handoff, disk, budget, observer }
     }
 
     /// For the same log under a new config. `None` if the log would have to be opened anew.
@@ -65,6 +68,7 @@ impl Assembly {
         Some(Self {
             pipeline: pipeline.clone(),
             handoff: self.handoff.clone(),
+            disk: self.disk.clone(),
             budget,
             observer: self.observer.clone(),
         })
@@ -72,7 +76,7 @@ impl Assembly {
 
     /// What intake does first. For a flusher that runs without it.
     pub fn recover_log(&self) -> spool_wal::Result<()> {
-        Writer::open(self.handoff.log.clone(), &named_tail(&self.pipeline.dir)?).map(drop)
+        Writer::open(self.handoff.log.clone(), &named_tail(&*self.disk, &self.pipeline.dir)?).map(drop)
     }
 
     fn intake_settings(&self, take_over: bool) -> intake::Settings {
@@ -91,10 +95,10 @@ impl Assembly {
 
     pub fn intake(&self, take_over: bool, on_missed: Box<dyn Fn(&Missed) + Send>) -> Intake {
         let pipeline = &self.pipeline;
-        let dir = pipeline.dir.clone();
+        let (disk, dir) = (self.disk.clone(), pipeline.dir.clone());
         let parts = intake::Parts {
             handoff: self.handoff.clone(),
-            named_tail: Box::new(move || named_tail(&dir)),
+            named_tail: Box::new(move || named_tail(&*disk, &dir)),
             connector: jetstream::connector(&pipeline.nats),
             observer: self.observer.clone(),
             on_missed,
@@ -164,7 +168,7 @@ impl Assembly {
             spool_id: Box::new(move || {
                 Ok(intake::JournalState::read(&mut log.reader().past_read_errors())?.id)
             }),
-            disk: Arc::new(FileSystem),
+            disk: self.disk.clone(),
             handoff: self.handoff.clone(),
             servers: clients.into_iter().map(|client| Box::new(client) as Box<dyn Server + Send>).collect(),
             connector: matches!(reach, Reach::Both(_)).then(|| jetstream::connector(&pipeline.nats)),

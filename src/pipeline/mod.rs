@@ -4,6 +4,7 @@ mod assemble;
 mod budget;
 mod doubling;
 mod files;
+mod listing;
 mod mailbox;
 
 use std::io;
@@ -13,7 +14,6 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use spool_wal::FileSystem;
 use tokio::runtime::Handle;
 
 pub use assemble::{Assembly, Reach, place, random};
@@ -196,7 +196,7 @@ impl Shared {
         let (seen, dir) = (self.seen.lock().clone(), &self.first.pipeline.dir);
         let Some((ledger, progress)) = seen.ledger else { return read_facts(dir) };
         let snapshot =
-            Snapshot::of(Arc::new(FileSystem), dir, (*ledger).clone(), self.first.handoff.log.tail());
+            Snapshot::of(self.first.disk.clone(), dir, (*ledger).clone(), self.first.handoff.log.tail());
         let mut facts = files::facts(&snapshot, &seen.missed, dir)?;
         if let Some(batch) = &mut facts.batch {
             (batch.in_doubt, batch.stuck) = (progress.is_in_doubt, progress.is_stuck);

@@ -12,7 +12,7 @@ const LAYERS: &[&[&str]] = &[
     &["fleet"],
     &["pipeline", "status"],
     &["intake", "flusher"],
-    &["facts", "handoff", "read_retry", "source"],
+    &["facts", "handoff", "memory", "read_retry", "source"],
     &["jetstream", "clickhouse"],
     &["rows"],
     &["config", "event", "clock"],

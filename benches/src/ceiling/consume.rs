@@ -1,4 +1,4 @@
-//! A consumer on a bare socket. It allocates nothing for a message, and never lets the server run out of pulls.
+//! A consumer that never lets the server run out of pulls. On a bare socket, it allocates nothing for a message.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -20,6 +20,13 @@ pub struct Job {
     stream: String,
     messages: u64,
     group: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Client {
+    BareSocket,
+    /// The daemon's library.
+    AsyncNats,
 }
 
 pub trait Sink {
@@ -49,7 +56,14 @@ impl Job {
         taken.is_multiple_of(self.group) || taken == self.messages
     }
 
-    pub fn on_socket(&self, nats: &Nats, sink: &mut impl Sink) {
+    pub fn run(&self, nats: &Nats, client: Client, sink: &mut impl Sink) {
+        match client {
+            Client::BareSocket => self.on_socket(nats, sink),
+            Client::AsyncNats => self.with_async_nats(nats, sink),
+        }
+    }
+
+    fn on_socket(&self, nats: &Nats, sink: &mut impl Sink) {
         let mut socket = TcpStream::connect(nats.port().address()).expect("connect to NATS");
         socket
             .set_nodelay(true)
@@ -95,8 +109,7 @@ impl Job {
         }
     }
 
-    /// The same through the daemon's client library, which shows what that costs.
-    pub fn discard_with_async_nats(&self, nats: &Nats) {
+    fn with_async_nats(&self, nats: &Nats, sink: &mut impl Sink) {
         let client = block_on(spool_rig::async_nats::connect(nats.url())).expect("connect to NATS");
         block_on(async {
             let inbox = client.new_inbox();
@@ -109,8 +122,11 @@ impl Job {
                 pull().await;
             }
             for taken in 1..=self.messages {
-                let reply = messages.next().await.and_then(|message| message.reply).expect("a delivery");
+                let message = messages.next().await.expect("a message");
+                let reply = message.reply.expect("a delivery, not a status");
+                sink.payload(&message.payload);
                 if self.ends_group(taken) {
+                    sink.end_group();
                     pull().await;
                     client.publish(reply, "".into()).await.expect("acknowledge");
                 }

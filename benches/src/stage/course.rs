@@ -13,7 +13,7 @@ use bytes::Bytes;
 use spool_rig::{Daemon, Port, Proxy, Value, telemetry};
 use tempfile::TempDir;
 
-use crate::ceiling::consume::{self, Discard, Job};
+use crate::ceiling::consume::{self, Client, Discard, Job};
 use crate::ceiling::post::{Batching, Packer, Piece, Poster, next_body};
 use crate::report::Samples;
 use crate::rows::{Published, Shape, Tally};
@@ -140,15 +140,8 @@ impl Course {
         run
     }
 
-    pub fn discard(&self) -> f64 {
-        self.time_consumer(|job| job.on_socket(&self.site.nats, &mut Discard))
-    }
-
-    pub fn discard_with_async_nats(&self) -> f64 {
-        self.time_consumer(|job| job.discard_with_async_nats(&self.site.nats))
-    }
-
-    fn time_consumer(&self, consume: impl Fn(&Job) + Send + Sync) -> f64 {
+    pub fn discard(&self, client: Client) -> f64 {
+        let consume = |job: &Job| job.run(&self.site.nats, client, &mut Discard);
         self.delete_consumers(consume::CONSUMER);
         self.time_ceiling(|| self.consume_each(consume), || self.acknowledged_rows(consume::CONSUMER))
     }
@@ -185,12 +178,12 @@ impl Course {
     pub fn prepare_bodies(&self) -> Vec<Bytes> {
         let (sender, pieces) = mpsc::channel();
         self.delete_consumers(consume::CONSUMER);
-        self.pack(sender);
+        self.pack(Client::BareSocket, sender);
         std::iter::from_fn(|| next_body(&pieces, Batching::Full)).collect()
     }
 
-    fn pack(&self, pieces: mpsc::Sender<Piece>) {
-        self.consume_each(|job| job.on_socket(&self.site.nats, &mut Packer::new(pieces.clone())));
+    fn pack(&self, client: Client, pieces: mpsc::Sender<Piece>) {
+        self.consume_each(|job| job.run(&self.site.nats, client, &mut Packer::new(pieces.clone())));
     }
 
     pub fn post(&self, bodies: &[Bytes], table: Table, in_flight: u64) -> f64 {
@@ -212,12 +205,12 @@ impl Course {
     }
 
     /// Consumes on one thread and posts on another, with no bound on the memory between them.
-    pub fn end_to_end_in_memory(&self, table: Table, batching: Batching) -> f64 {
+    pub fn end_to_end_in_memory(&self, table: Table, client: Client, batching: Batching) -> f64 {
         self.delete_consumers(consume::CONSUMER);
         self.time_poster(table, |poster| {
             let (sender, pieces) = mpsc::channel();
             thread::scope(|scope| {
-                scope.spawn(|| self.pack(sender));
+                scope.spawn(|| self.pack(client, sender));
                 std::iter::from_fn(|| next_body(&pieces, batching)).for_each(|body| poster.post(body));
             });
         })

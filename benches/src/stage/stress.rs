@@ -8,6 +8,7 @@ use spool_wal::{FileSystem, Frame, Group, Limits, Log, Segment, Tail, Writer};
 use tempfile::TempDir;
 
 use super::course::{Course, Run};
+use crate::ceiling::consume::Client;
 use crate::report::{MIB, Report, Samples, figure};
 use crate::rows::{self, Shape};
 use crate::site::{Table, log_dir};
@@ -60,7 +61,8 @@ pub fn run(options: &Options) {
     let mut report = Report::new(&[
         "",
         "Intake, rows/s",
-        "of its ceiling",
+        "of async-nats",
+        "of a bare socket",
         "Drain, rows/s",
         "of its ceiling",
         "CPU, µs a row",
@@ -86,10 +88,11 @@ fn measure(options: &Options, case: &Case, report: &mut Report) {
     course.preload = (case.twist == Twist::SlowSync).then(|| slow_sync_library(scratch.path()));
 
     let (mut intakes, mut drains) = (Vec::new(), Vec::new());
-    let [mut discarding, mut posting, mut start_up] = <[Samples; 3]>::default();
+    let [mut library, mut bare, mut posting, mut start_up] = <[Samples; 4]>::default();
     for _ in 0..rounds {
-        discarding.push(course.discard());
+        bare.push(course.discard(Client::BareSocket));
         intakes.push(course.intake());
+        library.push(course.discard(Client::AsyncNats));
     }
     let backlog = course.backlog();
     let disk_share = spool_rig::directory_bytes(&backlog) as f64 / course.published.bytes as f64;
@@ -111,7 +114,8 @@ fn measure(options: &Options, case: &Case, report: &mut Report) {
     report.row(&[
         &case.name,
         &figure(taking.median()),
-        &taking.over(&discarding).show(""),
+        &taking.over(&library).show(""),
+        &taking.over(&bare).show(""),
         &figure(draining.median()),
         &draining.over(&posting).show(""),
         &figure(cpu(&intakes).median() + cpu(&drains).median()),

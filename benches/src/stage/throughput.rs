@@ -2,6 +2,7 @@
 
 use super::course::{Course, Run};
 use crate::Options;
+use crate::ceiling::consume::Client;
 use crate::ceiling::post::Batching;
 use crate::report::{MIB, Report, Samples, Target, figure};
 use crate::rows::Shape;
@@ -36,19 +37,19 @@ pub fn run(options: &Options, parts: Parts, report: &mut Report) {
 fn intake(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
     let (mut runs, mut bare, mut library) = (Vec::new(), Samples::default(), Samples::default());
     for _ in 0..rounds {
-        bare.push(course.discard());
+        bare.push(course.discard(Client::BareSocket));
         runs.push(course.intake());
-        library.push(course.discard_with_async_nats());
+        library.push(course.discard(Client::AsyncNats));
     }
     let ours = Run::rates(&runs);
     report.ratio(
         "Intake, ClickHouse away",
         &ours,
-        ("discarding, on a bare socket", &bare),
+        ("discarding, through async-nats", &library),
         RATE,
-        Target::AtLeast(0.85),
+        Target::AtLeast(0.95),
     );
-    report.ratio("", &ours, ("discarding, through async-nats", &library), RATE, Target::None);
+    report.ratio("", &ours, ("discarding, on a bare socket", &bare), RATE, Target::None);
     bytes(course, "Bytes on disk", spool_rig::directory_bytes(&course.backlog()), 0.25, report);
     runs
 }
@@ -72,20 +73,23 @@ fn drain(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
 }
 
 fn end_to_end(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
-    let (mut runs, mut eager, mut full) = (Vec::new(), Samples::default(), Samples::default());
+    let in_memory = |client, samples: &mut [Samples; 2]| {
+        for (samples, batching) in samples.iter_mut().zip([Batching::Eager, Batching::Full]) {
+            samples.push(course.end_to_end_in_memory(Table::Deduplicated, client, batching));
+        }
+    };
+    let faster = |[eager, full]: [Samples; 2]| if eager.median() > full.median() { eager } else { full };
+    let mut runs = Vec::new();
+    let (mut library, mut bare) = Default::default();
     for _ in 0..rounds {
-        eager.push(course.end_to_end_in_memory(Table::Deduplicated, Batching::Eager));
+        in_memory(Client::AsyncNats, &mut library);
         runs.push(course.end_to_end(Table::Deduplicated));
-        full.push(course.end_to_end_in_memory(Table::Deduplicated, Batching::Full));
+        in_memory(Client::BareSocket, &mut bare);
     }
-    let in_memory = if eager.median() > full.median() { eager } else { full };
-    report.ratio(
-        "End to end",
-        &Run::rates(&runs),
-        ("in memory, with no log", &in_memory),
-        RATE,
-        Target::AtLeast(0.9),
-    );
+    let ours = Run::rates(&runs);
+    let beside = ("in memory, through async-nats", &faster(library));
+    report.ratio("End to end", &ours, beside, RATE, Target::AtLeast(0.9));
+    report.ratio("", &ours, ("in memory, on a bare socket", &faster(bare)), RATE, Target::None);
     report.value(
         "CPU, in and out",
         &Run::each(&runs, |run| run.cpu_us_per_row),

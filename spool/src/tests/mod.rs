@@ -240,6 +240,36 @@ fn a_failed_sync_is_final() {
 }
 
 #[test]
+fn a_frame_that_is_written_in_pieces_is_whole_or_absent_after_a_power_cut() {
+    let limits = Limits { max_bytes: 4 << 20, ..LIMITS };
+    let open =
+        |disk: &Arc<SimulatedDisk>| Writer::open(Log::new(disk.clone(), dir(), limits), &Tail::default());
+    let mut random = fastrand::Rng::with_seed(1);
+    let payload = Vec::from_iter((0..300_000).map(|_| random.u8(..)));
+    let mut large = Group::default();
+    large.push(&Record { payload: &payload, ..Record::default() });
+
+    for fault in [Fault::Once, Fault::Crash] {
+        for nth in 1.. {
+            let disk = SimulatedDisk::new(nth);
+            let mut writer = open(&disk).unwrap();
+            disk.fail(nth, fault);
+            let is_durable = writer.append(&large, b"S", |_| Vec::new()).is_ok();
+            disk.mend();
+            disk.cut_power();
+            let end = open(&disk).unwrap().tail().end.0;
+            let frame = Reader::new(disk.clone(), dir()).next_frame().unwrap();
+            assert_eq!(end, frame.iter().count() as u64, "call {nth}");
+            assert!(frame.is_none_or(|frame| frame.unpack().unwrap().records().eq(large.records())));
+            if is_durable {
+                assert_eq!(end, 1, "call {nth}");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
 fn whichever_call_fails_all_that_was_called_durable_survives_a_power_cut() {
     for (seed, fault) in (0..30).zip([Fault::Once, Fault::Lasting, Fault::Crash].into_iter().cycle()) {
         for nth in 1.. {
