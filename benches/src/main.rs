@@ -18,7 +18,8 @@ use clap::{Parser, ValueEnum};
 
 use report::Report;
 use stage::{
-    append, backlog, cost, desk, fleet, latency, live, replay, soak, stress, throughput, trickle, typed,
+    append, backlog, cost, desk, fleet, latency, live, memory, replay, soak, stress, throughput, trickle,
+    typed,
 };
 
 /// Measures spool beside the most that this machine and its servers can do
@@ -42,7 +43,7 @@ pub struct Options {
     /// The size of the backlog on disk
     #[arg(long, default_value_t = 5120)]
     backlog_mib: u64,
-    /// Only the stress cases whose names hold one of these words
+    /// Only the stress and memory cases whose names hold one of these words
     #[arg(long, value_delimiter = ',')]
     case: Vec<String>,
     /// The size of the fleet
@@ -54,6 +55,13 @@ pub struct Options {
     /// Decides what the soak kills, and when [default: random]
     #[arg(long)]
     seed: Option<u64>,
+}
+
+impl Options {
+    fn names_case(&self, name: &str) -> bool {
+        let is_in_name = |word: &String| name.to_lowercase().contains(&word.to_lowercase());
+        self.case.is_empty() || self.case.iter().any(is_in_name)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -78,6 +86,8 @@ enum Stage {
     Latency,
     /// Other payloads, tables, disks and machines
     Stress,
+    /// Large messages, many headers and many pipelines: the peak, and what is given back
+    Memory,
     /// Many daemons and one ClickHouse
     Fleet,
     /// What quiet boxes cost their link and their ClickHouse, over three times `spool.retain`
@@ -138,6 +148,9 @@ fn main() {
 
     if is_named(Stage::Stress) {
         stress::run(&options);
+    }
+    if is_named(Stage::Memory) {
+        memory::run(&options);
     }
     if is_named(Stage::Fleet) {
         fleet::run(&options);

@@ -87,8 +87,11 @@ pub struct Site {
 impl Site {
     /// With a stream for each of `pipelines`, whose config has `changes` laid over the plant's.
     pub fn new(binary: &Path, pipelines: u64, changes: &Value, table: Table) -> Self {
-        let site =
-            Self { nats: Nats::started(), clickhouse: ClickHouse::started(), binary: binary.to_owned() };
+        Self::with(Nats::started(), binary, pipelines, changes, table)
+    }
+
+    pub fn with(nats: Nats, binary: &Path, pipelines: u64, changes: &Value, table: Table) -> Self {
+        let site = Self { nats, clickhouse: ClickHouse::started(), binary: binary.to_owned() };
         for pipeline in 0..pipelines {
             let mut config = telemetry::stream_config();
             config["name"] = stream(pipeline).into();

@@ -194,10 +194,30 @@ impl Puller {
 mod tests {
     use std::path::Path;
 
-    use spool_rig::{Message, Nats, NatsVersion, json};
+    use spool_rig::{Message, Nats, NatsVersion, json, wait_until};
 
     use super::*;
     use crate::config;
+    use crate::jetstream::JetStream;
+
+    fn connect(nats: &Nats) -> Box<dyn JetStream> {
+        let yaml = format!("nats: {{url: '{}', stream: S}}\nclickhouse: {{sink_table: t}}", nats.url());
+        let config = config::parse(yaml.as_bytes(), Path::new("/"), &|_| None).unwrap();
+        crate::jetstream::connector(&config.pipelines[0].nats)().unwrap()
+    }
+
+    /// The numbers of the next `count` deliveries.
+    fn receive(link: &mut dyn JetStream, pull: &Pull, count: usize) -> Vec<u64> {
+        let mut numbers = Vec::new();
+        while numbers.len() < count {
+            let mut take = |delivery: Delivery<'_>| {
+                numbers.push(delivery.number);
+                if numbers.len() < count { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            };
+            link.receive(pull, pull.expires, &mut take).unwrap();
+        }
+        numbers
+    }
 
     #[test]
     fn a_pull_that_expires_between_two_deliveries_is_followed_by_another() {
@@ -212,18 +232,28 @@ mod tests {
         let consumer = json!({"durable_name": "c", "ack_policy": "all", "replay_policy": "original"});
         nats.create_consumer("S", &consumer);
 
-        let yaml = format!("nats: {{url: '{}', stream: S}}\nclickhouse: {{sink_table: t}}", nats.url());
-        let config = config::parse(yaml.as_bytes(), Path::new("/"), &|_| None).unwrap();
-        let mut link = crate::jetstream::connector(&config.pipelines[0].nats)().unwrap();
+        let mut link = connect(&nats);
         let pull = Pull { stream: "S".into(), consumer: "c".into(), messages: 9, bytes: 9_000, expires };
-        let mut numbers = Vec::new();
-        while numbers.len() < 3 {
-            let mut take = |delivery: Delivery<'_>| {
-                numbers.push(delivery.number);
-                ControlFlow::Continue(())
-            };
-            link.receive(&pull, expires, &mut take).unwrap();
-        }
-        assert_eq!(numbers, [1, 2, 3]);
+        assert_eq!(receive(&mut *link, &pull, 3), [1, 2, 3]);
+    }
+
+    #[test]
+    fn pulls_go_on_during_other_work_as_far_as_they_may_and_keep_their_order() {
+        let nats = Nats::started();
+        nats.create_stream(&json!({"name": "S", "subjects": ["s"]}));
+        nats.publish(vec![Message::new("s", "row"); 200]);
+        nats.create_consumer("S", &json!({"durable_name": "c", "ack_policy": "all"}));
+        let delivered =
+            || nats.consumer_info("S", "c").unwrap()["delivered"]["consumer_seq"].as_u64().unwrap();
+        let expires = Duration::from_secs(30);
+        let pull = Pull { stream: "S".into(), consumer: "c".into(), messages: 10, bytes: 9_000, expires };
+        let mut link = connect(&nats);
+        assert_eq!(receive(&mut *link, &pull, 5), [1, 2, 3, 4, 5]);
+
+        let most = Amount { messages: 50, bytes: 1 << 20 };
+        link.receive_during(&pull, most, &mut || wait_until("more has been pulled", || delivered() >= 60));
+
+        assert_eq!(delivered(), 60);
+        assert_eq!(receive(&mut *link, &pull, 195), Vec::from_iter(6..=200));
     }
 }

@@ -8,6 +8,7 @@ pub mod desk;
 pub mod fleet;
 pub mod latency;
 pub mod live;
+pub mod memory;
 pub mod replay;
 pub mod soak;
 pub mod stress;

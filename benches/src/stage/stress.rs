@@ -71,9 +71,7 @@ pub fn run(options: &Options) {
         "Open files",
         "Start-up, s",
     ]);
-    let is_named =
-        |name: &str| options.case.iter().any(|word| name.to_lowercase().contains(&word.to_lowercase()));
-    for case in CASES.iter().filter(|case| options.case.is_empty() || is_named(case.name)) {
+    for case in CASES.iter().filter(|case| options.names_case(case.name)) {
         measure(options, case, &mut report);
     }
     report.print();

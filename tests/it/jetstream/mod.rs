@@ -1,6 +1,7 @@
 //! Whatever JetStream does, one run of the daemon takes each message once or names it as missed.
 
 mod consumers;
+mod large_messages;
 mod leaf_nodes;
 mod limits;
 mod mirrors;
