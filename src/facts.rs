@@ -98,7 +98,7 @@ pub enum Doubt {
     Unchecked,
 }
 
-/// Completes "they are unconfirmed, because".
+/// Completes "the rows may be missing from the table, because".
 impl std::fmt::Display for Doubt {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
@@ -110,9 +110,9 @@ impl std::fmt::Display for Doubt {
                 "they are no longer in the table: it was emptied, they were deleted, or they are hidden"
             }
             Self::Missing => "they were not found in the table",
-            Self::PayloadOnly => "the table has their payloads, which may be other messages'",
-            Self::Forgotten => "what was known of them is gone",
-            Self::Unchecked => "looking for them keeps failing",
+            Self::PayloadOnly => "the table has their payloads, but those may belong to other messages",
+            Self::Forgotten => "spool no longer has what it needs to check them",
+            Self::Unchecked => "the query that checks them keeps failing",
         })
     }
 }

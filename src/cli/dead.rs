@@ -62,7 +62,7 @@ fn list(target: &Target, json: bool) -> anyhow::Result<Outcome> {
         if rows > 0 {
             writeln!(
                 text,
-                "See them with `spool dump --dead`. Mend the table or the mapping, then `spool dead retry`."
+                "See them with `spool dump --dead`. Fix the table or the mapping, then `spool dead retry`."
             )?;
         }
         values.push(serde_json::json!({"name": name, "dead_rows": rows, "causes": causes}));
@@ -161,7 +161,7 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         anyhow::ensure!(
             bytes <= room,
             "{name}: the batch takes {}, and the dead letters have room for {}, so nothing was skipped. \
-             Raise spool.max_size and run `spool reload`, or mend the cause.",
+             Raise spool.max_size and run `spool reload`, or fix the cause.",
             ByteSize(bytes),
             ByteSize(room)
         );

@@ -105,7 +105,7 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         if after.lost_rows > before.lost_rows {
             bail!(
                 "{name}: {} could be neither delivered nor kept in this copy. Release nothing: \
-                 mend what `spool inspect {}` names, and copy again",
+                 fix what `spool inspect {}` names, and copy again",
                 count(after.lost_rows - before.lost_rows, "row"),
                 config.dir.display()
             );

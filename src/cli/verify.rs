@@ -30,7 +30,7 @@ pub struct Args {
     /// Send the missing rows again, and then verify once more
     #[arg(long)]
     repair: bool,
-    /// Stop showing rows as unconfirmed or possibly doubled, even those that this cannot check
+    /// Stop showing rows as possibly missing or stored twice, even those that this cannot check
     #[arg(long, conflicts_with = "RangeFlags")]
     accept: bool,
     /// Print JSON
@@ -97,23 +97,24 @@ fn verify(
         (report, ledger) = compare(pipeline, &tables, selection, None)?;
         if report.missing_rows > 0 && pipeline.clickhouse.decode.makes_many_rows() {
             let note = "a message that is there in part from an earlier `decode` is not sent again. \
-                        Mend its rows by hand, and then run `spool verify --accept`";
+                        Fix its rows by hand, and then run `spool verify --accept`";
             report.notes.push(note.to_owned());
         }
     }
     let confirmation = report.confirmation(&ledger, &tables, args.accept);
     if confirmation.is_some() && *selection != Selection::ALL {
-        report
-            .notes
-            .push("only a run without a range clears rows that are shown as unconfirmed or doubled".into());
+        report.notes.push(
+            "only a run without a range clears rows that are shown as possibly missing or stored twice"
+                .into(),
+        );
     } else if let Some(request) = confirmation {
         let name = &pipeline.name;
         match Errand::new("verify", config, pipeline, Reach::Nothing).ask(&request) {
             Ok(()) if args.accept => {
-                say(&format!("{name}: accepted. No row is shown as unconfirmed or doubled now."))
+                say(&format!("{name}: accepted. No row is shown as possibly missing or stored twice now."))
             }
             Ok(()) => {}
-            Err(error) => say(&format!("{name}: the rows are still shown as unconfirmed: {error:#}")),
+            Err(error) => say(&format!("{name}: the rows are still shown as possibly missing: {error:#}")),
         }
     }
     let left_out = report.dead_rows + report.filtered_rows + report.past_ttl_rows;

@@ -11,7 +11,7 @@ use super::sql::identifier;
 
 const MAX_MESSAGE_CHARS: usize = 600;
 const IN_A_VIEW: &str = "while pushing to view ";
-const CHECK_URL: &str = "Point clickhouse.url at ClickHouse's HTTP port, or mend the proxy in front of it.";
+const CHECK_URL: &str = "Point clickhouse.url at ClickHouse's HTTP port, or fix the proxy in front of it.";
 
 impl Error {
     pub(super) fn new(class: Class, landed: Landed, message: impl AsRef<str>) -> Self {
@@ -142,7 +142,7 @@ impl Asked<'_> {
 
         if let Some(view) = self.failing_view(text) {
             let what = format!("cannot fill the view {view}: {words} (code {code})");
-            let fix = grant_fix.unwrap_or_else(|| format!("Mend or drop the materialized view {view}."));
+            let fix = grant_fix.unwrap_or_else(|| format!("Fix or drop the materialized view {view}."));
             return self.error(Class::Operator, Landed::Unknown, &what).with_fix(fix);
         }
         let (class, mut landed) = classify(code, text);
@@ -214,7 +214,7 @@ fn advice(code: u32) -> &'static str {
         452 => "Take the setting out of clickhouse.settings, or allow it in the user's profile.",
         291 | 497 => "Grant the user INSERT on the table.",
         158 | 191 | 307 | 396 => "Raise that limit in the user's profile.",
-        _ => "See the server's log. Rows wait in the spool until this is mended.",
+        _ => "See the server's log. Rows wait in the spool until this is fixed.",
     }
 }
 

@@ -54,7 +54,7 @@ impl Problem {
             Self::Restarting => "Restarting.",
             Self::CutOff => "Cut off.",
             Self::Behind => "Behind.",
-            Self::Uncertain => "Not certain.",
+            Self::Uncertain => "Rows may be missing.",
             Self::DeadLetters => "Dead letters.",
             Self::SharedName => "Shares its name.",
             Self::ConfigOutdated => "Config not applied.",

@@ -257,7 +257,9 @@ fn unconfirm(context: &Context, store: &mut Store, item: &Item, doubt: Doubt, ro
     // Rows that it has gained since are given up with it.
     let (keys, rows) = (run.keys.clone(), rows + run.rows().saturating_sub(item.run.rows()));
     store.ledger.change(item.book, keys, Change::Unconfirm(None, doubt, rows));
-    context.remark(&format!("{rows} rows are unconfirmed, because {doubt}: `spool verify` will tell"));
+    context.remark(&format!(
+        "{rows} delivered rows may be missing from the table, because {doubt}. Run `spool verify`"
+    ));
 }
 
 impl Narrowing {

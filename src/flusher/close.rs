@@ -186,7 +186,7 @@ pub fn ensure_ended(context: &Context, plan: &Plan, since: Instant) -> Result<()
     if context.clock.since(since) >= context.settings.retain {
         return Ok(());
     }
-    let message = "an insert that got no answer may still be running where spool cannot ask after it, \
+    let message = "an insert that got no answer may still be running, and spool cannot ask the server about it, \
                    so its rows wait until spool.retain has passed";
     Err(Error {
         class: Class::Unsure,

@@ -232,7 +232,7 @@ impl Engine {
         let mut findings = context.table()?.findings.clone();
         findings.extend(self.store.ledger.is_blind.then(|| Finding {
             warning: true,
-            message: "rows that we have just stored cannot be seen in the table, so a doubt cannot be ended by looking".into(),
+            message: "rows that spool has just stored cannot be seen in the table, so it cannot check whether an unanswered insert was stored".into(),
             fix: Some("Exempt spool's user from the table's row policies.".into()),
         }));
         let waiting = self.attempts.iter().filter(|attempt| attempt.is_stuck(context.clock.now()));

@@ -102,7 +102,8 @@ impl Executor<'_> {
             let is_same_run = !plan.stored.is_empty() || plan.server_run.as_ref() == link.run();
             !(is_same_request && is_same_run && url == plan.server && now.home == plan.statement.home)
         } else if !is_same_table && link.lists(&plan.server) {
-            let why = format!("a batch is in doubt on {}, and {url} does not share its table", plan.server);
+            let why =
+                format!("an insert to {} got no answer, and {url} does not share its table", plan.server);
             let explain = |error: Error| Error { message: format!("{why}: {}", error.message), ..error };
             self.context.link.turn_to(&plan.server).map_err(explain)?;
             return self.follow_table();
@@ -421,7 +422,7 @@ impl Executor<'_> {
         if !missing.is_empty() {
             let rows = missing.count();
             self.context.remark(&format!(
-                "ClickHouse confirmed {rows} rows that it does not have: sending them under a new token"
+                "ClickHouse accepted {rows} rows that it does not have: sending them under a new token"
             ));
         }
         Ok(rows_left(&missing))

@@ -105,7 +105,7 @@ pub fn nobodys_fault(refusal: Error) -> Error {
             "ClickHouse refuses a batch in which no row is at fault: {}",
             cause_kind(&refusal.message)
         ),
-        fix: Some("Mend the table, or move the batch to the dead letters with `spool skip`.".into()),
+        fix: Some("Fix the table, or move the batch to the dead letters with `spool skip`.".into()),
         ..refusal
     }
 }

@@ -26,7 +26,9 @@ pub fn findings(
     if config.storage == "memory" {
         add(
             true,
-            format!("stream {name} is kept in memory, so a restart of NATS loses what we have not yet taken"),
+            format!(
+                "stream {name} is kept in memory, so a restart of NATS loses what spool has not yet taken"
+            ),
             "Make the stream again with file storage.",
         );
     }
@@ -53,7 +55,7 @@ pub fn findings(
     for limit in limits.into_iter().flatten() {
         add(
             true,
-            format!("stream {name} removes messages {limit}, whether or not we have taken them"),
+            format!("stream {name} removes messages {limit}, whether or not spool has taken them"),
             "Make the limit outlast the longest time for which spool may be stopped or full.",
         );
     }
@@ -62,7 +64,7 @@ pub fn findings(
             true,
             format!(
                 "stream {name} has interest retention, and this server cannot reset a consumer: a power cut \
-                 of NATS soon after spool connects can lose messages that we have not yet taken"
+                 of NATS soon after spool connects can lose messages that spool has not yet taken"
             ),
             "Use nats-server 2.14 or later, `sync_interval: always` in its config, or limits retention.",
         );
@@ -93,7 +95,9 @@ pub fn findings(
     if config.retention != Retention::Limits {
         add(
             false,
-            format!("stream {name} forgets what we acknowledge, so a damaged spool cannot be healed from it"),
+            format!(
+                "stream {name} deletes what spool acknowledges, so a damaged spool cannot be restored from it"
+            ),
             "Use limits retention to keep a second copy.",
         );
     }

@@ -113,7 +113,8 @@ pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<
     }
     let rows = journal.next_offset() - first;
     if rows > 0 {
-        let sentence = format!("{rows} rows that were set aside read again, and are taken back");
+        let sentence =
+            format!("{rows} rows that could not be read are readable again, and are back in the log");
         observer.observe(Event::Remark(&sentence));
     }
     if reads_whole {

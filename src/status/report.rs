@@ -6,11 +6,13 @@ use super::running_config::RunningConfig;
 use super::terminal::{paint, printable};
 use super::verdict::Tone;
 use super::words::{self, bytes, count, duration, number, time};
+use crate::clickhouse::Level;
 use crate::event::{Side, State};
 
 const RECENT_EVENTS: usize = 8;
 const LONGEST_LIST: usize = 10;
 const DAY_MS: i64 = 86_400_000;
+const UNANSWERED: &str = "This insert may or may not have been stored. Its rows are still in the spool.";
 
 pub fn report(status: &Status, colour: bool) -> String {
     let mut report = Report { text: String::new(), colour, now_ms: status.at_ms };
@@ -93,19 +95,19 @@ impl Report {
         let level = facts.guarantee.map_or("not known until the table has been seen", |level| level.name());
         self.field("Guarantee", [level.into()]);
         let rows = facts.unsettled_rows.saturating_sub(facts.unconfirmed_rows);
-        let unsettled = format!("{} confirmed by ClickHouse, and still kept", count(rows, "row"));
-        self.field("Unsettled", (rows > 0).then_some(unsettled));
+        // Below this level, spool may have no way to find the rows in the table.
+        let why = match facts.guarantee {
+            Some(Level::ExactlyOnce) => "until they have been checked in the table",
+            _ => "in case ClickHouse loses them in a crash",
+        };
+        self.field("Kept", (rows > 0).then(|| format!("{}, {why}", count(rows, "delivered row"))));
         if let Some(batch) = &facts.batch {
-            let label = match &pipeline.flusher {
-                Some(_) if batch.in_doubt => "In doubt",
-                Some(flusher) if flusher.condition.state == State::Flowing => "In flight",
-                Some(_) => "Next batch",
-                None => "In doubt",
-            };
-            self.field(
-                label,
-                [format!("{} for {}, token {}", count(batch.rows, "row"), batch.server, batch.token)],
-            );
+            let what = format!("{} for {}, token {}", count(batch.rows, "row"), batch.server, batch.token);
+            match pipeline.flusher.as_ref().filter(|_| !batch.in_doubt) {
+                Some(flusher) if flusher.condition.state == State::Flowing => self.field("In flight", [what]),
+                Some(_) => self.field("Next batch", [what]),
+                None => self.field("No answer", [what, UNANSWERED.into()]),
+            }
         }
 
         let share =

@@ -25,7 +25,7 @@ async fn bind(address: SocketAddr) -> TcpListener {
         match TcpListener::bind(address).await {
             Ok(listener) => return listener,
             Err(error) if !std::mem::replace(&mut has_warned, true) => warn!(
-                "cannot listen on {address}: {error}. Rows still flow, and we keep trying. \
+                "cannot listen on {address}: {error}. Rows still flow, and spool keeps trying. \
                  Free the port, or change metrics.listen."
             ),
             Err(_) => {}

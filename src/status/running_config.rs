@@ -27,7 +27,7 @@ impl RunningConfig {
     pub fn trouble(&self) -> Option<(String, &'static str)> {
         if let Some(error) = &self.error {
             let what = format!("The last reload was refused, and the config from before it runs: {error}.");
-            return Some((what, "Mend the file, and run `spool reload`."));
+            return Some((what, "Fix the file, and run `spool reload`."));
         }
         if self.differs {
             return Some((

@@ -55,7 +55,7 @@ pub fn serve(board: Arc<Board>) {
     let mut bound = bind(&board.spool_dir).inspect_err(|error| {
         let path = board.spool_dir.join(NAME);
         warn!(
-            "cannot listen on {}: {error}. Until that mends, inspect shows only the files.",
+            "cannot listen on {}: {error}. Until that is fixed, inspect shows only the files.",
             path.display()
         );
     });

@@ -74,7 +74,7 @@ fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
         _ if pipeline.is_stuck() => (Tone::Bad, "Stuck."),
         _ if pipeline.is_expiring() => (Tone::Bad, "At risk."),
         (_, lost @ 1..) => return (Tone::Warning, format!("{} lost.", rows(lost))),
-        _ if pipeline.is_uncertain() => (Tone::Warning, "Not certain."),
+        _ if pipeline.is_uncertain() => (Tone::Warning, "Rows may be missing."),
         _ if worth_a_look => (Tone::Warning, "Safe."),
         _ => (Tone::Good, "Safe."),
     };
@@ -153,7 +153,7 @@ fn doubts(pipeline: &PipelineStatus) -> Vec<String> {
     let facts = &pipeline.facts;
     let unreadable = pipeline.deep.as_ref().map_or(0, |deep| deep.unreadable_waiting_rows);
     let causes = Vec::from_iter(facts.unconfirmed_causes.iter().map(ToString::to_string));
-    let unconfirmed = format!("delivered, but unconfirmed: {}", causes.join("; "));
+    let unconfirmed = format!("delivered, but possibly missing from the table: {}", causes.join("; "));
     let counts = [
         (facts.lost_rows.saturating_sub(facts.discarded_rows), "lost after being received"),
         (facts.expired_rows, "expired in JetStream before being taken"),
@@ -199,7 +199,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
                 )
             }
             (State::Full, _) => "Get delivery going, or raise spool.max_size and reload.".into(),
-            (State::Paused, _) => format!("{} says more. It resumes by itself once mended.", spool("check")),
+            (State::Paused, _) => format!("{} says more. It resumes by itself once fixed.", spool("check")),
             _ => continue,
         });
     }
@@ -225,7 +225,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
         ),
         (
             facts.dead_rows > 0,
-            format!("{} says why; mend that, then {}.", spool("dead list"), spool("dead retry")),
+            format!("{} says why; fix that, then {}.", spool("dead list"), spool("dead retry")),
         ),
         (
             facts.unconfirmed_rows > 0,
@@ -241,7 +241,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
         ),
         (
             pipeline.is_stuck() && pipeline.state != Overall::Paused,
-            format!("Mend what the batch waits for, or move it to the dead letters with {}.", spool("skip")),
+            format!("Fix what the batch waits for, or move it to the dead letters with {}.", spool("skip")),
         ),
     ];
     steps.extend(further.into_iter().filter_map(|(applies, step)| applies.then_some(step)));
@@ -288,10 +288,10 @@ mod tests {
         let headline = |facts| Verdict::of(&live(Condition::of(State::Flowing), facts), 0).headline;
         let none = Facts::default;
         assert_eq!(headline(Facts { lost_rows: 2, expired_rows: 1, ..none() }), "3 rows lost.");
-        assert_eq!(headline(Facts { unconfirmed_rows: 1, ..none() }), "Not certain.");
-        assert_eq!(headline(Facts { possibly_expired_rows: 1, ..none() }), "Not certain.");
-        assert_eq!(headline(Facts { unread_rows: 1, ..none() }), "Not certain.");
-        assert_eq!(headline(Facts { has_unread_end: true, ..none() }), "Not certain.");
+        assert_eq!(headline(Facts { unconfirmed_rows: 1, ..none() }), "Rows may be missing.");
+        assert_eq!(headline(Facts { possibly_expired_rows: 1, ..none() }), "Rows may be missing.");
+        assert_eq!(headline(Facts { unread_rows: 1, ..none() }), "Rows may be missing.");
+        assert_eq!(headline(Facts { has_unread_end: true, ..none() }), "Rows may be missing.");
         let batch =
             BatchFacts { rows: 1, token: String::new(), server: String::new(), in_doubt: true, stuck: true };
         assert_eq!(headline(Facts { batch: Some(batch), ..none() }), "Stuck.");

@@ -71,10 +71,10 @@ pub fn loss(loss: &Loss) -> String {
     let (bound, cause) = match loss.cause {
         LossCause::Damage => ("", "damaged on disk, and no longer in the stream"),
         LossCause::DropOldest => ("", "dropped to make room (on_full: drop_oldest)"),
-        LossCause::DeadLettersFull => ("", "dead letters that gave way to newer ones"),
+        LossCause::DeadLettersFull => ("", "the oldest dead letters, deleted to make room"),
         LossCause::DeadLettersDropped => ("", "dead letters discarded with `spool dead drop`"),
-        LossCause::Expired => ("", "removed from the stream before we took them"),
-        LossCause::PossiblyExpired => ("up to ", "removed from the stream before we took them"),
+        LossCause::Expired => ("", "removed from the stream before spool could read them"),
+        LossCause::PossiblyExpired => ("up to ", "removed from the stream before spool could read them"),
         LossCause::CutTail => ("up to ", "cut from the end of the log, and no longer in the stream"),
     };
     let Loss { stream, first, last, .. } = loss;

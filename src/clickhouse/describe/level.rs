@@ -138,11 +138,19 @@ impl<'a> Judge<'a> {
     }
 
     fn doubles(&mut self, cause: String, fix: impl Into<Option<String>>) {
-        self.cap(Level::AtLeastOnce, format!("{cause}, so a batch in doubt may be stored twice"), fix);
+        self.cap(
+            Level::AtLeastOnce,
+            format!("{cause}, so an insert that gets no answer may be stored twice"),
+            fix,
+        );
     }
 
     fn blind(&mut self, cause: String, fix: impl Into<Option<String>>) {
-        self.cap(Level::Deduplicated, format!("{cause}, so spool cannot look for a batch in doubt"), fix);
+        self.cap(
+            Level::Deduplicated,
+            format!("{cause}, so spool cannot check whether an unanswered insert was stored"),
+            fix,
+        );
     }
 
     fn server(&mut self) {

@@ -28,9 +28,9 @@ impl Reader<'_> {
             let lasts = window.saturating_mul(seconds) / blocks;
             if window > 0 && lasts < WANTED_SECONDS {
                 let then = if is_repaired {
-                    "spool must look for a batch in doubt"
+                    "spool must check the table before it repeats an unanswered insert"
                 } else {
-                    "a batch in doubt may be stored twice"
+                    "an insert that got no answer may be stored twice"
                 };
                 let hour = blocks.saturating_mul(3600).div_ceil(seconds);
                 findings.push(Finding {

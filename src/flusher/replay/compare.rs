@@ -13,7 +13,7 @@ use crate::flusher::keys::Keys;
 use crate::flusher::look::{Absent, Sighting};
 use crate::flusher::selection::Selection;
 
-const IN_PART: &str = "some messages are in the table in part, perhaps under another `decode` or `drop`. Mend their rows by hand";
+const IN_PART: &str = "some messages are in the table in part, perhaps under another `decode` or `drop`. Fix their rows by hand";
 const AMONG_DEAD: &str =
     "some messages may be dead letters that cannot be read, or are no longer listed one by one";
 const NOT_UNIQUE: &str = "some messages share their key or payload with others, and the table has it more or less often \

@@ -41,7 +41,7 @@ function flow(pipeline, received, delivered) {
       h("small", `${bytes(pipeline.disk_bytes)}${share} on disk`)),
     link(pipeline.flusher, delivered),
     stage("ClickHouse", number(pipeline.delivered_rows), "delivered", h("small", pipeline.table),
-      pipeline.unsettled_rows && h("small", `${number(pipeline.unsettled_rows)} also kept in the spool, until settled`)));
+      pipeline.unsettled_rows && h("small", `${number(pipeline.unsettled_rows)} also kept in the spool, in case ClickHouse loses them`)));
 }
 
 function events({ history }, now) {

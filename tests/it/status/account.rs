@@ -111,7 +111,14 @@ fn all_views_agree_through_an_outage_a_pause_dead_letters_and_restarts() {
     });
     account.delivered = load.stop();
     let report = agree(&plant.daemon, "flowing", account);
-    assert_says(&report, &["Safe. Everything received is in the table.", "exactly-once", "Unsettled"]);
+    assert_says(
+        &report,
+        &[
+            "Safe. Everything received is in the table.",
+            "exactly-once",
+            "until they have been checked in the table",
+        ],
+    );
     assert_eq!(plant.clickhouse.count(), Count::exactly(account.delivered));
 
     plant.clickhouse.stop();

@@ -23,7 +23,7 @@ fn wait_until_settled(plant: &Plant) -> Value {
 fn wait_until_unconfirmed(plant: &Plant, rows: u64) {
     let status =
         plant.wait_for_status("default", "doubts the rows", |status| status["unconfirmed_rows"] == rows);
-    assert_eq!(status["verdict"]["headline"], "Not certain.");
+    assert_eq!(status["verdict"]["headline"], "Rows may be missing.");
     assert_says(&status["verdict"]["next"], "spool verify");
 }
 

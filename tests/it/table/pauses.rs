@@ -63,7 +63,7 @@ fn each_cause_pauses_its_own_pipeline_names_the_fix_and_ends_once_mended() {
         ("strict", "code 452", "Take the setting out"),
         ("no_table", "code 60", "Create the table"),
         ("no_column", "program", "clickhouse.columns"),
-        ("viewed", "cannot fill the view", "Mend or drop the materialized view opex.view"),
+        ("viewed", "cannot fill the view", "Fix or drop the materialized view opex.view"),
         ("unknown", "Something new", "See the server's log"),
     ];
     for (name, reason, fix) in causes {
