@@ -77,7 +77,7 @@ fn gather(folders: &Folders, is_deep: bool) -> Status {
         }
         status.pipelines.push(pipeline);
     }
-    status.judge();
+    status::add_verdicts(&mut status);
     status
 }
 

@@ -57,7 +57,7 @@ impl ConfigFile {
     /// A mistake in the file is an error only if no daemon runs from it. If one does, its status says more.
     fn outline(&self) -> Result<Outline, config::Error> {
         let error = match self.load() {
-            Ok(config) => return Ok(config.outline()),
+            Ok(config) => return Ok(Outline::of(&config)),
             Err(error) if error.is_unset_variable() => return config::outline(&self.path()),
             Err(error) => error,
         };

@@ -1,35 +1,15 @@
 //! What an answer, or the lack of one, means: who can mend it, and what it may have left in the table.
 
-use std::error::Error as _;
 use std::io::{self, ErrorKind};
-use std::iter;
 
+use super::error::{Class, Error, Landed, causes, root_cause};
 use super::http::{Failure, Reply};
 use super::mapping::Mapping;
-use super::server::{Class, Error, Landed, Statement};
 use super::sql::identifier;
+use super::statement::Statement;
 
-const MAX_MESSAGE_CHARS: usize = 600;
 const IN_A_VIEW: &str = "while pushing to view ";
 const CHECK_URL: &str = "Point clickhouse.url at ClickHouse's HTTP port, or fix the proxy in front of it.";
-
-impl Error {
-    pub(super) fn new(class: Class, landed: Landed, message: impl AsRef<str>) -> Self {
-        let mut chars = message.as_ref().chars().map(|c| if c.is_control() { ' ' } else { c });
-        let mut message: String = chars.by_ref().take(MAX_MESSAGE_CHARS).collect();
-        message.extend(chars.next().map(|_| '…'));
-        Self { class, landed, message, fix: None, code: None }
-    }
-
-    /// For what is found wrong before any row is sent.
-    pub(super) fn operator(message: impl AsRef<str>, fix: impl Into<String>) -> Self {
-        Self::new(Class::Operator, Landed::Nothing, message).with_fix(fix)
-    }
-
-    fn with_fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: Some(fix.into()), ..self }
-    }
-}
 
 /// Who was asked, and by whom.
 pub struct Asked<'a> {
@@ -263,12 +243,4 @@ fn handshake_trouble(cause: &str) -> Option<(&'static str, &'static str)> {
     } else {
         return None;
     })
-}
-
-fn causes(error: &reqwest::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
-    iter::successors(error.source(), |cause| (*cause).source())
-}
-
-pub fn root_cause(error: &reqwest::Error) -> String {
-    causes(error).last().map_or_else(|| error.to_string(), ToString::to_string)
 }

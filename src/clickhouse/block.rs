@@ -12,7 +12,7 @@ use spool_wal::{put_string, put_varint};
 use zstd::zstd_safe::{self, CCtx};
 
 use super::mapping::Input;
-use super::server::Row;
+use super::row::Row;
 use super::values::Encoder;
 use crate::rows::{Conversion, Converter, Lack, Refusal};
 

@@ -1,9 +1,6 @@
-//! [`Server`] over HTTP.
+//! [`Server`] over HTTP, and the further requests of `preview`, `replay` and the fleet.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -12,104 +9,27 @@ use reqwest::header::{self, HeaderMap, HeaderValue};
 use tokio::runtime::Handle;
 use url::Url;
 
-use super::answer::Asked;
-use super::block::{Block, compress};
-use super::dry_run::Screening;
-use super::gateway::{Passage, TOKEN};
-use super::http::{Failure, Http, Reply, Request};
-use super::server::{
-    Among, Class, Error, Landed, Pulse, Row, Server, Session, Sought, Statement, Table, Token,
-};
-use super::settings::{OFF_WHILE_READING, Parameters, Profile};
+use super::block::{Block, BlockBuilder, compress};
+use super::connection::{Connection, Data, Effort, Query, Rows};
+use super::describe::Described;
+use super::dry_run::SearchHints;
+use super::error::{Class, Error, Landed};
+use super::gateway::TOKEN;
+use super::key::Key;
+use super::look::Look;
+use super::row::{Row, Sought};
+use super::server::{Among, Pulse, Server, Session, Table, Token};
+use super::statement::Statement;
 use super::tally::Tally;
 use super::throttle::Throttle;
 use super::{describe, dry_run, look, replica};
 use crate::config;
 
-/// Longer SQL goes in the body, since proxies limit the length of a URL. Counted as escaped.
-const MAX_SQL_IN_URL_BYTES: usize = 4096;
-const DEFAULT_MAX_QUERY_BYTES: usize = 256 << 10;
-const MAX_REPLY_BYTES: usize = 8 << 20;
-const MAX_BULKY_REPLY_BYTES: usize = 128 << 20;
-/// How long to go by what seldom changes, unless the server refuses a request.
-const MEMORY: Duration = Duration::from_mins(10);
-/// A description of the table that took longer than this is not asked for again after a cut.
-const SLOW_DESCRIPTION: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(15);
-/// Where another replica could take the rows, one that is frozen must not hold them up for long.
-const REPLICA_PATIENCE: Duration = Duration::from_secs(3);
-const LONGEST_PATIENCE: Duration = Duration::from_secs(320);
-
-/// Rows of text.
-pub(super) type Rows = Vec<Vec<String>>;
-
 /// One ClickHouse server. Calls block, so they must come from outside the runtime.
 pub struct Client {
-    pub(super) config: config::ClickHouse,
-    url: Url,
-    shown_url: String,
-    runtime: Handle,
-    throttle: Arc<Throttle>,
-    memory: Mutex<Memory>,
-    /// For light requests and for heavy ones. Each stall doubles our patience, in case it was only a slow
-    /// link or server.
-    stalls: [AtomicU32; 2],
-    pub(super) id: u64,
-    pub(super) described: Mutex<describe::Described>,
-    pub(super) screening: Mutex<Screening>,
-}
-
-/// What is read again after a refusal or a restart. It outlives a cut, since a slow link may not stay up
-/// for long enough to ask it all again and then send rows.
-#[derive(Default)]
-struct Memory {
-    http: Option<Http>,
-    since: Option<Instant>,
-    profile: Option<Arc<Profile>>,
-    passage: Passage,
-    answers: HashMap<String, Option<Rows>>,
-    slow_table: Option<Table>,
-    /// The last request got no answer.
-    is_cut: bool,
-    /// One has got none since the table was last asked for.
-    was_cut: bool,
-}
-
-pub(super) struct Query<'a> {
-    pub sql: &'a str,
-    pub parameters: Parameters,
-    pub data: Data<'a>,
-    pub effort: Effort,
-    /// Held back until the query has ended, and compressed. Otherwise it comes as it is computed.
-    pub whole_reply: bool,
-}
-
-pub(super) enum Data<'a> {
-    None,
-    Insert(&'a Statement, &'a [Bytes]),
-    /// The SQL reads it as the table [`EXTERNAL`].
-    External {
-        format: &'a str,
-        structure: &'a str,
-        rows: Vec<u8>,
-    },
-}
-
-pub(super) const EXTERNAL: &str = "_spool";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Effort {
-    Light,
-    Heavy,
-    /// Heavy, and with a large answer.
-    Bulky,
-    Scan,
-}
-
-impl<'a> Query<'a> {
-    pub fn new(sql: &'a str, parameters: Parameters, effort: Effort) -> Self {
-        Self { sql, parameters, data: Data::None, effort, whole_reply: true }
-    }
+    connection: Connection,
+    described: Mutex<Described>,
+    hints: Mutex<SearchHints>,
 }
 
 impl Client {
@@ -117,294 +37,105 @@ impl Client {
     pub fn new(config: &config::ClickHouse, runtime: Handle) -> Vec<Self> {
         let throttle = Arc::new(Throttle::new(config.max_bytes_per_second));
         let client = |url: &Url| Self {
-            config: config.clone(),
-            url: url.clone(),
-            shown_url: url[..url::Position::AfterPath].trim_end_matches('/').to_owned(),
-            runtime: runtime.clone(),
-            throttle: throttle.clone(),
-            memory: Mutex::default(),
-            stalls: Default::default(),
-            id: fastrand::u64(..),
-            described: Mutex::new(describe::Described::nothing(config)),
-            screening: Mutex::default(),
+            connection: Connection::new(config, url, runtime.clone(), throttle.clone()),
+            described: Mutex::new(Described::nothing(config)),
+            hints: Mutex::default(),
         };
         config.urls.iter().map(client).collect()
     }
 
     /// The mapped columns of the rows that `rows` would become, as text. Nothing is stored.
     pub fn show(&self, table: &Table, rows: &[Row<'_>]) -> Result<Vec<Vec<Option<String>>>, Error> {
-        self.call(|profile| dry_run::show(self, profile, table, rows))
+        self.connection.call(|profile| dry_run::show(&self.connection, &self.hints, profile, table, rows))
     }
 
-    pub(super) fn asked<'a>(&'a self, insert: Option<&'a Statement>) -> Asked<'a> {
-        Asked { url: &self.shown_url, user: self.config.user.as_deref().unwrap_or("default"), insert }
-    }
-
-    /// Runs one call of [`Server`] with a profile that is neither old nor from before a refusal.
-    pub(super) fn call<T>(&self, work: impl FnOnce(&Profile) -> Result<T, Error>) -> Result<T, Error> {
-        let unsent = |error: Error| {
-            let class = if error.class == Class::Row { Class::Operator } else { error.class };
-            Error { class, landed: Landed::Nothing, ..error }
-        };
-        let result = self.profile().map_err(unsent).and_then(|profile| work(&profile));
-        let mut memory = self.memory.lock();
-        if result.as_ref().is_err_and(|error| !matches!(error.class, Class::Row | Class::Unsure))
-            && !memory.is_cut
-        {
-            memory.profile = None;
+    /// The key of each row of each of `messages`. One that does not fit the table has none.
+    pub fn keys_of(&self, table: &Table, key: &Key, messages: &[Row<'_>]) -> Result<Vec<Vec<u64>>, Error> {
+        let unsent =
+            |error| Error::new(Class::Transient, Landed::Nothing, format!("cannot make a block: {error}"));
+        let contents = &table.dry_run.as_ref().expect("a key was made of it").mapping.selected;
+        let mut builder = BlockBuilder::new(&contents.inputs, &contents.conversion).map_err(unsent)?;
+        let mut rows_of = Vec::with_capacity(messages.len());
+        for message in messages {
+            rows_of.push(builder.push(message).map_err(unsent)?.unwrap_or(0));
         }
-        result
-    }
-
-    fn profile(&self) -> Result<Arc<Profile>, Error> {
-        {
-            let mut memory = self.memory.lock();
-            if let Some(profile) = memory.profile.clone()
-                && memory.since.is_some_and(|since| since.elapsed() < MEMORY)
-            {
-                if memory.is_cut {
-                    memory.http = Some(Http::open(&self.config, &self.url, memory.http.as_ref())?);
-                }
-                return Ok(profile);
-            }
-            let http = Http::open(&self.config, &self.url, memory.http.as_ref())?;
-            *memory = Memory { http: Some(http), since: Some(Instant::now()), ..Memory::default() };
+        let block = builder.finish().map_err(unsent)?;
+        if block.rows == 0 {
+            return Ok(vec![Vec::new(); messages.len()]);
         }
-        let rows = self.read_settings()?;
-        let mut profile = Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?;
-        profile.passage = self.prove_passage(&profile)?;
-        let profile = Arc::new(profile);
-        self.memory.lock().profile = Some(profile.clone());
-        Ok(profile)
+        let body = self.connection.call(|profile| {
+            let rows = zstd::decode_all(block.chunks.concat().as_slice()).map_err(unsent)?;
+            let data = Data::External { format: "Native", structure: &contents.structure, rows };
+            let parameters = dry_run::parameters(&self.connection, profile, table)?;
+            self.connection.run(Query { data, ..Query::new(&key.dry_run_sql, parameters, Effort::Bulky) })
+        })?;
+        let hashes = String::from_utf8_lossy(&body).lines().map(str::parse).collect::<Result<Vec<u64>, _>>();
+        let hashes = hashes.ok().filter(|hashes| hashes.len() == block.rows && body.ends_with(b"\n"));
+        let mut hashes = hashes.ok_or_else(|| self.connection.asked(None).garbled())?.into_iter();
+        Ok(rows_of.into_iter().map(|rows| hashes.by_ref().take(rows).collect()).collect())
     }
 
-    /// Sends our settings in the URL, and then if need be in the SQL, and asks which of them have arrived.
-    fn prove_passage(&self, profile: &Profile) -> Result<Passage, Error> {
-        let mut lacking = String::new();
-        for strips_settings in [false, true] {
-            let sent = profile.for_proof();
-            let mut passage = Passage { strips_settings, replaces_query_id: false };
-            self.memory.lock().passage = passage;
-            let rows = self.rows(&Profile::query(), sent.clone(), Effort::Light)?;
-            let arrived = Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?;
-            passage.replaces_query_id = !arrived.has_query_id_of(&sent);
-            match arrived.lacks(&sent) {
-                Some(name) => name.clone_into(&mut lacking),
-                None => return Ok(passage),
-            }
-        }
-        Err(Error::operator(
-            format!(
-                "the setting {lacking} reaches ClickHouse at {} neither in the URL nor in the SQL",
-                self.shown_url
-            ),
-            "Let the gateway pass it on, or point clickhouse.url at ClickHouse itself.",
-        ))
-    }
-
-    /// A profile can spoil this very question with a limit or a cache, and may also forbid switching them off.
-    fn read_settings(&self) -> Result<Rows, Error> {
-        /// An unknown setting, a read-only profile, a constraint.
-        const FORBIDDEN: [u32; 3] = [115, 164, 452];
-        let sql = Profile::query();
-        let (limits, cache) = OFF_WHILE_READING.split_at(2);
-        for names in [&OFF_WHILE_READING, limits, cache] {
-            let parameters = names.iter().map(|&name| (name.to_owned(), "0".to_owned())).collect();
-            match self.rows(&sql, parameters, Effort::Light) {
-                Err(error) if error.code.is_some_and(|code| FORBIDDEN.contains(&code)) => {}
-                rows => return rows,
-            }
-        }
-        self.rows(&sql, Parameters::new(), Effort::Light)
-    }
-
-    /// The rows of a SELECT whose one column, `r`, is an array of strings. They travel as a single JSON
-    /// value, so an answer that is cut short cannot pass for one with fewer rows.
-    pub(super) fn rows(&self, select: &str, parameters: Parameters, effort: Effort) -> Result<Rows, Error> {
-        let sql = format!("SELECT groupArray(r) FROM ({select}) FORMAT JSONCompactEachRow");
-        let body = self.run(Query::new(&sql, parameters, effort))?;
-        let parsed = serde_json::from_str::<(Rows,)>(&String::from_utf8_lossy(&body));
-        parsed.map(|(rows,)| rows).map_err(|_| self.asked(None).garbled())
-    }
-
-    /// An answer that seldom changes and that we can do without: `None` if the server refuses it.
-    pub(super) fn remembered(
-        &self,
-        question: &str,
-        ask: impl FnOnce() -> Result<Rows, Error>,
-    ) -> Result<Option<Rows>, Error> {
-        if let Some(answer) = self.memory.lock().answers.get(question) {
-            return Ok(answer.clone());
-        }
-        let answer = unless_refused(ask())?;
-        self.memory.lock().answers.insert(question.to_owned(), answer.clone());
-        Ok(answer)
-    }
-
-    /// The body of a successful reply.
-    pub(super) fn run(&self, query: Query<'_>) -> Result<Vec<u8>, Error> {
-        self.asked(None).success(self.send(query, &mut || {})?)
-    }
-
-    /// Runs an INSERT. With no chunks it stores nothing, but tries the login, grants, columns and settings.
-    pub(super) fn send_insert(
+    /// How many rows the table has of each of `hashes`. This scans the key's columns.
+    pub fn count_keys(
         &self,
         statement: &Statement,
-        parameters: Parameters,
-        chunks: &[Bytes],
-        meanwhile: &mut dyn FnMut(),
-    ) -> Result<(), Error> {
-        // Heavy even when empty: a busy server can take many seconds to analyse a wide mapping.
-        let query = Query::new(&statement.sql, parameters, Effort::Heavy);
-        let reply = self.send(Query { data: Data::Insert(statement, chunks), ..query }, meanwhile)?;
-        self.asked(Some(statement)).success(reply).map(drop)
+        key: &Key,
+        hashes: &[u64],
+        (among, session): (Among, Option<Session>),
+    ) -> Result<Vec<u32>, Error> {
+        self.look(statement, session, |look| look.hashes(&key.hash_sql, "1", hashes, among))
     }
 
-    pub(super) fn send(&self, query: Query<'_>, meanwhile: &mut dyn FnMut()) -> Result<Reply, Error> {
-        let asked =
-            self.asked(if let Data::Insert(statement, _) = query.data { Some(statement) } else { None });
-        let (effort, stalls) = (query.effort, &self.stalls[usize::from(query.effort != Effort::Light)]);
-        let stores_rows = matches!(query.data, Data::Insert(_, [_, ..]));
-        let stopping = |landed| Error::new(Class::Transient, landed, "spool is stopping");
-        let http = self.memory.lock().http.clone().ok_or_else(|| stopping(Landed::Nothing))?;
-        let sending = http.send(self.request(query)?, self.throttle.clone());
-        let task = self.runtime.spawn(async {
-            let started = Instant::now();
-            (sending.await, started.elapsed())
-        });
-        meanwhile();
-        let (result, took) = self.runtime.block_on(task).map_err(|_| stopping(Landed::Unknown))?;
-        match result {
-            Err(Failure::Stalled(_)) => _ = stalls.fetch_add(1, Relaxed),
-            Ok(_) if (stores_rows || effort == Effort::Light) && took < self.first_patience() => {
-                stalls.store(0, Relaxed)
-            }
-            _ => {}
-        }
-        let mut memory = self.memory.lock();
-        memory.is_cut = result.is_err();
-        memory.was_cut |= result.is_err();
-        result.map_err(|failure| asked.failure(&failure))
-    }
-
-    fn first_patience(&self) -> Duration {
-        if self.described.lock().is_replicated { REPLICA_PATIENCE } else { PATIENCE }
-    }
-
-    fn patience(&self, effort: Effort) -> Duration {
-        let doubled = |first: Duration, stalls: &AtomicU32| first * (1 << stalls.load(Relaxed).min(8));
-        match effort {
-            Effort::Light => doubled(self.first_patience(), &self.stalls[0]).min(PATIENCE),
-            Effort::Heavy | Effort::Bulky => {
-                doubled(self.first_patience() * 4 / 3, &self.stalls[1]).min(LONGEST_PATIENCE)
-            }
-            Effort::Scan => PATIENCE * 60,
-        }
-    }
-
-    fn request(&self, query: Query<'_>) -> Result<Request, Error> {
-        let Query { sql, mut parameters, data, effort, whole_reply } = query;
-        let passage = self.memory.lock().passage;
-        let sql = &*passage.carry(sql, &mut parameters);
-        let mut add = |name: &str, value: &str| parameters.push((name.to_owned(), value.to_owned()));
-        let (mut headers, mut body) = (HeaderMap::new(), Vec::new());
-        let escaped_bytes: usize = url::form_urlencoded::byte_serialize(sql.as_bytes()).map(str::len).sum();
-        let sql_in_body = (escaped_bytes > MAX_SQL_IN_URL_BYTES).then_some(sql);
-        if sql_in_body.is_none() {
-            add("query", sql);
-        }
-        if whole_reply {
-            add("wait_end_of_query", "1");
-            if !matches!(data, Data::Insert(..)) {
-                headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("zstd"));
-            }
-        }
-        if let Data::External { format, structure, rows } = data {
-            add(&format!("{EXTERNAL}_structure"), structure);
-            add(&format!("{EXTERNAL}_format"), format);
-            body = multipart(&mut headers, sql_in_body, rows);
-        } else {
-            if let Some(sql) = sql_in_body {
-                let unsent = |error| Error::new(Class::Transient, Landed::Nothing, format!("zstd: {error}"));
-                body.push(compress(format!("{sql}\n").as_bytes()).map_err(unsent)?);
-            }
-            if let Data::Insert(_, chunks) = data {
-                body.extend_from_slice(chunks);
-            }
-            if !body.is_empty() {
-                headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static("zstd"));
-            }
-        }
-        if sql.len() > DEFAULT_MAX_QUERY_BYTES / 2
-            && let Some(profile) = &self.memory.lock().profile
-        {
-            profile.set(&mut parameters, "max_query_size", &(2 * sql.len()).to_string());
-        }
-        let mut url = self.url.clone();
-        url.query_pairs_mut().extend_pairs(parameters);
-        let max_reply_bytes = if effort == Effort::Bulky { MAX_BULKY_REPLY_BYTES } else { MAX_REPLY_BYTES };
-        Ok(Request {
-            method: Method::POST,
-            url,
-            headers,
-            body,
-            patience: self.patience(effort),
-            max_reply_bytes,
-        })
-    }
-
-    /// A request to `path` below our URL that needs nothing to be known of the server.
-    pub(super) fn send_plainly(
+    pub fn count_rows(
         &self,
-        method: Method,
-        path: &str,
-        headers: HeaderMap,
-        body: Vec<Bytes>,
-    ) -> Result<Reply, Error> {
-        let earlier = self.memory.lock().http.clone();
-        let http = Http::open(&self.config, &self.url, earlier.as_ref())?;
-        self.memory.lock().http = Some(http.clone());
-        let mut url = self.url.clone();
-        url.set_path(&format!("{}/{path}", self.url.path().trim_end_matches('/')));
-        let request =
-            Request { method, url, headers, body, patience: PATIENCE, max_reply_bytes: MAX_REPLY_BYTES };
-        // As a task, which a runtime that is shutting down cancels. Its timers would panic on this thread.
-        let sent = self.runtime.block_on(self.runtime.spawn(http.send(request, self.throttle.clone())));
-        let sent = sent.map_err(|_| Error::new(Class::Transient, Landed::Unknown, "spool is stopping"))?;
-        sent.map_err(|failure| self.asked(None).failure(&failure))
+        statement: &Statement,
+        (among, session): (Among, Option<Session>),
+    ) -> Result<u64, Error> {
+        self.look(statement, session, |look| look.rows(among))
     }
-}
 
-/// `None` if the server answered, and its answer was no.
-pub(super) fn unless_refused<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
-    match result {
-        Ok(value) => Ok(Some(value)),
-        Err(error) if error.class == Class::Operator && error.code.is_some() => Ok(None),
-        Err(error) => Err(error),
+    /// One request, with no token and no setting. It works where a pipeline pauses because those do not arrive.
+    pub fn insert_plainly(&self, sql: &str, rows: &[u8]) -> Result<(), Error> {
+        let unsent = |error| Error::new(Class::Transient, Landed::Nothing, format!("zstd: {error}"));
+        let body: Bytes = compress(&[sql.as_bytes(), b"\n", rows].concat()).map_err(unsent)?;
+        let headers = HeaderMap::from_iter([(header::CONTENT_ENCODING, HeaderValue::from_static("zstd"))]);
+        let reply = self.connection.send_plainly(Method::POST, "", headers, vec![body])?;
+        self.connection.asked(None).success(reply).map(drop)
     }
-}
 
-/// ClickHouse takes a table beside a SELECT only as a form, and a form only uncompressed.
-fn multipart(headers: &mut HeaderMap, sql: Option<&str>, rows: Vec<u8>) -> Vec<Bytes> {
-    // Random, so that no payload holds it.
-    let boundary = format!("{:032x}", fastrand::u128(..));
-    let content_type = HeaderValue::try_from(format!("multipart/form-data; boundary={boundary}"));
-    headers.extend(content_type.ok().map(|value| (header::CONTENT_TYPE, value)));
-    let part = format!("--{boundary}\r\nContent-Disposition: form-data; name=");
-    let query = sql.map(|sql| format!("{part}\"query\"\r\n\r\n{sql}\r\n")).unwrap_or_default();
-    let head = format!("{query}{part}\"{EXTERNAL}\"; filename=\"{EXTERNAL}\"\r\n\r\n");
-    vec![head.into(), rows.into(), format!("\r\n--{boundary}--\r\n").into()]
+    /// Runs a SELECT whose one column, `r`, is an array of `N` strings, and has `parse` read each row.
+    pub fn select<const N: usize, T>(
+        &self,
+        select: &str,
+        parse: impl Fn([String; N]) -> Option<T>,
+    ) -> Result<Vec<T>, Error> {
+        let rows = self
+            .connection
+            .call(|profile| self.connection.rows(select, profile.for_catalog(), Effort::Bulky))?;
+        let parsed = rows.into_iter().map(|row| parse(row.try_into().ok()?));
+        parsed.collect::<Option<_>>().ok_or_else(|| self.connection.asked(None).garbled())
+    }
+
+    /// Runs one query for rows of `statement`'s table.
+    fn look<T>(
+        &self,
+        statement: &Statement,
+        session: Option<Session>,
+        query: impl FnOnce(Look<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.connection.call(|profile| query(Look::new(&self.connection, profile, statement, session)?))
+    }
 }
 
 impl Server for Client {
     fn url(&self) -> &str {
-        &self.shown_url
+        self.connection.url()
     }
 
     fn ping(&self) -> Result<(), Error> {
-        let reply = self.send_plainly(Method::GET, "ping", HeaderMap::new(), Vec::new())?;
+        let reply = self.connection.send_plainly(Method::GET, "ping", HeaderMap::new(), Vec::new())?;
         // A gateway need not know this path. It answers with a 5xx when its servers are away.
-        if reply.status < 500 { Ok(()) } else { Err(self.asked(None).refusal(&reply)) }
+        if reply.status < 500 { Ok(()) } else { Err(self.connection.asked(None).refusal(&reply)) }
     }
 
     fn pulse(&self) -> Result<Pulse, Error> {
@@ -422,29 +153,17 @@ impl Server for Client {
                 fingerprint: fingerprint.parse().ok()?,
             })
         };
-        let pulse = self.call(|profile| {
-            parse(self.rows(&sql, profile.for_catalog(), Effort::Light)?)
-                .ok_or_else(|| self.asked(None).garbled())
+        let pulse = self.connection.call(|profile| {
+            parse(self.connection.rows(&sql, profile.for_catalog(), Effort::Light)?)
+                .ok_or_else(|| self.connection.asked(None).garbled())
         })?;
-        let mut memory = self.memory.lock();
-        if memory.was_cut
-            && memory.since.is_some_and(|since| pulse.uptime_seconds <= since.elapsed().as_secs())
-        {
-            memory.profile = None;
-        }
+        self.connection.note_uptime(pulse.uptime_seconds);
         Ok(pulse)
     }
 
     fn describe(&self) -> Result<Table, Error> {
-        self.call(|profile| {
-            let was_cut = std::mem::take(&mut self.memory.lock().was_cut);
-            if let Some(table) = self.memory.lock().slow_table.clone().filter(|_| was_cut) {
-                return Ok(table);
-            }
-            let began = Instant::now();
-            let table = describe::describe(self, profile)?;
-            self.memory.lock().slow_table = (began.elapsed() > SLOW_DESCRIPTION).then(|| table.clone());
-            Ok(table)
+        self.connection.call(|profile| {
+            self.connection.table(|| describe::describe(&self.connection, profile, &self.described))
         })
     }
 
@@ -457,26 +176,26 @@ impl Server for Client {
     ) -> Result<(), Error> {
         let mut pending = Some(meanwhile);
         let mut once = || pending.take().into_iter().for_each(|meanwhile| meanwhile());
-        let result = self.call(|profile| {
-            let mut parameters = profile.for_insert(statement, &self.config.settings)?;
+        let result = self.connection.call(|profile| {
+            let mut parameters = profile.for_insert(statement, &self.connection.config.settings)?;
             profile.set(&mut parameters, TOKEN, &token.to_string());
             parameters.push(("query_id".to_owned(), token.to_string()));
-            self.send_insert(statement, parameters, &block.chunks, &mut once)
+            self.connection.send_insert(statement, parameters, &block.chunks, &mut once)
         });
         once();
         result
     }
 
     fn ensure_ended(&self, token: Token) -> Result<(), Error> {
-        self.call(|profile| look::ensure_ended(self, profile, token))
+        self.connection.call(|profile| look::ensure_ended(&self.connection, profile, token))
     }
 
     fn catch_up(&self, statement: &Statement) -> Result<Session, Error> {
-        self.call(|profile| replica::catch_up(self, profile, statement))
+        self.connection.call(|profile| replica::catch_up(&self.connection, profile, statement))
     }
 
     fn tally(&self, statement: &Statement, expected: &[(&str, Tally)]) -> Result<Vec<Tally>, Error> {
-        self.call(|profile| look::Look::new(self, profile, statement, None)?.tally(expected))
+        self.look(statement, None, |look| look.tally(expected))
     }
 
     fn count_identities(
@@ -485,7 +204,7 @@ impl Server for Client {
         sought: &[Sought],
         session: Option<Session>,
     ) -> Result<Vec<u32>, Error> {
-        self.call(|profile| look::Look::new(self, profile, statement, session)?.identities(sought))
+        self.look(statement, session, |look| look.identities(sought))
     }
 
     fn count_payloads(
@@ -495,7 +214,7 @@ impl Server for Client {
         among: Among,
         session: Option<Session>,
     ) -> Result<Vec<u32>, Error> {
-        self.call(|profile| look::Look::new(self, profile, statement, session)?.payloads(hashes, among))
+        self.look(statement, session, |look| look.payloads(hashes, among))
     }
 
     fn has_rows_without_identity(
@@ -503,20 +222,23 @@ impl Server for Client {
         statement: &Statement,
         session: Option<Session>,
     ) -> Result<bool, Error> {
-        self.call(|profile| look::Look::new(self, profile, statement, session)?.has_rows_without_identity())
+        self.look(statement, session, |look| look.has_rows_without_identity())
     }
 
     fn may_hide_rows(&self, statement: &Statement, session: Option<Session>) -> Result<bool, Error> {
-        self.call(|profile| look::Look::new(self, profile, statement, session)?.is_filtered())
+        self.look(statement, session, |look| look.is_filtered())
     }
 
     fn first_refused(&self, table: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error> {
-        self.call(|profile| dry_run::first_refused(self, profile, table, rows))
+        self.connection
+            .call(|profile| dry_run::first_refused(&self.connection, &self.hints, profile, table, rows))
     }
 
     fn past_ttl(&self, table: &Table, rows: &[Row<'_>]) -> Result<Vec<bool>, Error> {
         match table.dry_run.as_ref().and_then(|dry_run| dry_run.expired.as_ref()) {
-            Some(sql) => self.call(|profile| dry_run::past_ttl(self, profile, table, sql, rows)),
+            Some(sql) => self
+                .connection
+                .call(|profile| dry_run::past_ttl(&self.connection, &self.hints, profile, table, sql, rows)),
             None => Ok(vec![false; rows.len()]),
         }
     }

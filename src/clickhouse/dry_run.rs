@@ -4,11 +4,16 @@
 //! the error clear the rows before it. That only narrows the search: a row is named when a run has failed
 //! in which every other row was cleared.
 
+use parking_lot::Mutex;
+
 use super::block::BlockBuilder;
-use super::client::{Client, Data, Effort, Query};
+use super::connection::{Connection, Data, Effort, Query};
+use super::error::{Class, Error, Landed};
+use super::gateway::Parameters;
 use super::mapping::{self, Contents};
-use super::server::{Class, Error, Landed, Row, Table};
-use super::settings::{Parameters, Profile};
+use super::row::Row;
+use super::server::Table;
+use super::settings::Profile;
 
 /// A run of more rows than this is computed in blocks, which is far quicker than row by row.
 const MAX_SINGLY_ROWS: usize = 128;
@@ -17,7 +22,7 @@ const BLOCK_ROWS: usize = 64;
 const MAX_RUN_BYTES: usize = 900 << 10;
 
 /// What one search leaves for the next.
-pub struct Screening {
+pub struct SearchHints {
     /// The table whose dry run is known to pass when given no rows.
     proven: Option<u64>,
     /// How many rows to try first.
@@ -26,26 +31,27 @@ pub struct Screening {
     run_bytes: usize,
 }
 
-impl Default for Screening {
+impl Default for SearchHints {
     fn default() -> Self {
         Self { proven: None, span: usize::MAX, run_bytes: MAX_RUN_BYTES }
     }
 }
 
 pub fn first_refused(
-    client: &Client,
+    connection: &Connection,
+    hints: &Mutex<SearchHints>,
     profile: &Profile,
     table: &Table,
     rows: &[Row<'_>],
 ) -> Result<Option<(usize, String)>, Error> {
     let Some(dry_run) = &table.dry_run else { return Ok(None) };
-    let search = Search::new(client, profile, table, &dry_run.refused)?;
+    let search = Search::new(connection, hints, profile, table, &dry_run.refused)?;
     let mut cleared = Vec::new();
-    let span = search.client.screening.lock().span;
+    let span = search.hints.lock().span;
     let words = search.until_refused(rows, span, &mut cleared)?;
     // Bad rows tend to come in a rhythm: all of them, or one machine's in turn. If the next is as far away
     // as this one was, it is the last row of the first run, and that one run names it.
-    search.client.screening.lock().span = match words {
+    search.hints.lock().span = match words {
         Some(_) if cleared.len() < BLOCK_ROWS => cleared.len() + 1,
         Some(_) => cleared.len() * 2,
         None => span.saturating_mul(2),
@@ -54,13 +60,14 @@ pub fn first_refused(
 }
 
 pub fn past_ttl(
-    client: &Client,
+    connection: &Connection,
+    hints: &Mutex<SearchHints>,
     profile: &Profile,
     table: &Table,
     sql: &str,
     rows: &[Row<'_>],
 ) -> Result<Vec<bool>, Error> {
-    let search = Search::new(client, profile, table, sql)?;
+    let search = Search::new(connection, hints, profile, table, sql)?;
     let (mut expired, mut span) = (Vec::with_capacity(rows.len()), usize::MAX);
     loop {
         let start = expired.len();
@@ -73,27 +80,28 @@ pub fn past_ttl(
 }
 
 pub fn show(
-    client: &Client,
+    connection: &Connection,
+    hints: &Mutex<SearchHints>,
     profile: &Profile,
     table: &Table,
     mut rows: &[Row<'_>],
 ) -> Result<Vec<Vec<Option<String>>>, Error> {
     let Some(dry_run) = &table.dry_run else { return Ok(Vec::new()) };
-    let (search, mut shown) = (Search::new(client, profile, table, &dry_run.shown)?, Vec::new());
+    let (search, mut shown) = (Search::new(connection, hints, profile, table, &dry_run.shown)?, Vec::new());
     while !rows.is_empty() {
         let upload = search.encode(rows)?;
         rows = &rows[upload.rows_of.len().max(1)..];
-        let body = client.run(search.query(upload.data))?;
+        let body = connection.run(search.query(upload.data))?;
         for line in String::from_utf8_lossy(&body).lines() {
-            shown.push(serde_json::from_str(line).map_err(|_| client.asked(None).garbled())?);
+            shown.push(serde_json::from_str(line).map_err(|_| connection.asked(None).garbled())?);
         }
     }
     Ok(shown)
 }
 
 /// The settings under which a SELECT computes what the INSERT would.
-pub fn parameters(client: &Client, profile: &Profile, table: &Table) -> Result<Parameters, Error> {
-    let mut parameters = profile.for_insert(&table.statement, &client.config.settings)?;
+pub fn parameters(connection: &Connection, profile: &Profile, table: &Table) -> Result<Parameters, Error> {
+    let mut parameters = profile.for_insert(&table.statement, &connection.config.settings)?;
     // One thread keeps the rows in order.
     let ordered = [("max_threads", "1"), ("output_format_parallel_formatting", "0")];
     let mapped = if table.statement.selects() { mapping::SETTINGS } else { &[] };
@@ -116,7 +124,8 @@ struct Upload {
 }
 
 struct Search<'a> {
-    client: &'a Client,
+    connection: &'a Connection,
+    hints: &'a Mutex<SearchHints>,
     fingerprint: u64,
     /// Gives 0 or 1 for each row.
     sql: &'a str,
@@ -131,10 +140,16 @@ struct Run {
 }
 
 impl<'a> Search<'a> {
-    fn new(client: &'a Client, profile: &Profile, table: &'a Table, sql: &'a str) -> Result<Self, Error> {
-        let parameters = parameters(client, profile, table)?;
+    fn new(
+        connection: &'a Connection,
+        hints: &'a Mutex<SearchHints>,
+        profile: &Profile,
+        table: &'a Table,
+        sql: &'a str,
+    ) -> Result<Self, Error> {
+        let parameters = parameters(connection, profile, table)?;
         let contents = &table.dry_run.as_ref().expect("its SQL is a dry run's").mapping.selected;
-        Ok(Self { client, fingerprint: table.fingerprint, sql, contents, parameters })
+        Ok(Self { connection, hints, fingerprint: table.fingerprint, sql, contents, parameters })
     }
 
     /// Adds each row's result to `results`, up to the first row that is refused.
@@ -154,7 +169,7 @@ impl<'a> Search<'a> {
             }
             let run = match self.run(upload) {
                 Err(error) if error.class == Class::TooLarge && count > 1 => {
-                    self.client.screening.lock().run_bytes = bytes / 2;
+                    self.hints.lock().run_bytes = bytes / 2;
                     continue;
                 }
                 run => run?,
@@ -184,7 +199,7 @@ impl<'a> Search<'a> {
 
     /// An error that needs no row to appear is the table's or ours, whatever its code.
     fn prove_innocent_without_rows(&self) -> Result<(), Error> {
-        if self.client.screening.lock().proven == Some(self.fingerprint) {
+        if self.hints.lock().proven == Some(self.fingerprint) {
             return Ok(());
         }
         if let Some(words) = self.run(Upload::default())?.refusal {
@@ -193,7 +208,7 @@ impl<'a> Search<'a> {
                 "Correct clickhouse.columns, or the table.",
             ));
         }
-        self.client.screening.lock().proven = Some(self.fingerprint);
+        self.hints.lock().proven = Some(self.fingerprint);
         Ok(())
     }
 
@@ -205,7 +220,7 @@ impl<'a> Search<'a> {
             BlockBuilder::new(&self.contents.inputs, &self.contents.conversion).map_err(unsent)?;
         let block_messages = if rows.len() > MAX_SINGLY_ROWS { BLOCK_ROWS } else { 1 };
         let (mut upload, limit) =
-            (Upload { block_messages, ..Upload::default() }, self.client.screening.lock().run_bytes);
+            (Upload { block_messages, ..Upload::default() }, self.hints.lock().run_bytes);
         for messages in rows.chunks(block_messages) {
             let (mut rows_of, mut refusal) = (Vec::new(), None);
             for message in messages {
@@ -245,7 +260,7 @@ impl<'a> Search<'a> {
         let (count, table_rows) = (rows_of.len(), rows_of.iter().sum::<usize>());
         // An error in mid-answer costs the connection, and a single message has nothing to tell before its error.
         let query = Query { whole_reply: count <= 1, ..self.query(data) };
-        let reply = self.client.send(query, &mut || {})?;
+        let reply = self.connection.send(query, &mut || {})?;
 
         let lines = reply.body.chunks_exact(2).map_while(|line| match line {
             b"0\n" => Some(false),
@@ -257,7 +272,7 @@ impl<'a> Search<'a> {
         let mut rest = lines.as_slice();
         let of_messages = rows_of.iter().map_while(|rows| rest.split_off(..*rows));
         let results = Vec::from_iter(of_messages.map(|rows| !rows.is_empty() && !rows.contains(&false)));
-        let asked = self.client.asked(None);
+        let asked = self.connection.asked(None);
         if results.len() == count && reply.body.len() == 2 * table_rows {
             return asked.success(reply).map(|_| Run { results, refusal: None });
         }

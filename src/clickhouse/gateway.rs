@@ -2,9 +2,12 @@
 //!
 //! The token always travels in the SQL too, so that a gateway which appears between two proofs cannot strip it.
 
-use super::describe::ddl;
-use super::settings::Parameters;
+use super::ddl;
+
 use super::sql::{identifier, string};
+
+/// The parameters of a request's URL.
+pub type Parameters = Vec<(String, String)>;
 
 pub const TOKEN: &str = "insert_deduplication_token";
 /// They are read by the HTTP server, and mean nothing in SQL.

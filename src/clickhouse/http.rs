@@ -16,7 +16,7 @@ use secrecy::ExposeSecret;
 use tokio::time::{Instant, sleep_until};
 use url::Url;
 
-use super::server::Error;
+use super::error::Error;
 use super::throttle::Throttle;
 use crate::config;
 
@@ -233,7 +233,7 @@ fn http_client(config: &config::ClickHouse, url: &Url, pems: &Pems) -> Result<re
     }
     builder.build().map_err(|error| {
         Error::operator(
-            format!("TLS for ClickHouse cannot be set up: {}", super::answer::root_cause(&error)),
+            format!("TLS for ClickHouse cannot be set up: {}", super::error::root_cause(&error)),
             "Check the files under clickhouse.tls. A box with no CA store needs clickhouse.tls.ca_file.",
         )
     })

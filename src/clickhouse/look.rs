@@ -5,11 +5,15 @@
 
 use std::collections::HashMap;
 
-use super::client::{Client, Data, EXTERNAL, Effort, Query, unless_refused};
+use super::connection::{Connection, Data, EXTERNAL, Effort, Query, unless_refused};
+use super::error::{Class, Error};
+use super::gateway::Parameters;
 use super::replica;
-use super::server::{Among, Class, Error, Session, Sought, Statement, Tiebreaker, Token, payload_hash};
-use super::settings::{Parameters, Profile};
+use super::row::{Sought, Tiebreaker, payload_hash};
+use super::server::{Among, Session, Token};
+use super::settings::Profile;
 use super::sql::{identifier, string};
+use super::statement::Statement;
 use super::tally::{Tally, row_hash};
 
 const MAX_STRETCHES: usize = 32;
@@ -23,17 +27,17 @@ const QUERY_IS_RUNNING: u32 = 216;
 
 /// The server refuses a `query_id` that is in use. This is a request of its own, so that the id is long
 /// free again when the next insert needs it.
-pub fn ensure_ended(client: &Client, profile: &Profile, token: Token) -> Result<(), Error> {
+pub fn ensure_ended(connection: &Connection, profile: &Profile, token: Token) -> Result<(), Error> {
     let mut parameters = profile.for_query_id();
     parameters.push(("query_id".to_owned(), token.to_string()));
-    match client.run(Query::new("SELECT 1", parameters, Effort::Light)) {
+    match connection.run(Query::new("SELECT 1", parameters, Effort::Light)) {
         Err(error) if error.code == Some(QUERY_IS_RUNNING) => Err(Error { class: Class::Unsure, ..error }),
         answer => answer.map(drop),
     }
 }
 
 pub struct Look<'a> {
-    client: &'a Client,
+    connection: &'a Connection,
     statement: &'a Statement,
     table: String,
     parameters: Parameters,
@@ -42,17 +46,17 @@ pub struct Look<'a> {
 
 impl<'a> Look<'a> {
     pub fn new(
-        client: &'a Client,
+        connection: &'a Connection,
         profile: &Profile,
         statement: &'a Statement,
         session: Option<Session>,
     ) -> Result<Self, Error> {
         let table = format!("{}.{}", identifier(&statement.database), identifier(&statement.table));
-        Ok(Self { client, statement, table, parameters: profile.for_look()?, session })
+        Ok(Self { connection, statement, table, parameters: profile.for_look()?, session })
     }
 
     fn ask<T>(&self, ask: impl Fn(Parameters) -> Result<T, Error>) -> Result<T, Error> {
-        replica::within(self.client, (self.statement, self.session), self.parameters.clone(), ask)
+        replica::within(self.connection, (self.statement, self.session), self.parameters.clone(), ask)
     }
 
     /// It leaves out other writers' rows as far as the table tells them apart, so it may miss rows of ours
@@ -78,12 +82,13 @@ impl<'a> Look<'a> {
             self.hash_sql(),
             self.table
         );
-        let numbers = self.ask(|parameters| self.client.rows(&select, parameters, Effort::Heavy))?.concat();
+        let numbers =
+            self.ask(|parameters| self.connection.rows(&select, parameters, Effort::Heavy))?.concat();
         let found = numbers.chunks_exact(2).zip(expected).map(|(pair, (_, tally))| {
             Some(Tally { rows: pair[0].parse().ok()?, digest: pair[1].parse().ok()?, ..*tally })
         });
         let found = found.collect::<Option<Vec<_>>>().filter(|found| found.len() == expected.len());
-        found.ok_or_else(|| self.client.asked(None).garbled())
+        found.ok_or_else(|| self.connection.asked(None).garbled())
     }
 
     pub fn identities(&self, sought: &[Sought]) -> Result<Vec<u32>, Error> {
@@ -167,20 +172,20 @@ impl<'a> Look<'a> {
     pub fn rows(&self, among: Among) -> Result<u64, Error> {
         let select =
             format!("SELECT [toString(count())] AS r FROM {} WHERE {}", self.table, among_sql(among));
-        let answer = self.ask(|parameters| self.client.rows(&select, parameters, Effort::Scan))?.concat();
-        answer.first().and_then(|rows| rows.parse().ok()).ok_or_else(|| self.client.asked(None).garbled())
+        let answer = self.ask(|parameters| self.connection.rows(&select, parameters, Effort::Scan))?.concat();
+        answer.first().and_then(|rows| rows.parse().ok()).ok_or_else(|| self.connection.asked(None).garbled())
     }
 
     pub fn has_rows_without_identity(&self) -> Result<bool, Error> {
         let select = format!("SELECT ['1'] AS r FROM {} WHERE {HAS_NO_IDENTITY} LIMIT 1", self.table);
-        Ok(!self.ask(|parameters| self.client.rows(&select, parameters, Effort::Scan))?.is_empty())
+        Ok(!self.ask(|parameters| self.connection.rows(&select, parameters, Effort::Scan))?.is_empty())
     }
 
     /// A query's plan shows a row policy to a user who may not read `system.row_policies`. It shows none
     /// on an empty table, where nothing is hidden.
     pub fn is_filtered(&self) -> Result<bool, Error> {
         let sql = format!("EXPLAIN actions=1 SELECT 1 FROM {} FORMAT TSVRaw", self.table);
-        let plan = self.ask(|parameters| self.client.run(Query::new(&sql, parameters, Effort::Heavy)));
+        let plan = self.ask(|parameters| self.connection.run(Query::new(&sql, parameters, Effort::Heavy)));
         let plan = unless_refused(plan)?.unwrap_or_default();
         let plan = String::from_utf8_lossy(&plan);
         // A step of the read, or one of its own.
@@ -209,14 +214,14 @@ impl<'a> Look<'a> {
             latest = list(|stretch| time_span(stretch).1.to_string()),
         );
         let mut summaries = vec![Summary::default(); stretches.len()];
-        for row in self.ask(|parameters| self.client.rows(&select, parameters, Effort::Heavy))? {
+        for row in self.ask(|parameters| self.connection.rows(&select, parameters, Effort::Heavy))? {
             let mut note = || {
                 let [stretch, rows, checksum] = row.as_slice() else { return None };
                 let summary = summaries.get_mut(stretch.parse::<usize>().ok()?.checked_sub(1)?)?;
                 *summary = Summary { rows: rows.parse().ok()?, checksum: checksum.parse().ok()? };
                 Some(())
             };
-            note().ok_or_else(|| self.client.asked(None).garbled())?;
+            note().ok_or_else(|| self.connection.asked(None).garbled())?;
         }
         Ok(summaries)
     }
@@ -243,14 +248,14 @@ impl<'a> Look<'a> {
         let body = self.ask(|parameters| {
             let rows = keys.iter().flat_map(|key| key.to_le_bytes()).collect();
             let data = Data::External { format: "RowBinary", structure: "_key UInt64", rows };
-            self.client.run(Query { data, ..Query::new(&sql, parameters, effort) })
+            self.connection.run(Query { data, ..Query::new(&sql, parameters, effort) })
         })?;
         let counts = String::from_utf8_lossy(&body).lines().map(str::parse).collect::<Result<Vec<u32>, _>>();
         match counts {
             Ok(counts) if counts.len() == keys.len() && body.ends_with(b"\n") => {
                 Ok(keys.into_iter().zip(counts).collect())
             }
-            _ => Err(self.client.asked(None).garbled()),
+            _ => Err(self.connection.asked(None).garbled()),
         }
     }
 }

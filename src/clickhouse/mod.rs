@@ -1,25 +1,30 @@
 //! The ClickHouse wire.
 //!
-//! The flusher sees only [`Server`]. [`Client`] implements it: `http` moves the bytes, `settings` pins what
-//! a user's profile could otherwise bend, `gateway` makes sure that those settings arrive, and `answer` says
-//! what a reply means. `describe`, `look`, `replica` and `dry_run` are the questions that we ask beside the
-//! INSERT itself.
+//! The flusher sees only [`Server`], which [`Client`] implements. Beside the INSERT itself, its
+//! queries are in `describe`, `look`, `replica` and `dry_run`. They all go through `connection`.
+//! There, `settings` overrides what a user's profile could otherwise change, `gateway` makes sure
+//! that those settings arrive, `http` moves the bytes, and `answer` says what a reply means.
 
 mod answer;
 pub mod block;
 mod client;
+mod connection;
+mod ddl;
 mod describe;
 mod dry_run;
+mod error;
 mod gateway;
 mod http;
 mod key;
 mod look;
 pub mod mapping;
-mod plain;
+
 mod replica;
+mod row;
 mod server;
 mod settings;
 pub mod sql;
+mod statement;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -28,8 +33,11 @@ mod values;
 
 pub use block::{Block, BlockBuilder};
 pub use client::Client;
+pub use error::{Class, Error, Landed};
 pub use key::Key;
 pub use mapping::Input;
+pub use row::{Row, Sought, Tiebreaker, payload_hash};
 pub use server::*;
+pub use statement::{Level, Statement};
 pub use tally::Tally;
 pub use values::Encoder;

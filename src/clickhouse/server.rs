@@ -1,15 +1,16 @@
 //! What the flusher asks of a ClickHouse server, and the words it answers in.
 
-use std::{fmt, io};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Identity, Record};
 
-use super::block::{Block, BlockBuilder};
-use super::mapping::{Input, Mapping};
+use super::block::Block;
+use super::error::Error;
+use super::mapping::Mapping;
+use super::row::{Row, Sought};
+use super::statement::Statement;
 use super::tally::Tally;
 pub use crate::event::Finding;
-use crate::rows::Conversion;
 
 /// One server, seen through blocking calls. The simulation puts a model in its place.
 pub trait Server {
@@ -34,11 +35,11 @@ pub trait Server {
         meanwhile: &mut dyn FnMut(),
     ) -> Result<(), Error>;
 
-    /// Fails as [`Class::Unsure`] while the insert under `token` is still running. See [`Table::can_ask`].
+    /// Fails as [`Class::Unsure`](super::Class::Unsure) while the insert under `token` is still running. See [`Table::can_ask`].
     fn ensure_ended(&self, token: Token) -> Result<(), Error>;
 
     /// Waits a moment for a replica to fetch what the others have. A look in that session then reaches the
-    /// same replica, or fails as [`Class::Unsure`]. So does this, if the replica lags.
+    /// same replica, or fails as [`Class::Unsure`](super::Class::Unsure). So does this, if the replica lags.
     fn catch_up(&self, statement: &Statement) -> Result<Session, Error>;
 
     /// What the table holds of `stream` within the bounds of each of `expected`, in one query.
@@ -52,7 +53,7 @@ pub trait Server {
         session: Option<Session>,
     ) -> Result<Vec<u32>, Error>;
 
-    /// The same for each [`payload_hash`]. This may scan the whole table.
+    /// The same for each [`payload_hash`](super::payload_hash). This may scan the whole table.
     fn count_payloads(
         &self,
         statement: &Statement,
@@ -90,68 +91,6 @@ pub enum Among {
     RowsWithoutIdentity,
 }
 
-/// What ClickHouse's `xxHash64` gives for a String.
-pub fn payload_hash(payload: &[u8]) -> u64 {
-    xxhash_rust::xxh64::xxh64(payload, 0)
-}
-
-/// A message on its way to the table.
-#[derive(Debug, Clone, Copy)]
-pub struct Row<'a> {
-    pub stream: &'a str,
-    pub record: Record<'a>,
-    /// Which of the message's rows are meant, in ascending order. `None` for all that it makes.
-    pub items: Option<&'a [u32]>,
-}
-
-impl<'a> Row<'a> {
-    pub fn whole(stream: &'a str, record: Record<'a>) -> Self {
-        Self { stream, record, items: None }
-    }
-
-    /// Those that a look goes by. A message whose rows are not listed has one.
-    pub fn sought_items(&self) -> &'a [u32] {
-        self.items.unwrap_or(&[0])
-    }
-}
-
-/// A row as a look knows it: its message's identity, its item, and a hash for each [`Tiebreaker`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Sought {
-    pub identity: Identity,
-    pub item: u32,
-    pub stream_hash: u64,
-    pub payload_hash: u64,
-}
-
-impl From<Row<'_>> for Sought {
-    fn from(Row { stream, record, .. }: Row<'_>) -> Self {
-        Self {
-            identity: record.identity,
-            item: 0,
-            stream_hash: payload_hash(stream.as_bytes()),
-            payload_hash: payload_hash(record.payload),
-        }
-    }
-}
-
-/// The column that tells our row from another stream's. Streams on one server share its clock, so two
-/// that are published to in step do make messages with the same identity.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Tiebreaker {
-    Stream,
-    Payload,
-}
-
-impl Tiebreaker {
-    pub fn column(self) -> &'static str {
-        match self {
-            Self::Stream => "nats_stream",
-            Self::Payload => "raw",
-        }
-    }
-}
-
 /// Names a batch to ClickHouse: its deduplication token, and the id of its query.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Token(pub [u8; 16]);
@@ -171,87 +110,6 @@ pub struct Pulse {
     pub host: String,
     /// Changes when the table or a view of it is altered or replaced, even if that is undone again.
     pub fingerprint: u64,
-}
-
-/// What a table lets us promise.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Level {
-    AtLeastOnce,
-    Deduplicated,
-    ExactlyOnce,
-}
-
-impl Level {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::AtLeastOnce => "at-least-once",
-            Self::Deduplicated => "deduplicated",
-            Self::ExactlyOnce => "exactly-once",
-        }
-    }
-}
-
-/// All that it takes to send a batch, and to look for it later. A plan stores it, so that a retry is
-/// the same request whatever has been altered or reconfigured since.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Statement {
-    /// Where the rows go: the destination, if the config names a Buffer table.
-    pub database: String,
-    pub table: String,
-    /// Equal for two servers only if they share this table's rows and tokens.
-    pub home: String,
-    /// The INSERT, up to and including `FORMAT Native`.
-    pub sql: String,
-    /// The block's columns from the envelope: the name that each is sent under, and what it holds.
-    pub fields: Vec<(String, Input)>,
-    /// The [`Conversion`] that fills its other columns, as JSON. Empty if there is nothing to convert.
-    pub conversion: String,
-    pub level: Level,
-    /// The rows carry their identity, the engine keeps them as inserted, and we may SELECT.
-    pub by_identity: bool,
-    /// The column that holds the payload, if the engine keeps rows as inserted and we may SELECT.
-    pub payload_column: Option<String>,
-    /// Finding a row in the table then says nothing of the views' targets.
-    pub feeds_views: bool,
-    /// The replica must catch up before a look.
-    pub replicated: bool,
-    pub tiebreaker: Option<Tiebreaker>,
-    /// The value of [`Input::Spool`]. The flusher fills it in.
-    pub spool_id: u64,
-}
-
-impl Statement {
-    pub fn names_spool(&self) -> bool {
-        self.fields.iter().any(|(_, input)| *input == Input::Spool)
-    }
-
-    pub fn numbers_rows(&self) -> bool {
-        self.fields.iter().any(|(_, input)| *input == Input::Item)
-    }
-
-    /// Whether both make the same request of the same messages.
-    pub fn is_same_request(&self, other: &Self) -> bool {
-        (&self.sql, &self.fields, &self.conversion) == (&other.sql, &other.fields, &other.conversion)
-    }
-
-    pub fn block_builder(&self) -> io::Result<BlockBuilder> {
-        let conversion = match self.conversion.as_str() {
-            "" => Conversion::default(),
-            json => serde_json::from_str(json)?,
-        };
-        Ok(BlockBuilder::new(&self.fields, &conversion)?.sent_by(self.spool_id))
-    }
-
-    /// With views, a row in the table says nothing of their targets, so only the token can end a doubt.
-    pub fn can_look(&self) -> bool {
-        self.by_identity && !self.feeds_views
-    }
-
-    /// Whether a look by identity needs [`Sought::payload_hash`].
-    pub fn compares_payloads(&self) -> bool {
-        self.tiebreaker == Some(Tiebreaker::Payload)
-    }
 }
 
 /// A table as one server has it now.
@@ -295,44 +153,4 @@ impl DryRun {
     pub(super) fn select(&self, result: &str) -> String {
         format!("{}{result}{}", self.around_result.0, self.around_result.1)
     }
-}
-
-#[derive(Debug, Clone, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
-    pub class: Class,
-    pub landed: Landed,
-    /// One line, bounded, without secrets: the server's words if it had any.
-    pub message: String,
-    /// What the operator can do about it.
-    pub fix: Option<String>,
-    /// ClickHouse's, if it took our login and then refused the query itself.
-    pub code: Option<u32>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Class {
-    /// Waiting helps.
-    Transient,
-    /// The server works, but cannot answer this yet: its replica lags, or an insert still runs.
-    Unsure,
-    /// Waiting may help, or a smaller batch: a cut or stalled upload, a memory limit.
-    Strained,
-    /// Only a smaller batch helps: 413, too many partitions.
-    TooLarge,
-    /// A person must mend something. Never makes a dead letter.
-    Operator,
-    /// Some row of the batch is at fault.
-    Row,
-}
-
-/// What a failed insert may have left in the table.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Landed {
-    /// It never reached ClickHouse, or was turned away before any row was written.
-    Nothing,
-    /// ClickHouse refused a row, after it may have committed other rows.
-    Others,
-    /// Any row may be there.
-    Unknown,
 }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::gateway::{Passage, TOKEN};
+use super::error::Error;
+use super::gateway::{Parameters, Passage, TOKEN};
 use super::mapping;
-use super::server::{Error, Statement};
 use super::sql::{identifier, string};
+use super::statement::Statement;
 
-pub type Parameters = Vec<(String, String)>;
 type Pins = &'static [(&'static str, &'static str)];
 
 /// Without these, a 200 may stand for rows that were not stored.

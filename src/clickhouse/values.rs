@@ -5,7 +5,7 @@ use std::ops::Range;
 use spool_wal::put_string;
 
 use super::mapping::Input;
-use super::server::Row;
+use super::row::Row;
 
 /// Keeps its scratch space from row to row.
 #[derive(Default)]

@@ -6,27 +6,9 @@ use std::time::Duration;
 use super::address::{self, Servers};
 use super::field::is_word;
 use super::section::Section;
-use super::{CatchUp, ClickHouse, Columns, Decode, Error, OnFull, Proxy, rows, units};
+use super::{CatchUp, ClickHouse, Columns, Decode, Error, OnFull, Proxy, keys, rows, units};
 
-pub const KEYS: &[&str] = &[
-    "enabled",
-    "url",
-    "database",
-    "sink_table",
-    "user",
-    "password",
-    "password_file",
-    "tls",
-    "proxy",
-    "settings",
-    "max_bytes_per_second",
-    "catch_up",
-    "sink_batch",
-    "columns",
-];
-pub const TLS_KEYS: &[&str] = &["ca_file", "cert_file", "key_file"];
 pub const WRITE_A_TABLE: &str = "write table or database.table; if a name holds a dot, write it as '`a.b`'";
-pub const BATCH_KEYS: &[&str] = &["sink_batch_rows", "sink_batch_interval_ms", "on_full", "max_backlog_rows"];
 
 /// Settings that could make an insert lose, double or misread rows, or make a look-up miss them.
 const PINNED: &[&str] = &[
@@ -81,7 +63,7 @@ const REQUEST_PARAMETERS: &[&str] = &[
 pub fn read(clickhouse: &Section, decode: Decode) -> Result<(ClickHouse, OnFull), Error> {
     let enabled = clickhouse.parse("enabled", units::boolean)?.unwrap_or(true);
     let server = server(clickhouse)?;
-    let batch = clickhouse.section("sink_batch", BATCH_KEYS)?;
+    let batch = clickhouse.section("sink_batch", keys::BATCH)?;
     if let Some(field) = batch.get("max_backlog_rows") {
         field.notice("has no effect: the backlog is on disk, and spool.max_size bounds it");
     }
@@ -107,7 +89,7 @@ pub fn read(clickhouse: &Section, decode: Decode) -> Result<(ClickHouse, OnFull)
 
 /// The keys that say how to reach the server. It has no table yet, and all else is as by default.
 pub fn server(clickhouse: &Section) -> Result<ClickHouse, Error> {
-    let tls = clickhouse.tls(TLS_KEYS)?;
+    let tls = clickhouse.tls(keys::CLICKHOUSE_TLS)?;
     let servers = Servers::read(clickhouse.get("url"), |text| address::clickhouse(text, tls.is_some()))?;
     if let Some(url) = clickhouse.get("url")
         && servers.urls.iter().any(|url| matches!(url.port(), Some(9000 | 9440)))
@@ -245,7 +227,7 @@ fn rate(text: &str) -> Result<u64, String> {
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
-    let max = super::resolve::MAX_INTERVAL;
+    let max = units::MAX_INTERVAL;
     if text.ends_with(char::is_alphabetic) {
         return units::duration(text, max);
     }

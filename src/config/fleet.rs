@@ -5,17 +5,16 @@ use std::time::Duration;
 
 use super::field::is_word;
 use super::section::Section;
-use super::{ClickHouse, Error, Fleet, clickhouse, resolve, units};
+use super::{ClickHouse, Error, Fleet, clickhouse, keys, pipelines, units};
 
-pub const KEYS: &[&str] = &["table", "box", "every", "labels"];
 const MAX_LABELS: usize = 16;
 const MAX_TEXT_BYTES: usize = 128;
 
 /// `None` unless it has a table.
 pub fn read(top: &Section) -> Result<Option<Fleet>, Error> {
-    let fleet = top.section("fleet", KEYS)?;
+    let fleet = top.section("fleet", keys::FLEET)?;
     let Some(server) = status_table(top)? else {
-        if let Some(field) = KEYS.iter().find_map(|key| fleet.get(key)) {
+        if let Some(field) = keys::FLEET.iter().find_map(|key| fleet.get(key)) {
             field.notice("has no effect: without fleet.table, this box does not report");
         }
         return Ok(None);
@@ -31,12 +30,12 @@ pub fn read(top: &Section) -> Result<Option<Fleet>, Error> {
 
 /// Where the reports go. That is the top-level server, or the first pipeline's if only pipelines name one.
 pub fn status_table(top: &Section) -> Result<Option<ClickHouse>, Error> {
-    let Some(table) = top.section("fleet", KEYS)?.get("table") else { return Ok(None) };
-    let mut section = top.section("clickhouse", clickhouse::KEYS)?;
+    let Some(table) = top.section("fleet", keys::FLEET)?.get("table") else { return Ok(None) };
+    let mut section = top.section("clickhouse", keys::CLICKHOUSE)?;
     if section.get("url").is_none()
-        && let Some((_, first)) = resolve::named_sections(top)?.first()
+        && let Some((_, first)) = pipelines::named_sections(top)?.first()
     {
-        section = first.section("clickhouse", clickhouse::KEYS)?;
+        section = first.section("clickhouse", keys::CLICKHOUSE)?;
     }
     let mut server = clickhouse::server(&section)?;
     match table.parse(clickhouse::names)?.as_slice() {
@@ -55,7 +54,7 @@ fn short_text(text: &str) -> Result<String, String> {
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
-    let every = units::duration(text, resolve::MAX_INTERVAL)?;
+    let every = units::duration(text, units::MAX_INTERVAL)?;
     if every < Duration::from_millis(100) {
         return Err("is too short; write at least 100ms".into());
     }

@@ -12,12 +12,16 @@ mod error;
 mod field;
 pub mod filter;
 mod fleet;
+mod format;
+mod keys;
 mod model;
 mod nats;
 mod outline;
 mod overlap;
+mod pipelines;
 mod resolve;
 mod rows;
+mod secret;
 mod section;
 #[cfg(test)]
 mod tests;
@@ -28,18 +32,18 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use secrecy::{ExposeSecret, SecretString};
-
 pub use address::listen as parse_listen;
-#[cfg(any(test, fuzzing))]
-pub use decode::Schema;
-pub use decode::{Compression, Decode, EACH, Format};
 pub use digest::Digest;
 pub use error::Error;
+#[cfg(any(test, fuzzing))]
+pub use format::Schema;
+pub use format::{Compression, Decode, EACH, Format};
 pub use model::*;
 pub use nats::{overlap as subjects_overlap, subject as parse_subject};
 pub use outline::{Outline, outline, spool_dir};
+pub use overlap::store_same_messages;
 pub use resolve::DEFAULT_DIR;
+pub use secret::{Secret, read_secret_file};
 pub use units::duration as parse_duration;
 
 use field::{Context, Field};
@@ -60,7 +64,7 @@ pub fn load(path: &Path) -> Result<Config, Error> {
 
 /// The table that boxes report to. Nothing else in the file needs to be there, or to have its variables set.
 pub fn load_status_table(path: &Path) -> Result<Option<ClickHouse>, Error> {
-    with_root(path, |root| fleet::status_table(&Section::open(root, resolve::TOP_KEYS)?))
+    with_root(path, |root| fleet::status_table(&Section::open(root, keys::TOP)?))
 }
 
 /// Of the file as it is now.
@@ -98,50 +102,4 @@ fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
-}
-
-impl Config {
-    pub fn pipeline(&self, name: &str) -> Option<&Pipeline> {
-        self.pipelines.iter().find(|pipeline| pipeline.name == name)
-    }
-
-    /// The pipeline of that name, or all of them.
-    pub fn select(&self, name: Option<&str>) -> Result<Vec<&Pipeline>, Error> {
-        let Some(name) = name else { return Ok(self.pipelines.iter().collect()) };
-        match self.pipeline(name) {
-            Some(pipeline) => Ok(vec![pipeline]),
-            None => {
-                let names: Vec<_> = self.pipelines.iter().map(|pipeline| pipeline.name.as_str()).collect();
-                Err(Error::new(format!("the config has no pipeline {name:?}; it has: {}", names.join(", "))))
-            }
-        }
-    }
-}
-
-impl Secret {
-    /// The password or token as it is now.
-    pub fn read(&self) -> Result<SecretString, Error> {
-        let path = match self {
-            Self::Value(value) => return Ok(value.clone()),
-            Self::File(path) => path,
-        };
-        let text = read_secret_file(path)?;
-        if text.expose_secret().contains(['\0', '\r', '\n']) {
-            return Err(Error::new("the file must hold only the secret, on one line").in_file(path));
-        }
-        Ok(text)
-    }
-}
-
-/// A secret of any number of lines, without the byte-order mark and last line ending that an editor adds.
-pub fn read_secret_file(path: &Path) -> Result<SecretString, Error> {
-    let fail = |message: String| Error::new(message).in_file(path);
-    let bytes = read_bounded(path).map_err(|error| {
-        fail(format!("cannot read the secret: {error}. Check the path, and that spool's user may read it"))
-    })?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed || bytes.len() > MAX_FILE_BYTES {
-        return Err(fail("the file must hold only the secret, in UTF-8".into()));
-    }
-    Ok(text.trim_end_matches(['\r', '\n']).into())
 }

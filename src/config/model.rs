@@ -9,7 +9,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{Decode, Digest};
+use super::{Decode, Digest, Error, Secret};
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -22,6 +22,24 @@ pub struct Config {
     pub digest: Digest,
     /// What was accepted but deserves a word, such as a key that has no effect.
     pub notices: Vec<String>,
+}
+
+impl Config {
+    pub fn pipeline(&self, name: &str) -> Option<&Pipeline> {
+        self.pipelines.iter().find(|pipeline| pipeline.name == name)
+    }
+
+    /// The pipeline of that name, or all of them.
+    pub fn select(&self, name: Option<&str>) -> Result<Vec<&Pipeline>, Error> {
+        let Some(name) = name else { return Ok(self.pipelines.iter().collect()) };
+        match self.pipeline(name) {
+            Some(pipeline) => Ok(vec![pipeline]),
+            None => {
+                let names: Vec<_> = self.pipelines.iter().map(|pipeline| pipeline.name.as_str()).collect();
+                Err(Error::new(format!("the config has no pipeline {name:?}; it has: {}", names.join(", "))))
+            }
+        }
+    }
 }
 
 /// How this box reports on itself.
@@ -92,23 +110,6 @@ pub enum NatsLogin {
     Token(Secret),
     NkeyFile(PathBuf),
     CredsFile(PathBuf),
-}
-
-#[derive(Debug, Clone)]
-pub enum Secret {
-    Value(SecretString),
-    /// Read at each connection, so that it can be rotated without a restart.
-    File(PathBuf),
-}
-
-impl PartialEq for Secret {
-    fn eq(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Value(ours), Self::Value(theirs)) => ours.expose_secret() == theirs.expose_secret(),
-            (Self::File(ours), Self::File(theirs)) => ours == theirs,
-            _ => false,
-        }
-    }
 }
 
 /// A URL, which may hold a password.

@@ -2,30 +2,13 @@
 
 use super::address::{self, Servers};
 use super::section::Section;
-use super::{Error, Nats, NatsLogin, Secret, Start, units};
+use super::{Error, Nats, NatsLogin, Secret, Start, keys, units};
 
-pub const KEYS: &[&str] = &[
-    "url",
-    "stream",
-    "subjects",
-    "consumer",
-    "start",
-    "domain",
-    "user",
-    "password",
-    "password_file",
-    "token",
-    "token_file",
-    "nkey_file",
-    "creds_file",
-    "tls",
-];
-const TLS_KEYS: &[&str] = &["ca_file", "cert_file", "key_file", "handshake_first"];
 const CREDENTIALS: &[&str] = &["password", "password_file", "token", "token_file", "nkey_file", "creds_file"];
 const MAX_SUBJECTS: usize = 256;
 
 pub fn read(nats: &Section, pipeline: &str) -> Result<Nats, Error> {
-    let tls = nats.tls(TLS_KEYS)?;
+    let tls = nats.tls(keys::NATS_TLS)?;
     let servers = Servers::read(nats.get("url"), |text| address::nats(text, tls.is_some()))?;
     let stream = nats.parse("stream", name)?;
     Ok(Nats {
@@ -43,7 +26,7 @@ pub fn read(nats: &Section, pipeline: &str) -> Result<Nats, Error> {
 /// The name depends on no other pipeline, so adding one never moves an existing one to a new consumer.
 fn consumer(nats: &Section, pipeline: &str) -> Result<String, Error> {
     let consumer = nats.parse("consumer", name)?.unwrap_or_else(|| "spool".into());
-    if pipeline == super::resolve::DEFAULT_PIPELINE
+    if pipeline == super::pipelines::DEFAULT_PIPELINE
         || nats.get("consumer").is_some_and(|field| field.is_own())
     {
         return Ok(consumer);

@@ -4,26 +4,27 @@
 use std::path::{Path, PathBuf};
 
 use super::field::Field;
+use super::pipelines::named_sections;
 use super::section::Section;
-use super::{Config, Error, read_file, resolve, with_root, yaml};
+use super::{Config, Error, keys, read_file, resolve, with_root, yaml};
 
 pub struct Outline {
     pub dir: PathBuf,
     pub pipelines: Vec<String>,
 }
 
-impl Config {
-    pub fn outline(&self) -> Outline {
-        let pipelines = self.pipelines.iter().map(|pipeline| pipeline.name.clone()).collect();
-        Outline { dir: self.dir.clone(), pipelines }
+impl Outline {
+    pub fn of(config: &Config) -> Self {
+        let pipelines = config.pipelines.iter().map(|pipeline| pipeline.name.clone()).collect();
+        Self { dir: config.dir.clone(), pipelines }
     }
 }
 
 /// Reads `spool.dir` and the pipelines' names, and no other value.
 pub fn outline(path: &Path) -> Result<Outline, Error> {
     with_root(path, |root| {
-        let top = Section::open(root.clone(), resolve::TOP_KEYS)?;
-        let pipelines = resolve::named_sections(&top)?.iter().map(|(name, _)| (*name).to_owned()).collect();
+        let top = Section::open(root.clone(), keys::TOP)?;
+        let pipelines = named_sections(&top)?.iter().map(|(name, _)| (*name).to_owned()).collect();
         Ok(Outline { dir: resolve::spool_dir(&root)?, pipelines })
     })
 }

@@ -4,13 +4,11 @@ use url::Url;
 
 use super::{ClickHouse, Nats, Pipeline, subjects_overlap};
 
-impl Pipeline {
-    /// Whether `other` puts some of this one's messages into this one's table.
-    pub fn doubles(&self, other: &Self) -> bool {
-        self.name != other.name
-            && take_same_messages(&self.nats, &other.nats)
-            && fill_same_table(&self.clickhouse, &other.clickhouse)
-    }
+/// Whether two pipelines put some of the same messages into the same table.
+pub fn store_same_messages(one: &Pipeline, other: &Pipeline) -> bool {
+    one.name != other.name
+        && take_same_messages(&one.nats, &other.nats)
+        && fill_same_table(&one.clickhouse, &other.clickhouse)
 }
 
 fn take_same_messages(one: &Nats, other: &Nats) -> bool {

@@ -5,33 +5,25 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::field::Field;
+use super::pipelines::named_sections;
 use super::section::Section;
-use super::units::{self, MIB, in_mib};
-use super::{Config, Digest, Error, Pipeline, address, clickhouse, decode, fleet, nats, rows};
+use super::units::{self, MAX_INTERVAL, MIB, in_mib};
+use super::{Config, Digest, Error, Pipeline, address, clickhouse, decode, fleet, keys, nats, rows};
 
-pub const TOP_KEYS: &[&str] =
-    &["nats", "spool", "clickhouse", "decode", "drop", "metrics", "fleet", "pipelines"];
-pub const SPOOL_KEYS: &[&str] = &["dir", "max_size", "sync_interval", "retain"];
-pub const METRICS_KEYS: &[&str] = &["listen"];
-const PIPELINE_KEYS: &[&str] = &["nats", "clickhouse", "decode", "drop", "max_size"];
-
-pub const DEFAULT_PIPELINE: &str = "default";
 pub const DEFAULT_DIR: &str = "/var/lib/spool";
-pub const MAX_INTERVAL: Duration = Duration::from_hours(24);
 const MAX_RETAIN: Duration = Duration::from_hours(24 * 365);
 const MIN_TOTAL_BYTES: u64 = 16 * MIB;
 const MIN_SHARE_BYTES: u64 = 4 * MIB;
-const MAX_PIPELINES: usize = 256;
 
 pub fn config(root: Field) -> Result<Config, Error> {
     if root.is_empty() {
         return Err(Error::new("the config is empty; `spool init` writes one to start from"));
     }
     let context = root.context;
-    let top = Section::open(root.clone(), TOP_KEYS)?;
-    let spool = top.section("spool", SPOOL_KEYS)?;
+    let top = Section::open(root.clone(), keys::TOP)?;
+    let spool = top.section("spool", keys::SPOOL)?;
     let dir = spool_dir(&root)?;
-    let listen = top.section("metrics", METRICS_KEYS)?.parse("listen", address::listen)?;
+    let listen = top.section("metrics", keys::METRICS)?.parse("listen", address::listen)?;
 
     let named = named_sections(&top)?;
     let mut pipelines: Vec<Pipeline> = Vec::new();
@@ -64,46 +56,6 @@ pub fn spool_dir(root: &Field) -> Result<PathBuf, Error> {
 
 fn consumer(pipeline: &Pipeline) -> (Option<&str>, &str, &str) {
     (pipeline.nats.domain.as_deref(), &pipeline.nats.stream, &pipeline.nats.consumer)
-}
-
-pub fn named_sections<'a>(top: &Section<'a>) -> Result<Vec<(&'a str, Section<'a>)>, Error> {
-    let Some(listed) = top.get("pipelines") else { return Ok(vec![(DEFAULT_PIPELINE, top.clone())]) };
-    let entries = listed.entries()?;
-    if entries.is_empty() || entries.len() > MAX_PIPELINES {
-        return Err(listed.error(format!("list 1 to {MAX_PIPELINES} pipelines, or remove the key")));
-    }
-    let mut named: Vec<(&str, Section)> = Vec::new();
-    for (name, field) in entries {
-        check_name(name).map_err(|message| field.error(message))?;
-        if let Some((other, _)) = named.iter().find(|(other, _)| other.eq_ignore_ascii_case(name)) {
-            return Err(field
-                .error(format!("would share a folder with {other} on a disk that ignores case; rename it")));
-        }
-        if let Some(spool) = field.child("spool") {
-            return Err(spool.error(
-                "spool is set once, at the top level; for a share, put max_size directly in the pipeline",
-            ));
-        }
-        named.push((name, Section::open(field, PIPELINE_KEYS)?.over(top)));
-    }
-    Ok(named)
-}
-
-fn check_name(name: &str) -> Result<(), &'static str> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
-    if name.is_empty() || name.len() > 64 || name.starts_with(['.', '-']) || !name.chars().all(allowed) {
-        return Err(
-            "a pipeline's name is its folder's: use up to 64 of a-z A-Z 0-9 _ - . and begin with neither . nor -",
-        );
-    }
-    if ["history", "lock", "status.sock"].iter().any(|ours| name.eq_ignore_ascii_case(ours)) {
-        return Err("spool keeps a file or folder of its own under this name; choose another");
-    }
-    // A pipeline could be called `decode` before that was a key.
-    if PIPELINE_KEYS.contains(&name) && name != "decode" {
-        return Err("is a key, where a pipeline's name belongs; indent it under a name");
-    }
-    Ok(())
 }
 
 /// Pipelines that set `max_size` get it, and the others divide the rest equally.
@@ -146,10 +98,10 @@ fn pipeline(
 ) -> Result<Pipeline, Error> {
     let duration = |key, max| spool.parse(key, |text| units::duration(text, max));
     // Both are opened first, so that a misplaced key is reported rather than the gap that it leaves.
-    let nats = section.section("nats", nats::KEYS)?;
-    let clickhouse = section.section("clickhouse", clickhouse::KEYS)?;
+    let nats = section.section("nats", keys::NATS)?;
+    let clickhouse = section.section("clickhouse", keys::CLICKHOUSE)?;
     let nats = nats::read(&nats, name)?;
-    let decode = decode::read(&section.section("decode", decode::KEYS)?)?;
+    let decode = decode::read(&section.section("decode", keys::DECODE)?)?;
     let drop = section.get("drop").map_or(Ok(Vec::new()), |field| rows::drop_rules(&field, &decode.split))?;
     let (clickhouse, on_full) = clickhouse::read(&clickhouse, decode)?;
     Ok(Pipeline {

@@ -2,21 +2,21 @@
 
 use super::field::{Field, is_word};
 use super::yaml::Value;
-use super::{Error, Tls, clickhouse, decode, fleet, nats, resolve, units};
+use super::{Error, Tls, keys, units};
 
 type Keys = &'static [&'static str];
 
 /// Where a key belongs, for one that is found at the wrong indentation.
 const HOMES: &[(&str, Keys)] = &[
-    ("at the top level, not indented", resolve::TOP_KEYS),
-    ("under spool", resolve::SPOOL_KEYS),
-    ("under metrics", resolve::METRICS_KEYS),
-    ("under nats", nats::KEYS),
-    ("under clickhouse", clickhouse::KEYS),
-    ("under clickhouse.sink_batch", clickhouse::BATCH_KEYS),
-    ("under decode", decode::KEYS),
-    ("under fleet", fleet::KEYS),
-    ("under tls", clickhouse::TLS_KEYS),
+    ("at the top level, not indented", keys::TOP),
+    ("under spool", keys::SPOOL),
+    ("under metrics", keys::METRICS),
+    ("under nats", keys::NATS),
+    ("under clickhouse", keys::CLICKHOUSE),
+    ("under clickhouse.sink_batch", keys::BATCH),
+    ("under decode", keys::DECODE),
+    ("under fleet", keys::FLEET),
+    ("under tls", keys::CLICKHOUSE_TLS),
     ("under nats.tls", &["handshake_first"]),
 ];
 

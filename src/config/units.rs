@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 pub const MIB: u64 = 1 << 20;
+pub const MAX_INTERVAL: Duration = Duration::from_hours(24);
 /// Leaves room to add and scale sizes without overflow.
 const MAX_SIZE_BYTES: u64 = 1 << 50;
 

@@ -1,6 +1,6 @@
 //! What differs between two configs. It names keys and never values, which may be secrets.
 
-use crate::config::{Config, Pipeline, Start};
+use crate::config::{Config, Pipeline, Start, store_same_messages};
 
 /// Gives `new` the running values of the keys that only a restart can change. Returns those that differed.
 pub fn keep_what_needs_a_restart(running: &Config, new: &mut Config) -> Vec<String> {
@@ -19,7 +19,9 @@ pub fn check_none_is_renamed(old: &Config, new: &Config) -> Result<(), String> {
     let starts_afresh =
         |pipeline: &&Pipeline| pipeline.nats.start == Start::All && !old.dir.join(&pipeline.name).exists();
     for added in new.pipelines.iter().filter(starts_afresh) {
-        if let Some(removed) = old.pipelines.iter().filter(is_removed).find(|known| known.doubles(added)) {
+        if let Some(removed) =
+            old.pipelines.iter().filter(is_removed).find(|known| store_same_messages(known, added))
+        {
             let (added, removed) = (&added.name, &removed.name);
             return Err(format!(
                 "pipeline {added} is new, and would store again all that pipeline {removed} has stored. \

@@ -45,7 +45,7 @@ impl Daemon {
         daemon.show_orphans();
         daemon.show_config_findings();
         daemon.board.set_health(Box::new(daemon.health()));
-        daemon.board.serve(daemon.config.listen, runtime);
+        status::start(&daemon.board, daemon.config.listen, runtime);
         daemon.reporter.follow(&daemon.config);
         Ok(daemon)
     }
@@ -121,7 +121,7 @@ impl Daemon {
         while !self.pipelines.lock().iter().all(Pipeline::has_stopped) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(10));
         }
-        self.board.close();
+        status::stop(&self.board);
     }
 
     fn read_config(&self) -> Result<Config, String> {

@@ -179,7 +179,7 @@ impl Member {
             for pipeline in &report.status.pipelines {
                 let mut pipeline = PipelineStatus { counters: report.counters.clone(), ..pipeline.clone() };
                 // Worded again for its times, unless the box has seen trouble that this release does not know.
-                let verdict = Verdict::of(&pipeline, report.status.at_ms);
+                let verdict = status::verdict(&pipeline, report.status.at_ms);
                 if verdict.tone >= pipeline.verdict.tone {
                     pipeline.verdict = verdict;
                 }

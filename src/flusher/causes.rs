@@ -1,9 +1,7 @@
 //! Dead letters, grouped by what is wrong with them.
 
 use serde::Serialize;
-use spool_wal::{Offset, Sequence};
-
-use super::snapshot::Snapshot;
+use spool_wal::Sequence;
 
 const MAX_CAUSES: usize = 50;
 
@@ -42,44 +40,25 @@ pub fn cause_kind(words: &str) -> String {
     unquoted.split(' ').map(|word| if is_value(word) { "…" } else { word }).collect::<Vec<_>>().join(" ")
 }
 
-impl Snapshot {
-    /// Of the dead letters at `from` and beyond, the most frequent first. Reads each of them.
-    pub fn dead_causes(&self, from: Offset) -> spool_wal::Result<Vec<Cause>> {
-        let mut causes: Vec<Cause> = Vec::new();
-        self.dead_letters(from, |letter| {
-            let (mut cause, sequence) = (cause_kind(letter.cause), letter.record.identity.sequence);
-            if causes.len() >= MAX_CAUSES && causes.iter().all(|known| known.cause != cause) {
-                cause = "other causes".into();
-            }
-            match causes.iter_mut().find(|known| known.cause == cause) {
-                Some(known) => {
-                    known.rows += 1;
-                    known.first_sequence = known.first_sequence.min(sequence);
-                    known.last_sequence = known.last_sequence.max(sequence);
-                }
-                None => causes.push(Cause {
-                    cause,
-                    example: letter.cause.into(),
-                    rows: 1,
-                    first_sequence: sequence,
-                    last_sequence: sequence,
-                }),
-            }
-            spool_wal::Result::Ok(())
-        })?;
-        let evicted = self.evicted_letters()?;
-        if let (Some(&first_sequence), Some(&last_sequence)) = (evicted.iter().min(), evicted.iter().max()) {
-            let cause = "deleted to make room: `spool dead retry` fetches them from JetStream".to_owned();
-            causes.push(Cause {
-                example: cause.clone(),
-                cause,
-                rows: evicted.len() as u64,
-                first_sequence,
-                last_sequence,
-            });
+/// Adds one dead letter, which the server refused with these `words`.
+pub fn count(causes: &mut Vec<Cause>, words: &str, sequence: Sequence) {
+    let mut cause = cause_kind(words);
+    if causes.len() >= MAX_CAUSES && causes.iter().all(|known| known.cause != cause) {
+        cause = "other causes".into();
+    }
+    match causes.iter_mut().find(|known| known.cause == cause) {
+        Some(known) => {
+            known.rows += 1;
+            known.first_sequence = known.first_sequence.min(sequence);
+            known.last_sequence = known.last_sequence.max(sequence);
         }
-        causes.sort_by_key(|cause| std::cmp::Reverse(cause.rows));
-        Ok(causes)
+        None => causes.push(Cause {
+            cause,
+            example: words.into(),
+            rows: 1,
+            first_sequence: sequence,
+            last_sequence: sequence,
+        }),
     }
 }
 

@@ -7,22 +7,19 @@ use spool_wal::Sequence;
 
 use super::batch::Batch;
 use super::context::Context;
-use super::extent::{Extent, ONE_ROW, Origin, Rules};
-use super::holes;
+use super::extent::{Extent, Origin};
 use super::keys::Keys;
 use super::ledger::{Book, Ledger};
 use super::map::{Change, Save};
 use super::plan::{Plan, Purpose};
-use super::state::{Proof, Receipt, Timer};
+use super::state::{Proof, Receipt};
 use super::store::Store;
 use super::stretch::{Edge, Stretch};
 use super::trouble::Trouble;
+use super::{delivered, holes};
 use crate::clickhouse::{Class, Error, Landed};
 use crate::event::Event;
 use crate::facts::Doubt;
-
-/// Rows that are sent within this part of `retain` are audited together.
-const RECEIPTS_IN_RETAIN: u32 = 4;
 
 /// Every row of the plan is in the table or accounted for elsewhere.
 pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -> Result<(), Trouble> {
@@ -32,8 +29,8 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     let stored = plan.stored.shared_with(&batch.wanted()).without(&plan.set_aside);
     let deliver = |store: &mut Store, book, keys: Range<u64>, stretch, receipt| {
         let change = match plan.unsure_rows.min(keys.end - keys.start) {
-            0 => sent(context, stretch, receipt),
-            rows => Change::Unconfirm(Some(stretch), why_unsure(&plan.extent.rules), rows),
+            0 => delivered::sent(context, stretch, receipt),
+            rows => Change::Unconfirm(Some(stretch), delivered::why_unsure(&plan.extent.rules), rows),
         };
         store.ledger.change(book, keys, change);
     };
@@ -77,30 +74,11 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     Ok(store.commit()?)
 }
 
-/// See [`Plan::unsure_rows`].
-pub fn why_unsure(rules: &Rules) -> Doubt {
-    if rules.numbering() == ONE_ROW { Doubt::PayloadOnly } else { Doubt::Forgotten }
-}
-
-/// With no `retain` there is no audit, and rows settle at once.
-pub fn sent(context: &Context, stretch: Stretch, receipt: Receipt) -> Change {
-    if context.settings.retain.is_zero() {
-        return Change::Settle(Some(stretch));
-    }
-    Change::Send(Some(stretch), receipt)
-}
-
-/// For rows that were sent just now.
-pub fn timer(context: &Context) -> Timer {
-    let (now, retain) = (context.clock.now(), context.settings.retain);
-    Timer { sent_at: now, next_look: now + retain, open_until: now + retain / RECEIPTS_IN_RETAIN }
-}
-
 fn receipt(context: &Context, plan: &Plan, batch: &Batch, stored: &Keys) -> Result<Receipt, Trouble> {
     let statement = &plan.statement;
     let can_look = plan.by_identity && statement.can_look() && !context.settings.retain.is_zero();
     let is_unanswered = plan.is_unanswered && statement.replicated && can_look;
-    let mut timer = timer(context);
+    let mut timer = delivered::timer(context);
     // The server may have restarted while the plan was open.
     if is_unanswered || plan.server_run.as_ref() != context.link.run() {
         timer.next_look = timer.sent_at;

@@ -6,9 +6,9 @@ use spool_wal::{Offset, Sequence};
 
 use super::batch::{Batch, Gap};
 use super::bury;
-use super::close;
 use super::context::Context;
 use super::dead;
+use super::delivered;
 use super::extent::Extent;
 use super::ledger::Book;
 use super::map::{Change, Run};
@@ -166,12 +166,12 @@ pub fn close(context: &Context, store: &mut Store, book: Book, start: u64) {
     }
     let change = match hole.receipt {
         _ if hole.unsure_rows > 0 => {
-            Change::Unconfirm(None, close::why_unsure(&context.rules), hole.unsure_rows.min(run.rows()))
+            Change::Unconfirm(None, delivered::why_unsure(&context.rules), hole.unsure_rows.min(run.rows()))
         }
         // They are counted as lost, but may as well be in the table.
         _ if hole.is_doubted && hole.rows > 0 => Change::Unconfirm(None, Doubt::Forgotten, run.rows()),
         Some(receipt) => {
-            close::sent(context, stretch, Receipt { timer: Some(close::timer(context)), ..receipt })
+            delivered::sent(context, stretch, Receipt { timer: Some(delivered::timer(context)), ..receipt })
         }
         None => Change::Lose(None, LossCause::Damage),
     };

@@ -6,7 +6,7 @@
 //! | `map`, `state`, `stretch` | What became of each run of offsets, and which messages it held |
 //! | `ledger`, `plan`, `dead`, `store`, `format` | What is on disk |
 //! | `engine`, `schedule`, `live` | Whose turn it is, and which rows become the next plan |
-//! | `machine`, `attempt`, `execute`, `close` | A plan's life |
+//! | `machine`, `attempt`, `execute`, `close`, `delivered` | A plan's life |
 //! | `load`, `fetch`, `batch`, `look`, `screen` | Its steps |
 //! | `audit`, `survey` | Settling rows, or finding that they are missing |
 //! | `holes`, `bury`, `room` | Damaged rows, dead letters, and deleting segments |
@@ -23,6 +23,7 @@ mod causes;
 mod close;
 mod context;
 mod dead;
+mod delivered;
 mod engine;
 mod execute;
 mod extent;

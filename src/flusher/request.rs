@@ -18,7 +18,7 @@ use super::state::{Hole, Proof, Receipt, ServerRun, State};
 use super::store::Store;
 use super::stretch::Stretch;
 use super::trouble::Trouble;
-use super::{bury, close, holes, room};
+use super::{bury, close, delivered, holes, room};
 use crate::clickhouse::Token;
 use crate::event::LossCause;
 
@@ -252,7 +252,7 @@ fn confirm(context: &Context, store: &mut Store, verified: &Verified) {
         let Some(run) = run.filter(|run| matches!(run.state, State::Unconfirmed { .. })) else { continue };
         let change = match verified.seen_in.clone().zip(run.stretch.clone()) {
             Some(((home, server_run), stretch)) => {
-                let (server_run, timer) = (Some(server_run), Some(close::timer(context)));
+                let (server_run, timer) = (Some(server_run), Some(delivered::timer(context)));
                 let can_look = *book == Book::Log && stretch.by_identity;
                 let proof = if can_look { Proof::Rows } else { Proof::ServerRun };
                 let receipt = Receipt {
@@ -265,7 +265,7 @@ fn confirm(context: &Context, store: &mut Store, verified: &Verified) {
                     elsewhere: None,
                     timer,
                 };
-                close::sent(context, stretch, receipt)
+                delivered::sent(context, stretch, receipt)
             }
             None => Change::Settle(None),
         };

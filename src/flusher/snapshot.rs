@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use spool_wal::{Checkpoint, Disk, Offset, Reader, Result, Segment, Sequence, Tail};
 
+use super::causes::{self, Cause};
 use super::dead::{self, Gone, Letter};
 use super::extent::Origin;
 use super::keys::Keys;
@@ -107,6 +108,28 @@ impl Snapshot {
             let is_evicted = gone.is_evicted(letter.offset) || letter.record.subject.is_empty();
             if ledger.is_dead(letter.offset) && !is_evicted { visit(letter) } else { Ok(()) }
         })
+    }
+
+    /// Of the dead letters at `from` and beyond, the most frequent first. Reads each of them.
+    pub fn dead_causes(&self, from: Offset) -> Result<Vec<Cause>> {
+        let mut causes: Vec<Cause> = Vec::new();
+        self.dead_letters(from, |letter| {
+            causes::count(&mut causes, letter.cause, letter.record.identity.sequence);
+            Result::Ok(())
+        })?;
+        let evicted = self.evicted_letters()?;
+        if let (Some(&first_sequence), Some(&last_sequence)) = (evicted.iter().min(), evicted.iter().max()) {
+            let cause = "deleted to make room: `spool dead retry` fetches them from JetStream".to_owned();
+            causes.push(Cause {
+                example: cause.clone(),
+                cause,
+                rows: evicted.len() as u64,
+                first_sequence,
+                last_sequence,
+            });
+        }
+        causes.sort_by_key(|cause| std::cmp::Reverse(cause.rows));
+        Ok(causes)
     }
 
     /// So many dead letters were deleted for room, and only the stream has them.

@@ -20,7 +20,12 @@ pub fn doubling_pipelines(config: &Config, ours: &Pipeline) -> Vec<Finding> {
         ),
         fix: Some("Give the two nats.subjects that do not overlap, or different tables.".into()),
     };
-    config.pipelines.iter().filter(|other| other.doubles(ours)).map(finding).collect()
+    config
+        .pipelines
+        .iter()
+        .filter(|other| crate::config::store_same_messages(other, ours))
+        .map(finding)
+        .collect()
 }
 
 /// A pipeline that is renamed is a new one, and reads its stream from the start again.

@@ -5,8 +5,9 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use spool_wal::Record;
 
-use super::decode::{MAX_DECODED_BYTES, demand_container};
+use super::decode::demand_container;
 use super::document::Kind;
+use super::limits::MAX_DECODED_BYTES;
 use super::path::{Found, Key, Path, Place, Step};
 use super::scalar::Clocks;
 use super::types::{Shape, Type};

@@ -8,12 +8,11 @@ use zstd::zstd_safe::{DCtx, ResetDirective};
 
 use super::document::{Kind, Parser, Value};
 use super::formats::{influx, protobuf, sparkplug};
+use super::limits::{MAX_DECODED_BYTES, too_large};
 use super::path::{Key, Level, Place, Step};
 use super::{Refusal, refusal};
 use crate::config::{Compression, Decode, EACH, Format};
 
-/// After decompression, and again once a binary format has become JSON.
-pub const MAX_DECODED_BYTES: usize = 16 << 20;
 const MAX_ROWS: u32 = 100_000;
 
 pub struct Decoder {
@@ -91,10 +90,6 @@ impl Decoder {
             _ => text(plain, "JSON")?,
         })
     }
-}
-
-pub fn too_large() -> Refusal {
-    format!("payload: more than {} MiB once it is decoded", MAX_DECODED_BYTES >> 20)
 }
 
 /// Without a byte-order mark, and without the zero byte that ends a string in C.

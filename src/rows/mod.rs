@@ -12,6 +12,7 @@ mod formats;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod guess;
+mod limits;
 mod number;
 mod path;
 mod scalar;

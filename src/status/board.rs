@@ -1,6 +1,5 @@
 //! The daemon's pipelines together, and the two threads that look after their charts and history.
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
@@ -15,7 +14,7 @@ use super::model::{Overall, PipelineStatus, Status};
 use super::monitor::{Monitor, Unsaved};
 use super::running_config::RunningConfig;
 use super::store::Store;
-use super::{routes, socket};
+use super::verdict::add_verdicts;
 use crate::config::{self, Config, Digest};
 use crate::facts::Facts;
 
@@ -130,14 +129,7 @@ impl Board {
         let _ = self.health.set(is_healthy);
     }
 
-    /// For the holder of the directory's lock, once it has made its monitors. Never fails.
-    pub fn serve(self: &Arc<Self>, listen: Option<SocketAddr>, runtime: &tokio::runtime::Handle) {
-        let _inside = runtime.enter();
-        socket::serve(self.clone());
-        if let Some(address) = listen {
-            runtime.spawn(routes::serve(self.clone(), address));
-        }
-
+    pub(super) fn start_threads(self: &Arc<Self>) {
         let board = self.clone();
         spawn("status", move || {
             loop {
@@ -154,12 +146,12 @@ impl Board {
         });
     }
 
-    /// Saves the history, unless that takes more than a second.
-    pub fn close(&self) {
-        let Some((finish, finished)) = self.historian.lock().take() else { return };
+    /// Saves the history, unless that takes more than a second. Returns whether its thread was running.
+    pub(super) fn stop_history(&self) -> bool {
+        let Some((finish, finished)) = self.historian.lock().take() else { return false };
         drop(finish);
         let _ = finished.recv_timeout(CLOSE_WITHIN);
-        socket::remove(&self.spool_dir);
+        true
     }
 
     pub(super) fn is_healthy(&self) -> bool {
@@ -199,7 +191,7 @@ impl Board {
         for (name, facts) in self.orphans.lock().iter() {
             status.pipelines.push(PipelineStatus::from_files(name, Overall::Orphaned, facts.clone()));
         }
-        status.judge();
+        add_verdicts(&mut status);
         status
     }
 

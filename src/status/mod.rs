@@ -17,6 +17,7 @@ mod monitor;
 mod report;
 mod routes;
 mod running_config;
+mod service;
 mod socket;
 mod store;
 mod subjects;
@@ -32,13 +33,14 @@ pub use changes::Allowance;
 pub use counters::Counters;
 pub use logging::init_logging;
 pub use metrics::Scrape;
-pub use model::{DamagedBytes, DeepRead, Overall, PipelineStatus, Status, free_bytes};
+pub use model::{DamagedBytes, DeepRead, Overall, PipelineStatus, Status, Tone, Verdict, free_bytes};
 pub use report::report;
 pub use running_config::RunningConfig;
+pub use service::{start, stop};
 pub use socket::{ask_daemon, daemon_process};
 pub use store::{STORE_COMMAND, StoreArgs, read_history, run_store};
 pub use terminal::{ignore_closed_pipe, paint, print, print_json, printable, printable_json, wants_colour};
-pub use verdict::{Tone, Verdict};
+pub use verdict::{add_verdicts, verdict};
 pub use words::{count, duration, number, time, without_values};
 
 /// Only ever shown: no decision rests on the wall clock.

@@ -11,7 +11,7 @@ use super::history::{History, Kind};
 use super::now_ms;
 use super::running_config::RunningConfig;
 use super::trend::Sample;
-use super::verdict::Verdict;
+
 use crate::event::{Condition, Finding, Side, State, StreamView};
 use crate::facts::Facts;
 
@@ -44,13 +44,6 @@ impl Status {
             at_ms: now_ms(),
             filesystem_free_bytes: free_bytes(spool_dir),
             ..Self::default()
-        }
-    }
-
-    /// Words each pipeline's verdict from the rest of it.
-    pub fn judge(&mut self) {
-        for pipeline in &mut self.pipelines {
-            pipeline.verdict = Verdict::of(pipeline, self.at_ms);
         }
     }
 }
@@ -251,4 +244,35 @@ pub struct DamagedBytes {
     pub file: String,
     pub position: u64,
     pub bytes: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub tone: Tone,
+    pub headline: String,
+    pub detail: String,
+    /// What to do, most urgent first. Commands stand in backticks.
+    pub next: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tone {
+    #[default]
+    Good,
+    /// Worth a look.
+    Warning,
+    /// It will not mend itself, or rows are at risk.
+    Bad,
+}
+
+impl Tone {
+    /// For a terminal.
+    pub fn style(self) -> &'static str {
+        match self {
+            Self::Good => "1;32",
+            Self::Warning => "1;33",
+            Self::Bad => "1;31",
+        }
+    }
 }

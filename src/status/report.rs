@@ -1,10 +1,10 @@
 //! The status as `spool inspect` prints it.
 
 use super::history::{Happening, Kind};
-use super::model::{Overall, PipelineStatus, SideStatus, Status};
+use super::model::{Overall, PipelineStatus, SideStatus, Status, Tone};
 use super::running_config::RunningConfig;
 use super::terminal::{paint, printable};
-use super::verdict::Tone;
+
 use super::words::{self, bytes, count, duration, number, time};
 use crate::clickhouse::Level;
 use crate::event::{Side, State};

@@ -1,8 +1,6 @@
 //! Is the data safe, and what should be typed next? The same sentences serve every view.
 
-use serde::{Deserialize, Serialize};
-
-use super::model::{Overall, PipelineStatus};
+use super::model::{Overall, PipelineStatus, Status, Tone, Verdict};
 use super::words::{count, duration, rows, sentence, time};
 use crate::event::{Side, State};
 use crate::facts::Doubt;
@@ -11,54 +9,27 @@ use crate::facts::Doubt;
 const ON_THEIR_WAY_MS: i64 = 10_000;
 const YEAR_SECONDS: u64 = 365 * 86_400;
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
-    pub tone: Tone,
-    pub headline: String,
-    pub detail: String,
-    /// What to do, most urgent first. Commands stand in backticks.
-    pub next: Vec<String>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Tone {
-    #[default]
-    Good,
-    /// Worth a look.
-    Warning,
-    /// It will not mend itself, or rows are at risk.
-    Bad,
-}
-
-impl Tone {
-    /// For a terminal.
-    pub fn style(self) -> &'static str {
-        match self {
-            Self::Good => "1;32",
-            Self::Warning => "1;33",
-            Self::Bad => "1;31",
-        }
+/// Fills in each pipeline's verdict from the rest of its status.
+pub fn add_verdicts(status: &mut Status) {
+    for pipeline in &mut status.pipelines {
+        pipeline.verdict = verdict(pipeline, status.at_ms);
     }
 }
 
-impl Verdict {
-    pub fn of(pipeline: &PipelineStatus, now_ms: i64) -> Self {
-        if let Some(error) = &pipeline.unreadable {
-            let fix = pipeline.sides().find_map(|(_, side)| side.condition.fix.as_deref());
-            let fix =
-                fix.unwrap_or("Run this as the user that owns the spool, and check the disk (`dmesg`).");
-            return Self {
-                tone: Tone::Bad,
-                headline: "Unreadable.".into(),
-                detail: sentence(error),
-                next: vec![fix.into()],
-            };
-        }
-        let (tone, headline) = headline(pipeline);
-        let detail: Vec<_> = [flow(pipeline, now_ms), doubts(pipeline)].concat();
-        Self { tone, headline, detail: detail.join(" "), next: next(pipeline) }
+pub fn verdict(pipeline: &PipelineStatus, now_ms: i64) -> Verdict {
+    if let Some(error) = &pipeline.unreadable {
+        let fix = pipeline.sides().find_map(|(_, side)| side.condition.fix.as_deref());
+        let fix = fix.unwrap_or("Run this as the user that owns the spool, and check the disk (`dmesg`).");
+        return Verdict {
+            tone: Tone::Bad,
+            headline: "Unreadable.".into(),
+            detail: sentence(error),
+            next: vec![fix.into()],
+        };
     }
+    let (tone, headline) = headline(pipeline);
+    let detail: Vec<_> = [flow(pipeline, now_ms), doubts(pipeline)].concat();
+    Verdict { tone, headline, detail: detail.join(" "), next: next(pipeline) }
 }
 
 fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
@@ -267,7 +238,7 @@ mod tests {
         let facts = Facts { received_rows: 1_200_000, backlog_rows: 1_200_000, ..Facts::default() };
         let mut pipeline = live(Condition::because(State::CutOff, "connection refused"), facts);
         pipeline.time_to_full_seconds = Some(3 * 86_400);
-        let verdict = Verdict::of(&pipeline, 0);
+        let verdict = verdict(&pipeline, 0);
         assert_eq!((verdict.tone, verdict.headline.as_str()), (Tone::Warning, "Safe."));
         assert_eq!(
             verdict.detail,
@@ -280,12 +251,12 @@ mod tests {
     fn a_spool_that_is_paused_and_full_is_not_about_to_fill() {
         let mut pipeline = live(Condition::paused("no table", "Create it."), Facts::default());
         pipeline.time_to_full_seconds = Some(0);
-        assert!(Verdict::of(&pipeline, 0).detail.contains("The spool is full."));
+        assert!(verdict(&pipeline, 0).detail.contains("The spool is full."));
     }
 
     #[test]
     fn it_never_says_safe_of_rows_that_are_lost_or_in_doubt() {
-        let headline = |facts| Verdict::of(&live(Condition::of(State::Flowing), facts), 0).headline;
+        let headline = |facts| verdict(&live(Condition::of(State::Flowing), facts), 0).headline;
         let none = Facts::default;
         assert_eq!(headline(Facts { lost_rows: 2, expired_rows: 1, ..none() }), "3 rows lost.");
         assert_eq!(headline(Facts { unconfirmed_rows: 1, ..none() }), "Rows may be missing.");
@@ -303,7 +274,7 @@ mod tests {
         let headline = |pending_messages| {
             let mut pipeline = live(Condition::of(State::Flowing), Facts::default());
             pipeline.jetstream = Some(StreamView { pending_messages, expiry_ratio: 0.9, now_ns: 0 });
-            Verdict::of(&pipeline, 0).headline
+            verdict(&pipeline, 0).headline
         };
         assert_eq!([headline(0), headline(1)], ["Safe.", "At risk."]);
     }

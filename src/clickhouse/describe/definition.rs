@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::ddl;
+use crate::clickhouse::ddl;
 use crate::clickhouse::mapping::Column;
 use crate::clickhouse::sql::{identifier, string};
 

@@ -3,9 +3,9 @@
 
 use std::collections::HashMap;
 
-use super::ddl;
 use super::definition::{Definition, Expiry};
-use crate::clickhouse::client::EXTERNAL;
+use crate::clickhouse::connection::EXTERNAL;
+use crate::clickhouse::ddl;
 use crate::clickhouse::mapping::{Column, Mapping};
 use crate::clickhouse::server::DryRun;
 use crate::clickhouse::sql::{identifier, string};

@@ -1,10 +1,13 @@
 //! What a table lets us promise, and why no more. A plain function of what was read from the server.
 
-use super::ddl;
 use super::definition::{Catalog, Definition, Name, typed};
+use crate::clickhouse::ddl;
+use crate::clickhouse::error::Error;
 use crate::clickhouse::mapping::Mapping;
-use crate::clickhouse::server::{Error, Finding, Level, Tiebreaker};
+use crate::clickhouse::row::Tiebreaker;
+use crate::clickhouse::server::Finding;
 use crate::clickhouse::settings::Stuck;
+use crate::clickhouse::statement::Level;
 
 pub const IDENTITY: [&str; 2] = ["nats_sequence", "nats_timestamp"];
 /// The last is needed only where a message can make several rows.

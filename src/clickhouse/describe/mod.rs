@@ -3,7 +3,6 @@
 //! A plain table takes three small requests: its definition, an empty SELECT and an empty INSERT. It needs
 //! no grant beyond INSERT. In between, a fingerprint tells whether it must be read again.
 
-pub(super) mod ddl;
 mod definition;
 mod expressions;
 mod level;
@@ -11,33 +10,35 @@ mod level;
 mod level_tests;
 mod rate;
 
+use parking_lot::Mutex;
 use xxhash_rust::xxh64::xxh64;
 
-use super::client::{Client, Effort, Query, Rows, unless_refused};
+use super::connection::{Connection, Effort, Query, Rows, unless_refused};
+use super::error::Error;
 use super::mapping::{Contents, Input, Mapping};
-use super::replica;
-use super::server::{Error, Finding, Session, Statement, Table, Tiebreaker};
+use super::row::Tiebreaker;
+use super::server::{Finding, Session, Table};
 use super::settings::Profile;
 use super::sql::{identifier, string};
+use super::statement::Statement;
+use super::statement::{DISTRIBUTED_HOME, SHARED_HOME};
+use super::{ddl, replica};
 use crate::config::{self, ColumnSource, Columns, Decode};
 use definition::{Catalog, Definition, Name};
 use level::{IDENTITY, ITEM, Sight, Survey, Windows};
 
 /// How far rows are followed through Buffer tables, views and shards.
 const MAX_HOPS: usize = 16;
-const DISTRIBUTED_HOME: &str = "cluster ";
-const SHARED_HOME: &str = "shared ";
 
 /// What the last description leaves for the requests that follow it.
 pub struct Described {
     /// The tables and views that rows pass through.
     names: Vec<Name>,
-    pub is_replicated: bool,
 }
 
 impl Described {
     pub fn nothing(config: &config::ClickHouse) -> Self {
-        Self { names: vec![Name::new(&config.database, &config.table)], is_replicated: config.urls.len() > 1 }
+        Self { names: vec![Name::new(&config.database, &config.table)] }
     }
 
     /// An expression that changes with every ALTER, and is the same on every replica.
@@ -54,29 +55,17 @@ impl Described {
     }
 }
 
-impl Statement {
-    /// Whether it is a table of ClickHouse Cloud, whose replicas share their storage.
-    pub(super) fn is_shared(&self) -> bool {
-        self.home.starts_with(SHARED_HOME)
-    }
-
-    pub fn is_distributed(&self) -> bool {
-        self.home.starts_with(DISTRIBUTED_HOME)
-    }
-
-    /// Whether the rows pass through a SELECT on their way in.
-    pub(super) fn selects(&self) -> bool {
-        !self.sql.ends_with("`) FORMAT Native")
-    }
-}
-
-pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
-    let reader = Reader { client, profile };
+pub fn describe(
+    connection: &Connection,
+    profile: &Profile,
+    described: &Mutex<Described>,
+) -> Result<Table, Error> {
+    let reader = Reader { connection, profile };
     let mut findings = Vec::new();
     let target = &reader.target(&mut findings)?;
     let catalog = &reader.downstream(target)?;
     let store = level::store(target, catalog).unwrap_or(target);
-    let config::ClickHouse { columns, decode, settings, .. } = &client.config;
+    let config::ClickHouse { columns, decode, settings, .. } = &connection.config;
     let zone = settings.get("session_timezone").filter(|zone| !zone.is_empty()).unwrap_or(&profile.zone);
     let mapping = Mapping::new(&target.name.to_string(), &target.columns, columns, decode, zone).or_else(
         |message| {
@@ -92,7 +81,7 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
     let windows = reader.windows(catalog)?;
     let (sight, tiebreaker) =
         if store.keeps_rows() { reader.sight(target, store, &mapping)? } else { Default::default() };
-    let filled = filled(target, &mapping, &client.config.columns);
+    let filled = filled(target, &mapping, &connection.config.columns);
     let verdict = level::judge(&Survey {
         target,
         catalog,
@@ -116,7 +105,7 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
             &profile.user,
         ));
     }
-    findings.extend(reader.rate_findings(catalog, windows, verdict.level)?);
+    findings.extend(rate::findings(&|select| reader.remembered(select), catalog, windows, verdict.level)?);
     let statement = Statement {
         database: target.name.database.clone(),
         table: target.name.table.clone(),
@@ -132,19 +121,20 @@ pub fn describe(client: &Client, profile: &Profile) -> Result<Table, Error> {
         tiebreaker,
         spool_id: 0,
     };
-    let mut names = Described::nothing(&client.config).names;
+    let mut names = Described::nothing(&connection.config).names;
     names.extend(catalog.keys().filter(|name| !names.contains(name)).cloned().collect::<Vec<_>>());
-    *client.described.lock() = Described { names, is_replicated: statement.replicated };
+    *described.lock() = Described { names };
+    connection.set_replicated(statement.replicated);
     if profile.passage.strips_settings {
         let message = "a gateway strips settings from the URL, so spool carries them in the SQL".to_owned();
         findings.push(Finding { warning: false, message, fix: None });
     }
-    let parameters = profile.for_insert(&statement, &client.config.settings)?;
-    client
+    let parameters = profile.for_insert(&statement, &connection.config.settings)?;
+    connection
         .send_insert(&statement, parameters, &[], &mut || {})
         .map_err(|error| reader.blame_sql(&error).unwrap_or_else(|| not_a_rows_fault(error)))?;
 
-    let setting = |name| client.config.settings.get(name).map(String::as_str).or(profile.value(name));
+    let setting = |name| connection.config.settings.get(name).map(String::as_str).or(profile.value(name));
     let with_indexes = setting("materialize_skip_indexes_on_insert") != Some("0")
         && setting("exclude_materialize_skip_indexes_on_insert").is_none_or(str::is_empty);
     let definitions = catalog.values().flat_map(|table| [&table.uuid, &table.create_query]);
@@ -198,27 +188,27 @@ fn filled(table: &Definition, mapping: &Mapping, config: &Columns) -> Vec<(Strin
 }
 
 struct Reader<'a> {
-    client: &'a Client,
+    connection: &'a Connection,
     profile: &'a Profile,
 }
 
 impl Reader<'_> {
     fn rows(&self, select: &str) -> Result<Rows, Error> {
-        self.client.rows(select, self.profile.for_catalog(), Effort::Light)
+        self.connection.rows(select, self.profile.for_catalog(), Effort::Light)
     }
 
     fn remembered(&self, select: &str) -> Result<Option<Rows>, Error> {
-        self.client.remembered(select, || self.rows(select))
+        self.connection.remembered(select, || self.rows(select))
     }
 
     fn run(&self, sql: &str) -> Result<Vec<u8>, Error> {
-        self.client.run(Query::new(sql, self.profile.for_catalog(), Effort::Light))
+        self.connection.run(Query::new(sql, self.profile.for_catalog(), Effort::Light))
     }
 
     /// The server's error for the INSERT speaks of SQL that the user has never seen. So each of their own
     /// expressions is tried alone.
     fn blame_sql(&self, refusal: &Error) -> Option<Error> {
-        let config = &self.client.config;
+        let config = &self.connection.config;
         let (Columns::Mapped(columns), Some(_)) = (&config.columns, refusal.code) else { return None };
         let names = ["payload", "subject", "document", "element"];
         let names = &names[..if config.decode == Decode::default() { 2 } else { 4 }];
@@ -243,7 +233,7 @@ impl Reader<'_> {
         } else {
             self.rows(&select)?
         };
-        let mut catalog = definition::parse(rows).ok_or_else(|| self.client.asked(None).garbled())?;
+        let mut catalog = definition::parse(rows).ok_or_else(|| self.connection.asked(None).garbled())?;
         catalog.retain(|name, _| names.contains(name));
         Ok(catalog)
     }
@@ -264,7 +254,7 @@ impl Reader<'_> {
     /// The configured table, or the one behind it if that is a Buffer.
     fn target(&self, findings: &mut Vec<Finding>) -> Result<Definition, Error> {
         let mut table =
-            self.definition(&Name::new(&self.client.config.database, &self.client.config.table))?;
+            self.definition(&Name::new(&self.connection.config.database, &self.connection.config.table))?;
         for _ in 0..MAX_HOPS {
             let Some(destination) = table.destination().filter(|_| table.engine == "Buffer") else { break };
             let skipped =
@@ -373,7 +363,7 @@ impl Reader<'_> {
             identity: reads_identity,
             payload: payload_column.is_some() && reads(payload_column)?,
             sync_replica: !must_sync || self.may_sync(&name)?,
-            drops_sessions: must_sync && !replica::checks_sessions(self.client, self.profile)?,
+            drops_sessions: must_sync && !replica::checks_sessions(self.connection, self.profile)?,
             policy: if reads_identity { self.hiding_policy(&table.name)? } else { None },
             stuck: self.profile.stuck_for_look(),
         };
@@ -386,12 +376,12 @@ impl Reader<'_> {
             return Ok(answer.starts_with(b"1"));
         }
         // A server too old for that question can only be tried.
-        let sync = || match replica::sync(self.client, self.profile, table, Session(self.client.id)) {
+        let sync = || match replica::sync(self.connection, self.profile, table, Session(self.connection.id)) {
             // It has begun to wait for another replica, so it may.
             Err(error) if error.code.is_some() && error.class != super::Class::Operator => Ok(Rows::new()),
             synced => synced.map(|()| Rows::new()),
         };
-        Ok(self.client.remembered(&check, sync)?.is_some())
+        Ok(self.connection.remembered(&check, sync)?.is_some())
     }
 
     /// Permissive policies add to each other, and a restrictive one takes away from them all.

@@ -14,8 +14,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::describe::ddl;
-use super::server::Tiebreaker;
+use super::ddl;
+use super::row::Tiebreaker;
 use super::sql::identifier;
 use crate::config::{ColumnSource, Columns, Decode};
 use crate::rows::types::{Shape, Type};

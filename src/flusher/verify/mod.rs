@@ -23,11 +23,11 @@ use super::load::Loader;
 use super::look::{self, Sighting};
 use super::map::Run;
 use super::pace::Limit;
-use super::request::{Request, Verified};
+
+use super::request::Request;
 use super::selection::Selection;
 use super::snapshot::Snapshot;
 use super::state::State;
-use super::stretch::Stretch;
 use super::survey::Survey;
 use super::trouble::Trouble;
 use crate::clickhouse::payload_hash;
@@ -356,41 +356,4 @@ fn absent(entries: &[Entry]) -> Keys {
 fn delivered(ledger: &Ledger) -> impl Iterator<Item = &Run> {
     let runs = ledger.map(Book::Log).runs().iter();
     runs.filter(|run| matches!(run.state, State::Sent(_) | State::Settled | State::Unconfirmed { .. }))
-}
-
-/// Where the first delivered rows lie that may have any sequence of `stretch`.
-fn first_offset_among(ledger: &Ledger, stretch: Option<&Stretch>) -> u64 {
-    let Some(lowest) = stretch.map(|stretch| stretch.sequences().start) else { return 0 };
-    let may_have = |run: &&Run| run.stretch.as_ref().is_none_or(|near| lowest < near.sequences().end);
-    ledger.map(Book::Log).runs().iter().find(may_have).map_or(0, |run| run.keys.start)
-}
-
-impl Report {
-    /// What this report of `ledger` clears of its unconfirmed and its possibly doubled rows, if anything.
-    /// An operator who `accepts` it clears them all.
-    pub fn confirmation(&self, ledger: &Ledger, tables: &Tables, accepts: bool) -> Option<Request> {
-        // A row in the table says nothing of its views' targets.
-        let is_conclusive = !tables.feeds_views();
-        let is_found = |(book, run, _): &(Book, &Run, _)| {
-            let start = if *book == Book::Log {
-                run.keys.start
-            } else {
-                first_offset_among(ledger, run.stretch.as_ref())
-            };
-            accepts || is_conclusive && self.missing_rows == 0 && self.unchecked_end <= Offset(start)
-        };
-        let runs = Vec::from_iter(
-            ledger.unconfirmed().filter(is_found).map(|(book, run, _)| (book, run.keys.clone())),
-        );
-        let totals = &ledger.totals;
-        let cleared_doubles = match is_conclusive {
-            _ if accepts => totals.possibly_doubled_rows,
-            true => totals.possibly_doubled_rows.saturating_sub(self.duplicate_rows + self.unchecked_rows),
-            false => 0,
-        };
-        let home = tables.first().1.statement.home.clone();
-        let seen_in = tables.server_run.clone().filter(|_| !accepts).map(|run| (home, run));
-        (!runs.is_empty() || cleared_doubles > totals.cleared_doubles)
-            .then_some(Request::Verified(Verified { runs, seen_in, cleared_doubles }))
-    }
 }

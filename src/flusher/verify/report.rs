@@ -3,7 +3,11 @@
 use serde::Serialize;
 use spool_wal::{Offset, Sequence};
 
-use super::Entry;
+use super::{Entry, Tables};
+use crate::flusher::ledger::{Book, Ledger};
+use crate::flusher::map::Run;
+use crate::flusher::request::{Request, Verified};
+use crate::flusher::stretch::Stretch;
 
 /// Beyond this the last range grows, and then also covers rows that are fine.
 const MAX_RANGES: usize = 100;
@@ -49,6 +53,34 @@ pub struct Unchecked {
 }
 
 impl Report {
+    /// What this report of `ledger` clears of its unconfirmed and its possibly doubled rows, if anything.
+    /// An operator who `accepts` it clears them all.
+    pub fn confirmation(&self, ledger: &Ledger, tables: &Tables, accepts: bool) -> Option<Request> {
+        // A row in the table says nothing of its views' targets.
+        let is_conclusive = !tables.feeds_views();
+        let is_found = |(book, run, _): &(Book, &Run, _)| {
+            let start = if *book == Book::Log {
+                run.keys.start
+            } else {
+                first_offset_among(ledger, run.stretch.as_ref())
+            };
+            accepts || is_conclusive && self.missing_rows == 0 && self.unchecked_end <= Offset(start)
+        };
+        let runs = Vec::from_iter(
+            ledger.unconfirmed().filter(is_found).map(|(book, run, _)| (book, run.keys.clone())),
+        );
+        let totals = &ledger.totals;
+        let cleared_doubles = match is_conclusive {
+            _ if accepts => totals.possibly_doubled_rows,
+            true => totals.possibly_doubled_rows.saturating_sub(self.duplicate_rows + self.unchecked_rows),
+            false => 0,
+        };
+        let home = tables.first().1.statement.home.clone();
+        let seen_in = tables.server_run.clone().filter(|_| !accepts).map(|run| (home, run));
+        (!runs.is_empty() || cleared_doubles > totals.cleared_doubles)
+            .then_some(Request::Verified(Verified { runs, seen_in, cleared_doubles }))
+    }
+
     /// An entry with no copies is missing.
     pub(super) fn count(&mut self, stream: &str, entry: &Entry) {
         let Some(extra) = entry.copies.checked_sub(1).map(u64::from) else {
@@ -109,4 +141,11 @@ fn name(spans: &mut Vec<Span>, stream: &str, &Entry { key, sequence, .. }: &Entr
             last_key: key,
         }),
     }
+}
+
+/// Where the first delivered rows lie that may have any sequence of `stretch`.
+fn first_offset_among(ledger: &Ledger, stretch: Option<&Stretch>) -> u64 {
+    let Some(lowest) = stretch.map(|stretch| stretch.sequences().start) else { return 0 };
+    let may_have = |run: &&Run| run.stretch.as_ref().is_none_or(|near| lowest < near.sequences().end);
+    ledger.map(Book::Log).runs().iter().find(may_have).map_or(0, |run| run.keys.start)
 }

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use crate::rows::decode::{MAX_DECODED_BYTES, too_large};
 use crate::rows::document::write_string;
+use crate::rows::limits::{MAX_DECODED_BYTES, too_large};
 use crate::rows::{Refusal, refusal};
 
 /// What ends a name, unless a backslash stands before it.

@@ -6,8 +6,8 @@ use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, SerializeOptions};
 
 use super::wire::{self, Wire};
 use crate::rows::Refusal;
-use crate::rows::decode::{MAX_DECODED_BYTES, too_large};
 use crate::rows::document::Parser;
+use crate::rows::limits::{MAX_DECODED_BYTES, too_large};
 
 /// Decoded, each takes some dozens of bytes, where the wire may have spent one.
 const MAX_VALUES: usize = 500_000;

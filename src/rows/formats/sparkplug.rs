@@ -7,8 +7,8 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::wire::{self, Malformed, Wire};
 use crate::rows::Refusal;
-use crate::rows::decode::{MAX_DECODED_BYTES, too_large};
 use crate::rows::document::write_string;
+use crate::rows::limits::{MAX_DECODED_BYTES, too_large};
 
 const MAX_DEPTH: usize = 32;
 

@@ -5,7 +5,7 @@
 use std::process::Command;
 
 use super::*;
-use crate::clickhouse::client::EXTERNAL;
+use crate::clickhouse::connection::EXTERNAL;
 use crate::clickhouse::sql::string;
 
 const RUN_EACH_ARGUMENT: &str = "import sys, chdb.session
