@@ -38,7 +38,7 @@ pub enum Event<'a> {
     /// One failed try.
     Failed(Failure),
     /// New dead letters, with the cause of the first.
-    Buried {
+    DeadLettered {
         rows: u64,
         cause: &'a str,
     },

@@ -156,7 +156,7 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         let snapshot = holder::snapshot(pipeline)?;
         let (name, before) = (&pipeline.name, &snapshot.ledger);
         let Some(plan) = before.stuck_plan() else { continue };
-        // Segments are not filled to the brim, and a burial keeps two in reserve.
+        // Segments are not filled completely, and two are kept in reserve for new letters.
         let (bytes, room) = (snapshot.planned_bytes(plan)?, Budget::of(&config, pipeline).dead.max_bytes / 2);
         anyhow::ensure!(
             bytes <= room,

@@ -141,7 +141,7 @@ fn replay(
 
     let snapshot = holder::snapshot(pipeline)?;
     ensure!(
-        !snapshot.ledger.is_blind || args.force,
+        !snapshot.ledger.hides_rows || args.force,
         "the daemon cannot see the rows that it stores, so they would all look missing. Exempt its user from row policies."
     );
     let mut link = jetstream::connector(nats)()?;

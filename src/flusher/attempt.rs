@@ -21,8 +21,8 @@ pub struct Attempt {
     /// Under the present token.
     pub tries: Tries,
     /// The most rows and payload bytes for one token, once a batch has proved too large.
-    pub most: (u64, u64),
-    /// It waits for something that no later batch needs, so those may go first.
+    pub ceiling: Ceiling,
+    /// What it waits for does not affect later batches, so those may be sent first.
     pub may_be_passed: bool,
     /// Since when it has not moved, how often it has been put off since, and why the last time.
     pub troubled_since: Option<Instant>,
@@ -30,11 +30,23 @@ pub struct Attempt {
     pub waits_for: Option<Error>,
 }
 
-/// Whether the table is asked before a token's first insert. It can be only where rows have their identity.
+#[derive(Clone, Copy)]
+pub struct Ceiling {
+    pub rows: u64,
+    pub payload_bytes: u64,
+}
+
+impl Ceiling {
+    pub const NONE: Self = Self { rows: u64::MAX, payload_bytes: u64::MAX };
+}
+
+/// Whether to check the table for the rows before the first insert under a token. That is possible
+/// only if the table has the identity columns.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FirstLook {
     None,
-    /// Nothing says that the rows are there, so this is not worth waiting for a replica.
+    /// The rows are probably absent, so the table is asked without waiting for a replica to catch
+    /// up.
     Quick,
     Proved,
 }
@@ -51,7 +63,7 @@ pub struct Tries {
     /// When a request last ended with no word from ClickHouse.
     pub unanswered_at: Option<Instant>,
     pub failures: u32,
-    /// The failures that a smaller batch might have been spared.
+    /// How many of the failures a smaller batch might have avoided.
     pub strains: u32,
     pub refusal: Option<Error>,
     /// Nothing is tried before this, unless the table's fingerprint changes.
@@ -74,7 +86,7 @@ impl Attempt {
             batch,
             first_look: FirstLook::Proved,
             tries: Tries::default(),
-            most: (u64::MAX, u64::MAX),
+            ceiling: Ceiling::NONE,
             may_be_passed: false,
             troubled_since: None,
             waits: 0,
@@ -87,7 +99,9 @@ impl Attempt {
     }
 
     pub fn note_progress(&mut self) {
-        (self.troubled_since, self.waits, self.waits_for) = (None, 0, None);
+        self.troubled_since = None;
+        self.waits = 0;
+        self.waits_for = None;
     }
 
     /// How long it must still wait.

@@ -155,7 +155,7 @@ fn compare(context: &mut Context, store: &mut Store, items: &[Item]) -> Result<O
     for item in items {
         let Receipt { home, server_run, proof, is_unanswered, .. } = &item.receipt;
         // A server's run says nothing of its replicas, so there rows count only if they are seen.
-        let goes_by_run = store.ledger.is_blind && !statement.replicated;
+        let goes_by_run = store.ledger.hides_rows && !statement.replicated;
         let can_look = statement.can_look() && *proof != Proof::ServerRun && !goes_by_run;
         if context.settings.retain.is_zero() {
             store.ledger.change(item.book, item.run.keys.clone(), Change::Settle(None));
@@ -188,8 +188,8 @@ fn compare(context: &mut Context, store: &mut Store, items: &[Item]) -> Result<O
     for (item, seen) in to_compare.into_iter().zip(seen) {
         match item.receipt.proof {
             Proof::Tally(tally) if tally.rows == 0 || tally.has_same_rows(seen) => pass(context, store, item),
-            _ if store.ledger.is_blind && !item.is_due => pass(context, store, item),
-            _ if store.ledger.is_blind => unconfirm(context, store, item, Doubt::Missing, item.run.rows()),
+            _ if store.ledger.hides_rows && !item.is_due => pass(context, store, item),
+            _ if store.ledger.hides_rows => unconfirm(context, store, item, Doubt::Missing, item.run.rows()),
             _ if narrowing.is_none() => narrowing = Some(Narrowing::new(item.clone(), seen)),
             _ => {}
         }
@@ -278,7 +278,7 @@ impl Narrowing {
     /// Looks for the next rows, and plans a repair for those that ClickHouse has lost. `None` when it is done.
     fn step(mut self, context: &mut Context, store: &mut Store) -> Result<Option<Self>, Trouble> {
         let statement = context.statement()?;
-        if !statement.can_look() || statement.home != self.item.receipt.home || store.ledger.is_blind {
+        if !statement.can_look() || statement.home != self.item.receipt.home || store.ledger.hides_rows {
             // The next comparison knows what to do about that.
             return Ok(None);
         }
@@ -316,13 +316,13 @@ impl Narrowing {
         if let Some(doubt) = self.why_not_to_resend(context)? {
             self.missing = Some((doubt, missing.count() + self.missing.map_or(0, |(_, rows)| rows)));
             // A row policy would look the same.
-            context.next_sight_test = Some(context.clock.now());
+            context.next_visibility_test = Some(context.clock.now());
             return Ok(Some(self));
         }
         let rows = missing.count();
         context.remark(&format!("ClickHouse has lost {rows} rows that it had confirmed: sending them again"));
-        let asker = schedule::Asker::Audit { fingerprint: self.item.receipt.fingerprint };
-        schedule::plan_repair(context, store, extent, &batch, &missing, asker)?;
+        let found_by = schedule::FoundBy::Audit { fingerprint: self.item.receipt.fingerprint };
+        schedule::plan_repair(context, store, extent, &batch, &missing, found_by)?;
         Ok(Some(self))
     }
 

@@ -15,7 +15,7 @@ use crate::clickhouse::{Row, Tally};
 use crate::rows::Kept;
 use crate::source::{Source, Turn};
 
-/// Less than this is never blamed for its size.
+/// A row that is smaller than this is never taken for the cause of a failed upload.
 pub const HEAVY_BYTES: usize = 64 << 10;
 
 /// Some rows of each of some messages, by key.
@@ -31,17 +31,18 @@ pub struct Batch {
     pub loaded: Keys,
     /// Those of them that the rules drop.
     pub filtered: Keys,
-    /// So many of those had no rows to drop.
+    /// How many of the filtered messages decoded to no rows at all.
     pub empty_messages: u64,
     /// Where a message can make many rows in the table, those that the rules keep.
     pub items: Items,
     /// They are from a stream that has gone back, so some may be newer messages in the place of ours.
     pub is_forked: bool,
-    /// They are from a stream that no longer has the message that would vouch for them.
+    /// The stream no longer has the message at the edge of the range, so only their timestamps show
+    /// that they are the messages that the log held.
     pub is_judged_by_time: bool,
-    /// A crash of NATS brings back what an interest stream had dropped. So these may be messages that we
-    /// never took, while some that we did take are gone.
-    pub may_have_stand_ins: bool,
+    /// A crash of NATS can bring back messages that an interest stream had dropped. So these may
+    /// include messages that spool never took, in place of some that it did take.
+    pub may_have_untaken: bool,
 }
 
 /// A frame, some or all of whose records are in a batch.
@@ -66,7 +67,8 @@ pub struct Gap {
 }
 
 impl Gap {
-    /// Where no frame follows it, a gap seems to end with what was asked for. It goes on to `end`.
+    /// A gap with no frame after it is reported as ending where the read ended. This extends it to
+    /// `end`.
     pub fn as_far_as(&self, end: u64) -> Self {
         let keys = if self.next.is_some() { self.keys.clone() } else { self.keys.start..end };
         Self { keys, next: self.next.clone() }
@@ -139,10 +141,12 @@ impl Part {
 }
 
 impl Batch {
-    /// For rows from the stream: whether newer messages may have taken the places of ours. Where the log has
-    /// gone back over these sequences, only their times say otherwise, and clocks are set back too.
+    /// For rows fetched from the stream: whether newer messages may have reused their sequences. If
+    /// the stream has gone back over them, only timestamps tell old from new, and a clock that was
+    /// set back defeats that.
     pub fn may_be_newer(&self, turn: Turn) -> bool {
-        self.is_forked || self.is_judged_by_time && self.range.start <= turn.highest.0
+        let may_be_reused = self.range.start <= turn.highest.0;
+        self.is_forked || (self.is_judged_by_time && may_be_reused)
     }
 
     /// The rows that the rules let through.
@@ -156,7 +160,10 @@ impl Batch {
         if sieve.keeps_all() {
             return Ok(());
         }
-        let (mut filtered, mut items, mut rows, mut end) = (Keys::default(), Items::new(), 0, None);
+        let mut filtered = Keys::default();
+        let mut items = Items::new();
+        let mut rows = 0;
+        let mut end = None;
         let mut empty_messages = 0;
         self.visit(&self.loaded, true, |key, row, _| {
             match sieve.sift(row.record.subject, row.record.payload) {
@@ -304,7 +311,7 @@ impl Batch {
     }
 }
 
-/// A few rows, uncompressed, for a dry run or a burial.
+/// A few rows, uncompressed, for a dry run or to be stored as dead letters.
 #[derive(Default)]
 pub struct Window {
     pub keys: Vec<u64>,

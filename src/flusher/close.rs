@@ -30,7 +30,7 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     let deliver = |store: &mut Store, book, keys: Range<u64>, stretch, receipt| {
         let change = match plan.unsure_rows.min(keys.end - keys.start) {
             0 => delivered::sent(context, stretch, receipt),
-            rows => Change::Unconfirm(Some(stretch), delivered::why_unsure(&plan.extent.rules), rows),
+            rows => Change::Unconfirm(Some(stretch), delivered::doubt_for(&plan.extent.rules), rows),
         };
         store.ledger.change(book, keys, change);
     };
@@ -45,7 +45,7 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
         Purpose::Retry => {
             // The same message can be among them twice, and is in the table once.
             let receipt = receipt(context, &plan, batch, &stored.without(&batch.repeats(&stored)?))?;
-            deliver(store, Book::Letters, plan.extent.keys.clone(), named(&plan, batch), receipt);
+            deliver(store, Book::Letters, plan.extent.keys.clone(), stretch_of(&plan, batch), receipt);
             store.ledger.totals.filtered_rows += batch.filtered.count();
         }
         Purpose::Repair => {
@@ -53,7 +53,13 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
                 let elsewhere = Some(plan.extent.clone());
                 let receipt = Receipt { elsewhere, ..receipt(context, &plan, batch, &stored)? };
                 let start = store.ledger.map(Book::Repairs).end();
-                deliver(store, Book::Repairs, start..start + stored.count(), named(&plan, batch), receipt);
+                deliver(
+                    store,
+                    Book::Repairs,
+                    start..start + stored.count(),
+                    stretch_of(&plan, batch),
+                    receipt,
+                );
             }
             // The stream has removed them since they were found missing.
             let gone = to_repair(&plan).without(&batch.loaded).count();
@@ -69,7 +75,8 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     if batch.empty_messages > 0 && plan.purpose != Purpose::Repair {
         context.observer.observe(Event::Empty { messages: batch.empty_messages });
     }
-    // The next plan's sync will carry it. Until then a power cut only leaves this one in doubt.
+    // Not synced here: the next plan's sync covers it. A power cut before that only means that this
+    // batch is checked or sent again under its token.
     store.ledger.remove_plan(plan.id);
     Ok(store.commit()?)
 }
@@ -95,8 +102,9 @@ fn receipt(context: &Context, plan: &Plan, batch: &Batch, stored: &Keys) -> Resu
     })
 }
 
-/// For rows that have no place in the log. Where they came from the log, they can be fetched by it.
-fn named(plan: &Plan, batch: &Batch) -> Stretch {
+/// Which messages a retry or a repair has sent. If they came from the log, this is exact enough to
+/// fetch them from the stream.
+fn stretch_of(plan: &Plan, batch: &Batch) -> Stretch {
     let from_log = batch
         .stretches(&plan.extent.rules, plan.by_identity)
         .ok()
@@ -125,14 +133,15 @@ pub fn abandon(store: &mut Store, plan: &Plan) -> Result<(), Trouble> {
             for keys in Vec::from_iter(ledger.planned(book, &plan.extent.keys).map(|run| run.keys.clone())) {
                 ledger.change(book, keys, Change::WaitAgain);
             }
-            // A retry may have buried some of its letters again, and those are now there twice.
+            // A retry may have stored some of its letters as dead letters again, so those exist
+            // twice.
             let end = if book == Book::Letters { ledger.letters_tail.end.0 } else { plan.extent.keys.end };
             ledger.doubt_until(book, end);
         }
         Purpose::Restore(start) => {
             if let Some((run, hole)) = ledger.hole_at(Book::Log, start.0) {
                 let (keys, mut hole) = (run.keys.clone(), hole.clone());
-                hole.bury(plan.set_aside.count());
+                hole.count_as_dead(plan.set_aside.count());
                 hole.is_doubted = true;
                 ledger.change(Book::Log, keys, Change::Damage(None, hole));
             }

@@ -29,11 +29,13 @@ pub struct Context {
     pub link: Link,
     pub loader: Loader,
     pub pace: Pace,
-    /// From then on, a batch is looked for just after its insert, to prove that we can see our rows.
-    pub next_sight_test: Option<Instant>,
+    /// From this time on, the next batch is looked up right after its insert, to test that spool's
+    /// user can see its own rows. A row policy could hide them.
+    pub next_visibility_test: Option<Instant>,
     /// Whether the last such batch could not be seen.
-    pub has_failed_sight_test: bool,
-    /// This process has sent no row beyond it. That outlives a checkpoint which fails while we run.
+    pub has_failed_visibility_test: bool,
+    /// This process has sent no row beyond this offset. It is kept here so that it survives a
+    /// checkpoint that fails while the process runs.
     pub planned_until: Offset,
     next_stream_try: Instant,
     read_spool_id: SpoolId,
@@ -49,8 +51,8 @@ impl Context {
             loader: Loader::new(handoff.log.reader(), dead_reader, connector),
             link: Link::new(servers, &clock),
             pace: Pace::new(settings.batch, settings.catch_up),
-            next_sight_test: Some(clock.now()),
-            has_failed_sight_test: false,
+            next_visibility_test: Some(clock.now()),
+            has_failed_visibility_test: false,
             planned_until: Offset(0),
             next_stream_try: clock.now(),
             read_spool_id: spool_id,

@@ -23,8 +23,9 @@ pub fn dir(pipeline_dir: &Path) -> PathBuf {
 
 /// The note of a frame of dead letters.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Burial {
-    /// The plan that they were taken out of, and their keys there. The frame alone makes that durable.
+pub struct DeadLetterNote {
+    /// The token of the plan that they were removed from, and their keys in it. After a crash, this
+    /// frame is enough to remove them from the plan again.
     pub token: Token,
     pub keys: Keys,
     /// How a try that may have landed sent them, if there was one.
@@ -39,7 +40,7 @@ pub enum Sent {
     WithoutIdentity,
     /// Only in a checkpoint of version 1.
     Never,
-    /// As many rows.
+    /// Each message as several rows, numbered in this way.
     Numbered(Numbering),
 }
 
@@ -49,7 +50,7 @@ impl Sent {
     }
 }
 
-impl Burial {
+impl DeadLetterNote {
     pub fn of(frame: &Frame) -> Option<Self> {
         spool_wal::decode(&frame.note()?)
     }
@@ -82,9 +83,9 @@ pub fn visit<E: From<spool_wal::Error>>(
     }
     reader.seek(offsets.start)?;
     while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start < offsets.end) {
-        let (source, burial) = (Source::decode(frame.source()), Burial::of(&frame));
-        let was_tried = burial.as_ref().is_some_and(|burial| burial.tried.is_some());
-        let causes = burial.map(|burial| burial.causes);
+        let (source, note) = (Source::decode(frame.source()), DeadLetterNote::of(&frame));
+        let was_tried = note.as_ref().is_some_and(|note| note.tried.is_some());
+        let causes = note.map(|note| note.causes);
         let Some(unpacked) = frame.unpack() else { continue };
         for (index, record) in unpacked.records().enumerate() {
             let offset = frame.offsets().start + index as u64;
@@ -97,14 +98,14 @@ pub fn visit<E: From<spool_wal::Error>>(
     Ok(())
 }
 
-/// Tells `ledger` of the letters that were buried after it was stored.
+/// Tells `ledger` of the letters that were appended after it was stored.
 pub fn catch_up(ledger: &mut Ledger, reader: &mut Reader) -> Result<()> {
     reader.seek(ledger.letters_tail.end)?;
     while let Some(frame) = reader.next_frame()? {
-        if let Some(burial) = Burial::of(&frame)
-            && let Some(mut plan) = ledger.plans().iter().find(|plan| plan.token == burial.token).cloned()
+        if let Some(note) = DeadLetterNote::of(&frame)
+            && let Some(mut plan) = ledger.plans().iter().find(|plan| plan.token == note.token).cloned()
         {
-            plan.set_aside.add_all(&burial.keys);
+            plan.set_aside.add_all(&note.keys);
             ledger.put_plan(plan, Save::Later);
         }
         ledger.letters_tail = frame.tail();
@@ -216,8 +217,9 @@ impl Discarded {
         self.0.is_empty()
     }
 
-    /// Letters are listed one by one while there is room. A run would also cover the message that
-    /// takes a letter's place when the stream goes back under a clock that repeats itself.
+    /// Letters are listed one by one while there is room. A range is less exact: if the stream goes
+    /// back and its clock repeats, the range also covers a new message that reuses a letter's
+    /// sequence.
     pub fn add(&mut self, row: Identity) {
         self.add_run(row, row);
     }

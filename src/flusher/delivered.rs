@@ -25,6 +25,6 @@ pub fn timer(context: &Context) -> Timer {
 }
 
 /// See [`Plan::unsure_rows`](super::plan::Plan::unsure_rows).
-pub fn why_unsure(rules: &Rules) -> Doubt {
+pub fn doubt_for(rules: &Rules) -> Doubt {
     if rules.numbering() == ONE_ROW { Doubt::PayloadOnly } else { Doubt::Forgotten }
 }

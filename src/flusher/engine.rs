@@ -16,7 +16,7 @@ use super::schedule::{self, Backlog};
 use super::state::State as RunState;
 use super::store::Store;
 use super::trouble::Trouble;
-use super::{bury, close, holes};
+use super::{close, dead_store, holes};
 use crate::clickhouse::{Class, Error, Landed, Token};
 use crate::clock::backoff;
 use crate::event::{Condition, Event, Finding, Side, State};
@@ -112,7 +112,7 @@ impl Engine {
     /// and their inserts would push that out of the table's window.
     fn holds_up(&self, attempt: &Attempt) -> bool {
         let Some(plan) = self.store.ledger.plan(attempt.plan) else { return false };
-        let can_look = plan.statement.can_look() && !self.store.ledger.is_blind;
+        let can_look = plan.statement.can_look() && !self.store.ledger.hides_rows;
         let needs_token = !can_look && plan.token_use != TokenUse::Spent;
         // The stream may give a hole the same messages as the log gives a batch, and a look for one of the two
         // cannot see an insert of the other that still runs.
@@ -210,7 +210,7 @@ impl Engine {
         if self.store.gone.evicted.is_empty() || now < self.next_evicted_check || !context.may_try_stream() {
             return Ok(());
         }
-        let checked = bury::check_evicted(context, &mut self.store);
+        let checked = dead_store::check_evicted(context, &mut self.store);
         if context.unless_stream_is_away(checked)?.is_some() {
             self.next_evicted_check = now + EVICTED_CHECK;
         }
@@ -230,7 +230,7 @@ impl Engine {
         }
         self.adopt_table(context)?;
         let mut findings = context.table()?.findings.clone();
-        findings.extend(self.store.ledger.is_blind.then(|| Finding {
+        findings.extend(self.store.ledger.hides_rows.then(|| Finding {
             warning: true,
             message: "rows that spool has just stored cannot be seen in the table, so it cannot check whether an unanswered insert was stored".into(),
             fix: Some("Exempt spool's user from the table's row policies.".into()),
@@ -255,7 +255,7 @@ impl Engine {
         let Some(before) = before.filter(|before| before.home != now.home) else { return Ok(()) };
         context
             .remark(&format!("rows now go to another table than before, on {}", context.link.server().url()));
-        context.next_sight_test = Some(context.clock.now());
+        context.next_visibility_test = Some(context.clock.now());
         if before.name == now.name && !context.link.has_other_servers() {
             context
                 .remark(&format!("{} has been replaced: `spool verify` tells which rows it lacks", now.name));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::attempt::{Attempt, FirstLook, Prepared, Tries};
+use super::attempt::{Attempt, Ceiling, FirstLook, Prepared, Tries};
 use super::batch::{Batch, HEAVY_BYTES};
 use super::context::Context;
 use super::extent::{Extent, ONE_ROW};
@@ -15,20 +15,21 @@ use super::map::Save;
 use super::plan::{Plan, Purpose, TokenUse};
 use super::store::Store;
 use super::trouble::Trouble;
-use super::{bury, close, screen};
+use super::{close, dead_store, screen};
 use crate::clickhouse::{Block, Class, Error, Landed, Level, Statement};
 use crate::clock::backoff;
 use crate::event::{Condition, Event, Failure, State};
 use crate::rows::Refusal;
 
-/// The probes between uploads are cheap. The uploads are not.
+/// The longest wait between two tries of an upload.
 const LONGEST_UPLOAD_WAIT: Duration = Duration::from_secs(5);
-/// After so many strained uploads the batch is made smaller, or its one row becomes a dead letter.
+/// After this many uploads that were cut, stalled or ran out of memory, the batch is made smaller.
+/// A batch of one row becomes a dead letter.
 const STRAINS: u32 = 3;
-/// The same where a new token may double its rows.
+/// The same limit where a smaller batch, which needs a new token, could store rows twice.
 const STRAINS_AT_A_RISK: u32 = 8;
 /// How often a table whose rows we cannot see is given another chance.
-const SIGHT_RETEST: Duration = Duration::from_mins(10);
+const VISIBILITY_RETEST: Duration = Duration::from_mins(10);
 
 pub struct Executor<'a> {
     pub context: &'a mut Context,
@@ -44,7 +45,9 @@ impl Executor<'_> {
     /// Goes on until the plan closes, must wait, or is about to send a second time.
     pub fn run(&mut self) -> Result<(), Trouble> {
         self.attempt.advance(Outcome::NotYet);
-        if self.attempt.stage != Stage::Looking(Landed::Nothing) || self.attempt.tries.failures > 0 {
+        let is_first_try =
+            self.attempt.stage == Stage::Looking(Landed::Nothing) && self.attempt.tries.failures == 0;
+        if !is_first_try {
             // What a look finds means something only for the table as it is at that moment.
             self.context.link.refresh()?;
         }
@@ -54,7 +57,8 @@ impl Executor<'_> {
             let outcome = match self.attempt.stage {
                 Stage::Looking(_) | Stage::Screening(_) if has_sent => return Ok(()),
                 Stage::Resolving => self.resolve()?,
-                // Its rows are those of another `decode`, and the config can no longer make them.
+                // `decode` has changed since the plan was made, so its rows can no longer be
+                // produced.
                 Stage::Renewing if self.plan.extent.rules.numbering() != self.context.rules.numbering() => {
                     return close::abandon(self.store, &self.plan);
                 }
@@ -98,9 +102,11 @@ impl Executor<'_> {
         let is_same_table = now.home == plan.statement.home || url == plan.server;
         let is_same_request = now.is_same_request(&plan.statement);
         let must_give_up = if landed == Landed::Nothing {
-            // It costs nothing, and the receipt must name the server that takes the rows.
+            // Nothing was stored under the token, so a new one is safe. The receipt must name the
+            // server that really takes the rows.
             let is_same_run = !plan.stored.is_empty() || plan.server_run.as_ref() == link.run();
-            !(is_same_request && is_same_run && url == plan.server && now.home == plan.statement.home)
+            let is_same_place = url == plan.server && now.home == plan.statement.home;
+            !(is_same_request && is_same_run && is_same_place)
         } else if !is_same_table && link.lists(&plan.server) {
             let why =
                 format!("an insert to {} got no answer, and {url} does not share its table", plan.server);
@@ -108,7 +114,8 @@ impl Executor<'_> {
             self.context.link.turn_to(&plan.server).map_err(explain)?;
             return self.follow_table();
         } else {
-            !is_same_table || !is_same_request && self.attempt.tries.refusal.is_some()
+            let is_refused_and_outdated = !is_same_request && self.attempt.tries.refusal.is_some();
+            !is_same_table || is_refused_and_outdated
         };
         if must_give_up {
             self.attempt.advance(Outcome::GiveUp);
@@ -130,20 +137,21 @@ impl Executor<'_> {
             let statement = &self.context.statement()?;
             let may_lack_identity = self.plan.may_lack_identity(self.context.link.fingerprint());
             let mut look = Look { link: &mut self.context.link, statement, batch: self.batch };
-            let mut fate = look.fate(&doubted, may_lack_identity)?;
+            let mut resolution = look.resolve(&doubted, may_lack_identity)?;
             if self.plan.may_be_renumbered {
-                fate.found.add_all(&fate.in_part);
-                fate.unsure_rows += fate.in_part.count();
+                resolution.found.add_all(&resolution.in_part);
+                resolution.unsure_rows += resolution.in_part.count();
             }
-            self.plan.is_unanswered |= !fate.found.is_empty();
-            self.plan.unsure_rows += fate.unsure_rows;
-            self.plan.stored.add_all(&fate.found);
+            self.plan.is_unanswered |= !resolution.found.is_empty();
+            self.plan.unsure_rows += resolution.unsure_rows;
+            self.plan.stored.add_all(&resolution.found);
             let resent_before = self.plan.resent.shared_with(&doubted);
-            self.plan.further_copies += resent_before.without(&fate.found).count();
-            // These will not come to the check that follows an insert.
-            self.report_doubles(&resent_before.shared_with(&fate.found));
-            self.plan.resent.add_all(&doubted.without(&fate.found));
-            self.report_doubles(&fate.suspects);
+            self.plan.further_copies += resent_before.without(&resolution.found).count();
+            // These were found, so they are not inserted now, and the check for duplicates that
+            // follows an insert will not see them.
+            self.report_doubles(&resent_before.shared_with(&resolution.found));
+            self.plan.resent.add_all(&doubted.without(&resolution.found));
+            self.report_doubles(&resolution.suspects);
         }
         (self.plan.doubted, self.plan.may_be_renumbered) = (Keys::default(), false);
         self.store.ledger.put_plan(self.plan.clone(), Save::Later);
@@ -157,7 +165,7 @@ impl Executor<'_> {
         self.put(Save::Twice)?;
         self.attempt.tries = Tries::default();
         if self.plan.resends() && self.attempt.first_look == FirstLook::None {
-            // Time may pass before they go, and whatever hid them may end.
+            // Check once more before sending: whatever hid these rows may have ended by then.
             self.attempt.first_look = FirstLook::Quick;
         }
         Ok(Outcome::RowsLeft)
@@ -165,11 +173,11 @@ impl Executor<'_> {
 
     /// Where the rows end that fit today's limits. There is at least one.
     fn next_cut(&self) -> Result<u64, Trouble> {
-        let (limit, (stored_bytes, raw_bytes)) =
-            (self.context.pace.limit(), self.batch.stored_and_raw_bytes());
+        let limit = self.context.pace.limit();
+        let (stored_bytes, raw_bytes) = self.batch.stored_and_raw_bytes();
         let paced_bytes = (limit.bytes as f64 * raw_bytes as f64 / stored_bytes.max(1) as f64) as u64;
-        let (most_rows, most_bytes) =
-            (limit.rows.min(self.attempt.most.0), paced_bytes.min(self.attempt.most.1));
+        let most_rows = limit.rows.min(self.attempt.ceiling.rows);
+        let most_bytes = paced_bytes.min(self.attempt.ceiling.payload_bytes);
         let sizes = self.payload_sizes(&self.plan.owed(&self.batch.wanted()))?;
         let mut bytes = 0;
         let too_many = sizes.iter().zip(0..).find(|((_, size), rows)| {
@@ -186,7 +194,8 @@ impl Executor<'_> {
     fn look(&mut self, landed: Landed) -> Result<Outcome, Trouble> {
         let (owed, statement) = (self.owed_now(), &self.plan.statement);
         let is_tried = landed != Landed::Nothing;
-        if !statement.can_look() || !is_tried && self.attempt.first_look == FirstLook::None {
+        let wants_look = is_tried || self.attempt.first_look != FirstLook::None;
+        if !statement.can_look() || !wants_look {
             return Ok(rows_left(&owed));
         }
         if self.attempt.tries.unanswered_at.is_some() && self.context.table()?.can_ask {
@@ -201,7 +210,8 @@ impl Executor<'_> {
         let is_altered =
             self.plan.fingerprint.is_some_and(|then| Some(then) != self.context.link.fingerprint());
         if is_tried && is_altered && !absent.keys.is_empty() {
-            // Rows that have landed may have lost their identities since.
+            // An ALTER since the insert may have dropped the identity columns, so rows that seem
+            // absent may be in the table.
             return Ok(Outcome::GiveUp);
         }
         let tries = &mut self.attempt.tries;
@@ -236,11 +246,11 @@ impl Executor<'_> {
             Made::Block(block, refused) => (block, refused),
             Made::TooLarge(fitting) => {
                 self.context.pace.filled(fitting.rows);
-                self.attempt.most = (fitting.messages, u64::MAX);
+                self.attempt.ceiling = Ceiling { rows: fitting.messages, ..Ceiling::NONE };
                 return Ok(Outcome::Failed(Landed::Nothing, Remedy::SmallerBatch));
             }
         };
-        self.bury_refused(refused)?;
+        self.dead_letter_refused(refused)?;
         let keys = self.absent();
         if keys.is_empty() {
             return Ok(Outcome::NotYet);
@@ -264,7 +274,7 @@ impl Executor<'_> {
             self.attempt.tries.is_answered = true;
             return Ok(Outcome::AllDone);
         };
-        self.hold_back(&error);
+        self.delay_next_try(&error);
         let remedy = self.remedy(&keys, &error, landed.max(error.landed), &block);
         self.attempt.tries.block = Some((keys, Made::Block(block, Vec::new())));
         let outcome = Outcome::Failed(error.landed, *remedy.as_ref().unwrap_or(&Remedy::TryAgain));
@@ -277,15 +287,16 @@ impl Executor<'_> {
         }
     }
 
-    /// The same statement always refuses them, so no request under this token has held them.
-    fn bury_refused(&mut self, refused: Vec<(u64, Refusal)>) -> Result<(), Trouble> {
-        let (mut keys, mut causes): (Keys, _) =
-            (refused.iter().map(|(key, _)| *key).collect(), refused.into_iter().map(|(_, cause)| cause));
-        let burial_bytes = WINDOW_BYTES.min(self.context.settings.dead_limits.segment_bytes as usize);
+    /// For rows that conversion refused on this box. It does so on every try, so no request under
+    /// this token has held them.
+    fn dead_letter_refused(&mut self, refused: Vec<(u64, Refusal)>) -> Result<(), Trouble> {
+        let mut keys: Keys = refused.iter().map(|(key, _)| *key).collect();
+        let mut causes = refused.into_iter().map(|(_, cause)| cause);
+        let max_bytes = WINDOW_BYTES.min(self.context.settings.dead_limits.segment_bytes as usize);
         while !keys.is_empty() {
-            let window = self.batch.window(&keys, usize::MAX, burial_bytes)?;
-            let guilty = causes.by_ref().take(window.keys.len()).enumerate().collect();
-            bury::bury(self.context, self.store, &mut self.plan, &window, guilty, false)?;
+            let window = self.batch.window(&keys, usize::MAX, max_bytes)?;
+            let bad_rows = causes.by_ref().take(window.keys.len()).enumerate().collect();
+            dead_store::add(self.context, self.store, &mut self.plan, &window, bad_rows, false)?;
             self.attempt.note_progress();
             keys = keys.within(window.end()..u64::MAX);
         }
@@ -314,7 +325,7 @@ impl Executor<'_> {
         link.server().insert(&plan.statement, plan.token, block, &mut prepare_next)
     }
 
-    fn hold_back(&mut self, error: &Error) {
+    fn delay_next_try(&mut self, error: &Error) {
         let (tries, now) = (&mut self.attempt.tries, self.context.clock.now());
         let is_refusal = !matches!(error.class, Class::Transient | Class::Unsure | Class::Strained);
         tries.refusal = is_refusal.then(|| error.clone());
@@ -333,7 +344,7 @@ impl Executor<'_> {
         tries.hold = Some((now + wait, self.context.link.fingerprint()));
     }
 
-    /// What may help after `error`. A single row that is too heavy is buried here.
+    /// What may help after `error`. A single row that is too large becomes a dead letter here.
     fn remedy(
         &mut self,
         keys: &Keys,
@@ -354,8 +365,10 @@ impl Executor<'_> {
                 self.attempt.tries.strains += 1;
                 let statement = &self.plan.statement;
                 let can_find = statement.by_identity || statement.payload_column.is_some();
-                let is_safe = can_find && !statement.feeds_views || keys.count() == 1;
-                if self.attempt.tries.strains < if is_safe { STRAINS } else { STRAINS_AT_A_RISK } {
+                let can_check = can_find && !statement.feeds_views;
+                let is_safe_to_split = can_check || keys.count() == 1;
+                let max_strains = if is_safe_to_split { STRAINS } else { STRAINS_AT_A_RISK };
+                if self.attempt.tries.strains < max_strains {
                     return Ok(Remedy::TryAgain);
                 }
                 self.attempt.may_be_passed = true;
@@ -365,14 +378,22 @@ impl Executor<'_> {
         let raw_bytes: u64 = self.payload_sizes(keys)?.iter().map(|(_, size)| size).sum();
         let is_to_blame = error.class == Class::TooLarge || raw_bytes >= HEAVY_BYTES as u64;
         if keys.count() > 1 && (is_to_blame || self.context.pace.would_shrink(wire_bytes)) {
-            self.attempt.most = (keys.count() / 2, raw_bytes / 2);
+            self.attempt.ceiling = Ceiling { rows: keys.count() / 2, payload_bytes: raw_bytes / 2 };
             return Ok(Remedy::SmallerBatch);
         }
         if keys.count() == 1 && is_to_blame {
             let window = self.batch.window(keys, 1, 0)?;
-            let guilty = vec![(0, error.message.clone())];
-            bury::bury(self.context, self.store, &mut self.plan, &window, guilty, landed == Landed::Unknown)?;
-            (self.attempt.tries.hold, self.attempt.most) = (None, (u64::MAX, u64::MAX));
+            let bad_rows = vec![(0, error.message.clone())];
+            dead_store::add(
+                self.context,
+                self.store,
+                &mut self.plan,
+                &window,
+                bad_rows,
+                landed == Landed::Unknown,
+            )?;
+            self.attempt.tries.hold = None;
+            self.attempt.ceiling = Ceiling::NONE;
         }
         Ok(Remedy::TryAgain)
     }
@@ -387,15 +408,15 @@ impl Executor<'_> {
             &self.batch.lacking(&tries.present_items),
             &keys,
         )?;
-        if !step.guilty.is_empty() {
+        if !step.bad_rows.is_empty() {
             (tries.hold, tries.failures) = (None, 0);
             self.attempt.note_progress();
-            bury::bury(
+            dead_store::add(
                 self.context,
                 self.store,
                 &mut self.plan,
                 &step.window,
-                step.guilty,
+                step.bad_rows,
                 landed == Landed::Unknown,
             )?;
         }
@@ -405,15 +426,16 @@ impl Executor<'_> {
             (true, Some(refusal)) if tries.screening.found_nothing > 0 => {
                 self.attempt.may_be_passed = false;
                 self.attempt.advance(Outcome::AllDone);
-                Err(screen::nobodys_fault(refusal).into())
+                Err(screen::batch_refusal(refusal).into())
             }
             (true, _) => Ok(Outcome::AllDone),
         }
     }
 
     fn confirm(&mut self) -> Result<Outcome, Trouble> {
-        if !self.plan.statement.can_look() || self.store.ledger.is_blind {
-            // The receipt names the server's run from before the first try, so a crash since will show.
+        if !self.plan.statement.can_look() || self.store.ledger.hides_rows {
+            // The rows cannot be looked up. The receipt names the server process from before the
+            // first try, so the audit will notice if it has crashed since.
             return Ok(Outcome::AllDone);
         }
         let missing = self.missing(&self.owed_now());
@@ -441,11 +463,13 @@ impl Executor<'_> {
         if !resent.is_empty() {
             self.check_resent(&resent)?;
         }
-        let is_test_due = self.context.next_sight_test.is_some_and(|due| due <= self.context.clock.now());
+        let is_test_due =
+            self.context.next_visibility_test.is_some_and(|due| due <= self.context.clock.now());
         if is_test_due && self.attempt.tries.is_answered && self.plan.statement.can_look() {
-            self.test_sight(&keys)?;
+            self.test_visibility(&keys)?;
         }
-        // Rows that went under this token and have since been buried or released may have gone twice too.
+        // Rows that were resent under this token and have since become dead letters, or been
+        // released, may be stored twice too.
         self.report_doubles(&self.plan.resent.within(0..self.plan.cut).without(&keys));
         self.plan.resent = self.plan.resent.without(&keys);
         self.plan.is_unanswered |= !keys.is_empty() && !self.attempt.tries.is_answered;
@@ -462,7 +486,8 @@ impl Executor<'_> {
         let doubtful = match (Look { link: &mut self.context.link, statement, batch: self.batch })
             .not_once(resent)
         {
-            // Waiting would hold up rows that are stored, for the sake of a warning.
+            // Report them all as possible duplicates. Waiting for an answer would hold up rows that
+            // are already stored, only to make a warning more exact.
             Err(Trouble::ClickHouse(error)) if !matches!(error.class, Class::Transient | Class::Strained) => {
                 resent.clone()
             }
@@ -470,13 +495,13 @@ impl Executor<'_> {
         };
         if !doubtful.is_empty() {
             self.report_doubles(&doubtful);
-            self.context.next_sight_test = Some(self.context.clock.now());
+            self.context.next_visibility_test = Some(self.context.clock.now());
         }
         Ok(())
     }
 
     /// `keys` have just been stored. If they cannot be seen, something hides rows from us.
-    fn test_sight(&mut self, keys: &Keys) -> Result<(), Trouble> {
+    fn test_visibility(&mut self, keys: &Keys) -> Result<(), Trouble> {
         let run = self.context.link.run().cloned();
         let is_hidden = self.missing(keys).and_then(|missing| {
             if missing.is_empty() {
@@ -488,19 +513,20 @@ impl Executor<'_> {
         });
         match is_hidden {
             // Someone may just have emptied the table. If so, the next batch will be seen.
-            Ok(Some(true)) if !self.store.ledger.is_blind && !self.context.has_failed_sight_test => {
-                self.context.has_failed_sight_test = true;
+            Ok(Some(true)) if !self.store.ledger.hides_rows && !self.context.has_failed_visibility_test => {
+                self.context.has_failed_visibility_test = true;
             }
             Ok(Some(is_hidden)) => {
-                self.context.has_failed_sight_test = false;
-                self.context.next_sight_test = is_hidden.then(|| self.context.clock.now() + SIGHT_RETEST);
-                if std::mem::replace(&mut self.store.ledger.is_blind, is_hidden) != is_hidden {
+                self.context.has_failed_visibility_test = false;
+                self.context.next_visibility_test =
+                    is_hidden.then(|| self.context.clock.now() + VISIBILITY_RETEST);
+                if std::mem::replace(&mut self.store.ledger.hides_rows, is_hidden) != is_hidden {
                     self.store.ledger.must_save(Save::Cached);
                 }
             }
             // A later batch will do as well.
             Ok(None) | Err(Trouble::ClickHouse(_)) => {
-                self.context.next_sight_test = Some(self.context.clock.now() + LONGEST_UPLOAD_WAIT);
+                self.context.next_visibility_test = Some(self.context.clock.now() + LONGEST_UPLOAD_WAIT);
             }
             Err(trouble) => return Err(trouble),
         }

@@ -16,38 +16,42 @@ const FETCH_AT_ONCE: u64 = 16;
 /// So that one step stays short, however few of the sequences are ours.
 const MAX_FETCHED_SEQUENCES: u64 = 5000;
 
-/// How the stream as it is now stands to the one that we read.
+/// How the stream's present history compares with the one that spool read.
 #[derive(Clone, Copy, PartialEq)]
-enum Kinship {
+enum History {
     Same,
-    /// It neither confirms nor denies the right edge, so a message must be of the right time too.
+    /// The message at the right edge is gone, so a message counts only if its timestamp lies
+    /// between those of the edges.
     Unproven,
     /// It went back somewhere after the left edge.
     Forked,
-    Stranger,
+    /// It was recreated, or went back behind the left edge. None of its messages counts.
+    Different,
 }
 
 /// Asks the stream about the messages at either edge. A left edge of time 0 is not known.
-fn judge(
+fn compare_edges(
     link: &mut dyn JetStream,
     stream: &str,
     stream_end: Sequence,
     (left, right): (Identity, Identity),
-) -> jetstream::Result<Kinship> {
-    let witnesses = link.messages(stream, &[left, right].map(|edge| edge.sequence.max(Sequence(1))))?;
-    let found = |index: usize| witnesses.get(index).and_then(Option::as_ref).map(|message| message.identity);
+) -> jetstream::Result<History> {
+    let at_edges = link.messages(stream, &[left, right].map(|edge| edge.sequence.max(Sequence(1))))?;
+    let found = |index: usize| at_edges.get(index).and_then(Option::as_ref).map(|message| message.identity);
     let is_ascending = left.sequence <= right.sequence;
     let is_left_denied = found(0).is_some_and(|identity| identity != left) && is_ascending;
     let is_left_confirmed = found(0) == Some(left) || !is_ascending;
     let is_right_denied = found(1).is_some_and(|identity| identity != right) || right.sequence > stream_end;
+    let differs_at_left = is_left_denied && left.timestamp_ns != 0;
+    let matches_nowhere = is_right_denied && !is_left_confirmed;
     Ok(if found(1) == Some(right) && is_ascending {
-        Kinship::Same
-    } else if is_left_denied && left.timestamp_ns != 0 || is_right_denied && !is_left_confirmed {
-        Kinship::Stranger
+        History::Same
+    } else if differs_at_left || matches_nowhere {
+        History::Different
     } else if is_right_denied {
-        Kinship::Forked
+        History::Forked
     } else {
-        Kinship::Unproven
+        History::Unproven
     })
 }
 
@@ -65,25 +69,25 @@ pub fn fetch(
         return Ok(batch);
     }
     let Some(stream) = link.stream(&source.stream)? else { return Ok(batch) };
-    let kinship = judge(link, &source.stream, stream.state.last_seq, (left, right))?;
-    if kinship == Kinship::Stranger {
+    let history = compare_edges(link, &source.stream, stream.state.last_seq, (left, right))?;
+    if history == History::Different {
         return Ok(batch);
     }
     let earliest_ns = left.timestamp_ns.saturating_add((left.sequence > right.sequence).into());
     let is_ours = |message: &Identity| {
-        kinship == Kinship::Same || (earliest_ns..=right.timestamp_ns).contains(&message.timestamp_ns)
+        history == History::Same || (earliest_ns..=right.timestamp_ns).contains(&message.timestamp_ns)
     };
 
-    let (start, end) =
-        (keys.start.max(stream.state.first_seq.0).max(1), keys.end.min(stream.state.last_seq.0 + 1));
+    let start = keys.start.max(stream.state.first_seq.0).max(1);
+    let end = keys.end.min(stream.state.last_seq.0 + 1);
     let (mut group, mut asked) = (Group::default(), 0);
     let wanted = wanted.within(start..end);
     let mut rest = wanted.iter().peekable();
     let mut previous_ns = i64::MIN;
-    batch.is_forked = kinship == Kinship::Forked;
-    batch.is_judged_by_time = kinship != Kinship::Same;
+    batch.is_forked = history == History::Forked;
+    batch.is_judged_by_time = history != History::Same;
     let has_removed = stream.state.first_seq.0 > keys.start || stream.state.num_deleted > 0;
-    batch.may_have_stand_ins = stream.config.retention == Retention::Interest && has_removed;
+    batch.may_have_untaken = stream.config.retention == Retention::Interest && has_removed;
     if batch.is_forked && start > left.sequence.0 + 1 {
         let before = link.messages(&source.stream, &[Sequence(start - 1)])?.pop().flatten();
         previous_ns = before.map_or(previous_ns, |message| message.identity.timestamp_ns);

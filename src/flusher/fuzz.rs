@@ -6,7 +6,7 @@ use spool_wal::fuzz::{Target, complete, group, log};
 use spool_wal::simulation::SimulatedDisk;
 use spool_wal::{Offset, Reader, Tail, Writer, encode};
 
-use super::dead::{self, Burial, Gone};
+use super::dead::{self, DeadLetterNote, Gone};
 use super::{Ledger, Request, Snapshot, format, store};
 
 pub const LEDGER: Target = Target {
@@ -30,11 +30,11 @@ pub const LEDGER: Target = Target {
     },
 };
 
-/// Each input serves as a burial's note and source, and as the list of discarded letters.
+/// Each input serves as a dead letter's note and source, and as the list of discarded letters.
 pub const DEAD_LETTERS: Target = Target {
     samples: || vec![[&[9; 16][..], &[1, 0, 2, 0, 2, 1, b'a', 1, b'b']].concat(), vec![1, 1, 2, 2, 4, 1]],
     run: |bytes| {
-        let note = complete::<Burial>(bytes).map_or(bytes.to_vec(), |burial| encode(&burial));
+        let note = complete::<DeadLetterNote>(bytes).map_or(bytes.to_vec(), |note| encode(&note));
         let (disk, dir, letters) = (SimulatedDisk::new(0), Path::new("log"), group(2));
         let mut writer = Writer::open(log(&disk, &dead::dir(dir)), &Tail::default()).unwrap();
         writer.append(&letters, bytes, |_| note.clone()).unwrap();

@@ -5,9 +5,9 @@ use std::ops::Range;
 use spool_wal::{Offset, Sequence};
 
 use super::batch::{Batch, Gap};
-use super::bury;
 use super::context::Context;
 use super::dead;
+use super::dead_store;
 use super::delivered;
 use super::extent::Extent;
 use super::ledger::Book;
@@ -47,7 +47,8 @@ pub fn locate_gap(store: &Store, gap: &Gap, end: u64) -> Located {
 /// Notes that the first rows of a gap in the log must come from the stream. Returns where they begin.
 pub fn open(context: &Context, store: &mut Store, gap: &Gap, end: u64) -> Range<u64> {
     let Located { offsets, stretch, sequences } = locate_gap(store, gap, end);
-    // Segments before the first are more likely delivered than lost: the checkpoint may be old.
+    // Rows before the first segment were probably delivered and deleted, and the checkpoint is out
+    // of date. So check the table before sending them.
     let is_before_log = store.log.start().is_some_and(|start| offsets.start < start.0);
     let is_doubted = is_before_log || offsets.start < store.ledger.map(Book::Log).doubted_until();
     let stretch = Stretch { rules: context.rules.clone(), by_identity: !is_doubted, ..stretch };
@@ -70,22 +71,23 @@ pub fn open(context: &Context, store: &mut Store, gap: &Gap, end: u64) -> Range<
 /// For dead letters that a retry has found missing. They wait if their pages may yet read, and are lost if not.
 pub fn open_among_letters(context: &Context, store: &mut Store, offsets: Range<u64>) -> Result<(), Trouble> {
     let mut is_evicted = store.gone.is_evicted(Offset(offsets.start));
-    // What reads and is no row has only its identity left. The list forgets that once the ledger has.
+    // If a record can be read here, it is the identity that an evicted letter left behind, even if
+    // the list of evicted letters no longer names it.
     dead::visit(&mut store.dead.reader(), Offset(offsets.start)..Offset(offsets.start + 1), |_| {
         is_evicted = true;
         spool_wal::Result::Ok(())
     })?;
     if is_evicted || !store.dead.has_set_aside(&(Offset(offsets.start)..Offset(offsets.end)))? {
         let cause = if is_evicted { LossCause::DeadLettersFull } else { LossCause::Damage };
-        return Ok(bury::discard_within(store, offsets, cause)?);
+        return Ok(dead_store::discard_within(store, offsets, cause)?);
     }
     let hole = Hole::of(offsets.end - offsets.start);
-    tell_of_unread(context, &hole);
+    report_unread(context, &hole);
     store.ledger.change(Book::Letters, offsets, Change::Damage(None, hole));
     Ok(())
 }
 
-fn tell_of_unread(context: &Context, hole: &Hole) {
+fn report_unread(context: &Context, hole: &Hole) {
     let sentence = format!("{} rows cannot be read from the disk: they are kept until they can", hole.rows);
     context.observer.observe(Event::Damage(&sentence));
 }
@@ -115,10 +117,13 @@ pub fn note_restored(
     let Some((run, mut hole)) = hole_at(store, Book::Log, start) else { return Ok(()) };
     let mut given = plan.set_aside.clone();
     given.add_all(&batch.loaded);
-    // In a stream that has gone back, only their times say that they are ours, and clocks are set back too.
-    let may_be_newer = batch.is_forked || batch.is_judged_by_time && store.turn().offset > Offset(start);
+    // If the stream has gone back, only timestamps show that these are the same messages, and a
+    // clock that was set back defeats that.
+    let has_turned_since = store.turn().offset > Offset(start);
+    let may_be_newer = batch.is_forked || (batch.is_judged_by_time && has_turned_since);
     let has_passed_some = hole.sequences.end - hole.sequences.start > run.rows();
-    let is_unproven = may_be_newer || batch.may_have_stand_ins && has_passed_some;
+    let may_be_others = batch.may_have_untaken && has_passed_some;
+    let is_unproven = may_be_newer || may_be_others;
     let rows = if is_unproven { 0 } else { given.count() };
     hole.is_doubted |= is_unproven && !given.is_empty();
     // The plan may have sent rows that the stream has removed since.
@@ -135,7 +140,7 @@ pub fn note_restored(
     let may_read = store.log.has_set_aside(&(Offset(run.keys.start)..Offset(run.keys.end)))?;
     let is_done = hole.is_unread() && (hole.rows == 0 || !may_read);
     if hole.is_unread() && !is_done {
-        tell_of_unread(context, &hole);
+        report_unread(context, &hole);
     }
     let stretch = run
         .stretch
@@ -148,7 +153,7 @@ pub fn note_restored(
     Ok(())
 }
 
-/// What was not restored of it is lost.
+/// Ends the hole at `start`. Its rows that were not restored count as lost.
 pub fn close(context: &Context, store: &mut Store, book: Book, start: u64) {
     let Some((run, hole)) = hole_at(store, book, start) else { return };
     let stretch = run.stretch.clone().unwrap_or_default();
@@ -157,7 +162,8 @@ pub fn close(context: &Context, store: &mut Store, book: Book, start: u64) {
         let Provenance { source, turn, .. } = Provenance::decode(&tail.source);
         store.lose(match book {
             Book::Log => stretch.loss(LossCause::Damage, hole.rows, hole.sequences),
-            // A letter that cannot be read may be any row that has been received.
+            // An unreadable letter could be any message received so far, so report the widest
+            // range.
             _ => {
                 let all = Sequence(1)..tail.last.sequence.max(turn.highest) + 1;
                 Stretch { source, ..Stretch::default() }.loss(LossCause::Damage, hole.rows, all)
@@ -166,7 +172,7 @@ pub fn close(context: &Context, store: &mut Store, book: Book, start: u64) {
     }
     let change = match hole.receipt {
         _ if hole.unsure_rows > 0 => {
-            Change::Unconfirm(None, delivered::why_unsure(&context.rules), hole.unsure_rows.min(run.rows()))
+            Change::Unconfirm(None, delivered::doubt_for(&context.rules), hole.unsure_rows.min(run.rows()))
         }
         // They are counted as lost, but may as well be in the table.
         _ if hole.is_doubted && hole.rows > 0 => Change::Unconfirm(None, Doubt::Forgotten, run.rows()),
@@ -194,7 +200,8 @@ pub fn reread(context: &mut Context, store: &mut Store) -> Result<bool, Trouble>
         if batch.gaps.is_empty() || batch.range.end < keys.end {
             // All of it waits again. What still cannot be read becomes a hole anew.
             let may_be_sent = hole.is_doubted || hole.rows < keys.end - keys.start;
-            if may_be_sent || book == Book::Log && store.may_hold_repeats() {
+            let may_be_repeats = book == Book::Log && store.may_hold_repeats();
+            if may_be_sent || may_be_repeats {
                 store.ledger.doubt_until(book, keys.end);
             }
             store.ledger.totals.filtered_rows =
@@ -221,7 +228,7 @@ pub fn give_up_unread(context: &Context, store: &mut Store) -> Result<(), Troubl
     let mut segments = reader.segments()?.iter().map(|segment| segment.first_offset.0);
     if let Some(split) = segments.find(|start| (keys.start + 1..keys.end).contains(start)) {
         let rows = hole.rows.min(split - keys.start);
-        let first = Hole { rows, buried_rows: 0, filtered_rows: 0, ..hole.clone() };
+        let first = Hole { rows, dead_rows: 0, filtered_rows: 0, ..hole.clone() };
         hole.rows -= rows;
         store.ledger.change(Book::Log, split..keys.end, Change::Damage(None, hole));
         store.ledger.change(Book::Log, keys.start..split, Change::Damage(None, first));

@@ -16,7 +16,7 @@ use crate::facts::Doubt;
 /// Longer than a replica usually lags.
 const FAILING_MS_TO_TELL: u64 = 20_000;
 
-/// What a map's keys count.
+/// The ledger keeps three maps. This selects one, and says what its keys are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Book {
     /// Offsets in the log.
@@ -33,7 +33,8 @@ pub const BOOKS: [Book; 3] = [Book::Log, Book::Letters, Book::Repairs];
 pub struct Ledger {
     /// The log has been this long, and must never be shorter.
     pub tail: Tail,
-    /// Letters beyond this were buried after the last checkpoint, and their plan does not know of them yet.
+    /// Letters beyond this were appended after the last checkpoint, and their plan does not know of
+    /// them yet.
     pub letters_tail: Tail,
     maps: [Map; 3],
     plans: Vec<Plan>,
@@ -41,8 +42,9 @@ pub struct Ledger {
     pub retry_until: Offset,
     pub totals: Totals,
     pub table: Option<SeenTable>,
-    /// Rows that we store cannot be seen, so their absence means nothing.
-    pub is_blind: bool,
+    /// The table hides rows that spool has stored, as a row policy does. So not finding a row
+    /// proves nothing.
+    pub hides_rows: bool,
     /// The last repair request that became a plan, so that it never becomes two.
     pub last_repair: u64,
     /// What the log may take. It is stored for readers that have no config.
@@ -133,7 +135,8 @@ impl Ledger {
         self.plans.iter().find(|plan| plan.is_stuck)
     }
 
-    /// Whether the code that changes it can rely on it.
+    /// Whether it satisfies the invariants that the flusher asserts. A stored ledger is checked
+    /// with this.
     pub fn is_sound(&self) -> bool {
         let has_its_rows = |plan: &Plan| {
             let keys = &plan.extent.keys;
@@ -288,7 +291,7 @@ impl Ledger {
     }
 
     pub fn level(&self) -> Option<Level> {
-        let highest = if self.is_blind { Level::Deduplicated } else { Level::ExactlyOnce };
+        let highest = if self.hides_rows { Level::Deduplicated } else { Level::ExactlyOnce };
         self.table.as_ref().map(|table| table.level.min(highest))
     }
 }

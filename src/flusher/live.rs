@@ -22,13 +22,13 @@ const MAX_GAPS: usize = 24;
 /// Where live rows alone would fill the link, the backlog still gets one batch after so many of theirs.
 const FULL_BATCHES_IN_A_ROW: u32 = 4;
 
-pub struct Lanes {
+pub struct LiveFirst {
     live_batches_in_a_row: u32,
     /// What a row of the last batch took on disk.
     row_bytes: u64,
 }
 
-impl Lanes {
+impl LiveFirst {
     pub fn new() -> Self {
         Self { live_batches_in_a_row: 0, row_bytes: 64 }
     }

@@ -52,7 +52,9 @@ impl Loader {
 
     /// Whether it has stepped over a page that is set aside, since it was last asked.
     pub fn has_skipped_pages(&mut self) -> bool {
-        [&mut self.log, &mut self.dead].map(|cursor| cursor.reader.take_unread().is_empty()) != [true; 2]
+        let in_log = self.log.reader.take_unread();
+        let in_dead_letters = self.dead.reader.take_unread();
+        !in_log.is_empty() || !in_dead_letters.is_empty()
     }
 
     /// Nothing answers the server's pings between calls, so a connection is not kept for long.
@@ -197,7 +199,8 @@ impl Cursor {
                 if raw_bytes < MAX_RAW_BYTES { room.max(batch.parts.is_empty().into()) } else { 0 }
             });
             // A frame that is split must be unpacked and compressed again, so a good batch rather ends early.
-            if room == 0 || room < available && room < batch.loaded.count() / 4 {
+            let splits_for_little = room < available && room < batch.loaded.count() / 4;
+            if room == 0 || splits_for_little {
                 break;
             }
             let rows = room.min(available);

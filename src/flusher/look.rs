@@ -21,7 +21,7 @@ pub struct Look<'a> {
 
 /// What became of rows that may have landed under a token that will not be used again.
 #[derive(Debug, Default)]
-pub struct Fate {
+pub struct Resolution {
     pub found: Keys,
     /// So many of them were found by payload, which an earlier message may have had too.
     pub unsure_rows: u64,
@@ -34,14 +34,15 @@ pub struct Fate {
 
 /// How often the table has each of some messages.
 #[derive(Debug, Default)]
-pub struct Sighting {
-    /// By key. None unless each of its rows is there, and then as many as of the most frequent.
+pub struct Presence {
+    /// By key. 0 unless every row of the message is there, and otherwise the count of its most
+    /// frequent row.
     pub copies: Vec<(u64, u32)>,
     /// The rows that are there of the messages that have no copy.
     pub items: Items,
 }
 
-impl Sighting {
+impl Presence {
     /// `count` says how often the table has each row.
     pub fn of(
         batch: &Batch,
@@ -55,18 +56,19 @@ impl Sighting {
             sought.extend(row.sought_items().iter().map(|&item| Sought { item, ..first }));
             (key, start..sought.len())
         })?;
-        let (counts, mut sighting) =
-            (if sought.is_empty() { Vec::new() } else { count(&sought)? }, Self::default());
+        let counts = if sought.is_empty() { Vec::new() } else { count(&sought)? };
+        let mut presence = Self::default();
         for (key, rows) in messages {
-            let (most, is_whole) = (counts[rows.clone()].iter().max(), !counts[rows.clone()].contains(&0));
-            sighting.copies.push((key, most.copied().filter(|_| is_whole).unwrap_or(0)));
+            let most = counts[rows.clone()].iter().max();
+            let is_whole = !counts[rows.clone()].contains(&0);
+            presence.copies.push((key, most.copied().filter(|_| is_whole).unwrap_or(0)));
             if !is_whole && most > Some(&0) {
-                sighting
+                presence
                     .items
                     .insert(key, rows.filter(|row| counts[*row] > 0).map(|row| sought[row].item).collect());
             }
         }
-        Ok(sighting)
+        Ok(presence)
     }
 
     fn with(&self, has_copies: fn(u32) -> bool) -> Keys {
@@ -82,9 +84,9 @@ pub struct Absent {
     pub present_items: Items,
 }
 
-impl From<Sighting> for Absent {
-    fn from(sighting: Sighting) -> Self {
-        Self { keys: sighting.with(|copies| copies == 0), present_items: sighting.items }
+impl From<Presence> for Absent {
+    fn from(presence: Presence) -> Self {
+        Self { keys: presence.with(|copies| copies == 0), present_items: presence.items }
     }
 }
 
@@ -127,22 +129,22 @@ impl Look<'_> {
     }
 
     /// Looks by identity, and then by payload among the rows that have none.
-    pub fn fate(&mut self, keys: &Keys, may_lack_identity: bool) -> Result<Fate, Trouble> {
-        // A double is better than a loss.
-        if self.is_in_vain() {
-            return Ok(Fate { suspects: keys.clone(), ..Fate::default() });
+    pub fn resolve(&mut self, keys: &Keys, may_lack_identity: bool) -> Result<Resolution, Trouble> {
+        // Send them again: a duplicate is better than a loss.
+        if self.cannot_tell() {
+            return Ok(Resolution { suspects: keys.clone(), ..Resolution::default() });
         }
         let Absent { keys: rest, present_items } = match self.statement.by_identity {
             true => self.absent(keys)?,
             false => Absent { keys: keys.clone(), ..Absent::default() },
         };
-        let mut fate = Fate {
+        let mut resolution = Resolution {
             found: keys.without(&rest),
             in_part: present_items.into_keys().collect(),
-            ..Fate::default()
+            ..Resolution::default()
         };
         if rest.is_empty() {
-            return Ok(fate);
+            return Ok(resolution);
         }
         let session = self.session()?;
         if self.statement.payload_column.is_some() {
@@ -150,27 +152,28 @@ impl Look<'_> {
             // payload as often as expected, is taken as a sign that they have landed.
             let payloads = self.by_payload(&rest, session)?;
             if payloads.iter().all(|payload| payload.stored == payload.expected) {
-                return Ok(Fate { found: keys.clone(), unsure_rows: rest.count(), ..fate });
+                return Ok(Resolution { found: keys.clone(), unsure_rows: rest.count(), ..resolution });
             }
-            fate.suspects =
+            resolution.suspects =
                 payloads.iter().filter(|payload| payload.stored > 0).map(|payload| payload.key).collect();
         } else if may_lack_identity
             && self.link.server().has_rows_without_identity(self.statement, session)?
         {
             // With no payload to compare, any of those rows may be one of these.
-            fate.suspects = rest.clone();
+            resolution.suspects = rest.clone();
         }
-        // The look after the resend would tell as well, but the plan may be lost before that.
+        // The check after the resend would show this too, but a crash could lose the plan before
+        // then.
         if self.link.server().may_hide_rows(self.statement, session)? {
-            fate.suspects = rest;
+            resolution.suspects = rest;
         }
-        Ok(fate)
+        Ok(resolution)
     }
 
     /// Those of `keys` that cannot be shown to be in the table exactly once.
     pub fn not_once(&mut self, keys: &Keys) -> Result<Keys, Trouble> {
         let Statement { by_identity, payload_column, .. } = self.statement;
-        if self.is_in_vain() {
+        if self.cannot_tell() {
             return Ok(keys.clone());
         }
         let (session, mut doubtful) = (self.session()?, Keys::default());
@@ -179,7 +182,9 @@ impl Look<'_> {
         }
         if payload_column.is_some() {
             for payload in self.by_payload(keys, session)? {
-                if payload.stored != if *by_identity { 0 } else { payload.expected } {
+                // With identities, this counts only rows that have none, and those would be second copies.
+                let expected = if *by_identity { 0 } else { payload.expected };
+                if payload.stored != expected {
                     doubtful.add(payload.key);
                 }
             }
@@ -187,18 +192,20 @@ impl Look<'_> {
         Ok(doubtful)
     }
 
-    /// A row in the table says nothing of its views' targets.
-    fn is_in_vain(&self) -> bool {
+    /// Whether no query can show that the rows were stored. With views, a row in the table says
+    /// nothing of the views' targets.
+    fn cannot_tell(&self) -> bool {
         let Statement { by_identity, payload_column, feeds_views, .. } = self.statement;
-        *feeds_views || !by_identity && payload_column.is_none()
+        let can_find_rows = *by_identity || payload_column.is_some();
+        *feeds_views || !can_find_rows
     }
 
     fn session(&mut self) -> Result<Option<Session>, Trouble> {
         Ok(self.statement.replicated.then(|| self.link.catch_up(self.statement)).transpose()?)
     }
 
-    fn by_identity(&self, keys: &Keys, session: Option<Session>) -> Result<Sighting, Trouble> {
-        Sighting::of(self.batch, keys, self.statement.compares_payloads(), |sought| {
+    fn by_identity(&self, keys: &Keys, session: Option<Session>) -> Result<Presence, Trouble> {
+        Presence::of(self.batch, keys, self.statement.compares_payloads(), |sought| {
             self.link.server().count_identities(self.statement, sought, session)
         })
     }

@@ -49,7 +49,8 @@ pub enum Save {
     Later,
     /// Other processes should see it. After a power cut, the rows are merely in doubt again.
     Cached,
-    /// The older slot may lack it. A checkpoint with one bad slot allows for that.
+    /// Synced to one of the checkpoint's two slots. If that slot is damaged later, the next start
+    /// assumes that such a change may have been made.
     Synced,
     /// Synced to both slots.
     Twice,
@@ -193,7 +194,8 @@ impl Map {
         }
     }
 
-    /// Whether rows wait between this run and a neighbour. Should they be damaged, the two runs name them.
+    /// Whether rows wait between this run and a neighbour. If those get damaged, the two runs tell
+    /// which messages they were.
     fn borders_on_gap(&self, index: usize) -> bool {
         let with_neighbours = &self.runs[index.saturating_sub(1)..self.runs.len().min(index + 2)];
         with_neighbours.windows(2).any(|pair| pair[0].keys.end < pair[1].keys.start)
@@ -229,7 +231,7 @@ impl Run {
             {
                 State::Unconfirmed { doubt: *doubt, rows }
             }
-            // Or runs in these two states could alternate without end.
+            // Merged, or runs in these two states could alternate and grow the map without bound.
             (State::Unconfirmed { doubt, .. }, State::Settled)
             | (State::Settled, State::Unconfirmed { doubt, .. })
                 if is_forgotten =>

@@ -9,7 +9,7 @@
 //! | `machine`, `attempt`, `execute`, `close`, `delivered` | A plan's life |
 //! | `load`, `fetch`, `batch`, `look`, `screen` | Its steps |
 //! | `audit`, `survey` | Settling rows, or finding that they are missing |
-//! | `holes`, `bury`, `room` | Damaged rows, dead letters, and deleting segments |
+//! | `holes`, `dead_store`, `room` | Damaged rows, dead letters, and deleting segments |
 //! | `link`, `pace` | Which server, and how much at once |
 //! | `request`, `snapshot` | What other processes ask for, and read |
 //! | `verify` | Comparing all that was delivered with the table |
@@ -18,11 +18,11 @@
 mod attempt;
 mod audit;
 mod batch;
-mod bury;
 mod causes;
 mod close;
 mod context;
 mod dead;
+mod dead_store;
 mod delivered;
 mod engine;
 mod execute;
@@ -79,7 +79,8 @@ use trouble::Trouble;
 
 /// The longest that the flusher sleeps, so that requests are noticed.
 const IDLE_WAIT: Duration = Duration::from_millis(500);
-/// A pulse is cheap. What fails on a server that answers it may not be.
+/// A server that does not answer is retried often, since a pulse is a cheap query. One that answers
+/// and then fails a request is retried less often, since that request may be costly.
 const LONGEST_PULSE_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 

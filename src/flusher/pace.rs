@@ -22,7 +22,7 @@ pub struct Limit {
 pub struct Pace {
     most: Limit,
     /// Live rows wait for the batch before them, so batches also shrink to stay near [`AIM`].
-    is_brisk: bool,
+    is_live_first: bool,
     bytes: u64,
     /// Below a batch that was refused for its size, and the good batches since.
     ceiling: Option<(Limit, u32)>,
@@ -32,7 +32,7 @@ impl Pace {
     pub fn new(most: Limit, catch_up: CatchUp) -> Self {
         Self {
             most,
-            is_brisk: catch_up == CatchUp::LiveFirst,
+            is_live_first: catch_up == CatchUp::LiveFirst,
             bytes: FIRST_BYTES.min(most.bytes),
             ceiling: None,
         }
@@ -46,7 +46,7 @@ impl Pace {
     pub fn succeeded(&mut self, bytes: u64, took: Duration) {
         let growth = (AIM.as_secs_f64() / took.as_secs_f64().max(0.001)).min(32.0);
         let fitting = |bytes: u64| (bytes as f64 * growth) as u64;
-        self.bytes = match self.is_brisk {
+        self.bytes = match self.is_live_first {
             // A server that is slow whatever the size must not bring batches down to nothing.
             true if growth < 0.8 => fitting(bytes.min(self.bytes)).max(self.bytes.min(FIRST_BYTES / 2)),
             true => self.bytes.max(fitting(bytes.min(self.bytes))),
@@ -61,7 +61,7 @@ impl Pace {
 
     /// The link may come back thinner than it was.
     pub fn link_failed(&mut self) {
-        if self.is_brisk {
+        if self.is_live_first {
             self.bytes = self.bytes.min(FIRST_BYTES);
         }
     }

@@ -50,14 +50,16 @@ pub struct Plan {
     pub stored: Keys,
     /// They may be in the table, and must be looked for before they go under a token.
     pub doubted: Keys,
-    /// Some of those may have gone when messages were taken apart in another way. So an item may then have
-    /// meant another row, and a message that is there in part is not topped up.
+    /// Some doubted rows may have been sent under another `decode`, where the same item number
+    /// meant another row. So a message that is only partly in the table is not completed.
     pub may_be_renumbered: bool,
-    /// They go again though they may have landed. Unless a look then shows one copy, that is reported.
+    /// They are sent again although they may be in the table. They are reported as possible
+    /// duplicates unless a check then finds exactly one copy.
     pub resent: Keys,
     /// Those that have been counted as possibly stored twice.
     pub reported: Keys,
-    /// How often rows of `resent` have gone yet again. It joins the next report, if there is one.
+    /// How many more times rows of `resent` have been sent. It is added to the next report of
+    /// duplicates.
     pub further_copies: u64,
     /// So many of `stored` were found only in part, or only by a payload, which another message may have too.
     pub unsure_rows: u64,
@@ -68,13 +70,14 @@ pub struct Plan {
     pub cut: u64,
     pub server: String,
     pub statement: Statement,
-    /// The table's when the token was drawn, or before that when the doubted rows went, if that is known.
+    /// The table's fingerprint when the token was made, or when the doubted rows were sent, if
+    /// known.
     pub fingerprint: Option<u64>,
 
     /// These five go into the receipt.
     pub home: String,
     pub server_run: Option<ServerRun>,
-    /// The table's under every token so far, if that has been one.
+    /// The table's fingerprint, if it has been the same under every token so far.
     pub steady_fingerprint: Option<u64>,
     pub by_identity: bool,
     pub is_unanswered: bool,
@@ -105,7 +108,8 @@ impl Plan {
         url.clone_into(&mut self.server);
     }
 
-    /// Whether `batch`, which was loaded again, has the rows that it needs. A stream has what it has.
+    /// Whether `batch`, which was loaded again, has every row that the plan needs. A batch from the
+    /// stream has no gaps: messages that are gone are simply left out.
     pub fn can_go_on_with(&self, batch: &Batch) -> bool {
         let mut lacking = Keys::default();
         batch.gaps.iter().for_each(|gap| lacking.add_run(gap.keys.clone()));

@@ -13,12 +13,12 @@ use super::look::WINDOW_ROWS;
 use super::map::{Change, Save};
 use super::pace::Limit;
 use super::plan::{Plan, Purpose, TokenUse};
-use super::schedule::{self, Asker};
+use super::schedule::{self, FoundBy};
 use super::state::{Hole, Proof, Receipt, ServerRun, State};
 use super::store::Store;
 use super::stretch::Stretch;
 use super::trouble::Trouble;
-use super::{bury, close, delivered, holes, room};
+use super::{close, dead_store, delivered, holes, room};
 use crate::clickhouse::Token;
 use crate::event::LossCause;
 
@@ -91,7 +91,7 @@ pub fn serve(
         }
         Request::DropDead { .. } if ledger.is_retrying() => return Ok(false),
         Request::DropDead { until } => {
-            bury::discard_within(store, 0..until.0, LossCause::DeadLettersDropped)?
+            dead_store::discard_within(store, 0..until.0, LossCause::DeadLettersDropped)?
         }
         Request::Skip { token } => {
             if let Some(plan) = ledger.plans().iter().find(|plan| plan.token == *token).cloned() {
@@ -112,7 +112,7 @@ pub fn serve(
                 let loaded = store.load(context, extent, None);
                 if let Some(batch) = context.unless_stream_is_away(loaded)? {
                     store.ledger.last_repair = id;
-                    schedule::plan_repair(context, store, extent.clone(), &batch, missing, Asker::Verify)?;
+                    schedule::plan_repair(context, store, extent.clone(), &batch, missing, FoundBy::Verify)?;
                 }
             }
             return Ok(false);
@@ -134,7 +134,7 @@ fn skip(context: &mut Context, store: &mut Store, mut plan: Plan, refusal: &str)
     let loaded = store.load(context, &plan.extent, None);
     let Some(batch) = context.unless_stream_is_away(loaded)? else {
         // Only the stream has its rows, so they stay owed.
-        spend(store, Plan { is_stuck: false, ..plan });
+        give_up_token(store, Plan { is_stuck: false, ..plan });
         return Ok(());
     };
     let (cause, bytes) =
@@ -144,15 +144,15 @@ fn skip(context: &mut Context, store: &mut Store, mut plan: Plan, refusal: &str)
         if window.keys.is_empty() {
             break;
         }
-        let guilty = (0..window.keys.len()).map(|index| (index, cause.clone())).collect();
-        bury::bury(context, store, &mut plan, &window, guilty, true)?;
+        let bad_rows = (0..window.keys.len()).map(|index| (index, cause.clone())).collect();
+        dead_store::add(context, store, &mut plan, &window, bad_rows, true)?;
     }
     plan.is_stuck = false;
-    spend(store, plan);
+    give_up_token(store, plan);
     Ok(())
 }
 
-fn spend(store: &mut Store, mut plan: Plan) {
+fn give_up_token(store: &mut Store, mut plan: Plan) {
     if plan.token_use == TokenUse::Open {
         plan.token_use = TokenUse::Spent;
     }
@@ -187,7 +187,7 @@ fn release(
             store.ledger.change(Book::Log, keys, Change::Settle(Some(stretch)));
         }
     }
-    // No copy can be trusted to have had what is damaged here.
+    // The copy may have had the same damage, so these rows do not count as delivered.
     let holes = holes::free_holes(store).filter(|(book, run)| *book == Book::Log && run.keys.end <= until.0);
     for start in Vec::from_iter(holes.map(|(_, run)| run.keys.start)) {
         holes::close(context, store, Book::Log, start);
@@ -241,7 +241,7 @@ fn release_plan(store: &mut Store, mut plan: Plan, until: Offset) -> Result<(), 
         _ => {}
     }
     plan.doubted = Keys::of(keys);
-    spend(store, plan);
+    give_up_token(store, plan);
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use super::pace::Limit;
 use super::state::State;
 use super::store::Store;
 use super::trouble::Trouble;
-use super::{bury, holes};
+use super::{dead_store, holes};
 use crate::config::OnFull;
 use crate::event::LossCause;
 
@@ -30,10 +30,10 @@ pub fn make(context: &mut Context, store: &mut Store) -> Result<(), Trouble> {
             store.remove(log, Offset(keys.start)..Offset(keys.end))?;
         }
     }
-    if bury::borrowed_bytes(store) > 0 {
+    if dead_store::borrowed_bytes(store) > 0 {
         store.remove(&dead, Offset(0)..store.ledger.first_open(Book::Letters))?;
     }
-    bury::share_room(store);
+    dead_store::share_room(store);
     // The checkpoint must know of each segment, or the loss of the last would go unseen.
     let named = store.ledger.tail.end;
     if store.end() > named && log.newest_start().is_some_and(|start| start >= named) {
@@ -45,8 +45,8 @@ pub fn make(context: &mut Context, store: &mut Store) -> Result<(), Trouble> {
     if has_removed || !is_starved {
         return Ok(());
     }
-    if bury::borrowed_bytes(store) > 0 && bury::evict_oldest(store)? {
-        bury::share_room(store);
+    if dead_store::borrowed_bytes(store) > 0 && dead_store::evict_oldest(store)? {
+        dead_store::share_room(store);
     } else if log.is_full_of_kept() {
         holes::give_up_unread(context, store)?;
     } else if context.settings.on_full == OnFull::DropOldest {

@@ -8,11 +8,11 @@ use spool_wal::Offset;
 use super::attempt::{Attempt, FirstLook, Prepared};
 use super::batch::Batch;
 use super::context::Context;
-use super::dead::{Burial, Sent};
+use super::dead::{DeadLetterNote, Sent};
 use super::extent::{Extent, Origin};
 use super::keys::Keys;
 use super::ledger::Book;
-use super::live::Lanes;
+use super::live::LiveFirst;
 use super::look::Look;
 use super::machine::Stage;
 use super::map::{Change, Save};
@@ -31,8 +31,8 @@ pub struct Backlog {
     /// Whether one look at all of them has been tried, which as a rule spares a look for each batch.
     has_looked_at_all: bool,
     /// When the tail of a burst was last sent early, and where that burst ended.
-    last_hurry: Option<(Instant, Offset)>,
-    lanes: Lanes,
+    last_early_send: Option<(Instant, Offset)>,
+    live_first: LiveFirst,
     /// Always of the oldest rows.
     pub prepared: Option<Prepared>,
 }
@@ -42,8 +42,8 @@ impl Backlog {
         Self {
             look_until: end,
             has_looked_at_all: false,
-            last_hurry: None,
-            lanes: Lanes::new(),
+            last_early_send: None,
+            live_first: LiveFirst::new(),
             prepared: None,
         }
     }
@@ -62,10 +62,10 @@ impl Backlog {
         let is_full = waiting.end - waiting.start >= context.pace.limit().rows;
         // The tail of a burst does not wait, but bursts cannot make more than one small insert an interval.
         let burst_end = context.handoff.burst_end();
-        let may_hurry =
+        let may_send_early =
             |(at, end): (Instant, Offset)| end == burst_end || context.clock.since(at) >= interval;
-        let is_hurried = start < burst_end && self.last_hurry.is_none_or(may_hurry);
-        Some(if is_full || is_hurried || room::is_short(store) { Duration::ZERO } else { wait })
+        let is_early = start < burst_end && self.last_early_send.is_none_or(may_send_early);
+        Some(if is_full || is_early || room::is_short(store) { Duration::ZERO } else { wait })
     }
 
     /// Returns `None` if it has found a hole instead.
@@ -73,7 +73,7 @@ impl Backlog {
         let Some(waiting) = room::first_waiting(store, store.end()) else { return Ok(None) };
         context.planned_until = context.planned_until.max(store.end());
         if waiting.start < context.handoff.burst_end().0 {
-            self.last_hurry = Some((context.clock.now(), context.handoff.burst_end()));
+            self.last_early_send = Some((context.clock.now(), context.handoff.burst_end()));
         }
         if let Some(batch) = self.load_out_of_turn(context, store, &waiting)? {
             return self.plan_batch(context, store, batch).map(Some);
@@ -94,7 +94,8 @@ impl Backlog {
             return Ok(None);
         }
         let is_long = batch.range.end + batch.loaded.count() < self.look_until.0;
-        if is_long && !std::mem::replace(&mut self.has_looked_at_all, true) {
+        if is_long && !self.has_looked_at_all {
+            self.has_looked_at_all = true;
             // If that look fails, each batch has its own.
             let statement = context.statement()?;
             if is_all_unsent(context, store, &statement, &batch).unwrap_or(false) {
@@ -118,18 +119,19 @@ impl Backlog {
         if context.settings.catch_up == CatchUp::OldestFirst || context.settings.is_draining {
             return Ok(None);
         }
-        let Some(rows) = self.lanes.next_rows(context, store).filter(|rows| rows != oldest) else {
+        let Some(rows) = self.live_first.next_rows(context, store).filter(|rows| rows != oldest) else {
             return Ok(None);
         };
         let extent = Extent::in_log(first_alike(store, Book::Log, rows), &context.rules);
         let batch = store.load(context, &extent, Some(context.pace.limit()))?;
         // Of two copies of a message only the later is looked for, so the earlier must go first.
         let turn = store.turn();
-        let may_have_twins = store.may_hold_repeats()
+        let may_have_duplicates = store.may_hold_repeats()
             && turn.offset.0 > oldest.start
             && batch.sequences(true)?.start <= turn.highest;
-        // Damaged rows are named by those before them, so they wait for their turn.
-        Ok((batch.gaps.is_empty() && !may_have_twins).then_some(batch))
+        // Damaged rows are identified from the rows before them, so they cannot be sent out of
+        // order.
+        Ok((batch.gaps.is_empty() && !may_have_duplicates).then_some(batch))
     }
 
     fn plan_batch(
@@ -138,16 +140,16 @@ impl Backlog {
         store: &mut Store,
         batch: Batch,
     ) -> Result<Attempt, Trouble> {
-        self.lanes.note_size(&batch);
+        self.live_first.note_size(&batch);
         let extent = Extent::in_log(batch.range.clone(), &context.rules);
         let mut plan = draft(context, Purpose::Backlog, extent, &batch)?;
         // Where the stream has gone back, rows may have been fetched from it already. And intake takes a
         // message again if it remembered it only in frames that damage has destroyed.
         let highest = batch.parts.iter().map(|part| part.turn.highest).max().unwrap_or_default();
         let goes_back = plan.sequences.start <= highest;
-        if batch.range.start < store.ledger.map(Book::Log).doubted_until()
-            || goes_back && store.may_hold_repeats()
-        {
+        let is_doubted = batch.range.start < store.ledger.map(Book::Log).doubted_until();
+        let may_be_repeats = goes_back && store.may_hold_repeats();
+        if is_doubted || may_be_repeats {
             plan.set_aside = dead_letters_among(store, &batch)?;
             plan.set_aside.add_all(&batch.repeats(&batch.wanted())?);
             (plan.doubted, plan.may_be_renumbered) = (batch.wanted(), true);
@@ -160,7 +162,8 @@ impl Backlog {
             FirstLook::None
         };
         if room::first_waiting(store, Offset(batch.range.start)).is_some() {
-            // A start with one bad slot allows for a forgotten plan only among the oldest rows.
+            // If one checkpoint slot is damaged, the next start assumes a forgotten plan only for
+            // the oldest waiting rows. These are not the oldest, so both slots need the plan.
             store.ledger.must_save(Save::Twice);
         }
         for (keys, stretch) in batch.stretches(&plan.extent.rules, plan.by_identity)? {
@@ -195,7 +198,7 @@ fn first_alike(store: &Store, book: Book, waiting: Range<u64>) -> Range<u64> {
     if waiting.start < doubted_until { waiting.start..waiting.end.min(doubted_until) } else { waiting }
 }
 
-/// Those rows of `batch` that an earlier plan has buried.
+/// Those rows of `batch` that an earlier plan has moved to the dead letters.
 fn dead_letters_among(store: &mut Store, batch: &Batch) -> Result<Keys, Trouble> {
     let left_out = store.left_out(batch, &batch.wanted())?;
     if left_out.has_unread_letters {
@@ -219,7 +222,7 @@ pub fn plan_restore(context: &mut Context, store: &mut Store) -> Result<Option<A
     let loaded = store.load(context, &extent, Some(context.pace.limit()));
     let Some(batch) = context.unless_stream_is_away(loaded)? else { return Ok(None) };
     let mut plan = draft(context, Purpose::Restore(start), extent, &batch)?;
-    // They count as given, but are not sent.
+    // These are dead letters already. They count as restored, but are not sent.
     plan.stored = dead_letters_among(store, &batch)?;
     // Intake may have taken them again, if the stream has gone back since.
     // Or they may themselves be messages that it took again.
@@ -254,7 +257,7 @@ pub fn plan_retry(context: &mut Context, store: &mut Store) -> Result<Option<Att
     plan.stored = batch.repeats(&batch.loaded)?;
     let is_doubted = batch.range.start < store.ledger.map(Book::Letters).doubted_until();
     for part in &batch.parts {
-        let tried = Burial::of(&part.frame).and_then(|burial| burial.tried);
+        let tried = DeadLetterNote::of(&part.frame).and_then(|note| note.tried);
         if is_doubted || tried.is_some() {
             plan.doubted.add_all(&batch.loaded.within(part.keys()));
             plan.fingerprint = None;
@@ -267,7 +270,7 @@ pub fn plan_retry(context: &mut Context, store: &mut Store) -> Result<Option<Att
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Asker {
+pub enum FoundBy {
     /// With the table's fingerprint from when the rows were sent.
     Audit {
         fingerprint: Option<u64>,
@@ -282,20 +285,20 @@ pub fn plan_repair(
     extent: Extent,
     batch: &Batch,
     missing: &Keys,
-    asker: Asker,
+    found_by: FoundBy,
 ) -> Result<(), Trouble> {
     let is_renumbered = extent.rules.numbering() != context.rules.numbering();
     let extent = extent.numbered_by(&context.rules);
     let mut plan = draft(context, Purpose::Repair, extent, batch)?;
     plan.set_aside = Keys::of(plan.extent.keys.clone()).without(missing);
-    match asker {
+    match found_by {
         _ if is_renumbered => (plan.doubted, plan.may_be_renumbered) = (missing.clone(), true),
-        Asker::Audit { fingerprint } => (plan.doubted, plan.fingerprint) = (missing.clone(), fingerprint),
+        FoundBy::Audit { fingerprint } => (plan.doubted, plan.fingerprint) = (missing.clone(), fingerprint),
         // It has counted payloads already, and knows better than a look at these rows alone.
-        Asker::Verify if plan.statement.payload_column.is_some() => {
+        FoundBy::Verify if plan.statement.payload_column.is_some() => {
             plan.resent = missing.shared_with(&batch.wanted());
         }
-        Asker::Verify => (plan.doubted, plan.fingerprint) = (missing.clone(), None),
+        FoundBy::Verify => (plan.doubted, plan.fingerprint) = (missing.clone(), None),
     }
     plan.token_use = TokenUse::None;
     store.ledger.put_plan(plan, Save::Twice);
@@ -335,11 +338,13 @@ fn draft(context: &mut Context, purpose: Purpose, extent: Extent, batch: &Batch)
 
 /// Makes `plan` durable.
 fn open(store: &mut Store, mut plan: Plan, batch: Batch) -> Result<Attempt, Trouble> {
+    assert_eq!(plan.extent.keys, batch.range, "a new plan covers exactly its batch");
     if !plan.doubted.is_empty() {
         plan.token_use = TokenUse::None;
     }
     let attempt = Attempt::new(plan.id, Stage::of_new(plan.token_use), Some(batch));
-    // Only for backlog does a start allow for a plan that it knows nothing of.
+    // If one checkpoint slot is damaged, the next start assumes a forgotten plan only for backlog.
+    // Any other plan must be in both slots.
     let save = if plan.purpose == Purpose::Backlog { Save::Synced } else { Save::Twice };
     store.ledger.put_plan(plan, save);
     store.commit()?;

@@ -11,9 +11,9 @@ use super::trouble::Trouble;
 use crate::clickhouse::{Class, Error, Landed};
 
 /// So that a screening stays short between chances to stop, and between other batches.
-const GUILTY_PER_STEP: usize = 64;
+const BAD_ROWS_PER_STEP: usize = 64;
 const STEP: Duration = Duration::from_secs(1);
-/// A heavy row that breaks its own dry run so often is at fault too.
+/// A large row whose own dry run is cut off this many times counts as bad too.
 const BREAKS: u32 = 3;
 
 #[derive(Default)]
@@ -31,8 +31,8 @@ pub struct Screening {
 pub struct Step {
     pub window: Window,
     /// By index in the window, with the server's words.
-    pub guilty: Vec<(usize, String)>,
-    /// Whether every row has been tried. The guilty count even if a later dry run has failed.
+    pub bad_rows: Vec<(usize, String)>,
+    /// Whether every row has been tried. `bad_rows` is valid even if this is an error.
     pub is_done: Result<bool, Error>,
 }
 
@@ -49,15 +49,15 @@ pub fn step(
     batch: &Batch,
     keys: &Keys,
 ) -> Result<Step, Trouble> {
-    let burial_bytes = context.settings.dead_limits.segment_bytes as usize;
+    let max_bytes = context.settings.dead_limits.segment_bytes as usize;
     let window =
-        batch.window(&keys.within(screening.from..u64::MAX), WINDOW_ROWS, WINDOW_BYTES.min(burial_bytes))?;
+        batch.window(&keys.within(screening.from..u64::MAX), WINDOW_ROWS, WINDOW_BYTES.min(max_bytes))?;
     let (server, table, rows) = (context.link.server(), context.table()?, window.rows());
-    let (mut guilty, mut at, mut outcome) = (Vec::new(), 0, Ok(()));
+    let (mut bad_rows, mut at, mut outcome) = (Vec::new(), 0, Ok(()));
     let deadline = context.clock.now() + STEP;
     while at < rows.len()
         && outcome.is_ok()
-        && guilty.len() < GUILTY_PER_STEP
+        && bad_rows.len() < BAD_ROWS_PER_STEP
         && context.clock.now() <= deadline
     {
         let count = if screening.rows == 0 { WINDOW_ROWS } else { screening.rows };
@@ -72,7 +72,7 @@ pub fn step(
         }
         match refused {
             Ok(Some((index, words))) if index < slice.len() => {
-                guilty.push((at + index, words));
+                bad_rows.push((at + index, words));
                 // Where bad rows are dense, small dry runs find them as soon and upload less.
                 (screening.rows, screening.breaks) = ((4 * (index + 1)).clamp(16, WINDOW_ROWS), 0);
                 at += index + 1;
@@ -89,16 +89,16 @@ pub fn step(
         }
     }
     screening.from = window.keys.get(at).copied().unwrap_or(window.end());
-    screening.has_found |= !guilty.is_empty();
+    screening.has_found |= !bad_rows.is_empty();
     let is_done = outcome.map(|()| keys.within(screening.from..u64::MAX).is_empty());
     if matches!(is_done, Ok(true)) {
         screening.found_nothing = if screening.has_found { 0 } else { screening.found_nothing + 1 };
     }
-    Ok(Step { window, guilty, is_done })
+    Ok(Step { window, bad_rows, is_done })
 }
 
 /// For a batch that was refused as if for a row, though each of its rows passes.
-pub fn nobodys_fault(refusal: Error) -> Error {
+pub fn batch_refusal(refusal: Error) -> Error {
     Error {
         class: Class::Operator,
         message: format!(

@@ -126,7 +126,7 @@ pub struct Hole {
     /// Those not yet restored.
     pub rows: u64,
     /// Those that became dead letters. They are not among `rows`, but the stream gives them too.
-    pub buried_rows: u64,
+    pub dead_rows: u64,
     /// What has not been fetched yet. `None` once the stream has given all it has, and the rest waits for the disk.
     pub rest: Option<Extent>,
     /// No row of it lies outside these.
@@ -145,7 +145,7 @@ impl Hole {
         let sequences = Range::default();
         Self {
             rows,
-            buried_rows: 0,
+            dead_rows: 0,
             rest: None,
             sequences,
             is_doubted: false,
@@ -159,16 +159,16 @@ impl Hole {
         self.rest.is_none()
     }
 
-    pub fn bury(&mut self, rows: u64) {
+    pub fn count_as_dead(&mut self, rows: u64) {
         self.rows = self.rows.saturating_sub(rows);
-        self.buried_rows = self.buried_rows.saturating_add(rows);
+        self.dead_rows = self.dead_rows.saturating_add(rows);
     }
 
     /// Notes that the stream has given `rows`. A letter that was retried cannot be told from the rest,
-    /// so the first count as the buried ones: a loss is rather overstated than hidden.
+    /// so the first count as the dead ones: a loss is rather overstated than hidden.
     pub fn pass(&mut self, rows: u64) {
-        let buried = rows.min(self.buried_rows);
-        self.buried_rows -= buried;
+        let buried = rows.min(self.dead_rows);
+        self.dead_rows -= buried;
         self.rows = self.rows.saturating_sub(rows - buried);
     }
 }

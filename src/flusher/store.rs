@@ -116,7 +116,8 @@ impl Store {
             self.save_gone()?;
         }
         self.keep_segments();
-        // A letter beyond the cut was never taken out of its plan, and is buried again.
+        // A letter in a cut-off end was never removed from its plan, so it will be refused and
+        // stored again.
         self.dead.release_cuts()?;
         let now = context.clock.now();
         for (_, _, receipt) in self.ledger.receipts_mut() {
@@ -125,7 +126,7 @@ impl Store {
         Ok(())
     }
 
-    /// It is the reserve for when the disk is full.
+    /// Made in advance, so that there is room for dead letters when the disk is full.
     fn make_first_dead_segment(&mut self) -> Result<()> {
         if self.dead.start().is_some() {
             return Ok(());

@@ -131,7 +131,7 @@ impl Observer for Witness {
                 stage.tell(format_args!("synced (sequence, id) {:?}", Vec::from_iter(rows)));
             }
             Event::Failed(Failure::Disk) => stage.upset(),
-            Event::Buried { rows, .. } => stage.tell(format_args!("{rows} dead letters")),
+            Event::DeadLettered { rows, .. } => stage.tell(format_args!("{rows} dead letters")),
             Event::Remark(sentence) | Event::Damage(sentence) => stage.tell(format_args!("{sentence}")),
             _ => {}
         }

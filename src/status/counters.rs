@@ -64,7 +64,7 @@ impl Counters {
                     *count += u64::from(class == *failure);
                 }
             }
-            Event::Buried { rows, .. } => self.buried_rows += rows,
+            Event::DeadLettered { rows, .. } => self.buried_rows += rows,
             Event::Empty { messages } => self.empty_messages += messages,
             Event::TableRows { rows, missing } => {
                 self.table_rows += rows;

@@ -316,7 +316,7 @@ impl Observer for Monitor {
                     warn!(pipeline, "{text}");
                 }
             }
-            Event::Buried { rows, cause } => {
+            Event::DeadLettered { rows, cause } => {
                 let (mut heard, cause) = (self.heard.lock(), words::clip(&cause_kind(cause)));
                 heard.burials += 1;
                 heard.history.hour(now_ms()).dead_rows += rows;

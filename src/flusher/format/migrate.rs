@@ -49,8 +49,8 @@ pub fn ledger(mut old: v1::Ledger) -> Option<Ledger> {
     };
     ledger.table = old.table.map(|v1::Table { name, home, level, .. }| SeenTable { name, home, level });
     (ledger.tail, ledger.letters_tail, ledger.retry_until) = (old.tail, old.dead.tail, old.dead.retry_until);
-    (ledger.is_blind, ledger.last_repair, ledger.log_limit_bytes) =
-        (old.is_blind, old.last_repair, old.log_limit_bytes);
+    (ledger.hides_rows, ledger.last_repair, ledger.log_limit_bytes) =
+        (old.hides_rows, old.last_repair, old.log_limit_bytes);
     ledger.take_unsaved();
     Some(ledger)
 }
@@ -137,7 +137,7 @@ fn add_parts(ledger: &mut Ledger, keys: Range<u64>, whole: Stretch, old: &v1::Le
 }
 
 fn add_hole(ledger: &mut Ledger, old_hole: &v1::Hole, old: &v1::Ledger) {
-    let v1::Hole { offsets, rows, buried_rows, extent, tried } = old_hole;
+    let v1::Hole { offsets, rows, dead_rows, extent, tried } = old_hole;
     let around = old.trail.iter().find(|stretch| stretch.offsets.contains(&offsets.start));
     let mut stretch = around.map(migrate_stretch).unwrap_or_default();
     stretch.rules = extent.rules.clone();
@@ -151,10 +151,10 @@ fn add_hole(ledger: &mut Ledger, old_hole: &v1::Hole, old: &v1::Ledger) {
         Origin::DeadLetters => (Book::Letters, extent.keys.clone()),
         _ => (Book::Log, offsets.start.0..offsets.end.0),
     };
-    let has_given_rows = rows.saturating_add(*buried_rows) < keys.end.saturating_sub(keys.start);
+    let has_given_rows = rows.saturating_add(*dead_rows) < keys.end.saturating_sub(keys.start);
     let hole = Hole {
         rows: *rows,
-        buried_rows: *buried_rows,
+        dead_rows: *dead_rows,
         rest: matches!(extent.origin, Origin::Stream { .. }).then(|| extent.clone()),
         sequences: stretch.sequences(),
         is_doubted: tried.is_some(),

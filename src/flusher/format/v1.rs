@@ -35,7 +35,7 @@ pub struct Ledger {
     pub unconfirmed: Option<Range<Offset>>,
     pub table: Option<Table>,
     pub server_start: Option<(String, i64)>,
-    pub is_blind: bool,
+    pub hides_rows: bool,
     pub last_repair: u64,
     pub log_limit_bytes: u64,
 }
@@ -58,7 +58,7 @@ pub struct DeadMarks {
 pub struct Hole {
     pub offsets: Range<Offset>,
     pub rows: u64,
-    pub buried_rows: u64,
+    pub dead_rows: u64,
     pub extent: Extent,
     pub tried: Option<Sent>,
 }

@@ -22,7 +22,7 @@ pub enum Stage {
     Looking(Landed),
     /// Insert the others.
     Sending(Landed),
-    /// Dry-run them, and bury those at fault.
+    /// Dry-run them, and move those that fail to the dead letters.
     Screening(Landed),
     /// After a 200 for a token that was in doubt, look again: ClickHouse may have kept the token and lost the rows.
     Confirming,

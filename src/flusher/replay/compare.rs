@@ -10,7 +10,7 @@ use super::{Replay, Report, read};
 use crate::clickhouse::payload_hash;
 use crate::flusher::batch::Batch;
 use crate::flusher::keys::Keys;
-use crate::flusher::look::{Absent, Sighting};
+use crate::flusher::look::{Absent, Presence};
 use crate::flusher::selection::Selection;
 
 const IN_PART: &str = "some messages are in the table in part, perhaps under another `decode` or `drop`. Fix their rows by hand";
@@ -121,7 +121,7 @@ impl Comparison<'_> {
         let sought = if self.target.fallback.is_some() { batch.wanted() } else { owed.clone() };
         let count = |sought: &_| self.target.count_identities(sought);
         let Absent { keys, mut present_items } =
-            Sighting::of(batch, &sought, statement.compares_payloads(), count)?.into();
+            Presence::of(batch, &sought, statement.compares_payloads(), count)?.into();
         report.stored_rows += owed.without(&keys).count();
         let unseen = keys.without(&present_items.keys().copied().collect());
 

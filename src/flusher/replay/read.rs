@@ -75,7 +75,8 @@ fn read(
                 if is_full(&group) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             })?;
         }
-        if is_full(&group) || next.is_none() && !group.is_empty() {
+        let is_last_group = next.is_none() && !group.is_empty();
+        if is_full(&group) || is_last_group {
             let frame = Frame::pack(&group, &[], &Tail::default())?;
             let unpacked = frame.unpack();
             let part =

@@ -154,11 +154,11 @@ impl<'a> Sender<'a> {
     /// Sets the guilty aside. The others are left to the next pass, which sees whether they have landed.
     fn screen(&mut self, batch: &Batch, keys: &Keys, refusal: Error) -> anyhow::Result<()> {
         let window = batch.window(keys, usize::MAX, usize::MAX)?;
-        let guilty = self.target.refused_among(&window.rows())?;
-        if guilty.is_empty() || refusal.landed == Landed::Unknown {
+        let bad_rows = self.target.refused_among(&window.rows())?;
+        if bad_rows.is_empty() || refusal.landed == Landed::Unknown {
             return Err(self.give_up(&refusal));
         }
-        guilty.iter().for_each(|(index, reason)| self.refuse(window.keys[*index], reason));
+        bad_rows.iter().for_each(|(index, reason)| self.refuse(window.keys[*index], reason));
         self.must_compare_again = true;
         Ok(())
     }

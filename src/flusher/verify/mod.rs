@@ -20,7 +20,7 @@ use super::extent::Extent;
 use super::keys::Keys;
 use super::ledger::{Book, Ledger};
 use super::load::Loader;
-use super::look::{self, Sighting};
+use super::look::{self, Presence};
 use super::map::Run;
 use super::pace::Limit;
 
@@ -147,7 +147,7 @@ impl<'a> Verification<'a> {
         let holes =
             Vec::from_iter(ledger.map(Book::Log).holes().map(|(run, _)| run).filter(|run| is_selected(run)));
         let runs = Vec::from_iter(
-            delivered(ledger).filter(|run| is_selected(run) || pages.is_some() && run.stretch.is_some()),
+            delivered(ledger).filter(|run| is_selected(run) || (pages.is_some() && run.stretch.is_some())),
         );
         for run in runs {
             let Some(stretch) = &run.stretch else {
@@ -217,7 +217,7 @@ impl<'a> Verification<'a> {
         let mut present_items = Items::new();
         if self.tables.by_identity() {
             let count = |sought: &_| self.tables.count_identities(sought);
-            let Sighting { copies, items } = Sighting::of(batch, &batch.wanted(), true, count)?;
+            let Presence { copies, items } = Presence::of(batch, &batch.wanted(), true, count)?;
             entries.iter_mut().zip(copies).for_each(|(entry, (_, copies))| entry.copies = copies);
             present_items = items;
         }
@@ -329,7 +329,7 @@ impl<'a> Verification<'a> {
         let expired = look::past_ttl(server, table, batch, &absent)?;
         self.report.past_ttl_rows += expired.count();
         let missing = absent.without(&expired);
-        if self.snapshot.ledger.is_blind {
+        if self.snapshot.ledger.hides_rows {
             self.leave_unchecked(missing.count(), HIDDEN);
             return Ok(Keys::default());
         }

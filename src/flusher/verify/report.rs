@@ -64,7 +64,8 @@ impl Report {
             } else {
                 first_offset_among(ledger, run.stretch.as_ref())
             };
-            accepts || is_conclusive && self.missing_rows == 0 && self.unchecked_end <= Offset(start)
+            let are_all_found = self.missing_rows == 0 && self.unchecked_end <= Offset(start);
+            accepts || (is_conclusive && are_all_found)
         };
         let runs = Vec::from_iter(
             ledger.unconfirmed().filter(is_found).map(|(book, run, _)| (book, run.keys.clone())),
@@ -125,7 +126,7 @@ fn name(spans: &mut Vec<Span>, stream: &str, &Entry { key, sequence, .. }: &Entr
     let is_full = spans.len() >= MAX_RANGES;
     let takes = |last: &&mut Span| {
         last.stream == stream
-            && (is_full || key.checked_sub(1) == Some(last.last_key) && last.last_sequence < sequence)
+            && (is_full || (key.checked_sub(1) == Some(last.last_key) && last.last_sequence < sequence))
     };
     match spans.last_mut().filter(takes) {
         Some(last) => {

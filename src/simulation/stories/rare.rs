@@ -134,7 +134,7 @@ fn a_row_policy_that_was_always_there_costs_nothing_while_nothing_fails() {
     world.stage.pass(WRITEBACK);
     world.strike(Mishap::RowPolicy);
     world.deliver(40);
-    assert!(world.ledger_shows(|ledger| ledger.is_blind));
+    assert!(world.ledger_shows(|ledger| ledger.hides_rows));
     assert_eq!(world.verdict(), Ok(()));
 }
 

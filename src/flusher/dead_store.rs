@@ -1,7 +1,8 @@
 //! Making dead letters, finding room for them, and giving them up.
 //!
-//! They are sure of their own part of the disk, and may borrow what the log does not use. When waiting rows
-//! need that back, the oldest letters leave only their identities, and the stream must keep the rest.
+//! Dead letters have a reserved part of the disk, and may borrow what the log does not use. When
+//! the log needs that room back, the oldest letters are evicted: only their identities are kept,
+//! and a retry must fetch them from the stream.
 
 use std::ops::Range;
 
@@ -9,7 +10,7 @@ use spool_wal::{Frame, Group, Identity, Limits, Offset, Record, Result, Sequence
 
 use super::batch::Window;
 use super::context::Context;
-use super::dead::{self, Burial, Sent};
+use super::dead::{self, DeadLetterNote, Sent};
 use super::extent::ONE_ROW;
 use super::keys::Keys;
 use super::ledger::Book;
@@ -21,41 +22,48 @@ use crate::event::{Event, Loss, LossCause};
 use crate::jetstream::Retention;
 use crate::source::{Provenance, Source};
 
-/// Takes the `guilty` rows of `window`, given by index with their causes, out of `plan` for good.
-pub fn bury(
+/// Moves `bad_rows` from `plan` to the dead letters. Each is an index into `window`, with its
+/// cause.
+pub fn add(
     context: &Context,
     store: &mut Store,
     plan: &mut Plan,
     window: &Window,
-    guilty: Vec<(usize, String)>,
+    bad_rows: Vec<(usize, String)>,
     may_have_landed: bool,
 ) -> Result<()> {
+    assert!(bad_rows.is_sorted_by(|a, b| a.0 < b.0), "causes must be in the order of their keys");
     let (rows, mut group) = (window.rows(), Group::default());
-    guilty.iter().for_each(|(index, _)| group.push(&rows[*index].record));
-    let keys: Keys = guilty.iter().map(|(index, _)| window.keys[*index]).collect();
+    bad_rows.iter().for_each(|(index, _)| group.push(&rows[*index].record));
+    let keys: Keys = bad_rows.iter().map(|(index, _)| window.keys[*index]).collect();
     let was_tried = [&plan.resent, &plan.doubted].iter().any(|tried| !tried.shared_with(&keys).is_empty());
     let sent = match plan.extent.rules.numbering() {
         ONE_ROW if plan.by_identity => Sent::WithIdentity,
         ONE_ROW => Sent::WithoutIdentity,
         numbering => Sent::Numbered(numbering),
     };
-    let causes = Vec::from_iter(guilty.into_iter().map(|(_, cause)| cause));
-    let burial =
-        Burial { token: plan.token, keys, tried: (may_have_landed || was_tried).then_some(sent), causes };
+    let causes = Vec::from_iter(bad_rows.into_iter().map(|(_, cause)| cause));
+    let note = DeadLetterNote {
+        token: plan.token,
+        keys,
+        tried: (may_have_landed || was_tried).then_some(sent),
+        causes,
+    };
 
-    let is_kept = append(store, &group, &window.source, &burial, plan.purpose == Purpose::Retry)?
-        || append_identities(store, &group, &window.source, &burial)?;
+    let is_kept = append(store, &group, &window.source, &note, plan.purpose == Purpose::Retry)?
+        || append_identities(store, &group, &window.source, &note)?;
     share_room(store);
     store.ledger.letters_tail = store.dead_writer.tail().clone();
-    plan.set_aside.add_all(&burial.keys);
+    plan.set_aside.add_all(&note.keys);
     if !may_have_landed {
-        plan.resent = plan.resent.without(&burial.keys);
+        plan.resent = plan.resent.without(&note.keys);
     }
-    // The token is about to stand for a batch without them, which must hold even if their frame stops reading.
+    // The batch is about to be sent without these rows under the same token. The plan must say so
+    // durably, in case the frame of dead letters becomes unreadable.
     store.ledger.put_plan(plan.clone(), Save::Synced);
     if is_kept {
-        let cause = burial.causes.first().map_or("", String::as_str);
-        context.observer.observe(Event::Buried { rows: burial.keys.count(), cause });
+        let cause = note.causes.first().map_or("", String::as_str);
+        context.observer.observe(Event::DeadLettered { rows: note.keys.count(), cause });
         return Ok(());
     }
     let messages = Vec::from_iter(group.records().map(|record| record.identity));
@@ -70,20 +78,22 @@ fn append(
     store: &mut Store,
     group: &Group,
     source: &Source,
-    burial: &Burial,
+    note: &DeadLetterNote,
     is_retry: bool,
 ) -> Result<bool> {
-    let (source, note) = (spool_wal::encode(source), spool_wal::encode(burial));
+    let source = spool_wal::encode(source);
+    let encoded_note = spool_wal::encode(note);
     let own = Limits { max_bytes: store.dead_bytes, ..store.dead.limits() };
     let log = Limits { max_bytes: store.ledger.log_limit_bytes, ..store.log.limits() };
     loop {
-        // Intake runs meanwhile, so the log's limit is lowered before the rest is counted on.
+        // Intake appends concurrently, so lower the log's limit before using the room that this
+        // frees.
         let for_log = (store.log.used_bytes() + 2 * log.segment_bytes).min(log.max_bytes);
         store.log.set_max_bytes(for_log.min(store.log.max_bytes()));
-        // A retry buries a letter again before its first copy can go.
+        // A letter that is refused again is appended before its first copy can be deleted.
         let room = own.max_bytes.saturating_mul(1 + u64::from(is_retry)) + (log.max_bytes - for_log);
         store.dead.set_max_bytes(room);
-        match store.dead_writer.append(group, &source, |_| note.clone()) {
+        match store.dead_writer.append(group, &source, |_| encoded_note.clone()) {
             Err(error) if error.is_full() => {}
             appended => return appended.map(|_| true),
         }
@@ -91,7 +101,7 @@ fn append(
         if store.remove(&store.log.clone(), Offset(0)..open)? {
             continue;
         }
-        // A letter that cannot fit displaces none.
+        // Do not evict older letters for one that would not fit anyway.
         let bytes = Frame::pack(group, &source, &Tail::default())?.stored_bytes() as u64;
         if bytes + 2 * own.segment_bytes > room || !evict_oldest(store)? {
             return Ok(false);
@@ -99,9 +109,14 @@ fn append(
     }
 }
 
-/// Buries letters that do not fit without their payloads, as if they had been evicted at once.
-fn append_identities(store: &mut Store, group: &Group, source: &Source, burial: &Burial) -> Result<bool> {
-    if burial.tried.is_some() {
+/// Stores only the identities of letters that do not fit, as if they had been evicted at once.
+fn append_identities(
+    store: &mut Store,
+    group: &Group,
+    source: &Source,
+    note: &DeadLetterNote,
+) -> Result<bool> {
+    if note.tried.is_some() {
         keep_doubt(store, store.dead_writer.tail().end + group.len() as u64)?;
     }
     let (before, mut stubs) = (store.gone.clone(), Group::default());
@@ -110,14 +125,14 @@ fn append_identities(store: &mut Store, group: &Group, source: &Source, burial: 
         stubs.push(&Record { identity: record.identity, ..Record::default() });
     }
     store.save_gone()?;
-    match store.dead_writer.append(&stubs, &spool_wal::encode(source), |_| spool_wal::encode(burial)) {
+    match store.dead_writer.append(&stubs, &spool_wal::encode(source), |_| spool_wal::encode(note)) {
         Err(error) if error.is_full() => store.gone = before,
         appended => return appended.map(|_| true),
     }
     Ok(false)
 }
 
-/// A letter that is evicted loses its note, which said that it may be in the table.
+/// Eviction deletes the note that says a letter may be in the table, so record that in the ledger.
 fn keep_doubt(store: &mut Store, until: Offset) -> Result<()> {
     store.ledger.doubt_until(Book::Letters, until.0);
     store.commit()
@@ -180,7 +195,7 @@ pub fn evict_oldest(store: &mut Store) -> Result<bool> {
 pub fn check_evicted(context: &mut Context, store: &mut Store) -> std::result::Result<(), Trouble> {
     for letters in store.gone.evicted.clone() {
         let stream = context.loader.stream(&letters.source.stream)?;
-        // A queue has removed them when we acknowledged them.
+        // Interest and work-queue streams removed these messages when they were acknowledged.
         let kept = stream.filter(|stream| stream.config.retention == Retention::Limits);
         let first_kept = kept.map_or(u64::MAX, |stream| stream.state.first_seq.0);
         let start = letters.first_offset.0;
@@ -226,7 +241,7 @@ fn discard(store: &mut Store, offsets: Range<u64>, cause: LossCause) -> Result<(
     }
     let rows = offsets.end - offsets.start;
     if named < rows {
-        // A letter that cannot be read may be any row that has been received.
+        // An unreadable letter could be any message received so far, so report the widest range.
         let (tail, first) = (store.tail(), Identity { sequence: Sequence(1), timestamp_ns: 0 });
         let provenance = Provenance::decode(&tail.source);
         ends.extend([first, tail.last, Identity { sequence: provenance.turn.highest, ..first }]);
