@@ -191,7 +191,7 @@ pub enum LossCause {
     Damage,
     /// `on_full: drop_oldest` made room. Counted as lost.
     DropOldest,
-    /// Dead letters that gave way to newer ones. Counted as lost.
+    /// The oldest dead letters, deleted to make room. Counted as lost.
     DeadLettersFull,
     /// Dead letters discarded with `spool dead drop`. Counted as lost.
     DeadLettersDropped,

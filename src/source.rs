@@ -1,4 +1,5 @@
-//! Where a frame's records came from. Every frame says so, and so can be fetched again on its neighbours' word.
+//! Where a frame's records came from. Every frame says so, and so the frames around a damaged one
+//! tell which messages to fetch again.
 
 use serde::{Deserialize, Serialize};
 use spool_wal::{Identity, Offset, Sequence};

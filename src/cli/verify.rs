@@ -185,7 +185,7 @@ impl Verified {
     fn is_wrong(&self) -> bool {
         let report = &self.report;
         report.missing_rows + report.duplicate_rows > 0
-            || report.stored_rows == 0 && report.unchecked_rows > 0
+            || (report.stored_rows == 0 && report.unchecked_rows > 0)
             || self.is_range_empty
     }
 

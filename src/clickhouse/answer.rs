@@ -134,7 +134,9 @@ impl Asked<'_> {
         };
         let is_for_a_view = code == 497 && self.insert.is_some_and(|insert| !is_our_grant(insert));
         let is_login = matches!(code, 192..=195 | 516);
-        if landed == Landed::Nothing && (is_for_a_view || spreads && !(is_login && is_local(text))) {
+        let is_refused_at_login = is_login && is_local(text);
+        let may_have_spread = spreads && !is_refused_at_login;
+        if landed == Landed::Nothing && (is_for_a_view || may_have_spread) {
             landed = Landed::Unknown;
         }
         let error = match class {

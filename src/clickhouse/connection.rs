@@ -15,7 +15,7 @@ use url::Url;
 use super::answer::Asked;
 use super::block::compress;
 use super::error::{Class, Error, Landed};
-use super::gateway::{Parameters, Passage};
+use super::gateway::{Gateway, Parameters};
 use super::http::{Failure, Http, Reply, Request};
 use super::server::Table;
 use super::settings::{OFF_WHILE_READING, Profile};
@@ -28,8 +28,8 @@ const MAX_SQL_IN_URL_BYTES: usize = 4096;
 const DEFAULT_MAX_QUERY_BYTES: usize = 256 << 10;
 const MAX_REPLY_BYTES: usize = 8 << 20;
 const MAX_BULKY_REPLY_BYTES: usize = 128 << 20;
-/// How long to go by what seldom changes, unless the server refuses a request.
-const MEMORY: Duration = Duration::from_mins(10);
+/// How long cached answers are used, unless the server refuses a request first.
+const CACHE_LIFETIME: Duration = Duration::from_mins(10);
 /// A description of the table that took longer than this is not asked for again after a cut.
 const SLOW_DESCRIPTION: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -47,7 +47,7 @@ pub(super) struct Connection {
     shown_url: String,
     runtime: Handle,
     throttle: Arc<Throttle>,
-    memory: Mutex<Memory>,
+    cache: Mutex<Cache>,
     /// For light requests and for heavy ones. Each stall doubles our patience, in case it was only a slow
     /// link or server.
     stalls: [AtomicU32; 2],
@@ -59,16 +59,16 @@ pub(super) struct Connection {
 /// What is read again after a refusal or a restart. It outlives a cut, since a slow link may not stay up
 /// for long enough to ask it all again and then send rows.
 #[derive(Default)]
-struct Memory {
+struct Cache {
     http: Option<Http>,
     since: Option<Instant>,
     profile: Option<Arc<Profile>>,
-    passage: Passage,
+    gateway: Gateway,
     answers: HashMap<String, Option<Rows>>,
     slow_table: Option<Table>,
     /// The last request got no answer.
     is_cut: bool,
-    /// One has got none since the table was last asked for.
+    /// Some request has got no answer since the table was last described.
     was_cut: bool,
 }
 
@@ -117,7 +117,7 @@ impl Connection {
             shown_url: url[..url::Position::AfterPath].trim_end_matches('/').to_owned(),
             runtime,
             throttle,
-            memory: Mutex::default(),
+            cache: Mutex::default(),
             stalls: Default::default(),
             id: fastrand::u64(..),
             is_replicated: AtomicBool::new(config.urls.len() > 1),
@@ -135,22 +135,22 @@ impl Connection {
 
     /// Drops what is cached if a request got no answer and the server has restarted since.
     pub fn note_uptime(&self, uptime_seconds: u64) {
-        let mut memory = self.memory.lock();
-        let has_restarted = memory.since.is_some_and(|since| uptime_seconds <= since.elapsed().as_secs());
-        if memory.was_cut && has_restarted {
-            memory.profile = None;
+        let mut cache = self.cache.lock();
+        let has_restarted = cache.since.is_some_and(|since| uptime_seconds <= since.elapsed().as_secs());
+        if cache.was_cut && has_restarted {
+            cache.profile = None;
         }
     }
 
     /// Runs `describe`, unless it was slow the last time and the link has been cut since.
     pub fn table(&self, describe: impl FnOnce() -> Result<Table, Error>) -> Result<Table, Error> {
-        let was_cut = std::mem::take(&mut self.memory.lock().was_cut);
-        if let Some(table) = self.memory.lock().slow_table.clone().filter(|_| was_cut) {
+        let was_cut = std::mem::take(&mut self.cache.lock().was_cut);
+        if let Some(table) = self.cache.lock().slow_table.clone().filter(|_| was_cut) {
             return Ok(table);
         }
         let began = Instant::now();
         let table = describe()?;
-        self.memory.lock().slow_table = (began.elapsed() > SLOW_DESCRIPTION).then(|| table.clone());
+        self.cache.lock().slow_table = (began.elapsed() > SLOW_DESCRIPTION).then(|| table.clone());
         Ok(table)
     }
 
@@ -165,50 +165,50 @@ impl Connection {
             Error { class, landed: Landed::Nothing, ..error }
         };
         let result = self.profile().map_err(unsent).and_then(|profile| work(&profile));
-        let mut memory = self.memory.lock();
-        if result.as_ref().is_err_and(|error| !matches!(error.class, Class::Row | Class::Unsure))
-            && !memory.is_cut
-        {
-            memory.profile = None;
+        let mut cache = self.cache.lock();
+        let may_be_outdated =
+            result.as_ref().is_err_and(|error| !matches!(error.class, Class::Row | Class::Unsure));
+        if may_be_outdated && !cache.is_cut {
+            cache.profile = None;
         }
         result
     }
 
     fn profile(&self) -> Result<Arc<Profile>, Error> {
         {
-            let mut memory = self.memory.lock();
-            if let Some(profile) = memory.profile.clone()
-                && memory.since.is_some_and(|since| since.elapsed() < MEMORY)
+            let mut cache = self.cache.lock();
+            if let Some(profile) = cache.profile.clone()
+                && cache.since.is_some_and(|since| since.elapsed() < CACHE_LIFETIME)
             {
-                if memory.is_cut {
-                    memory.http = Some(Http::open(&self.config, &self.url, memory.http.as_ref())?);
+                if cache.is_cut {
+                    cache.http = Some(Http::open(&self.config, &self.url, cache.http.as_ref())?);
                 }
                 return Ok(profile);
             }
-            let http = Http::open(&self.config, &self.url, memory.http.as_ref())?;
-            *memory = Memory { http: Some(http), since: Some(Instant::now()), ..Memory::default() };
+            let http = Http::open(&self.config, &self.url, cache.http.as_ref())?;
+            *cache = Cache { http: Some(http), since: Some(Instant::now()), ..Cache::default() };
         }
         let rows = self.read_settings()?;
         let mut profile = Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?;
-        profile.passage = self.prove_passage(&profile)?;
+        profile.gateway = self.probe_gateway(&profile)?;
         let profile = Arc::new(profile);
-        self.memory.lock().profile = Some(profile.clone());
+        self.cache.lock().profile = Some(profile.clone());
         Ok(profile)
     }
 
     /// Sends our settings in the URL, and then if need be in the SQL, and asks which of them have arrived.
-    fn prove_passage(&self, profile: &Profile) -> Result<Passage, Error> {
+    fn probe_gateway(&self, profile: &Profile) -> Result<Gateway, Error> {
         let mut lacking = String::new();
         for strips_settings in [false, true] {
-            let sent = profile.for_proof();
-            let mut passage = Passage { strips_settings, replaces_query_id: false };
-            self.memory.lock().passage = passage;
+            let sent = profile.for_gateway_probe();
+            let mut gateway = Gateway { strips_settings, replaces_query_id: false };
+            self.cache.lock().gateway = gateway;
             let rows = self.rows(&Profile::query(), sent.clone(), Effort::Light)?;
             let arrived = Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?;
-            passage.replaces_query_id = !arrived.has_query_id_of(&sent);
+            gateway.replaces_query_id = !arrived.has_query_id_of(&sent);
             match arrived.lacks(&sent) {
                 Some(name) => name.clone_into(&mut lacking),
-                None => return Ok(passage),
+                None => return Ok(gateway),
             }
         }
         Err(Error::operator(
@@ -220,7 +220,8 @@ impl Connection {
         ))
     }
 
-    /// A profile can spoil this very question with a limit or a cache, and may also forbid switching them off.
+    /// Reads the user's settings. A `limit` or the query cache in their profile could falsify the
+    /// answer, so those are switched off, as far as the profile allows that.
     fn read_settings(&self) -> Result<Rows, Error> {
         /// An unknown setting, a read-only profile, a constraint.
         const FORBIDDEN: [u32; 3] = [115, 164, 452];
@@ -246,16 +247,16 @@ impl Connection {
     }
 
     /// An answer that seldom changes and that we can do without: `None` if the server refuses it.
-    pub fn remembered(
+    pub fn cached(
         &self,
         question: &str,
         ask: impl FnOnce() -> Result<Rows, Error>,
     ) -> Result<Option<Rows>, Error> {
-        if let Some(answer) = self.memory.lock().answers.get(question) {
+        if let Some(answer) = self.cache.lock().answers.get(question) {
             return Ok(answer.clone());
         }
         let answer = unless_refused(ask())?;
-        self.memory.lock().answers.insert(question.to_owned(), answer.clone());
+        self.cache.lock().answers.insert(question.to_owned(), answer.clone());
         Ok(answer)
     }
 
@@ -281,10 +282,11 @@ impl Connection {
     pub fn send(&self, query: Query<'_>, meanwhile: &mut dyn FnMut()) -> Result<Reply, Error> {
         let asked =
             self.asked(if let Data::Insert(statement, _) = query.data { Some(statement) } else { None });
-        let (effort, stalls) = (query.effort, &self.stalls[usize::from(query.effort != Effort::Light)]);
+        let effort = query.effort;
+        let stalls = &self.stalls[usize::from(effort != Effort::Light)];
         let stores_rows = matches!(query.data, Data::Insert(_, [_, ..]));
         let stopping = |landed| Error::new(Class::Transient, landed, "spool is stopping");
-        let http = self.memory.lock().http.clone().ok_or_else(|| stopping(Landed::Nothing))?;
+        let http = self.cache.lock().http.clone().ok_or_else(|| stopping(Landed::Nothing))?;
         let sending = http.send(self.request(query)?, self.throttle.clone());
         let task = self.runtime.spawn(async {
             let started = Instant::now();
@@ -299,9 +301,9 @@ impl Connection {
             }
             _ => {}
         }
-        let mut memory = self.memory.lock();
-        memory.is_cut = result.is_err();
-        memory.was_cut |= result.is_err();
+        let mut cache = self.cache.lock();
+        cache.is_cut = result.is_err();
+        cache.was_cut |= result.is_err();
         result.map_err(|failure| asked.failure(&failure))
     }
 
@@ -322,8 +324,8 @@ impl Connection {
 
     fn request(&self, query: Query<'_>) -> Result<Request, Error> {
         let Query { sql, mut parameters, data, effort, whole_reply } = query;
-        let passage = self.memory.lock().passage;
-        let sql = &*passage.carry(sql, &mut parameters);
+        let gateway = self.cache.lock().gateway;
+        let sql = &*gateway.carry(sql, &mut parameters);
         let mut add = |name: &str, value: &str| parameters.push((name.to_owned(), value.to_owned()));
         let (mut headers, mut body) = (HeaderMap::new(), Vec::new());
         let escaped_bytes: usize = url::form_urlencoded::byte_serialize(sql.as_bytes()).map(str::len).sum();
@@ -354,7 +356,7 @@ impl Connection {
             }
         }
         if sql.len() > DEFAULT_MAX_QUERY_BYTES / 2
-            && let Some(profile) = &self.memory.lock().profile
+            && let Some(profile) = &self.cache.lock().profile
         {
             profile.set(&mut parameters, "max_query_size", &(2 * sql.len()).to_string());
         }
@@ -379,9 +381,9 @@ impl Connection {
         headers: HeaderMap,
         body: Vec<Bytes>,
     ) -> Result<Reply, Error> {
-        let earlier = self.memory.lock().http.clone();
+        let earlier = self.cache.lock().http.clone();
         let http = Http::open(&self.config, &self.url, earlier.as_ref())?;
-        self.memory.lock().http = Some(http.clone());
+        self.cache.lock().http = Some(http.clone());
         let mut url = self.url.clone();
         url.set_path(&format!("{}/{path}", self.url.path().trim_end_matches('/')));
         let request =

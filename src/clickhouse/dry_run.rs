@@ -49,8 +49,9 @@ pub fn first_refused(
     let mut cleared = Vec::new();
     let span = search.hints.lock().span;
     let words = search.until_refused(rows, span, &mut cleared)?;
-    // Bad rows tend to come in a rhythm: all of them, or one machine's in turn. If the next is as far away
-    // as this one was, it is the last row of the first run, and that one run names it.
+    // Bad rows often come at regular intervals: all of them, or those of one machine among several.
+    // If the next is as far away as this one was, it is the last row of the first run, and that one
+    // run finds it.
     search.hints.lock().span = match words {
         Some(_) if cleared.len() < BLOCK_ROWS => cleared.len() + 1,
         Some(_) => cleared.len() * 2,

@@ -1,6 +1,7 @@
 //! Getting our settings through a gateway that forwards only some of a URL's parameters, as chproxy does.
 //!
-//! The token always travels in the SQL too, so that a gateway which appears between two proofs cannot strip it.
+//! The token always travels in the SQL too, so that a gateway which appears after the last probe
+//! cannot strip it.
 
 use super::ddl;
 
@@ -20,17 +21,18 @@ const FOR_HTTP: [&str; 6] = [
     "http_write_exception_in_output_format",
 ];
 
-/// What has been shown to reach the server.
+/// What a gateway in front of the server does to requests, as the last probe found. With no
+/// gateway, both are false.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Passage {
+pub struct Gateway {
     pub strips_settings: bool,
     pub replaces_query_id: bool,
 }
 
-impl Passage {
+impl Gateway {
     /// `sql` with the settings that it must carry. Those that need not stay in the URL leave `parameters`.
     pub fn carry(self, sql: &str, parameters: &mut Parameters) -> String {
-        let is_carried = |name: &str| name == TOKEN || self.strips_settings && !FOR_HTTP.contains(&name);
+        let is_carried = |name: &str| name == TOKEN || (self.strips_settings && !FOR_HTTP.contains(&name));
         let carried = parameters.iter().filter(|(name, _)| is_carried(name));
         let settings =
             Vec::from_iter(carried.map(|(name, value)| format!("{}={}", spelled(name), string(value))));
@@ -39,7 +41,8 @@ impl Passage {
         }
         let clause = format!("SETTINGS {}", settings.join(","));
         if sql.starts_with("SELECT") || sql.starts_with("WITH") {
-            // Nothing but the proof has a token here, and that must show what the SQL alone brings.
+            // The only SELECT with a token is the probe, and that must show what arrives through
+            // the SQL alone.
             parameters.retain(|(name, _)| !is_carried(name));
             return format!("{sql} {clause}");
         }
@@ -63,7 +66,7 @@ mod tests {
     fn settings_follow_the_columns_whatever_they_are_named_and_stay_text() {
         let pairs = [(TOKEN, "t"), ("query_id", "t"), ("odd name", "it's")];
         let mut parameters = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).to_vec();
-        let gateway = Passage { strips_settings: true, replaces_query_id: true };
+        let gateway = Gateway { strips_settings: true, replaces_query_id: true };
         assert_eq!(
             gateway.carry(r"INSERT INTO `d)`.`t` (`a\`) b`) FORMAT Native", &mut parameters),
             format!(r"INSERT INTO `d)`.`t` (`a\`) b`) SETTINGS {TOKEN}='t',`odd name`='it\'s' FORMAT Native")

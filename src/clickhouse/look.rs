@@ -97,19 +97,19 @@ impl<'a> Look<'a> {
         sorted.dedup();
         let stretches = stretches(&sorted);
         let mut counts = HashMap::with_capacity(sorted.len());
-        let mut unsettled = Vec::new();
+        let mut undecided = Vec::new();
         for (&stretch, found) in stretches.iter().zip(self.summarize(&stretches)?) {
             let keys = stretch.iter().map(|message| self.key(message));
             if found == summary(keys.clone()) {
                 counts.extend(keys.map(|key| (key, 1)));
             } else if found.rows > 0 {
-                unsettled.extend_from_slice(stretch);
+                undecided.extend_from_slice(stretch);
             }
         }
-        let keys = unsettled.iter().flat_map(|message| self.keys(message)).collect();
+        let keys = undecided.iter().flat_map(|message| self.keys(message)).collect();
         counts.extend(self.count(
             &self.key_sql(),
-            &bounds_sql(&tally_of(&unsettled)),
+            &bounds_sql(&tally_of(&undecided)),
             keys,
             Effort::Heavy,
         )?);

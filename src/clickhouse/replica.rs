@@ -53,7 +53,7 @@ pub fn checks_sessions(connection: &Connection, profile: &Profile) -> Result<boo
             answer => answer.map(|_| Vec::new()),
         }
     };
-    Ok(connection.remembered("session_check", ask)?.is_some_and(|refusals| !refusals.is_empty()))
+    Ok(connection.cached("session_check", ask)?.is_some_and(|refusals| !refusals.is_empty()))
 }
 
 /// Runs `ask` with `parameters`, on the server that knows `session`.

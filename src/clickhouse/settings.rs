@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::error::Error;
-use super::gateway::{Parameters, Passage, TOKEN};
+use super::gateway::{Gateway, Parameters, TOKEN};
 use super::mapping;
 use super::sql::{identifier, string};
 use super::statement::Statement;
@@ -105,12 +105,12 @@ pub struct Profile {
     pub zone: String,
     /// As the server saw it, for the request that read this.
     query_id: String,
-    pub passage: Passage,
+    pub gateway: Gateway,
 }
 
 /// A setting that the profile holds at a value that is not safe.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Stuck {
+pub struct LockedSetting {
     pub message: String,
     pub fix: String,
 }
@@ -159,7 +159,7 @@ impl Profile {
     }
 
     /// Every setting that we may pin, a token, a query id, and a value that no profile has by chance.
-    pub fn for_proof(&self) -> Parameters {
+    pub fn for_gateway_probe(&self) -> Parameters {
         let groups = [STORING, VIEWS, SHARDS, EVERY_ROW, LOOKING, CAUTIOUS, mapping::SETTINGS];
         let deduplicating = [DEDUPLICATING, DEDUPLICATING_SELECT, DEDUPLICATING_VIEWS];
         let mut parameters = self.pin(self.pin(Parameters::new(), &groups), &deduplicating);
@@ -197,8 +197,8 @@ impl Profile {
     }
 
     pub fn for_look(&self) -> Result<Parameters, Error> {
-        match self.stuck_for_look() {
-            Some(stuck) => Err(Error::operator(stuck.message, stuck.fix)),
+        match self.locked_for_look() {
+            Some(locked_setting) => Err(Error::operator(locked_setting.message, locked_setting.fix)),
             None => Ok(self.pin(self.for_catalog(), &[EVERY_ROW, LOOKING, CAUTIOUS])),
         }
     }
@@ -209,7 +209,7 @@ impl Profile {
         insert: &Statement,
         own: &BTreeMap<String, String>,
     ) -> Result<Parameters, Error> {
-        let asynchronous = self.stuck(&[&[("async_insert", "0")]]).is_some();
+        let asynchronous = self.locked_setting(&[&[("async_insert", "0")]]).is_some();
         let essential = [
             STORING,
             only_if(insert.feeds_views, VIEWS),
@@ -218,8 +218,8 @@ impl Profile {
             only_if(insert.selects(), EVERY_ROW),
             only_if(insert.selects(), mapping::SETTINGS),
         ];
-        if let Some(stuck) = self.stuck(&essential) {
-            return Err(Error::operator(stuck.message, stuck.fix));
+        if let Some(locked_setting) = self.locked_setting(&essential) {
+            return Err(Error::operator(locked_setting.message, locked_setting.fix));
         }
         let mut parameters = self.for_catalog();
         parameters.retain(|(name, _)| !own.contains_key(name));
@@ -230,12 +230,12 @@ impl Profile {
         Ok(self.pin(parameters, &[only_if(insert.selects(), DEDUPLICATING_SELECT)]))
     }
 
-    pub fn stuck_for_look(&self) -> Option<Stuck> {
-        self.stuck(&[EVERY_ROW, LOOKING, &CAUTIOUS[..1]])
+    pub fn locked_for_look(&self) -> Option<LockedSetting> {
+        self.locked_setting(&[EVERY_ROW, LOOKING, &CAUTIOUS[..1]])
     }
 
-    pub fn stuck_for_tokens(&self, selects: bool, feeds_views: bool) -> Option<Stuck> {
-        self.stuck(&[
+    pub fn locked_for_tokens(&self, selects: bool, feeds_views: bool) -> Option<LockedSetting> {
+        self.locked_setting(&[
             DEDUPLICATING,
             only_if(selects, DEDUPLICATING_SELECT),
             only_if(feeds_views, DEDUPLICATING_VIEWS),
@@ -249,10 +249,10 @@ impl Profile {
         parameters
     }
 
-    fn stuck(&self, groups: &[Pins]) -> Option<Stuck> {
+    fn locked_setting(&self, groups: &[Pins]) -> Option<LockedSetting> {
         groups.iter().copied().flatten().find_map(|&(name, wanted)| {
             let setting = self.settings.get(name)?;
-            (!setting.allows(wanted) && !is_as_good(name, &setting.value)).then(|| Stuck {
+            (!setting.allows(wanted) && !is_as_good(name, &setting.value)).then(|| LockedSetting {
                 message: format!(
                     "the profile of the ClickHouse user {} holds {name} at {}, and spool needs {}",
                     self.user,
@@ -272,7 +272,8 @@ impl Profile {
 impl Setting {
     fn allows(&self, value: &str) -> bool {
         let in_range = |number| (self.min.unwrap_or(0)..=self.max.unwrap_or(u64::MAX)).contains(&number);
-        self.value == value || !self.locked && value.parse().ok().is_none_or(in_range)
+        let may_change_to = !self.locked && value.parse().ok().is_none_or(in_range);
+        self.value == value || may_change_to
     }
 }
 

@@ -83,7 +83,8 @@ impl Statement {
         Ok(BlockBuilder::new(&self.fields, &conversion)?.sent_by(self.spool_id))
     }
 
-    /// With views, a row in the table says nothing of their targets, so only the token can end a doubt.
+    /// Whether a query can show that the rows were stored. With views it cannot, since a row in the
+    /// table says nothing of their targets. Then only the token makes a retry safe.
     pub fn can_look(&self) -> bool {
         self.by_identity && !self.feeds_views
     }

@@ -108,7 +108,7 @@ fn parse(text: &str, schemes: &[&str]) -> Result<Url, String> {
     }
     if url.host_str().is_none_or(str::is_empty)
         || url.port() == Some(0)
-        || url.path().starts_with("//") && url.path().len() > 2
+        || (url.path().starts_with("//") && url.path().len() > 2)
     {
         return Err(format!("not a server's URL; write {}://host:port", schemes[0]));
     }

@@ -109,7 +109,7 @@ pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
 }
 
 /// A box's reports that come to the same text are no news.
-pub fn gist(reports: &[Report]) -> String {
+pub fn summary(reports: &[Report]) -> String {
     let of_report = |report: &Report| {
         let config = report.status.config.as_ref().and_then(|config| config.trouble());
         let pipelines = report.status.pipelines.iter();

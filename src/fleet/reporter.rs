@@ -13,7 +13,7 @@ use super::problem;
 use super::report::Report;
 use super::table::StatusTable;
 use crate::config::{self, Config};
-use crate::status::{Allowance, Board};
+use crate::status::{Board, RateLimit};
 
 /// How often it looks for a change of state. The first report waits as long, for the start to be over.
 const LONGEST_TICK: Duration = Duration::from_secs(1);
@@ -89,11 +89,11 @@ struct Schedule {
     table: StatusTable,
     next_tick: Instant,
     due: Instant,
-    early: Allowance,
+    early: RateLimit,
     /// [`Board::changes`] when it was last found to need no report.
     changes: u64,
     /// What the last report that arrived came to.
-    gist: String,
+    summary: String,
     is_failing: bool,
 }
 
@@ -105,9 +105,9 @@ impl Schedule {
             table: StatusTable::new(&settings.fleet.server, runtime.clone()),
             next_tick: first,
             due: first,
-            early: Allowance::new(EARLY_REPORTS, every, now),
+            early: RateLimit::new(EARLY_REPORTS, every, now),
             changes: 0,
-            gist: String::new(),
+            summary: String::new(),
             is_failing: false,
             settings,
         }
@@ -125,11 +125,11 @@ impl Schedule {
             return;
         }
         let reports = self.reports(board);
-        let gist = problem::gist(&reports);
-        if !is_due && gist == self.gist {
+        let summary = problem::summary(&reports);
+        if !is_due && summary == self.summary {
             self.changes = changes;
         } else if is_due || self.early.take(now) {
-            (self.changes, self.gist) = (changes, gist);
+            (self.changes, self.summary) = (changes, summary);
             self.send(&reports, run, now);
         }
     }

@@ -1,4 +1,5 @@
-//! Telling a burst, whose tail does not wait for the sync interval, from a trickle, which spares the flash.
+//! Tells a burst of messages from a trickle. The end of a burst is synced at once. A trickle waits
+//! for the sync interval, which spares the flash.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ pub struct Burst {
     weight: usize,
     /// Of the deliveries that have not been given a time yet.
     new_weight: usize,
-    last_heard: Instant,
+    last_arrival: Instant,
     /// While the stream has more, silence is no pause: the server or this box is busy.
     has_more: bool,
     had_more: bool,
@@ -20,7 +21,7 @@ pub struct Burst {
 
 impl Burst {
     pub fn new(now: Instant) -> Self {
-        Self { weight: 0, new_weight: 0, last_heard: now, has_more: false, had_more: false }
+        Self { weight: 0, new_weight: 0, last_arrival: now, has_more: false, had_more: false }
     }
 
     pub fn add(&mut self, delivery: &Delivery<'_>) {
@@ -29,19 +30,19 @@ impl Burst {
     }
 
     /// Gives a time to the deliveries that were just added.
-    pub fn heard(&mut self, now: Instant) {
-        let has_paused =
-            !std::mem::replace(&mut self.had_more, self.has_more) && now > self.last_heard + PAUSE;
+    pub fn note_arrival(&mut self, now: Instant) {
+        let has_paused = !self.had_more && now > self.last_arrival + PAUSE;
+        self.had_more = self.has_more;
         if has_paused && self.weight < WEIGHT {
             self.weight = 0;
         }
         self.weight = self.weight.saturating_add(std::mem::take(&mut self.new_weight));
-        self.last_heard = now;
+        self.last_arrival = now;
     }
 
     /// When it counts as over, unless more comes.
     pub fn ends(&self) -> Option<Instant> {
-        (self.weight >= WEIGHT && !self.has_more).then(|| self.last_heard + PAUSE)
+        (self.weight >= WEIGHT && !self.has_more).then(|| self.last_arrival + PAUSE)
     }
 
     /// Whether it is one, and the stream has more.
@@ -53,9 +54,9 @@ impl Burst {
         self.weight = 0;
     }
 
-    /// Time spent syncing is no pause: nobody was listening.
+    /// Call it after a sync. Nothing was received meanwhile, so that time is no pause.
     pub fn resume(&mut self, now: Instant) {
-        self.last_heard = now;
+        self.last_arrival = now;
     }
 }
 
@@ -79,7 +80,7 @@ mod tests {
                 reply: "",
             });
             now += Duration::from_secs(1);
-            burst.heard(now);
+            burst.note_arrival(now);
         }
         burst.ends().is_some()
     }

@@ -18,12 +18,12 @@ pub fn judge_gaps(
     known: &StreamInfo,
 ) -> jetstream::Result<()> {
     if !accountant.needs_stream() {
-        accountant.judge(known, &[]);
+        accountant.count_gaps(known, &[]);
         return Ok(());
     }
     let stream = link.existing_stream(&nats.stream)?;
     let kept = expiry::kept_in(link, nats, &stream, &accountant.doubtful_gaps(&stream))?;
-    accountant.judge(&stream, &kept);
+    accountant.count_gaps(&stream, &kept);
     Ok(())
 }
 
@@ -46,7 +46,7 @@ pub fn commit(
             journal.commit(&Group::default())?;
         }
     }
-    let synced = journal.commit_counted(group, accountant.missed(), accountant.has_news())?;
+    let synced = journal.commit_counted(group, accountant.missed(), accountant.needs_saving())?;
     accountant.saved().iter().for_each(|loss| observer.observe(Event::Loss(loss)));
     Ok(synced)
 }

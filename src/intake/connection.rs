@@ -99,7 +99,7 @@ impl Connection {
         match self.run.due(settings.sync_interval) {
             Some(due) => self.run.is_full() || due <= clock.now(),
             // No delivery will carry it to the disk.
-            None => self.run.accountant.has_news(),
+            None => self.run.accountant.needs_saving(),
         }
     }
 
@@ -131,7 +131,7 @@ impl Connection {
         if let Some(awaited) =
             self.awaited.take_if(|awaited| awaited.consumer.delivered.consumer_seq <= last_number)
         {
-            self.run.accountant.hear(&self.stream, awaited.consumer.num_pending);
+            self.run.accountant.note_stream(&self.stream, awaited.consumer.num_pending);
         }
     }
 
@@ -166,7 +166,7 @@ impl Connection {
         }
         let Run { accountant, group, replay, arrived, burst, .. } = &mut self.run;
         judge_gaps(&mut *self.link, accountant, &settings.nats, &self.stream)?;
-        if accountant.has_news() {
+        if accountant.needs_saving() {
             // Shown even if the log has no room to store it.
             (parts.on_missed)(accountant.missed());
         }
@@ -235,7 +235,7 @@ impl Connection {
         // While the log is full the awaited deliveries stay unread, and the operator must not wait for them.
         if self.run.is_full() || consumer.delivered.consumer_seq > self.run.last_number() {
             let delivered = consumer.delivered.stream_seq;
-            (parts.on_missed)(&self.run.accountant.foresee(&self.stream, delivered, consumer.num_pending));
+            (parts.on_missed)(&self.run.accountant.preview(&self.stream, delivered, consumer.num_pending));
         }
         self.awaited = Some(Awaited { consumer, was_silent: false });
         Ok(())

@@ -64,7 +64,8 @@ pub fn check_owner(config: &ConsumerConfig, id: u64, place: &str) -> Result<()> 
     }
 }
 
-/// Each connection rewinds, so nothing ever waits for this. It only has to outlast a group.
+/// Each connection repositions the consumer, so we never rely on a redelivery after this time. It
+/// only has to be longer than gathering and syncing a group takes.
 fn ack_wait(sync_interval: Duration) -> Duration {
     sync_interval * 2 + Duration::from_secs(60)
 }
@@ -182,7 +183,8 @@ fn check_filter(config: ConsumerConfig, wanted: &ConsumerConfig) -> Result<Consu
     Ok(config)
 }
 
-/// On an interest stream, messages go with the last consumer that wants them. So a second one stands guard.
+/// An interest stream deletes messages when the last consumer that wants them is deleted. So a
+/// second consumer, the guard, exists while ours is replaced.
 fn replace_guarded(
     link: &mut dyn JetStream,
     stream_name: &str,
@@ -217,7 +219,8 @@ fn replace(
     wanted: &ConsumerConfig,
 ) -> Result<Option<ConsumerConfig>> {
     if !link.delete_consumer(stream, &wanted.durable_name)? {
-        // A consumer that a power cut has torn is "not found", yet hands its state to its namesake.
+        // After a power cut, the server can report a damaged consumer as "not found" and still give
+        // its state to a new one of the same name. Creating and deleting one clears that state.
         link.create_consumer(stream, wanted)?;
         link.delete_consumer(stream, &wanted.durable_name)?;
     }

@@ -66,7 +66,8 @@ pub fn kept_in(
     let beyond_end = stream.state.last_seq + 1;
     let mut kept = Vec::from_iter(gaps.iter().map(|gap| gap.start).filter(|start| *start >= beyond_end));
     // A limit for each subject leaves gaps by the thousand, and one question spares asking about each.
-    if gaps.is_empty() || gaps.len() > 1 && link.holds_only(&nats.stream, &nats.subjects)? {
+    let holds_only_ours = gaps.len() > 1 && link.holds_only(&nats.stream, &nats.subjects)?;
+    if gaps.is_empty() || holds_only_ours {
         return Ok(kept);
     }
     for gaps in gaps.chunks(GAPS_AT_ONCE) {

@@ -11,7 +11,7 @@ use super::consumer::check_owner;
 use super::findings;
 use super::journal::{Journal, State};
 use super::missed::Missed;
-use super::position::Testimony;
+use super::position::Lookup;
 use crate::config::{self, NatsLogin, Start};
 use crate::event::{Loss, LossCause};
 use crate::jetstream::fuzz::answer;
@@ -40,7 +40,7 @@ pub const NOTE: Target = Target {
             .unwrap();
 
         let mut journal = Journal::open(&log, &Tail::default(), CAPACITY).unwrap();
-        let testimonies = [Testimony::Confirmed, Testimony::Denied, Testimony::Passed, Testimony::Missing];
+        let testimonies = [Lookup::Same, Lookup::Different, Lookup::BeforeStart, Lookup::Missing];
         let ask = |known: Identity| Ok::<_, ()>(testimonies[known.sequence.0 as usize % 4]);
         let mut replay = journal.state().position.replay(bytes.len() % 2 == 0, Sequence(9), ask).unwrap();
         let messages = group(CAPACITY as u64);
@@ -82,7 +82,7 @@ pub const STREAM: Target = Target {
         findings(&nats, &stream, server, 1 << 20);
         let mut accountant = Accountant::new(&nats, &Missed::default(), Identity::default(), &stream);
         accountant.take(stream.state.last(), stream.state.messages);
-        accountant.foresee(&stream, stream.state.first_seq, 0);
+        accountant.preview(&stream, stream.state.first_seq, 0);
         let ratio = findings::expiry_ratio(
             &stream,
             stream.state.last().sequence.0,

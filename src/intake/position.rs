@@ -1,8 +1,9 @@
 //! "Do I hold this message?" and "where do I start?", as plain functions of what the log holds.
 //!
-//! Recent messages are remembered exactly. Older ones are remembered as spans, which a stream that
-//! was rolled back or made again could fill with other messages, so a span is believed only as far as
-//! the stream bears it out. Where in doubt, a message is taken again: a double is better than a loss.
+//! Recent messages are remembered exactly. Older ones are remembered only as spans of sequences and
+//! timestamps. A stream that was rolled back or recreated could hold other messages in such a span,
+//! so a span is trusted only as far as the stream still has the messages at its ends. If that
+//! cannot be decided, the message is taken again: a duplicate is better than a loss.
 
 use std::collections::VecDeque;
 
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use spool_wal::{Identity, Sequence};
 
 const MAX_SPANS: usize = 32;
-/// A longer one between two messages is taken for a step of the clock. A week.
+/// A week. A longer time between two messages is taken for a jump of the clock.
 const LONGEST_SILENCE_NS: i64 = 7 * 86_400 * 1_000_000_000;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -26,7 +27,8 @@ pub struct Position {
     spans: Vec<Span>,
 }
 
-/// Messages that we hold, or began after, without remembering each.
+/// A range of messages that the log holds, or that lie before our start, and that are not
+/// remembered one by one.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Span {
     first: Identity,
@@ -38,12 +40,13 @@ struct Span {
 
 /// What the stream says of a message that we remember.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Testimony {
-    Confirmed,
+pub enum Lookup {
+    /// It still has this very message.
+    Same,
     /// Its sequence is another message's, or has not been reached.
-    Denied,
+    Different,
     /// The stream begins after it.
-    Passed,
+    BeforeStart,
     /// It was removed from among others.
     Missing,
 }
@@ -57,10 +60,11 @@ pub struct Replay {
     pub is_forked: bool,
     /// Whether the stream has removed the last message that we took.
     pub has_removed_newest: bool,
-    believed: Vec<Span>,
-    /// In a span whose end the stream denies, a clock that steps back marks the fork.
+    trusted_spans: Vec<Span>,
+    /// The timestamp of the previous delivery, while in a span whose last message the stream no
+    /// longer has. A timestamp that goes backwards then marks where the stream was rolled back.
     previous_ns: Option<i64>,
-    /// The last delivery that a span vouched for.
+    /// The last delivery that counted as held because it lay in a span.
     last_in_span: Option<Identity>,
 }
 
@@ -88,7 +92,8 @@ impl Span {
 impl Position {
     /// Begins after `before`. The messages from `first` up to it count as held.
     pub fn after(first: Identity, before: Identity) -> Self {
-        // An empty stream begins at 0, which is no message, and which no later stream could deny.
+        // An empty stream begins at sequence 0. That is no message, so a span from it could never
+        // be checked.
         let is_any = Sequence(0) < first.sequence && first.sequence <= before.sequence;
         let spans = Vec::from_iter(is_any.then(|| Span::between(first, before)));
         Self { newest: before, spans, ..Self::default() }
@@ -117,8 +122,9 @@ impl Position {
         }
     }
 
-    /// Call it before pushing a message of `replay` that goes back to `fork`. A span that the stream has left
-    /// halfway still holds as far as the stream bore it out, and a second rollback may need that.
+    /// Call it before pushing a message of `replay` that goes back to `fork`. If the stream was
+    /// rolled back into the middle of a span, the part before the fork stays valid, and a second
+    /// rollback may need it.
     pub fn shorten_span(&mut self, replay: &Replay, fork: Sequence) {
         let Some(last) = replay.last_in_span else { return };
         for span in self.spans.iter_mut().filter(|span| span.covers(last) && fork <= span.last.sequence) {
@@ -175,16 +181,15 @@ impl Position {
             self.superseded = VecDeque::new();
         }
         let single = Span::between(oldest, oldest);
+        let can_extend = |span: &Span| {
+            // A span across a jump of the clock would cover timestamps that new messages may still get.
+            let silence_ns = oldest.timestamp_ns.saturating_sub(span.last.timestamp_ns);
+            let is_clock_steady = (0..LONGEST_SILENCE_NS).contains(&silence_ns);
+            let has_room = oldest.sequence - span.first.sequence < capacity as u64;
+            span.last < oldest && is_clock_steady && has_room
+        };
         match self.spans.last_mut() {
-            // Across a step of the clock, it would cover times that a clock may yet show.
-            Some(span)
-                if span.last < oldest
-                    && (0..LONGEST_SILENCE_NS)
-                        .contains(&oldest.timestamp_ns.saturating_sub(span.last.timestamp_ns))
-                    && oldest.sequence - span.first.sequence < capacity as u64 =>
-            {
-                *span = span.join(single);
-            }
+            Some(span) if can_extend(span) => *span = span.join(single),
             _ => self.add_span(single),
         }
     }
@@ -204,21 +209,21 @@ impl Position {
         &self,
         is_work_queue: bool,
         stream_end: Sequence,
-        mut ask: impl FnMut(Identity) -> Result<Testimony, E>,
+        mut ask: impl FnMut(Identity) -> Result<Lookup, E>,
     ) -> Result<Replay, E> {
         let newest = ask(self.newest)?;
-        let is_removed = matches!(newest, Testimony::Passed | Testimony::Missing);
+        let is_removed = matches!(newest, Lookup::BeforeStart | Lookup::Missing);
         let mut replay = Replay {
             start: Sequence(1),
-            is_forked: newest == Testimony::Denied,
+            is_forked: newest == Lookup::Different,
             has_removed_newest: is_removed && self.newest.timestamp_ns != 0,
             ..Replay::default()
         };
-        if !is_work_queue && matches!(newest, Testimony::Confirmed | Testimony::Passed) {
+        if !is_work_queue && matches!(newest, Lookup::Same | Lookup::BeforeStart) {
             return Ok(Replay { start: self.newest.sequence + 1, ..replay });
         }
         if let Some(&oldest) = self.recent.front().filter(|_| !is_work_queue)
-            && ask(oldest)? == Testimony::Confirmed
+            && ask(oldest)? == Lookup::Same
         {
             replay.start = oldest.sequence + 1;
         }
@@ -228,21 +233,23 @@ impl Position {
             }
             let is_bridge = self.recent.front().is_some_and(|oldest| oldest.sequence <= span.last.sequence);
             match ask(span.last)? {
-                Testimony::Confirmed if !is_work_queue => replay.start = span.last.sequence + 1,
-                // It stands for damaged frames, where even a shallow rollback may end. If the clock was set
-                // back into it too, nothing would tell the new messages from the old.
-                Testimony::Denied | Testimony::Missing if is_bridge => {}
-                // It bridges the log's first frames, which are gone, and so covers any time at all.
-                Testimony::Denied if span.first.timestamp_ns == 0 => {}
-                Testimony::Denied if is_work_queue || ask(span.first)? == Testimony::Denied => {}
-                Testimony::Denied => {
+                Lookup::Same if !is_work_queue => replay.start = span.last.sequence + 1,
+                // This span stands for damaged frames among the recent messages, so even a short
+                // rollback may end inside it. If the clock was set back too, new messages would
+                // pass for old ones.
+                Lookup::Different | Lookup::Missing if is_bridge => {}
+                // This span stands for the log's lost first frames. It has no start time, so it
+                // would cover any message.
+                Lookup::Different if span.first.timestamp_ns == 0 => {}
+                Lookup::Different if is_work_queue || ask(span.first)? == Lookup::Different => {}
+                Lookup::Different => {
                     replay.previous_ns = Some(i64::MIN);
 
                     let last = Identity { sequence: span.last.sequence.min(stream_end), ..span.last };
-                    replay.believed.push(Span { last, ..*span });
+                    replay.trusted_spans.push(Span { last, ..*span });
                 }
-                Testimony::Missing if replay.is_forked => {}
-                _ => replay.believed.push(*span),
+                Lookup::Missing if replay.is_forked => {}
+                _ => replay.trusted_spans.push(*span),
             }
         }
         Ok(replay)
@@ -256,14 +263,16 @@ impl Position {
         }
         let stepped_back = replay.previous_ns.is_some_and(|previous| message.timestamp_ns < previous);
         replay.previous_ns = replay.previous_ns.map(|_| message.timestamp_ns);
-        // Unless spans were joined, a step of the clock that we have passed began one, and is no fork.
-        let is_held =
-            replay.believed.iter().any(|span| span.first == message || !stepped_back && span.covers(message));
+        // A jump of the clock that we have seen before began a span of its own, unless spans were
+        // joined since. So a step back at the first message of a span is no rollback.
+        let is_in_span = |span: &Span| span.first == message || (!stepped_back && span.covers(message));
+        let is_held = replay.trusted_spans.iter().any(is_in_span);
         if is_held {
             replay.last_in_span = Some(message);
         } else {
-            // What follows a message that we never had cannot be one of those that we had long ago.
-            replay.believed.clear();
+            // This message is new, so the stream has forked here, and later deliveries cannot be
+            // old ones.
+            replay.trusted_spans.clear();
         }
         is_held
     }
@@ -322,9 +331,9 @@ mod tests {
         let ask = |known: Identity| {
             let found = stream.iter().find(|message| message.sequence == known.sequence);
             Ok::<_, ()>(match found {
-                _ if known.sequence == Sequence(0) => Testimony::Passed,
-                Some(&message) if message == known => Testimony::Confirmed,
-                _ => Testimony::Denied,
+                _ if known.sequence == Sequence(0) => Lookup::BeforeStart,
+                Some(&message) if message == known => Lookup::Same,
+                _ => Lookup::Different,
             })
         };
         let mut replay = position.replay(false, Sequence(stream.len() as u64), ask).unwrap();

@@ -8,7 +8,7 @@ use super::accountant::Accountant;
 use super::by_sequence::{BySequence, next_of_ours};
 use super::journal::{Journal, LogEnd};
 use super::missed::{Missed, Vacant};
-use super::position::{Position, Replay, Testimony};
+use super::position::{Lookup, Position, Replay};
 use super::trouble::Trouble;
 use super::{Settings, consumer, expiry, findings, start};
 use crate::event::{Event, Loss, LossCause, Observer, StreamView};
@@ -69,7 +69,8 @@ impl Rewind<'_> {
                 state.position.forget_spans();
             }
         }
-        // A spool whose first frame is gone looks new, and yet has a claim to all that has come since.
+        // A spool that has lost its first frame looks new, but must still count what the stream has
+        // removed since.
         let is_first_start = is_new && self.journal.end == LogEnd::Whole;
         self.account_for_log_end(&stream, existing.as_ref())?;
         if !is_new && existing.is_none() {
@@ -127,7 +128,7 @@ impl Rewind<'_> {
         self.observer.observe(Event::Stream(view));
         if state.source.stream == nats.stream {
             let accountant = Accountant::new(nats, self.journal.missed(), newest, stream);
-            *self.foreseen = Some(accountant.foresee(stream, Sequence(0), pending));
+            *self.foreseen = Some(accountant.preview(stream, Sequence(0), pending));
         }
     }
 
@@ -169,7 +170,7 @@ impl Rewind<'_> {
             let config = consumer::put_unguarded(self.link, &nats.stream, wanted)?;
             if !expiry::takes_whole_stream(&nats.subjects, stream) {
                 let now = self.link.existing_stream(&nats.stream)?;
-                accountant.doubt(self.lacking(&now)?);
+                accountant.count_as_possibly_expired(self.lacking(&now)?);
             }
             return Ok((config, ConsumerPosition::before(replay.start)));
         };
@@ -204,19 +205,19 @@ impl Rewind<'_> {
         let (link, name, state) = (&mut *self.link, &self.settings.nats.stream, &stream.state);
         let ask = |known: Identity| {
             if known.sequence < state.first_seq.max(Sequence(1)) {
-                return Ok(Testimony::Passed);
+                return Ok(Lookup::BeforeStart);
             }
             if known.sequence > state.last_seq {
-                return Ok(Testimony::Denied);
+                return Ok(Lookup::Different);
             }
             // The message may be large, and the link thin.
             if known == state.first() || known == state.last() {
-                return Ok(Testimony::Confirmed);
+                return Ok(Lookup::Same);
             }
             Ok(match link.messages(name, &[known.sequence])?.pop().flatten() {
-                Some(message) if message.identity == known => Testimony::Confirmed,
-                Some(_) => Testimony::Denied,
-                None => Testimony::Missing,
+                Some(message) if message.identity == known => Lookup::Same,
+                Some(_) => Lookup::Different,
+                None => Lookup::Missing,
             })
         };
         let is_work_queue = stream.config.retention == Retention::WorkQueue;
@@ -227,7 +228,8 @@ impl Rewind<'_> {
     fn begin(&mut self, stream: &StreamInfo, existing: Option<&ConsumerInfo>) -> Result<(), Trouble> {
         let (nats, state) = (&self.settings.nats, &stream.state);
         let end = state.last_seq + 1;
-        // Our consumer is made only after our first frame, so that frame was once whole.
+        // We create the consumer only after our first frame is durable. So if it exists, this log
+        // is not new.
         let was_ours =
             existing.is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
         let has_unread_start =
@@ -310,8 +312,9 @@ impl Rewind<'_> {
         Ok(())
     }
 
-    /// A stream that has gone back can hold messages from before our start. If the log does not say that
-    /// we took any, and the consumer stands among them, then it was the lost end that said so.
+    /// A stream that has gone back can hold messages from before our start. If the consumer has
+    /// acknowledged some of those and the log knows nothing of it, they were in the lost end of the
+    /// log.
     fn acknowledged_before_start(&self, consumer: Option<&ConsumerInfo>) -> Range<Sequence> {
         let start = self.journal.state().source.start;
         let used = consumer.filter(|consumer| consumer.delivered.consumer_seq > 0);
@@ -364,7 +367,8 @@ impl Rewind<'_> {
         Ok(())
     }
 
-    /// Nothing more will be taken back.
+    /// Counts as lost the sequences that may lie in unreadable bytes, once those bytes will not be
+    /// read again.
     fn give_up_owed(&mut self, cause: LossCause) -> spool_wal::Result<()> {
         let owed = self.log.owed()?;
         if owed.is_empty() {

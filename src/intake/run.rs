@@ -104,7 +104,7 @@ impl Run {
         if self.unacknowledged > before {
             let now = now();
             self.arrived.get_or_insert(now);
-            self.burst.heard(now);
+            self.burst.note_arrival(now);
         }
         self.broken.take().map_or(received, Err)
     }

@@ -13,7 +13,7 @@ use crate::event::{Event, Loss, LossCause, Observer};
 use crate::source::Source;
 
 /// Tells which records beyond one cut the log lacks.
-struct Lacking {
+struct MissingRecords {
     /// The stream no longer had these when the cut was made.
     owed: Vec<Range<Sequence>>,
     /// All that has been taken since the cut is remembered, so a record that is not was never taken
@@ -27,7 +27,7 @@ struct Lacking {
     is_only_copy: bool,
 }
 
-impl Lacking {
+impl MissingRecords {
     /// `previous` is that of the segment before, which this one may continue.
     fn new(journal: &Journal, log: &Log, cut: Offset, previous: Option<Self>) -> Result<Self> {
         Ok(Self {
@@ -39,7 +39,7 @@ impl Lacking {
         })
     }
 
-    fn reach(&mut self, frame: &Frame) {
+    fn note_frame(&mut self, frame: &Frame) {
         self.is_unbroken = frame.offsets().start <= self.unbroken_until;
         if self.is_unbroken {
             self.unbroken_until = self.unbroken_until.max(frame.offsets().end);
@@ -55,7 +55,7 @@ impl Lacking {
         (is_owed || is_unknown || self.is_only_copy) && !position.remembers(message)
     }
 
-    fn settle(&mut self, log: &Log, sequences: &Range<Sequence>) -> Result<()> {
+    fn clear_owed(&mut self, log: &Log, sequences: &Range<Sequence>) -> Result<()> {
         let around = |range: &Range<Sequence>| {
             [range.start..range.end.min(sequences.start), range.start.max(sequences.end)..range.end]
         };
@@ -72,10 +72,10 @@ impl Lacking {
 pub fn is_worthwhile(journal: &Journal, log: &Log) -> Result<bool> {
     let (mut has_rows, mut reads_whole, mut earlier) = (false, true, None);
     for (segment, cut) in log.cut_segments() {
-        let lacking = Lacking::new(journal, log, cut, earlier.take())?;
+        let lacking = MissingRecords::new(journal, log, cut, earlier.take())?;
         let lacking = earlier.insert(lacking);
         reads_whole &= log.read_beyond_cut((segment, cut), |frame| {
-            lacking.reach(&frame);
+            lacking.note_frame(&frame);
             if let Some(unpacked) = frame.unpack_envelopes().filter(|_| is_of_this_stream(journal, &frame)) {
                 has_rows |= unpacked.records().any(|record| lacking.includes(journal, record.identity));
             }
@@ -93,12 +93,12 @@ pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<
     }
     let (first, mut reads_whole, mut earlier) = (journal.next_offset(), is_last_pass, None);
     for (segment, cut) in log.cut_segments() {
-        let lacking = Lacking::new(journal, log, cut, earlier.take())?;
+        let lacking = MissingRecords::new(journal, log, cut, earlier.take())?;
         let lacking = earlier.insert(lacking);
         journal.may_repeat |= journal.has_turned_since(cut);
         let mut previous: Option<Frame> = None;
         reads_whole &= log.read_beyond_cut((segment, cut), |frame| {
-            lacking.reach(&frame);
+            lacking.note_frame(&frame);
             if frame.count() == 0 || !is_of_this_stream(journal, &frame) {
                 return Ok(());
             }
@@ -108,7 +108,7 @@ pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<
             let before = previous.replace(frame.clone());
             let adjoining = before.filter(|before| before.offsets().end == frame.offsets().start);
             let start = adjoining.map_or(frame.first().sequence, |before| before.last().sequence + 1);
-            lacking.settle(log, &(start..frame.last().sequence + 1))
+            lacking.clear_owed(log, &(start..frame.last().sequence + 1))
         })?;
     }
     let rows = journal.next_offset() - first;
@@ -152,7 +152,7 @@ pub fn give_up(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Res
     log.release_cuts()
 }
 
-fn append_lacking(journal: &mut Journal, frame: &Frame, lacking: &Lacking) -> Result<()> {
+fn append_lacking(journal: &mut Journal, frame: &Frame, lacking: &MissingRecords) -> Result<()> {
     let Some(unpacked) = frame.unpack() else { return Ok(()) };
     let newest = journal.state().position.newest();
     let (mut older, mut newer) = (Group::default(), Group::default());

@@ -129,7 +129,7 @@ fn batch_within(survey: &Survey, decode: &Decode) -> Option<Vec<String>> {
             "Payload" => ["DataSetWriterId", "SequenceNumber"].iter().any(|key| has_sibling(seen, key)),
             _ => false,
         };
-        seen.path.starts_with(&decode.split) && (is_main_part || is_known && seen.objects == survey.rows)
+        seen.path.starts_with(&decode.split) && (is_main_part || (is_known && seen.objects == survey.rows))
     };
     let batch = survey.fields.iter().filter(is_batch).max_by_key(|seen| seen.bytes)?;
     Some([batch.path.as_slice(), &[EACH.to_owned()]].concat())
@@ -264,7 +264,7 @@ fn definition(seen: &Seen, split: &[String]) -> (String, &'static str) {
     let is_counter =
         has_word(seen, &["_id", "seq", "sequence", "sequencenumber", "count"]) || seen.key() == "id";
     let (kind, note) = match () {
-        () if is_reading || seen.numbers > 0 && seen.numbers < seen.rows && !is_time(seen) => {
+        () if is_reading || (seen.numbers > 0 && seen.numbers < seen.rows && !is_time(seen)) => {
             return (ANY_VALUE_TYPE.to_owned(), ANY_VALUE);
         }
         () if is_time(seen) && seen.local_dates > 0 => {

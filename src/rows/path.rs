@@ -39,7 +39,7 @@ impl Step {
     }
 
     pub fn fits(&self, value: Value<'_>) -> bool {
-        value.kind() == Kind::Object || value.kind() == Kind::Array && self.index.is_some()
+        value.kind() == Kind::Object || (value.kind() == Kind::Array && self.index.is_some())
     }
 
     /// `value` must fit.

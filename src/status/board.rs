@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::changes::Allowance;
+use super::changes::RateLimit;
 use super::model::{Overall, PipelineStatus, Status};
 use super::monitor::{Monitor, Unsaved};
 use super::running_config::RunningConfig;
@@ -20,7 +20,7 @@ use crate::facts::Facts;
 
 const TICK: Duration = Duration::from_secs(1);
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
-/// To spare the flash, the history is written hourly. Trouble is written sooner, within an allowance.
+/// To spare the flash, the history is written hourly. Trouble is written sooner, within a rate limit.
 const SAVE_EVERY: Duration = Duration::from_secs(3_600);
 const CONSIDER_SAVING_EVERY: Duration = Duration::from_secs(30);
 const EARLY_SAVES: u32 = 4;
@@ -34,7 +34,7 @@ pub struct Board {
     orphans: Mutex<Vec<(String, Facts)>>,
     health: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     /// Dropping the first asks the history's thread to finish, and the second closes when it has.
-    historian: Mutex<Option<(Sender<()>, Receiver<()>)>>,
+    history_thread: Mutex<Option<(Sender<()>, Receiver<()>)>>,
     /// A disk that hangs must not gather a thread for each client.
     readers: Arc<tokio::sync::Semaphore>,
 }
@@ -58,7 +58,7 @@ impl Board {
             monitors: Mutex::default(),
             orphans: Mutex::default(),
             health: OnceLock::new(),
-            historian: Mutex::default(),
+            history_thread: Mutex::default(),
             readers: Arc::new(tokio::sync::Semaphore::new(1)),
         })
     }
@@ -138,8 +138,10 @@ impl Board {
             }
         });
 
-        let (board, (finish, finishing), (done, finished)) = (self.clone(), mpsc::channel(), mpsc::channel());
-        *self.historian.lock() = Some((finish, finished));
+        let board = self.clone();
+        let (finish, finishing) = mpsc::channel();
+        let (done, finished) = mpsc::channel();
+        *self.history_thread.lock() = Some((finish, finished));
         spawn("history", move || {
             board.keep_history(&finishing);
             drop(done);
@@ -148,7 +150,7 @@ impl Board {
 
     /// Saves the history, unless that takes more than a second. Returns whether its thread was running.
     pub(super) fn stop_history(&self) -> bool {
-        let Some((finish, finished)) = self.historian.lock().take() else { return false };
+        let Some((finish, finished)) = self.history_thread.lock().take() else { return false };
         drop(finish);
         let _ = finished.recv_timeout(CLOSE_WITHIN);
         true
@@ -204,7 +206,7 @@ impl Board {
         drop(stored);
 
         let mut saved = Instant::now();
-        let mut early = Allowance::new(EARLY_SAVES, SAVE_EVERY, saved);
+        let mut early = RateLimit::new(EARLY_SAVES, SAVE_EVERY, saved);
         loop {
             let is_last = finishing.recv_timeout(CONSIDER_SAVING_EVERY) != Err(RecvTimeoutError::Timeout);
             let monitors = self.monitors();

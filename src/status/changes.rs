@@ -9,14 +9,14 @@ use crate::event::{Condition, Side, State};
 const REMEMBERED_TEXTS: usize = 64;
 
 /// Allows a burst, and then one at each interval.
-pub struct Allowance {
+pub struct RateLimit {
     burst: u32,
     interval: Duration,
     /// When the whole burst will be available again.
     restored: Instant,
 }
 
-impl Allowance {
+impl RateLimit {
     pub fn new(burst: u32, interval: Duration, now: Instant) -> Self {
         Self { burst, interval, restored: now }
     }
@@ -35,21 +35,21 @@ impl Allowance {
     }
 }
 
-/// Texts that were said lately. Two that differ only in their digits count as one.
+/// Texts that were logged lately. Two that differ only in their digits count as one.
 #[derive(Default)]
-pub struct Said(VecDeque<u64>);
+pub struct RecentTexts(VecDeque<u64>);
 
-impl Said {
+impl RecentTexts {
     pub fn contains(&self, text: &str) -> bool {
-        self.0.contains(&Self::gist(text))
+        self.0.contains(&Self::hash_without_digits(text))
     }
 
     pub fn insert(&mut self, text: &str) {
         self.0.truncate(REMEMBERED_TEXTS - 1);
-        self.0.push_front(Self::gist(text));
+        self.0.push_front(Self::hash_without_digits(text));
     }
 
-    fn gist(text: &str) -> u64 {
+    fn hash_without_digits(text: &str) -> u64 {
         xxhash_rust::xxh64::xxh64(
             text.replace(|character: char| character.is_ascii_digit(), "").as_bytes(),
             0,
@@ -58,7 +58,7 @@ impl Said {
 }
 
 /// One side's condition, and how much of it the log has been told.
-pub struct Watch {
+pub struct SideWatch {
     side: Side,
     pub condition: Condition,
     pub since: Instant,
@@ -66,11 +66,11 @@ pub struct Watch {
     previous: (State, Duration),
     logged: State,
     unlogged_changes: u64,
-    reasons: Said,
-    allowance: Allowance,
+    reasons: RecentTexts,
+    rate_limit: RateLimit,
 }
 
-impl Watch {
+impl SideWatch {
     pub fn new(side: Side, now: Instant) -> Self {
         Self {
             side,
@@ -79,8 +79,8 @@ impl Watch {
             previous: Default::default(),
             logged: State::Starting,
             unlogged_changes: 0,
-            reasons: Said::default(),
-            allowance: Allowance::of_lines(now),
+            reasons: RecentTexts::default(),
+            rate_limit: RateLimit::of_lines(now),
         }
     }
 
@@ -96,10 +96,12 @@ impl Watch {
     /// The line that is due, if any. One that was held back comes from a later call.
     pub fn line(&mut self, now: Instant) -> Option<String> {
         let Condition { state, reason, fix } = &self.condition;
-        // An outage words itself anew at each try. A new reason for a pause needs a new repair.
+        // The text of an outage changes from try to try, and is not logged again. A pause with a
+        // new reason needs a new fix, so it is.
         let has_new_reason =
             *state == State::Paused && reason.as_ref().is_some_and(|reason| !self.reasons.contains(reason));
-        if !(self.unlogged_changes > 0 || has_new_reason) || !self.allowance.take(now) {
+        let is_due = self.unlogged_changes > 0 || has_new_reason;
+        if !is_due || !self.rate_limit.take(now) {
             return None;
         }
         let (side, server) = match self.side {
@@ -121,7 +123,7 @@ impl Watch {
             line += &format!(" ({} changes since the last line)", self.unlogged_changes);
         }
         if self.logged != *state {
-            self.reasons = Said::default();
+            self.reasons = RecentTexts::default();
         }
         if let Some(reason) = reason {
             self.reasons.insert(reason);
@@ -142,7 +144,7 @@ mod tests {
     /// One condition a second.
     fn lines(conditions: impl IntoIterator<Item = Condition>) -> Vec<String> {
         let mut now = Instant::now();
-        let mut watch = Watch::new(Side::Flusher, now);
+        let mut watch = SideWatch::new(Side::Flusher, now);
         let step = |condition| {
             now += Duration::from_secs(1);
             watch.set(condition, now);

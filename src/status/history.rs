@@ -66,7 +66,7 @@ pub struct Hour {
 
 impl Happening {
     /// Whether its text is `text`, but for the numbers in it.
-    pub fn has_gist_of(&self, text: &str) -> bool {
+    pub fn has_similar_text(&self, text: &str) -> bool {
         let is_kept = |character: &char| !character.is_ascii_digit();
         self.text.chars().filter(is_kept).eq(text.chars().filter(is_kept))
     }
@@ -79,7 +79,7 @@ impl History {
             (event.kind, event.side) == (kind, side)
                 && (0..SAME_EVENT_MS.into()).contains(&quiet_ms)
                 && (!matches!(kind, Kind::Loss | Kind::Remark) || event.text == text)
-                && (kind != Kind::Pause || event.has_gist_of(&text))
+                && (kind != Kind::Pause || event.has_similar_text(&text))
         };
         let ongoing = side.is_some();
         match self.events.iter_mut().rev().find(is_same) {

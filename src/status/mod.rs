@@ -1,6 +1,6 @@
 //! What operators see. Nothing on the data path depends on it.
 //!
-//! A `Monitor` hears one pipeline's events, and a [`Board`] gathers the monitors into a [`Status`].
+//! A `Monitor` observes one pipeline's events, and a [`Board`] gathers the monitors into a [`Status`].
 //! `inspect`, `/status.json`, `/metrics`, `/readyz` and the page are all drawn from that one model, so
 //! they cannot disagree.
 
@@ -29,7 +29,7 @@ mod words;
 
 pub use board::Board;
 pub use causes::dead_causes;
-pub use changes::Allowance;
+pub use changes::RateLimit;
 pub use counters::Counters;
 pub use logging::init_logging;
 pub use metrics::Scrape;

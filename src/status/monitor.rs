@@ -9,7 +9,7 @@ use spool_wal::{Frame, Group, Tail};
 use tracing::{error, info, warn};
 
 use super::causes::dead_causes;
-use super::changes::{Allowance, Said, Watch};
+use super::changes::{RateLimit, RecentTexts, SideWatch};
 use super::counters::Counters;
 use super::history::{Batch, History, Kind};
 use super::model::{DeadCause, Overall, PipelineStatus, SideStatus};
@@ -22,8 +22,8 @@ use crate::facts::{Facts, FactsSource};
 use crate::flusher::cause_kind;
 
 /// How often a group is packed a second time, to learn what a payload byte costs on disk.
-const WEIGH_EVERY: Duration = Duration::from_secs(30);
-const LARGEST_WEIGHED_BYTES: usize = 8 << 20;
+const MEASURE_EVERY: Duration = Duration::from_secs(30);
+const LARGEST_MEASURED_BYTES: usize = 8 << 20;
 /// About what a frame's source and note take.
 const FRAME_EXTRA_BYTES: usize = 80;
 /// A flusher that flows and yet leaves a row this long is falling behind.
@@ -35,16 +35,17 @@ pub struct Monitor {
     share_bytes: AtomicU64,
     started: Instant,
     facts: Mutex<Option<FactsSource>>,
-    /// With the dead letters that there were, and the burials that there had been, when they were read.
+    /// A cache. Its key is the number of dead letters, and how often some had been added, when it
+    /// was filled.
     dead_causes: Mutex<([u64; 2], Vec<DeadCause>)>,
     /// The data path takes this lock, so nothing that waits is done under it.
-    heard: Mutex<Heard>,
+    observed: Mutex<Observed>,
 }
 
 const OF_CONFIG: usize = 2;
 
-struct Heard {
-    sides: [Watch; 2],
+struct Observed {
+    sides: [SideWatch; 2],
     /// Of each side, and at [`OF_CONFIG`].
     findings: [Vec<Finding>; 3],
     stream: Option<StreamView>,
@@ -56,17 +57,17 @@ struct Heard {
     subjects: Subjects,
     trend: Trend,
     /// Whether the facts may differ from the last sample.
-    stirred: bool,
-    weighed: Option<Instant>,
-    /// Decaying sums over the groups that were weighed.
+    has_changed: bool,
+    measured_at: Option<Instant>,
+    /// Decaying sums over the groups that were measured.
     disk_and_payload_bytes: (f64, f64),
-    burials: u64,
+    dead_letter_events: u64,
     history: History,
     unsaved: Unsaved,
-    said: Said,
+    logged_texts: RecentTexts,
     /// Apart, so that a run of remarks or dead letters cannot hide a loss.
-    loss_lines: Allowance,
-    other_lines: Allowance,
+    loss_lines: RateLimit,
+    other_lines: RateLimit,
 }
 
 /// What the history holds that the store does not.
@@ -83,8 +84,8 @@ impl Monitor {
         let started = Instant::now();
         let mut history = History::default();
         history.record(now_ms(), Kind::Start, None, format!("spool {}", env!("CARGO_PKG_VERSION")));
-        let heard = Heard {
-            sides: [Side::Intake, Side::Flusher].map(|side| Watch::new(side, started)),
+        let observed = Observed {
+            sides: [Side::Intake, Side::Flusher].map(|side| SideWatch::new(side, started)),
             findings: Default::default(),
             untaken: Untaken::default(),
             stream: None,
@@ -93,17 +94,17 @@ impl Monitor {
             changes: 0,
             subjects: Subjects::default(),
             trend: Trend::default(),
-            stirred: true,
-            weighed: None,
+            has_changed: true,
+            measured_at: None,
             disk_and_payload_bytes: (0.0, 0.0),
-            burials: 0,
+            dead_letter_events: 0,
             history,
             unsaved: Unsaved::Routine,
-            said: Said::default(),
-            loss_lines: Allowance::of_lines(started),
-            other_lines: Allowance::of_lines(started),
+            logged_texts: RecentTexts::default(),
+            loss_lines: RateLimit::of_lines(started),
+            other_lines: RateLimit::of_lines(started),
         };
-        let (facts, heard) = (Mutex::default(), Mutex::new(heard));
+        let (facts, observed) = (Mutex::default(), Mutex::new(observed));
         Self {
             name: name.to_owned(),
             dir,
@@ -111,7 +112,7 @@ impl Monitor {
             started,
             facts,
             dead_causes: Mutex::default(),
-            heard,
+            observed,
         }
     }
 
@@ -129,7 +130,7 @@ impl Monitor {
     }
 
     pub(super) fn changes(&self) -> u64 {
-        self.heard.lock().changes
+        self.observed.lock().changes
     }
 
     fn facts(&self) -> anyhow::Result<Facts> {
@@ -142,12 +143,12 @@ impl Monitor {
         let unreadable = facts.as_ref().err().map(|error| format!("{error:#}"));
         let facts = facts.unwrap_or_default();
         let mut causes = self.dead_causes.lock();
-        let version = [facts.dead_rows, self.heard.lock().burials];
+        let version = [facts.dead_rows, self.observed.lock().dead_letter_events];
         if causes.0 != version {
             *causes = (version, if facts.dead_rows > 0 { dead_causes(&self.dir) } else { Vec::new() });
         }
-        let mut heard = self.heard.lock();
-        let [intake, flusher] = heard.sides.each_ref().map(|watch| SideStatus {
+        let mut observed = self.observed.lock();
+        let [intake, flusher] = observed.sides.each_ref().map(|watch| SideStatus {
             condition: Condition {
                 reason: watch.condition.reason.as_deref().map(words::without_values),
                 ..watch.condition.clone()
@@ -159,29 +160,29 @@ impl Monitor {
         PipelineStatus {
             name: self.name.clone(),
             state: Overall::from(intake.condition.state).max(flusher.condition.state.into()),
-            time_to_full_seconds: heard.time_to_full_seconds(
+            time_to_full_seconds: observed.time_to_full_seconds(
                 &facts,
                 filesystem_free_bytes,
                 now - self.started,
             ),
             time_to_empty_seconds: is_delivering
-                .then(|| heard.trend.seconds_to_empty(facts.backlog_rows, now - self.started))
+                .then(|| observed.trend.seconds_to_empty(facts.backlog_rows, now - self.started))
                 .flatten(),
-            counters: heard.counters.clone(),
-            stream_clock_ahead_ms: heard.stream_clock_ahead_ms,
+            counters: observed.counters.clone(),
+            stream_clock_ahead_ms: observed.stream_clock_ahead_ms,
             dead_causes: causes.1.clone(),
             facts,
             unreadable,
             intake: Some(intake),
             flusher: Some(flusher),
-            findings: heard.findings.concat(),
-            jetstream: heard.stream,
-            untaken_seconds: heard.untaken.seconds(now),
+            findings: observed.findings.concat(),
+            jetstream: observed.stream,
+            untaken_seconds: observed.untaken.seconds(now),
             disk_limit_bytes: Some(self.share_bytes.load(Ordering::Relaxed)),
-            subjects: heard.subjects.list(Duration::from_secs(listening), now),
-            subjects_truncated: heard.subjects.truncated,
-            samples: heard.trend.samples.iter().copied().collect(),
-            history: heard.history(now),
+            subjects: observed.subjects.list(Duration::from_secs(listening), now),
+            subjects_truncated: observed.subjects.truncated,
+            samples: observed.trend.samples.iter().copied().collect(),
+            history: observed.history(now),
             ..PipelineStatus::default()
         }
     }
@@ -193,35 +194,35 @@ impl Monitor {
         }
         let uptime = self.started.elapsed();
         let unchanged = {
-            let mut heard = self.heard.lock();
-            if !heard.trend.is_due(uptime) {
+            let mut observed = self.observed.lock();
+            if !observed.trend.is_due(uptime) {
                 return;
             }
-            let stirred = std::mem::take(&mut heard.stirred);
-            heard.trend.samples.back().copied().filter(|last| !stirred && last.backlog_rows == 0)
+            let has_changed = std::mem::take(&mut observed.has_changed);
+            observed.trend.samples.back().copied().filter(|last| !has_changed && last.backlog_rows == 0)
         };
         if let Some(sample) = unchanged.or_else(|| Some(Sample::of(&self.facts().ok()?))) {
-            self.heard.lock().trend.push(sample, uptime);
+            self.observed.lock().trend.push(sample, uptime);
         }
     }
 
     pub(super) fn unsaved(&self) -> Unsaved {
-        self.heard.lock().unsaved
+        self.observed.lock().unsaved
     }
 
     pub(super) fn history_to_save(&self) -> History {
-        let mut heard = self.heard.lock();
-        heard.unsaved = Unsaved::Nothing;
-        heard.history(Instant::now())
+        let mut observed = self.observed.lock();
+        observed.unsaved = Unsaved::Nothing;
+        observed.history(Instant::now())
     }
 
     pub(super) fn follow(&self, earlier: History) {
-        self.heard.lock().history.follow(earlier);
+        self.observed.lock().history.follow(earlier);
     }
 
     fn log_change(&self, side: Side) {
         let (state, line) = {
-            let watch = &mut self.heard.lock().sides[side as usize];
+            let watch = &mut self.observed.lock().sides[side as usize];
             (watch.condition.state, watch.line(Instant::now()))
         };
         let (Some(line), pipeline) = (line, self.name.as_str()) else { return };
@@ -234,18 +235,19 @@ impl Monitor {
     }
 
     pub fn show_config_findings(&self, findings: &[Finding]) {
-        self.hear_findings(OF_CONFIG, findings);
+        self.note_findings(OF_CONFIG, findings);
     }
 
-    fn hear_findings(&self, origin: usize, findings: &[Finding]) {
-        let mut heard = self.heard.lock();
-        if heard.findings[origin] == findings {
+    fn note_findings(&self, origin: usize, findings: &[Finding]) {
+        let mut observed = self.observed.lock();
+        if observed.findings[origin] == findings {
             return;
         }
-        heard.findings[origin] = findings.to_vec();
-        let news: Vec<_> = findings.iter().filter(|finding| heard.is_news(&finding.message)).collect();
-        drop(heard);
-        for Finding { warning, message, fix } in news {
+        observed.findings[origin] = findings.to_vec();
+        let to_log: Vec<_> =
+            findings.iter().filter(|finding| observed.should_log(&finding.message)).collect();
+        drop(observed);
+        for Finding { warning, message, fix } in to_log {
             let line =
                 fix.as_ref().map_or(message.clone(), |fix| format!("{} {fix}", words::sentence(message)));
             if *warning {
@@ -256,25 +258,26 @@ impl Monitor {
         }
     }
 
-    fn hear_sync(&self, group: &Group) {
+    fn note_sync(&self, group: &Group) {
         let now = Instant::now();
-        let mut heard = self.heard.lock();
-        heard.subjects.note(group, now);
+        let mut observed = self.observed.lock();
+        observed.subjects.note(group, now);
         // JetStream is asked only every few seconds, and until then these would show twice.
-        if let Some(view) = &mut heard.stream {
+        if let Some(view) = &mut observed.stream {
             view.pending_messages = view.pending_messages.saturating_sub(group.len() as u64);
         }
-        heard.untaken.note_taken(group.len() as u64);
-        heard.history.hour(now_ms()).received_rows += group.len() as u64;
-        heard.stir(Unsaved::Routine);
-        if heard.weighed.is_some_and(|at| now - at < WEIGH_EVERY) || group.raw_bytes() > LARGEST_WEIGHED_BYTES
+        observed.untaken.note_taken(group.len() as u64);
+        observed.history.hour(now_ms()).received_rows += group.len() as u64;
+        observed.mark_changed(Unsaved::Routine);
+        if observed.measured_at.is_some_and(|at| now - at < MEASURE_EVERY)
+            || group.raw_bytes() > LARGEST_MEASURED_BYTES
         {
             return;
         }
-        heard.weighed = Some(now);
-        drop(heard);
+        observed.measured_at = Some(now);
+        drop(observed);
         if let Ok(frame) = Frame::pack(group, &[], &Tail::default()) {
-            let (disk, payload) = &mut self.heard.lock().disk_and_payload_bytes;
+            let (disk, payload) = &mut self.observed.lock().disk_and_payload_bytes;
             *disk = *disk * 0.9 + (frame.stored_bytes() + FRAME_EXTRA_BYTES) as f64;
             *payload = *payload * 0.9 + frame.payload_bytes().end as f64;
         }
@@ -284,54 +287,54 @@ impl Monitor {
 impl Observer for Monitor {
     fn observe(&self, event: Event<'_>) {
         let pipeline = self.name.as_str();
-        self.heard.lock().counters.count(&event);
+        self.observed.lock().counters.count(&event);
         match event {
             Event::Condition(side, condition) => {
-                if self.heard.lock().set_condition(side, condition) {
+                if self.observed.lock().set_condition(side, condition) {
                     self.log_change(side);
                 }
             }
-            Event::Findings(side, findings) => self.hear_findings(side as usize, findings),
+            Event::Findings(side, findings) => self.note_findings(side as usize, findings),
             Event::Stream(mut view) => {
                 // JSON has no word for NaN.
                 view.expiry_ratio = if view.expiry_ratio.is_finite() { view.expiry_ratio } else { 0.0 };
-                let mut heard = self.heard.lock();
-                heard.stream = Some(view);
-                heard.untaken.note_pending(view.pending_messages, Instant::now());
-                heard.stream_clock_ahead_ms = view.now_ns / 1_000_000 - now_ms();
+                let mut observed = self.observed.lock();
+                observed.stream = Some(view);
+                observed.untaken.note_pending(view.pending_messages, Instant::now());
+                observed.stream_clock_ahead_ms = view.now_ns / 1_000_000 - now_ms();
             }
             Event::Synced { group, .. } if group.is_empty() => {}
-            Event::Synced { group, .. } => self.hear_sync(group),
+            Event::Synced { group, .. } => self.note_sync(group),
             Event::Inserted { rows, wire_bytes, took } => {
-                let (mut heard, at_ms) = (self.heard.lock(), now_ms());
-                heard.history.hour(at_ms).inserted_rows += rows;
-                heard.history.batch(Batch { at_ms, rows, wire_bytes, took_ms: took.as_millis() as u64 });
-                heard.stir(Unsaved::Routine);
+                let (mut observed, at_ms) = (self.observed.lock(), now_ms());
+                observed.history.hour(at_ms).inserted_rows += rows;
+                observed.history.batch(Batch { at_ms, rows, wire_bytes, took_ms: took.as_millis() as u64 });
+                observed.mark_changed(Unsaved::Routine);
             }
             Event::Failed(_) | Event::TableRows { .. } => {}
             Event::Empty { .. } => {
                 let text =
                     "decode finds no rows in some messages, so they count as filtered: see `spool preview`";
-                if self.heard.lock().is_news(text) {
+                if self.observed.lock().should_log(text) {
                     warn!(pipeline, "{text}");
                 }
             }
             Event::DeadLettered { rows, cause } => {
-                let (mut heard, cause) = (self.heard.lock(), words::clip(&cause_kind(cause)));
-                heard.burials += 1;
-                heard.history.hour(now_ms()).dead_rows += rows;
-                heard.record(Kind::DeadLetters, None, &cause);
-                let is_news = heard.is_news(&cause);
-                drop(heard);
-                if is_news {
+                let (mut observed, cause) = (self.observed.lock(), words::clip(&cause_kind(cause)));
+                observed.dead_letter_events += 1;
+                observed.history.hour(now_ms()).dead_rows += rows;
+                observed.record(Kind::DeadLetters, None, &cause);
+                let should_log = observed.should_log(&cause);
+                drop(observed);
+                if should_log {
                     warn!(pipeline, rows, "{} set aside as dead letters: {cause}", words::rows(rows));
                 }
             }
             Event::Loss(loss) => {
-                let (mut heard, text) = (self.heard.lock(), words::loss(loss));
-                heard.record(Kind::Loss, None, &text);
-                let is_allowed = heard.loss_lines.take(Instant::now());
-                drop(heard);
+                let (mut observed, text) = (self.observed.lock(), words::loss(loss));
+                observed.record(Kind::Loss, None, &text);
+                let is_allowed = observed.loss_lines.take(Instant::now());
+                drop(observed);
                 if is_allowed {
                     error!(pipeline, rows = loss.rows, "lost {text}");
                 }
@@ -343,10 +346,10 @@ impl Observer for Monitor {
                 )));
             }
             Event::Remark(text) | Event::Damage(text) => {
-                let (mut heard, text) = (self.heard.lock(), words::clip(text));
-                heard.record(Kind::Remark, None, &text);
-                let is_allowed = heard.other_lines.take(Instant::now());
-                drop(heard);
+                let (mut observed, text) = (self.observed.lock(), words::clip(text));
+                observed.record(Kind::Remark, None, &text);
+                let is_allowed = observed.other_lines.take(Instant::now());
+                drop(observed);
                 match event {
                     _ if !is_allowed => {}
                     Event::Damage(_) => warn!(pipeline, "{text}"),
@@ -357,23 +360,24 @@ impl Observer for Monitor {
     }
 }
 
-impl Heard {
-    fn stir(&mut self, unsaved: Unsaved) {
-        (self.stirred, self.unsaved) = (true, self.unsaved.max(unsaved));
+impl Observed {
+    fn mark_changed(&mut self, unsaved: Unsaved) {
+        self.has_changed = true;
+        self.unsaved = self.unsaved.max(unsaved);
     }
 
     fn record(&mut self, kind: Kind, side: Option<Side>, text: &str) {
         self.history.record(now_ms(), kind, side, words::clip(text));
-        self.stir(Unsaved::Trouble);
+        self.mark_changed(Unsaved::Trouble);
         self.changes += 1;
     }
 
-    fn is_news(&mut self, text: &str) -> bool {
-        let is_news = !self.said.contains(text) && self.other_lines.take(Instant::now());
-        if is_news {
-            self.said.insert(text);
+    fn should_log(&mut self, text: &str) -> bool {
+        let should_log = !self.logged_texts.contains(text) && self.other_lines.take(Instant::now());
+        if should_log {
+            self.logged_texts.insert(text);
         }
-        is_news
+        should_log
     }
 
     /// Whether anything changed.
@@ -388,18 +392,20 @@ impl Heard {
 
         let reason = words::without_values(&reason.unwrap_or_default());
         let event = self.history.ongoing(side);
-        // An outage words itself anew at each try, but each cause of a pause needs a repair of its own.
+        // The text of an outage changes from try to try, and it is still one event. A pause with a
+        // new cause needs a new fix, so it is a new event.
         let is_new_pause =
-            before == State::Paused && event.as_ref().is_some_and(|event| !event.has_gist_of(&reason));
+            before == State::Paused && event.as_ref().is_some_and(|event| !event.has_similar_text(&reason));
         if before == condition.state && !is_new_pause {
             event.into_iter().for_each(|event| event.text.clone_from(&reason));
             return true;
         }
         self.changes += 1;
         if let Some(event) = event {
-            (event.ongoing, event.seconds) = (false, event.seconds.saturating_add(lasted.as_secs()));
+            event.ongoing = false;
+            event.seconds = event.seconds.saturating_add(lasted.as_secs());
             watch.since = now;
-            self.stir(Unsaved::Trouble);
+            self.mark_changed(Unsaved::Trouble);
         }
         match condition.state {
             State::CutOff => self.record(Kind::Outage, Some(side), &reason),

@@ -91,7 +91,8 @@ fn why_no_key(table: &Definition, column: &Column, filled: &[(String, String)]) 
     if column.default_kind == "EPHEMERAL" || table.column_expires(&column.name) {
         return Some("the table does not keep its values".into());
     }
-    if column.name == "nats_spool" || !is_filled && column.default_expression.is_empty() {
+    let has_no_source = !is_filled && column.default_expression.is_empty();
+    if column.name == "nats_spool" || has_no_source {
         return Some("nothing fills it from the message".into());
     }
     let function = table.unrepeatable(&identifier(&column.name), filled)?;

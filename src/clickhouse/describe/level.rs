@@ -6,7 +6,7 @@ use crate::clickhouse::error::Error;
 use crate::clickhouse::mapping::Mapping;
 use crate::clickhouse::row::Tiebreaker;
 use crate::clickhouse::server::Finding;
-use crate::clickhouse::settings::Stuck;
+use crate::clickhouse::settings::LockedSetting;
 use crate::clickhouse::statement::Level;
 
 pub const IDENTITY: [&str; 2] = ["nats_sequence", "nats_timestamp"];
@@ -48,7 +48,7 @@ impl Windows {
 
 /// What we may see of the table's rows.
 #[derive(Debug, Clone, Default)]
-pub struct Sight {
+pub struct Access {
     pub identity: bool,
     pub payload: bool,
     pub sync_replica: bool,
@@ -56,7 +56,7 @@ pub struct Sight {
     pub drops_sessions: bool,
     /// A row policy that hides rows from us.
     pub policy: Option<String>,
-    pub stuck: Option<Stuck>,
+    pub locked_setting: Option<LockedSetting>,
 }
 
 pub struct Survey<'a> {
@@ -70,8 +70,8 @@ pub struct Survey<'a> {
     /// Whether each of those rows holds its message's payload.
     pub repeats_payload: bool,
     pub windows: Windows,
-    pub sight: Sight,
-    pub stuck_for_tokens: Option<Stuck>,
+    pub access: Access,
+    pub locked_for_tokens: Option<LockedSetting>,
     pub has_tokens: bool,
     pub user: &'a str,
     pub version: &'a str,
@@ -157,7 +157,7 @@ impl<'a> Judge<'a> {
     }
 
     fn server(&mut self) {
-        let Survey { version, has_tokens, stuck_for_tokens, .. } = self.survey;
+        let Survey { version, has_tokens, locked_for_tokens, .. } = self.survey;
         let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
         let release = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
         let fix = format!("Upgrade ClickHouse to {}.{} or later.", OLDEST_RELEASE.0, OLDEST_RELEASE.1);
@@ -168,7 +168,7 @@ impl<'a> Judge<'a> {
                 format!("ClickHouse {version} is old, and may double rows of a batch that holds a bad one");
             self.findings.push(Finding { warning: true, message, fix: Some(fix) });
         }
-        if let Some(Stuck { message, fix }) = stuck_for_tokens.clone() {
+        if let Some(LockedSetting { message, fix }) = locked_for_tokens.clone() {
             self.doubles(message, fix);
         }
     }
@@ -267,7 +267,7 @@ impl<'a> Judge<'a> {
 
     /// Whether rows can be found by identity, and whether by payload.
     fn looks(&mut self) -> (bool, bool) {
-        let Survey { target, catalog, sight, payload_column, .. } = self.survey;
+        let Survey { target, catalog, access, payload_column, .. } = self.survey;
         let (name, user) = (&target.name, typed(self.survey.user));
         if feeds_views(target, catalog) {
             let message =
@@ -301,24 +301,28 @@ impl<'a> Judge<'a> {
         }
 
         let has_identity = self.identity_columns(store);
-        if has_identity && !sight.identity || !has_identity && payload_column.is_some() && !sight.payload {
+        let lacks_select = match has_identity {
+            true => !access.identity,
+            false => payload_column.is_some() && !access.payload,
+        };
+        if lacks_select {
             self.blind(format!("{user} may not read {name}"), format!("GRANT SELECT ON {name} TO {user}"));
         }
         let findings = self.findings.len();
-        if store.is_replicated() && !sight.sync_replica {
+        if store.is_replicated() && !access.sync_replica {
             let fix = format!("GRANT SYSTEM SYNC REPLICA ON {name} TO {user}");
             self.blind(format!("{user} may not wait for a replica of {name} to catch up"), fix);
         }
-        if sight.drops_sessions {
+        if access.drops_sessions {
             let fix =
                 "Let the gateway pass session_id and session_check, or list the replicas in clickhouse.url.";
             self.blind(format!("a gateway hides which replica of {name} answers"), fix.to_owned());
         }
-        if let Some(policy) = &sight.policy {
+        if let Some(policy) = &access.policy {
             let fix = format!("CREATE ROW POLICY spool ON {name} USING 1 TO {user}");
             self.blind(format!("the row policy {} hides rows of {name} from {user}", typed(policy)), fix);
         }
-        if let Some(Stuck { message, fix }) = sight.stuck.clone() {
+        if let Some(LockedSetting { message, fix }) = access.locked_setting.clone() {
             self.blind(message, fix);
         }
         let sees_all = self.findings.len() == findings;
@@ -333,7 +337,7 @@ impl<'a> Judge<'a> {
             });
         }
         let keeps_payload = payload_column.is_some_and(|column| !store.column_expires(column));
-        (sees_all && has_identity && sight.identity, sees_all && keeps_payload && sight.payload)
+        (sees_all && has_identity && access.identity, sees_all && keeps_payload && access.payload)
     }
 
     fn identity_columns(&mut self, store: &Definition) -> bool {

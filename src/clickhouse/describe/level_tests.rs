@@ -2,7 +2,7 @@
 
 use super::definition::{Catalog, Definition, Name};
 use super::home;
-use super::level::{Rating, Sight, Survey, Windows, judge};
+use super::level::{Access, Rating, Survey, Windows, judge};
 use crate::clickhouse::Level;
 use crate::clickhouse::mapping::Column;
 
@@ -33,8 +33,8 @@ fn rating(target: &Definition, change: impl FnOnce(&mut Survey<'_>)) -> Rating {
         makes_many_rows: false,
         repeats_payload: false,
         windows: Windows::default(),
-        sight: Sight { identity: true, sync_replica: true, ..Sight::default() },
-        stuck_for_tokens: None,
+        access: Access { identity: true, sync_replica: true, ..Access::default() },
+        locked_for_tokens: None,
         has_tokens: true,
         user: "u",
         version: "25.8.1.1",
@@ -67,8 +67,8 @@ fn a_replicated_table_deduplicates_unless_told_not_to() {
 #[test]
 fn a_look_that_could_miss_rows_is_not_used() {
     let table = table("ReplicatedMergeTree", "a = 1");
-    let lagging = rating(&table, |survey| survey.sight.sync_replica = false);
-    let hidden = rating(&table, |survey| survey.sight.policy = Some("p".to_owned()));
+    let lagging = rating(&table, |survey| survey.access.sync_replica = false);
+    let hidden = rating(&table, |survey| survey.access.policy = Some("p".to_owned()));
     assert!(!lagging.by_identity && !hidden.by_identity);
     assert_rating(lagging, Level::Deduplicated, "GRANT SYSTEM SYNC REPLICA ON d.t TO u");
     assert_rating(hidden, Level::Deduplicated, "row policy p");

@@ -25,7 +25,7 @@ use super::statement::{DISTRIBUTED_HOME, SHARED_HOME};
 use super::{ddl, replica};
 use crate::config::{self, ColumnSource, Columns, Decode};
 use definition::{Catalog, Definition, Name};
-use level::{IDENTITY, ITEM, Sight, Survey, Windows};
+use level::{Access, IDENTITY, ITEM, Survey, Windows};
 
 /// How far rows are followed through Buffer tables, views and shards.
 const MAX_HOPS: usize = 16;
@@ -79,8 +79,8 @@ pub fn describe(
     let is_converted = !conversion.fields.is_empty() || decode.makes_many_rows();
     let feeds_views = level::feeds_views(target, catalog);
     let windows = reader.windows(catalog)?;
-    let (sight, tiebreaker) =
-        if store.keeps_rows() { reader.sight(target, store, &mapping)? } else { Default::default() };
+    let (access, tiebreaker) =
+        if store.keeps_rows() { reader.access(target, store, &mapping)? } else { Default::default() };
     let filled = filled(target, &mapping, &connection.config.columns);
     let verdict = level::judge(&Survey {
         target,
@@ -91,8 +91,8 @@ pub fn describe(
         repeats_payload: mapping.columns.iter().any(|name| name == "raw")
             && fields.iter().any(|(_, input)| *input == Input::Payload),
         windows,
-        sight,
-        stuck_for_tokens: profile.stuck_for_tokens(mapping.direct.is_none(), feeds_views),
+        access,
+        locked_for_tokens: profile.locked_for_tokens(mapping.direct.is_none(), feeds_views),
         has_tokens: profile.value("insert_deduplication_token").is_some(),
         user: &profile.user,
         version: &profile.version,
@@ -105,7 +105,7 @@ pub fn describe(
             &profile.user,
         ));
     }
-    findings.extend(rate::findings(&|select| reader.remembered(select), catalog, windows, verdict.level)?);
+    findings.extend(rate::findings(&|select| reader.cached(select), catalog, windows, verdict.level)?);
     let statement = Statement {
         database: target.name.database.clone(),
         table: target.name.table.clone(),
@@ -125,14 +125,14 @@ pub fn describe(
     names.extend(catalog.keys().filter(|name| !names.contains(name)).cloned().collect::<Vec<_>>());
     *described.lock() = Described { names };
     connection.set_replicated(statement.replicated);
-    if profile.passage.strips_settings {
+    if profile.gateway.strips_settings {
         let message = "a gateway strips settings from the URL, so spool carries them in the SQL".to_owned();
         findings.push(Finding { warning: false, message, fix: None });
     }
     let parameters = profile.for_insert(&statement, &connection.config.settings)?;
     connection
         .send_insert(&statement, parameters, &[], &mut || {})
-        .map_err(|error| reader.blame_sql(&error).unwrap_or_else(|| not_a_rows_fault(error)))?;
+        .map_err(|error| reader.find_failing_sql(&error).unwrap_or_else(|| as_table_error(error)))?;
 
     let setting = |name| connection.config.settings.get(name).map(String::as_str).or(profile.value(name));
     let with_indexes = setting("materialize_skip_indexes_on_insert") != Some("0")
@@ -140,7 +140,7 @@ pub fn describe(
     let definitions = catalog.values().flat_map(|table| [&table.uuid, &table.create_query]);
     let dry_run = expressions::dry_run(mapping, (target, store), &filled, with_indexes);
     Ok(Table {
-        can_ask: !statement.replicated && !profile.passage.replaces_query_id,
+        can_ask: !statement.replicated && !profile.gateway.replaces_query_id,
         has_ttl: dry_run.expired.is_some(),
         fingerprint: definitions.chain([&statement.sql]).fold(0, |hash, text| xxh64(text.as_bytes(), hash)),
         statement,
@@ -149,7 +149,7 @@ pub fn describe(
     })
 }
 
-fn not_a_rows_fault(error: Error) -> Error {
+fn as_table_error(error: Error) -> Error {
     if error.class != super::Class::Row {
         return error;
     }
@@ -197,8 +197,8 @@ impl Reader<'_> {
         self.connection.rows(select, self.profile.for_catalog(), Effort::Light)
     }
 
-    fn remembered(&self, select: &str) -> Result<Option<Rows>, Error> {
-        self.connection.remembered(select, || self.rows(select))
+    fn cached(&self, select: &str) -> Result<Option<Rows>, Error> {
+        self.connection.cached(select, || self.rows(select))
     }
 
     fn run(&self, sql: &str) -> Result<Vec<u8>, Error> {
@@ -207,7 +207,7 @@ impl Reader<'_> {
 
     /// The server's error for the INSERT speaks of SQL that the user has never seen. So each of their own
     /// expressions is tried alone.
-    fn blame_sql(&self, refusal: &Error) -> Option<Error> {
+    fn find_failing_sql(&self, refusal: &Error) -> Option<Error> {
         let config = &self.connection.config;
         let (Columns::Mapped(columns), Some(_)) = (&config.columns, refusal.code) else { return None };
         let names = ["payload", "subject", "document", "element"];
@@ -228,11 +228,8 @@ impl Reader<'_> {
 
     fn definitions(&self, names: &[Name], cluster: Option<&str>) -> Result<Catalog, Error> {
         let select = definition::query(names, cluster);
-        let rows = if cluster.is_some() {
-            self.remembered(&select)?.unwrap_or_default()
-        } else {
-            self.rows(&select)?
-        };
+        let rows =
+            if cluster.is_some() { self.cached(&select)?.unwrap_or_default() } else { self.rows(&select)? };
         let mut catalog = definition::parse(rows).ok_or_else(|| self.connection.asked(None).garbled())?;
         catalog.retain(|name, _| names.contains(name));
         Ok(catalog)
@@ -310,7 +307,7 @@ impl Reader<'_> {
             let select = format!(
                 "SELECT [name,value] AS r FROM system.{table} WHERE name LIKE '{prefix}_deduplication_window%'"
             );
-            for row in self.remembered(&select)?.unwrap_or_default() {
+            for row in self.cached(&select)?.unwrap_or_default() {
                 let [name, value] = row.as_slice() else { continue };
                 let window = match name.as_str() {
                     "non_replicated_deduplication_window" => &mut windows.plain,
@@ -329,12 +326,12 @@ impl Reader<'_> {
         Ok(windows)
     }
 
-    fn sight(
+    fn access(
         &self,
         table: &Definition,
         store: &Definition,
         mapping: &Mapping,
-    ) -> Result<(Sight, Option<Tiebreaker>), Error> {
+    ) -> Result<(Access, Option<Tiebreaker>), Error> {
         let (name, payload_column) = (table.name.quoted(), mapping.payload_column());
         let identity: Vec<&str> =
             IDENTITY.into_iter().chain([ITEM]).filter(|column| table.column(column).is_some()).collect();
@@ -350,7 +347,7 @@ impl Reader<'_> {
         let reads = |other: Option<&str>| {
             let columns: Vec<&str> = identity.iter().copied().chain(other).collect();
             let is_part = !columns.is_empty() && all.iter().any(|column| !columns.contains(column));
-            Ok::<_, Error>(reads_all || is_part && self.remembered(&probe(&columns))?.is_some())
+            Ok::<_, Error>(reads_all || (is_part && self.cached(&probe(&columns))?.is_some()))
         };
         let (reads_identity, mut tiebreaker) = (reads(None)?, None);
         for candidate in tiebreakers.filter(|_| reads_identity) {
@@ -359,15 +356,15 @@ impl Reader<'_> {
             }
         }
         let must_sync = table.is_replicated() && !table.engine.starts_with("Shared");
-        let sight = Sight {
+        let access = Access {
             identity: reads_identity,
             payload: payload_column.is_some() && reads(payload_column)?,
             sync_replica: !must_sync || self.may_sync(&name)?,
             drops_sessions: must_sync && !replica::checks_sessions(self.connection, self.profile)?,
             policy: if reads_identity { self.hiding_policy(&table.name)? } else { None },
-            stuck: self.profile.stuck_for_look(),
+            locked_setting: self.profile.locked_for_look(),
         };
-        Ok((sight, tiebreaker))
+        Ok((access, tiebreaker))
     }
 
     fn may_sync(&self, table: &str) -> Result<bool, Error> {
@@ -381,7 +378,7 @@ impl Reader<'_> {
             Err(error) if error.code.is_some() && error.class != super::Class::Operator => Ok(Rows::new()),
             synced => synced.map(|()| Rows::new()),
         };
-        Ok(self.connection.remembered(&check, sync)?.is_some())
+        Ok(self.connection.cached(&check, sync)?.is_some())
     }
 
     /// Permissive policies add to each other, and a restrictive one takes away from them all.
@@ -394,7 +391,7 @@ impl Reader<'_> {
             string(&table.database),
             string(&table.table)
         );
-        let rows = self.remembered(&select)?.unwrap_or_default();
+        let rows = self.cached(&select)?.unwrap_or_default();
         let policies = rows.iter().filter_map(|row| match row.as_slice() {
             [name, filter, restrictive] => {
                 Some((name, matches!(filter.as_str(), "1" | "true"), restrictive == "1"))
@@ -409,7 +406,7 @@ impl Reader<'_> {
 
     fn home(&self, table: &Definition) -> Result<String, Error> {
         let lookup = |name: &str| {
-            let rows = self.remembered(&format!("SELECT [getMacro({})] AS r", string(name)))?;
+            let rows = self.cached(&format!("SELECT [getMacro({})] AS r", string(name)))?;
             Ok(rows.into_iter().flatten().flatten().next())
         };
         home(table, lookup)

@@ -20,9 +20,9 @@ pub struct Accountant {
     subjects: Vec<String>,
     /// As it will be stored with the group that is being gathered.
     missed: Missed,
-    /// The last message that was taken, and the last one before the gaps.
+    /// The last message that was taken, and what that was when gaps were last counted.
     newest: Identity,
-    judged: Identity,
+    newest_at_last_count: Identity,
     /// Whether every message that the stream has taken in this connection's time is ours.
     takes_all: bool,
     /// By the stream's clock, no message beyond the watermark is older.
@@ -57,7 +57,7 @@ impl Accountant {
             subjects: nats.subjects.clone(),
             missed: Missed { accounted, vacant, ..missed.clone() },
             newest,
-            judged: newest,
+            newest_at_last_count: newest,
             takes_all: expiry::takes_whole_stream(&nats.subjects, stream),
             watched_ns: match stream.state.first_seq {
                 _ if accounted == stream.state.last_seq => stream.now_ns,
@@ -77,7 +77,8 @@ impl Accountant {
         &self.missed
     }
 
-    /// For a spool's first connection, which has no claim to the messages up to `last` until one has come.
+    /// For a spool's first connection. Until a message has come, those up to `last` that the stream
+    /// removes do not count as lost.
     pub fn begin_by(&mut self, last: Sequence) {
         self.begins_by = Some(last);
     }
@@ -96,12 +97,14 @@ impl Accountant {
     /// At most `count` of the sequences from our start on were empty when this spool began.
     pub fn limit_vacancies(&mut self, count: u64) {
         if let Some(vacant) = self.missed.vacant.as_mut().filter(|vacant| count < vacant.count) {
-            (vacant.count, self.is_worth_saving) = (count, true);
+            vacant.count = count;
+            self.is_worth_saving = true;
         }
     }
 
-    /// `sequences` are gone, and for a moment nothing kept messages of ours among them.
-    pub fn doubt(&mut self, sequences: Range<Sequence>) {
+    /// `sequences` are gone, and may have held messages of ours: for a moment no consumer kept them
+    /// in the stream.
+    pub fn count_as_possibly_expired(&mut self, sequences: Range<Sequence>) {
         let sequences = sequences.start.max(self.missed.accounted + 1)..sequences.end;
         if !sequences.is_empty() {
             self.pass(Sequence(sequences.end - Sequence(1)));
@@ -124,18 +127,19 @@ impl Accountant {
     pub fn take(&mut self, message: Identity, waiting: u64) {
         self.pass_gap(message.sequence, waiting.saturating_add(1));
         if message.sequence <= self.newest.sequence {
-            // What was known of the sequences beyond it was of another history.
+            // The stream has gone back, so what was known of later sequences no longer applies.
             self.missed.accounted = message.sequence;
             self.is_worth_saving |= self.missed.vacant.take().is_some();
         }
         self.pass(message.sequence);
         self.pushed_out_until = self.pushed_out_until.min(message.sequence);
-        (self.newest, self.begins_by) = (message, None);
+        self.newest = message;
+        self.begins_by = None;
     }
 
-    /// Hears what the stream said of itself, once every delivery made before that has come.
-    /// `waiting` is how many of ours it had yet to deliver.
-    pub fn hear(&mut self, stream: &StreamInfo, waiting: u64) {
+    /// Takes in the stream's state. Call it once every delivery made before that state was read has
+    /// come. `waiting` is how many messages of ours the stream had yet to deliver.
+    pub fn note_stream(&mut self, stream: &StreamInfo, waiting: u64) {
         self.takes_all &= expiry::takes_whole_stream(&self.subjects, stream);
         self.pass_gap(stream.state.first_seq, waiting);
         if !self.takes_all && waiting == 0 {
@@ -146,7 +150,8 @@ impl Accountant {
         if self.gaps.is_empty() && self.missed.accounted >= stream.state.last_seq {
             self.watched_ns = stream.now_ns;
         }
-        // After a restart it would be known only as far as it was saved, so save before the stream gets there.
+        // Only the saved watermark survives a restart. Save it before the stream removes the
+        // messages above it, or other subjects' messages would count as possibly lost.
         let kept = stream.state.last_seq - stream.state.first_seq;
         let is_near_removal = self.saved_watermark < stream.state.first_seq + kept / 2;
         let has_moved = self.saved_watermark < self.missed.accounted;
@@ -154,13 +159,13 @@ impl Accountant {
     }
 
     /// What the count would be if the deliveries up to `delivered`, which are on their way, had come.
-    pub fn foresee(&self, stream: &StreamInfo, delivered: Sequence, waiting: u64) -> Missed {
+    pub fn preview(&self, stream: &StreamInfo, delivered: Sequence, waiting: u64) -> Missed {
         let mut later = self.clone();
         // Those may yet turn out to be another subject's.
         later.gaps.retain(|gap| gap.sequences.end <= stream.state.first_seq);
         later.pass(delivered);
-        later.hear(stream, waiting);
-        later.judge(stream, &[]);
+        later.note_stream(stream, waiting);
+        later.count_gaps(stream, &[]);
         later.missed
     }
 
@@ -172,7 +177,8 @@ impl Accountant {
         if let Some(last) = self.begins_by.filter(|last| start <= *last) {
             let ours_from = end.min(last + 1);
             self.use_vacancies(&(start..ours_from));
-            (start, self.is_worth_saving) = (ours_from, true);
+            start = ours_from;
+            self.is_worth_saving = true;
         }
         self.gaps.extend((start < end).then_some(Gap { sequences: start..end, waiting }));
         self.missed.accounted = Sequence(end - Sequence(1));
@@ -193,9 +199,9 @@ impl Accountant {
         gaps.filter(|gap| gap.end > stream.state.first_seq).collect()
     }
 
-    /// Counts the gaps so far. `kept` are sequences in them, ascending, where the stream still has a
-    /// message: the first speaks for the rest of its gap.
-    pub fn judge(&mut self, stream: &StreamInfo, kept: &[Sequence]) {
+    /// Counts the gaps so far. `kept` are sequences in them, ascending, where the stream still has
+    /// a message. From the first of these on, a gap is not counted as certainly expired.
+    pub fn count_gaps(&mut self, stream: &StreamInfo, kept: &[Sequence]) {
         self.takes_all &= expiry::takes_whole_stream(&self.subjects, stream);
         let (mut expired, mut possibly_expired) = (None, None);
         for gap in std::mem::take(&mut self.gaps) {
@@ -208,7 +214,8 @@ impl Accountant {
             };
             let vacancies = self.use_vacancies(&(start..ours_until));
             self.add_to(&mut expired, LossCause::Expired, start..ours_until, vacancies);
-            // They may lie in the rest as well, and none must be left over to hide a later loss.
+            // The vacancies may lie in the rest of the gap too. Use them up, or they could hide a
+            // later loss.
             self.use_vacancies(&(ours_until..end));
             let doubtful = ours_until..self.possibly_lost_until(&gap, stream);
             self.add_to(&mut possibly_expired, LossCause::PossiblyExpired, doubtful, 0);
@@ -224,7 +231,7 @@ impl Accountant {
         }
         let accounted = self.missed.accounted;
         self.is_worth_saving |= self.missed.vacant.take_if(|vacant| vacant.until <= accounted).is_some();
-        if std::mem::replace(&mut self.judged, self.newest) != self.newest {
+        if std::mem::replace(&mut self.newest_at_last_count, self.newest) != self.newest {
             self.watched_ns = self.newest.timestamp_ns;
         }
     }
@@ -263,14 +270,14 @@ impl Accountant {
             return end;
         }
         // A later message with an earlier time shows that the clock was set back, and ages are unknown.
-        let is_set_back = (1..self.judged.timestamp_ns).contains(&state.last().timestamp_ns);
+        let is_set_back = (1..self.newest_at_last_count.timestamp_ns).contains(&state.last().timestamp_ns);
         let watched_ns = if is_set_back { i64::MAX } else { self.watched_ns };
         let is_within_reach = is_pushed_out || expiry::limits_reach(stream, start, watched_ns);
         let may_have_held_ours = match config.retention {
             // Its first sequence also moves over messages that it never copied.
             Retention::Limits if config.is_filtered_mirror() => {
-                let is_purged = self.judged.timestamp_ns != 0
-                    && !expiry::limits_reach(stream, start, self.judged.timestamp_ns);
+                let is_purged = self.newest_at_last_count.timestamp_ns != 0
+                    && !expiry::limits_reach(stream, start, self.newest_at_last_count.timestamp_ns);
                 is_within_reach || is_purged
             }
             Retention::Limits => true,
@@ -280,14 +287,14 @@ impl Accountant {
         if may_have_held_ours { end.min(state.first_seq) } else { start }
     }
 
-    /// Whether it knows something that is worth a write of its own.
-    pub fn has_news(&self) -> bool {
+    /// Whether it must be written to the log even if no message is.
+    pub fn needs_saving(&self) -> bool {
         self.is_worth_saving || !self.gaps.is_empty()
     }
 
     /// [`Self::missed`] is durable. Returns the losses that are new in it.
     pub fn saved(&mut self) -> Vec<Loss> {
-        assert!(self.gaps.is_empty(), "a gap was passed and never judged");
+        assert!(self.gaps.is_empty(), "a gap was passed and never counted");
         self.saved_watermark = match std::mem::take(&mut self.is_worth_saving) {
             true => self.missed.accounted,
             false => self.saved_watermark.max(self.newest.sequence),

@@ -34,7 +34,7 @@ const FILTERED: &str = ", subjects: [a.ours]";
 
 /// Expired, and possibly expired.
 fn counts(accountant: &mut Accountant, stream: &StreamInfo) -> (u64, u64) {
-    accountant.judge(stream, &[]);
+    accountant.count_gaps(stream, &[]);
     (accountant.missed.expired_rows, accountant.missed.possibly_expired_rows)
 }
 
@@ -42,21 +42,21 @@ fn counts(accountant: &mut Accountant, stream: &StreamInfo) -> (u64, u64) {
 fn each_sequence_that_never_came_is_counted_once() {
     let stream = stream(json!({}), 20, 50);
     let mut accountant = accountant(ALL, &stream, 10);
-    accountant.hear(&stream, 30);
+    accountant.note_stream(&stream, 30);
     accountant.take(message(25), 25);
-    accountant.hear(&stream, 25);
+    accountant.note_stream(&stream, 25);
     accountant.take(message(26), 24);
     assert_eq!(counts(&mut accountant, &stream), (14, 0));
     assert_eq!(accountant.saved().len(), 1);
-    assert!(!accountant.has_news());
+    assert!(!accountant.needs_saving());
 }
 
 #[test]
 fn what_is_foreseen_leaves_out_the_deliveries_on_their_way_and_changes_nothing() {
     let stream = stream(json!({}), 40, 50);
     let accountant = accountant(ALL, &stream, 10);
-    assert_eq!(accountant.foresee(&stream, Sequence(15), 11).expired_rows, 24);
-    assert!(!accountant.has_news());
+    assert_eq!(accountant.preview(&stream, Sequence(15), 11).expired_rows, 24);
+    assert!(!accountant.needs_saving());
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn a_stream_that_has_gone_back_is_counted_from_its_new_history() {
 #[test]
 fn behind_a_filter_only_what_the_stream_has_removed_unseen_may_be_ours() {
     let mut accountant = accountant(FILTERED, &stream(json!({}), 1, 10), 10);
-    accountant.hear(&stream(json!({}), 5, 30), 0);
+    accountant.note_stream(&stream(json!({}), 5, 30), 0);
     let later = stream(json!({}), 36, 50);
     accountant.take(message(50), 0);
     assert_eq!(counts(&mut accountant, &later), (0, 5));
@@ -141,7 +141,7 @@ fn on_a_shared_queue_a_clock_that_was_set_back_says_nothing_of_age() {
         let mut stream = stream(json!({"retention": "interest", "max_age": 100 * SECOND_NS}), 20, 50);
         stream.state.last_ts = jiff::Timestamp::from_second(last_second).unwrap();
         let mut accountant = accountant(FILTERED, &stream, 10);
-        accountant.hear(&stream, 5);
+        accountant.note_stream(&stream, 5);
         assert_eq!(counts(&mut accountant, &stream), (0, possibly_expired));
     }
 }
