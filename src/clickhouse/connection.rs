@@ -6,9 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 use reqwest::Method;
 use reqwest::header::{self, HeaderMap, HeaderValue};
+use reqwest::multipart::{Form, Part};
 use tokio::runtime::Handle;
 use url::Url;
 
@@ -342,7 +344,7 @@ impl Connection {
         if let Data::External { format, structure, rows } = data {
             add(&format!("{EXTERNAL}_structure"), structure);
             add(&format!("{EXTERNAL}_format"), format);
-            body = multipart(&mut headers, sql_in_body, rows);
+            body = self.multipart(&mut headers, sql_in_body, rows)?;
         } else {
             if let Some(sql) = sql_in_body {
                 let unsent = |error| Error::new(Class::Transient, Landed::Nothing, format!("zstd: {error}"));
@@ -370,6 +372,28 @@ impl Connection {
             body,
             patience: self.patience(effort),
             max_reply_bytes,
+        })
+    }
+
+    /// ClickHouse takes a table beside a SELECT only as a form, and a form only uncompressed.
+    fn multipart(
+        &self,
+        headers: &mut HeaderMap,
+        sql: Option<&str>,
+        rows: Vec<u8>,
+    ) -> Result<Vec<Bytes>, Error> {
+        let mut form = Form::new();
+        if let Some(sql) = sql {
+            form = form.text("query", sql.to_owned());
+        }
+        let form = form.part(EXTERNAL, Part::bytes(rows).file_name(EXTERNAL));
+        let content_type =
+            HeaderValue::try_from(format!("multipart/form-data; boundary={}", form.boundary()));
+        headers.insert(header::CONTENT_TYPE, content_type.expect("a boundary is ASCII"));
+        // As chunks, like any other body, so that `http` counts, throttles and watches it.
+        let chunks = self.runtime.block_on(form.into_stream().try_collect());
+        chunks.map_err(|error| {
+            Error::new(Class::Transient, Landed::Nothing, format!("cannot make a form: {error}"))
         })
     }
 
@@ -402,16 +426,4 @@ pub(super) fn unless_refused<T>(result: Result<T, Error>) -> Result<Option<T>, E
         Err(error) if error.class == Class::Operator && error.code.is_some() => Ok(None),
         Err(error) => Err(error),
     }
-}
-
-/// ClickHouse takes a table beside a SELECT only as a form, and a form only uncompressed.
-fn multipart(headers: &mut HeaderMap, sql: Option<&str>, rows: Vec<u8>) -> Vec<Bytes> {
-    // Random, so that no payload holds it.
-    let boundary = format!("{:032x}", fastrand::u128(..));
-    let content_type = HeaderValue::try_from(format!("multipart/form-data; boundary={boundary}"));
-    headers.extend(content_type.ok().map(|value| (header::CONTENT_TYPE, value)));
-    let part = format!("--{boundary}\r\nContent-Disposition: form-data; name=");
-    let query = sql.map(|sql| format!("{part}\"query\"\r\n\r\n{sql}\r\n")).unwrap_or_default();
-    let head = format!("{query}{part}\"{EXTERNAL}\"; filename=\"{EXTERNAL}\"\r\n\r\n");
-    vec![head.into(), rows.into(), format!("\r\n--{boundary}--\r\n").into()]
 }
