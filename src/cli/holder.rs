@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use spool_wal::{FileSystem, Lock};
 
 use super::say;
+use super::target::require_table;
 use crate::config::{self, Config};
 use crate::event::{Condition, Event, Observer, Side, State};
 use crate::flusher::{Flusher, Request, Snapshot};
@@ -90,11 +91,8 @@ impl OwnFlusher {
         pipeline: &config::Pipeline,
         reach: Reach<'_>,
     ) -> anyhow::Result<Self> {
-        if !matches!(reach, Reach::Nothing) && pipeline.clickhouse.table.is_empty() {
-            bail!(super::Usage(format!(
-                "pipeline {} has no table to send to: set clickhouse.sink_table",
-                pipeline.name
-            )));
+        if !matches!(reach, Reach::Nothing) {
+            require_table(pipeline, "send to")?;
         }
         let watcher = Arc::new(Watcher::default());
         let assembly = Assembly::new(config, pipeline, watcher.clone());

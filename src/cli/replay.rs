@@ -16,8 +16,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::drain::progress_bar;
 use super::range::RangeFlags;
-use super::target::Pipelines;
-use super::{Outcome, Usage, holder, say};
+use super::target::{Pipelines, require_table};
+use super::{Outcome, holder, say};
 use crate::clickhouse::Client;
 use crate::flusher::replay::{Progress, Reach, Replay, Report, Target};
 use crate::flusher::{Selection, Snapshot};
@@ -75,9 +75,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let (mut entries, mut is_wrong) = (Vec::new(), false);
     for pipeline in &chosen {
         let name = &pipeline.name;
-        if pipeline.clickhouse.table.is_empty() {
-            bail!(Usage(format!("pipeline {name} has no table to send to: set clickhouse.sink_table")));
-        }
+        require_table(pipeline, "send to")?;
         match replay(pipeline, args, &selection, runtime.handle(), &inserting) {
             Ok(replayed) => {
                 let report = &replayed.report;

@@ -133,3 +133,12 @@ impl Target {
 fn folders(dir: &std::path::Path) -> anyhow::Result<Vec<(String, PathBuf)>> {
     pipeline::folders(dir).with_context(|| format!("cannot read {}", dir.display()))
 }
+
+/// For a command that needs a table. `purpose` completes "has no table to".
+pub fn require_table(pipeline: &config::Pipeline, purpose: &str) -> anyhow::Result<()> {
+    if pipeline.clickhouse.table.is_empty() {
+        let name = &pipeline.name;
+        anyhow::bail!(Usage(format!("pipeline {name} has no table to {purpose}: set clickhouse.sink_table")));
+    }
+    Ok(())
+}

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::json;
@@ -12,8 +12,8 @@ use tokio::runtime::Handle;
 use super::drain::progress_bar;
 use super::holder::{self, Errand};
 use super::range::RangeFlags;
-use super::target::Pipelines;
-use super::{Outcome, Usage, say};
+use super::target::{Pipelines, require_table};
+use super::{Outcome, say};
 use crate::clickhouse::{Client, Server};
 use crate::config::{self, Config};
 use crate::flusher::verify::{Report, Tables, Verification, Witness};
@@ -57,9 +57,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let (mut all, mut failures) = (Vec::new(), Vec::new());
     for pipeline in &chosen {
         let name = &pipeline.name;
-        if pipeline.clickhouse.table.is_empty() {
-            bail!(Usage(format!("pipeline {name} has no table to compare with: set clickhouse.sink_table")));
-        }
+        require_table(pipeline, "compare with")?;
         match verify(&config, pipeline, runtime.handle(), args, &selection) {
             Ok(verified) => all.push(verified),
             Err(error) => {
