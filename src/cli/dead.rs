@@ -62,7 +62,7 @@ fn list(target: &Target, json: bool) -> anyhow::Result<Outcome> {
         if rows > 0 {
             writeln!(
                 text,
-                "See them with `spool dump --dead`. Mend the table or the mapping, then `spool dead retry`."
+                "See them with `spool dump --dead`. Fix the table or the mapping, then `spool dead retry`."
             )?;
         }
         values.push(serde_json::json!({"name": name, "dead_rows": rows, "causes": causes}));
@@ -156,12 +156,12 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
         let snapshot = holder::snapshot(pipeline)?;
         let (name, before) = (&pipeline.name, &snapshot.ledger);
         let Some(plan) = before.stuck_plan() else { continue };
-        // Segments are not filled to the brim, and a burial keeps two in reserve.
+        // Segments are not filled completely, and two are kept in reserve for new letters.
         let (bytes, room) = (snapshot.planned_bytes(plan)?, Budget::of(&config, pipeline).dead.max_bytes / 2);
         anyhow::ensure!(
             bytes <= room,
             "{name}: the batch takes {}, and the dead letters have room for {}, so nothing was skipped. \
-             Raise spool.max_size and run `spool reload`, or mend the cause.",
+             Raise spool.max_size and run `spool reload`, or fix the cause.",
             ByteSize(bytes),
             ByteSize(room)
         );

@@ -57,7 +57,7 @@ impl ConfigFile {
     /// A mistake in the file is an error only if no daemon runs from it. If one does, its status says more.
     fn outline(&self) -> Result<Outline, config::Error> {
         let error = match self.load() {
-            Ok(config) => return Ok(config.outline()),
+            Ok(config) => return Ok(Outline::of(&config)),
             Err(error) if error.is_unset_variable() => return config::outline(&self.path()),
             Err(error) => error,
         };
@@ -132,4 +132,13 @@ impl Target {
 
 fn folders(dir: &std::path::Path) -> anyhow::Result<Vec<(String, PathBuf)>> {
     pipeline::folders(dir).with_context(|| format!("cannot read {}", dir.display()))
+}
+
+/// For a command that needs a table. `purpose` completes "has no table to".
+pub fn require_table(pipeline: &config::Pipeline, purpose: &str) -> anyhow::Result<()> {
+    if pipeline.clickhouse.table.is_empty() {
+        let name = &pipeline.name;
+        anyhow::bail!(Usage(format!("pipeline {name} has no table to {purpose}: set clickhouse.sink_table")));
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::json;
@@ -12,8 +12,8 @@ use tokio::runtime::Handle;
 use super::drain::progress_bar;
 use super::holder::{self, Errand};
 use super::range::RangeFlags;
-use super::target::Pipelines;
-use super::{Outcome, Usage, say};
+use super::target::{Pipelines, require_table};
+use super::{Outcome, say};
 use crate::clickhouse::{Client, Server};
 use crate::config::{self, Config};
 use crate::flusher::verify::{Report, Tables, Verification, Witness};
@@ -30,7 +30,7 @@ pub struct Args {
     /// Send the missing rows again, and then verify once more
     #[arg(long)]
     repair: bool,
-    /// Stop showing rows as unconfirmed or possibly doubled, even those that this cannot check
+    /// Stop showing rows as possibly missing or stored twice, even those that this cannot check
     #[arg(long, conflicts_with = "RangeFlags")]
     accept: bool,
     /// Print JSON
@@ -57,9 +57,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let (mut all, mut failures) = (Vec::new(), Vec::new());
     for pipeline in &chosen {
         let name = &pipeline.name;
-        if pipeline.clickhouse.table.is_empty() {
-            bail!(Usage(format!("pipeline {name} has no table to compare with: set clickhouse.sink_table")));
-        }
+        require_table(pipeline, "compare with")?;
         match verify(&config, pipeline, runtime.handle(), args, &selection) {
             Ok(verified) => all.push(verified),
             Err(error) => {
@@ -97,23 +95,24 @@ fn verify(
         (report, ledger) = compare(pipeline, &tables, selection, None)?;
         if report.missing_rows > 0 && pipeline.clickhouse.decode.makes_many_rows() {
             let note = "a message that is there in part from an earlier `decode` is not sent again. \
-                        Mend its rows by hand, and then run `spool verify --accept`";
+                        Fix its rows by hand, and then run `spool verify --accept`";
             report.notes.push(note.to_owned());
         }
     }
     let confirmation = report.confirmation(&ledger, &tables, args.accept);
     if confirmation.is_some() && *selection != Selection::ALL {
-        report
-            .notes
-            .push("only a run without a range clears rows that are shown as unconfirmed or doubled".into());
+        report.notes.push(
+            "only a run without a range clears rows that are shown as possibly missing or stored twice"
+                .into(),
+        );
     } else if let Some(request) = confirmation {
         let name = &pipeline.name;
         match Errand::new("verify", config, pipeline, Reach::Nothing).ask(&request) {
             Ok(()) if args.accept => {
-                say(&format!("{name}: accepted. No row is shown as unconfirmed or doubled now."))
+                say(&format!("{name}: accepted. No row is shown as possibly missing or stored twice now."))
             }
             Ok(()) => {}
-            Err(error) => say(&format!("{name}: the rows are still shown as unconfirmed: {error:#}")),
+            Err(error) => say(&format!("{name}: the rows are still shown as possibly missing: {error:#}")),
         }
     }
     let left_out = report.dead_rows + report.filtered_rows + report.past_ttl_rows;
@@ -184,7 +183,7 @@ impl Verified {
     fn is_wrong(&self) -> bool {
         let report = &self.report;
         report.missing_rows + report.duplicate_rows > 0
-            || report.stored_rows == 0 && report.unchecked_rows > 0
+            || (report.stored_rows == 0 && report.unchecked_rows > 0)
             || self.is_range_empty
     }
 

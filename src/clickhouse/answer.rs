@@ -1,35 +1,15 @@
 //! What an answer, or the lack of one, means: who can mend it, and what it may have left in the table.
 
-use std::error::Error as _;
 use std::io::{self, ErrorKind};
-use std::iter;
 
+use super::error::{Class, Error, Landed, causes, root_cause};
 use super::http::{Failure, Reply};
 use super::mapping::Mapping;
-use super::server::{Class, Error, Landed, Statement};
 use super::sql::identifier;
+use super::statement::Statement;
 
-const MAX_MESSAGE_CHARS: usize = 600;
 const IN_A_VIEW: &str = "while pushing to view ";
-const CHECK_URL: &str = "Point clickhouse.url at ClickHouse's HTTP port, or mend the proxy in front of it.";
-
-impl Error {
-    pub(super) fn new(class: Class, landed: Landed, message: impl AsRef<str>) -> Self {
-        let mut chars = message.as_ref().chars().map(|c| if c.is_control() { ' ' } else { c });
-        let mut message: String = chars.by_ref().take(MAX_MESSAGE_CHARS).collect();
-        message.extend(chars.next().map(|_| '…'));
-        Self { class, landed, message, fix: None, code: None }
-    }
-
-    /// For what is found wrong before any row is sent.
-    pub(super) fn operator(message: impl AsRef<str>, fix: impl Into<String>) -> Self {
-        Self::new(Class::Operator, Landed::Nothing, message).with_fix(fix)
-    }
-
-    fn with_fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: Some(fix.into()), ..self }
-    }
-}
+const CHECK_URL: &str = "Point clickhouse.url at ClickHouse's HTTP port, or fix the proxy in front of it.";
 
 /// Who was asked, and by whom.
 pub struct Asked<'a> {
@@ -142,7 +122,7 @@ impl Asked<'_> {
 
         if let Some(view) = self.failing_view(text) {
             let what = format!("cannot fill the view {view}: {words} (code {code})");
-            let fix = grant_fix.unwrap_or_else(|| format!("Mend or drop the materialized view {view}."));
+            let fix = grant_fix.unwrap_or_else(|| format!("Fix or drop the materialized view {view}."));
             return self.error(Class::Operator, Landed::Unknown, &what).with_fix(fix);
         }
         let (class, mut landed) = classify(code, text);
@@ -154,7 +134,9 @@ impl Asked<'_> {
         };
         let is_for_a_view = code == 497 && self.insert.is_some_and(|insert| !is_our_grant(insert));
         let is_login = matches!(code, 192..=195 | 516);
-        if landed == Landed::Nothing && (is_for_a_view || spreads && !(is_login && is_local(text))) {
+        let is_refused_at_login = is_login && is_local(text);
+        let may_have_spread = spreads && !is_refused_at_login;
+        if landed == Landed::Nothing && (is_for_a_view || may_have_spread) {
             landed = Landed::Unknown;
         }
         let error = match class {
@@ -214,7 +196,7 @@ fn advice(code: u32) -> &'static str {
         452 => "Take the setting out of clickhouse.settings, or allow it in the user's profile.",
         291 | 497 => "Grant the user INSERT on the table.",
         158 | 191 | 307 | 396 => "Raise that limit in the user's profile.",
-        _ => "See the server's log. Rows wait in the spool until this is mended.",
+        _ => "See the server's log. Rows wait in the spool until this is fixed.",
     }
 }
 
@@ -263,12 +245,4 @@ fn handshake_trouble(cause: &str) -> Option<(&'static str, &'static str)> {
     } else {
         return None;
     })
-}
-
-fn causes(error: &reqwest::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
-    iter::successors(error.source(), |cause| (*cause).source())
-}
-
-pub fn root_cause(error: &reqwest::Error) -> String {
-    causes(error).last().map_or_else(|| error.to_string(), ToString::to_string)
 }

@@ -11,7 +11,7 @@ pub(super) use spool_wal::compress;
 use spool_wal::{Frame, put_string, put_varint};
 
 use super::mapping::Input;
-use super::server::Row;
+use super::row::Row;
 use super::values::Encoder;
 use crate::rows::{Conversion, Converter, Lack, Refusal};
 

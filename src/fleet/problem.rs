@@ -54,7 +54,7 @@ impl Problem {
             Self::Restarting => "Restarting.",
             Self::CutOff => "Cut off.",
             Self::Behind => "Behind.",
-            Self::Uncertain => "Not certain.",
+            Self::Uncertain => "Rows may be missing.",
             Self::DeadLetters => "Dead letters.",
             Self::SharedName => "Shares its name.",
             Self::ConfigOutdated => "Config not applied.",
@@ -109,7 +109,7 @@ pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
 }
 
 /// A box's reports that come to the same text are no news.
-pub fn gist(reports: &[Report]) -> String {
+pub fn summary(reports: &[Report]) -> String {
     let of_report = |report: &Report| {
         let config = report.status.config.as_ref().and_then(|config| config.trouble());
         let pipelines = report.status.pipelines.iter();

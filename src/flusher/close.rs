@@ -7,22 +7,19 @@ use spool_wal::Sequence;
 
 use super::batch::Batch;
 use super::context::Context;
-use super::extent::{Extent, ONE_ROW, Origin, Rules};
-use super::holes;
+use super::extent::{Extent, Origin};
 use super::keys::Keys;
 use super::ledger::{Book, Ledger};
 use super::map::{Change, Save};
 use super::plan::{Plan, Purpose};
-use super::state::{Proof, Receipt, Timer};
+use super::state::{Proof, Receipt};
 use super::store::Store;
 use super::stretch::{Edge, Stretch};
 use super::trouble::Trouble;
+use super::{delivered, holes};
 use crate::clickhouse::{Class, Error, Landed};
 use crate::event::Event;
 use crate::facts::Doubt;
-
-/// Rows that are sent within this part of `retain` are audited together.
-const RECEIPTS_IN_RETAIN: u32 = 4;
 
 /// Every row of the plan is in the table or accounted for elsewhere.
 pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -> Result<(), Trouble> {
@@ -32,8 +29,8 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     let stored = plan.stored.shared_with(&batch.wanted()).without(&plan.set_aside);
     let deliver = |store: &mut Store, book, keys: Range<u64>, stretch, receipt| {
         let change = match plan.unsure_rows.min(keys.end - keys.start) {
-            0 => sent(context, stretch, receipt),
-            rows => Change::Unconfirm(Some(stretch), why_unsure(&plan.extent.rules), rows),
+            0 => delivered::sent(context, stretch, receipt),
+            rows => Change::Unconfirm(Some(stretch), delivered::doubt_for(&plan.extent.rules), rows),
         };
         store.ledger.change(book, keys, change);
     };
@@ -48,7 +45,7 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
         Purpose::Retry => {
             // The same message can be among them twice, and is in the table once.
             let receipt = receipt(context, &plan, batch, &stored.without(&batch.repeats(&stored)?))?;
-            deliver(store, Book::Letters, plan.extent.keys.clone(), named(&plan, batch), receipt);
+            deliver(store, Book::Letters, plan.extent.keys.clone(), stretch_of(&plan, batch), receipt);
             store.ledger.totals.filtered_rows += batch.filtered.count();
         }
         Purpose::Repair => {
@@ -56,7 +53,13 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
                 let elsewhere = Some(plan.extent.clone());
                 let receipt = Receipt { elsewhere, ..receipt(context, &plan, batch, &stored)? };
                 let start = store.ledger.map(Book::Repairs).end();
-                deliver(store, Book::Repairs, start..start + stored.count(), named(&plan, batch), receipt);
+                deliver(
+                    store,
+                    Book::Repairs,
+                    start..start + stored.count(),
+                    stretch_of(&plan, batch),
+                    receipt,
+                );
             }
             // The stream has removed them since they were found missing.
             let gone = to_repair(&plan).without(&batch.loaded).count();
@@ -72,35 +75,17 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     if batch.empty_messages > 0 && plan.purpose != Purpose::Repair {
         context.observer.observe(Event::Empty { messages: batch.empty_messages });
     }
-    // The next plan's sync will carry it. Until then a power cut only leaves this one in doubt.
+    // Not synced here: the next plan's sync covers it. A power cut before that only means that this
+    // batch is checked or sent again under its token.
     store.ledger.remove_plan(plan.id);
     Ok(store.commit()?)
-}
-
-/// See [`Plan::unsure_rows`].
-pub fn why_unsure(rules: &Rules) -> Doubt {
-    if rules.numbering() == ONE_ROW { Doubt::PayloadOnly } else { Doubt::Forgotten }
-}
-
-/// With no `retain` there is no audit, and rows settle at once.
-pub fn sent(context: &Context, stretch: Stretch, receipt: Receipt) -> Change {
-    if context.settings.retain.is_zero() {
-        return Change::Settle(Some(stretch));
-    }
-    Change::Send(Some(stretch), receipt)
-}
-
-/// For rows that were sent just now.
-pub fn timer(context: &Context) -> Timer {
-    let (now, retain) = (context.clock.now(), context.settings.retain);
-    Timer { sent_at: now, next_look: now + retain, open_until: now + retain / RECEIPTS_IN_RETAIN }
 }
 
 fn receipt(context: &Context, plan: &Plan, batch: &Batch, stored: &Keys) -> Result<Receipt, Trouble> {
     let statement = &plan.statement;
     let can_look = plan.by_identity && statement.can_look() && !context.settings.retain.is_zero();
     let is_unanswered = plan.is_unanswered && statement.replicated && can_look;
-    let mut timer = timer(context);
+    let mut timer = delivered::timer(context);
     // The server may have restarted while the plan was open.
     if is_unanswered || plan.server_run.as_ref() != context.link.run() {
         timer.next_look = timer.sent_at;
@@ -117,8 +102,9 @@ fn receipt(context: &Context, plan: &Plan, batch: &Batch, stored: &Keys) -> Resu
     })
 }
 
-/// For rows that have no place in the log. Where they came from the log, they can be fetched by it.
-fn named(plan: &Plan, batch: &Batch) -> Stretch {
+/// Which messages a retry or a repair has sent. If they came from the log, this is exact enough to
+/// fetch them from the stream.
+fn stretch_of(plan: &Plan, batch: &Batch) -> Stretch {
     let from_log = batch
         .stretches(&plan.extent.rules, plan.by_identity)
         .ok()
@@ -147,14 +133,15 @@ pub fn abandon(store: &mut Store, plan: &Plan) -> Result<(), Trouble> {
             for keys in Vec::from_iter(ledger.planned(book, &plan.extent.keys).map(|run| run.keys.clone())) {
                 ledger.change(book, keys, Change::WaitAgain);
             }
-            // A retry may have buried some of its letters again, and those are now there twice.
+            // A retry may have stored some of its letters as dead letters again, so those exist
+            // twice.
             let end = if book == Book::Letters { ledger.letters_tail.end.0 } else { plan.extent.keys.end };
             ledger.doubt_until(book, end);
         }
         Purpose::Restore(start) => {
             if let Some((run, hole)) = ledger.hole_at(Book::Log, start.0) {
                 let (keys, mut hole) = (run.keys.clone(), hole.clone());
-                hole.bury(plan.set_aside.count());
+                hole.count_as_dead(plan.set_aside.count());
                 hole.is_doubted = true;
                 ledger.change(Book::Log, keys, Change::Damage(None, hole));
             }
@@ -186,7 +173,7 @@ pub fn ensure_ended(context: &Context, plan: &Plan, since: Instant) -> Result<()
     if context.clock.since(since) >= context.settings.retain {
         return Ok(());
     }
-    let message = "an insert that got no answer may still be running where spool cannot ask after it, \
+    let message = "an insert that got no answer may still be running, and spool cannot ask the server about it, \
                    so its rows wait until spool.retain has passed";
     Err(Error {
         class: Class::Unsure,

@@ -1,6 +1,5 @@
 //! The daemon's pipelines together, and the two threads that look after their charts and history.
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
@@ -10,18 +9,18 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::changes::Allowance;
+use super::changes::RateLimit;
 use super::model::{Overall, PipelineStatus, Status};
 use super::monitor::{Monitor, Unsaved};
 use super::running_config::RunningConfig;
 use super::store::Store;
-use super::{routes, socket};
+use super::verdict::add_verdicts;
 use crate::config::{self, Config, Digest};
 use crate::facts::Facts;
 
 const TICK: Duration = Duration::from_secs(1);
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
-/// To spare the flash, the history is written hourly. Trouble is written sooner, within an allowance.
+/// To spare the flash, the history is written hourly. Trouble is written sooner, within a rate limit.
 const SAVE_EVERY: Duration = Duration::from_secs(3_600);
 const CONSIDER_SAVING_EVERY: Duration = Duration::from_secs(30);
 const EARLY_SAVES: u32 = 4;
@@ -35,7 +34,7 @@ pub struct Board {
     orphans: Mutex<Vec<(String, Facts)>>,
     health: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     /// Dropping the first asks the history's thread to finish, and the second closes when it has.
-    historian: Mutex<Option<(Sender<()>, Receiver<()>)>>,
+    history_thread: Mutex<Option<(Sender<()>, Receiver<()>)>>,
     /// A disk that hangs must not gather a thread for each client.
     readers: Arc<tokio::sync::Semaphore>,
 }
@@ -59,7 +58,7 @@ impl Board {
             monitors: Mutex::default(),
             orphans: Mutex::default(),
             health: OnceLock::new(),
-            historian: Mutex::default(),
+            history_thread: Mutex::default(),
             readers: Arc::new(tokio::sync::Semaphore::new(1)),
         })
     }
@@ -130,14 +129,7 @@ impl Board {
         let _ = self.health.set(is_healthy);
     }
 
-    /// For the holder of the directory's lock, once it has made its monitors. Never fails.
-    pub fn serve(self: &Arc<Self>, listen: Option<SocketAddr>, runtime: &tokio::runtime::Handle) {
-        let _inside = runtime.enter();
-        socket::serve(self.clone());
-        if let Some(address) = listen {
-            runtime.spawn(routes::serve(self.clone(), address));
-        }
-
+    pub(super) fn start_threads(self: &Arc<Self>) {
         let board = self.clone();
         spawn("status", move || {
             loop {
@@ -146,20 +138,22 @@ impl Board {
             }
         });
 
-        let (board, (finish, finishing), (done, finished)) = (self.clone(), mpsc::channel(), mpsc::channel());
-        *self.historian.lock() = Some((finish, finished));
+        let board = self.clone();
+        let (finish, finishing) = mpsc::channel();
+        let (done, finished) = mpsc::channel();
+        *self.history_thread.lock() = Some((finish, finished));
         spawn("history", move || {
             board.keep_history(&finishing);
             drop(done);
         });
     }
 
-    /// Saves the history, unless that takes more than a second.
-    pub fn close(&self) {
-        let Some((finish, finished)) = self.historian.lock().take() else { return };
+    /// Saves the history, unless that takes more than a second. Returns whether its thread was running.
+    pub(super) fn stop_history(&self) -> bool {
+        let Some((finish, finished)) = self.history_thread.lock().take() else { return false };
         drop(finish);
         let _ = finished.recv_timeout(CLOSE_WITHIN);
-        socket::remove(&self.spool_dir);
+        true
     }
 
     pub(super) fn is_healthy(&self) -> bool {
@@ -199,7 +193,7 @@ impl Board {
         for (name, facts) in self.orphans.lock().iter() {
             status.pipelines.push(PipelineStatus::from_files(name, Overall::Orphaned, facts.clone()));
         }
-        status.judge();
+        add_verdicts(&mut status);
         status
     }
 
@@ -212,7 +206,7 @@ impl Board {
         drop(stored);
 
         let mut saved = Instant::now();
-        let mut early = Allowance::new(EARLY_SAVES, SAVE_EVERY, saved);
+        let mut early = RateLimit::new(EARLY_SAVES, SAVE_EVERY, saved);
         loop {
             let is_last = finishing.recv_timeout(CONSIDER_SAVING_EVERY) != Err(RecvTimeoutError::Timeout);
             let monitors = self.monitors();

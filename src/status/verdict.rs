@@ -1,8 +1,6 @@
 //! Is the data safe, and what should be typed next? The same sentences serve every view.
 
-use serde::{Deserialize, Serialize};
-
-use super::model::{Overall, PipelineStatus};
+use super::model::{Overall, PipelineStatus, Status, Tone, Verdict};
 use super::words::{count, duration, rows, sentence, time};
 use crate::event::{Side, State};
 use crate::facts::Doubt;
@@ -11,54 +9,27 @@ use crate::facts::Doubt;
 const ON_THEIR_WAY_MS: i64 = 10_000;
 const YEAR_SECONDS: u64 = 365 * 86_400;
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
-    pub tone: Tone,
-    pub headline: String,
-    pub detail: String,
-    /// What to do, most urgent first. Commands stand in backticks.
-    pub next: Vec<String>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Tone {
-    #[default]
-    Good,
-    /// Worth a look.
-    Warning,
-    /// It will not mend itself, or rows are at risk.
-    Bad,
-}
-
-impl Tone {
-    /// For a terminal.
-    pub fn style(self) -> &'static str {
-        match self {
-            Self::Good => "1;32",
-            Self::Warning => "1;33",
-            Self::Bad => "1;31",
-        }
+/// Fills in each pipeline's verdict from the rest of its status.
+pub fn add_verdicts(status: &mut Status) {
+    for pipeline in &mut status.pipelines {
+        pipeline.verdict = verdict(pipeline, status.at_ms);
     }
 }
 
-impl Verdict {
-    pub fn of(pipeline: &PipelineStatus, now_ms: i64) -> Self {
-        if let Some(error) = &pipeline.unreadable {
-            let fix = pipeline.sides().find_map(|(_, side)| side.condition.fix.as_deref());
-            let fix =
-                fix.unwrap_or("Run this as the user that owns the spool, and check the disk (`dmesg`).");
-            return Self {
-                tone: Tone::Bad,
-                headline: "Unreadable.".into(),
-                detail: sentence(error),
-                next: vec![fix.into()],
-            };
-        }
-        let (tone, headline) = headline(pipeline);
-        let detail: Vec<_> = [flow(pipeline, now_ms), doubts(pipeline)].concat();
-        Self { tone, headline, detail: detail.join(" "), next: next(pipeline) }
+pub fn verdict(pipeline: &PipelineStatus, now_ms: i64) -> Verdict {
+    if let Some(error) = &pipeline.unreadable {
+        let fix = pipeline.sides().find_map(|(_, side)| side.condition.fix.as_deref());
+        let fix = fix.unwrap_or("Run this as the user that owns the spool, and check the disk (`dmesg`).");
+        return Verdict {
+            tone: Tone::Bad,
+            headline: "Unreadable.".into(),
+            detail: sentence(error),
+            next: vec![fix.into()],
+        };
     }
+    let (tone, headline) = headline(pipeline);
+    let detail: Vec<_> = [flow(pipeline, now_ms), doubts(pipeline)].concat();
+    Verdict { tone, headline, detail: detail.join(" "), next: next(pipeline) }
 }
 
 fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
@@ -74,7 +45,7 @@ fn headline(pipeline: &PipelineStatus) -> (Tone, String) {
         _ if pipeline.is_stuck() => (Tone::Bad, "Stuck."),
         _ if pipeline.is_expiring() => (Tone::Bad, "At risk."),
         (_, lost @ 1..) => return (Tone::Warning, format!("{} lost.", rows(lost))),
-        _ if pipeline.is_uncertain() => (Tone::Warning, "Not certain."),
+        _ if pipeline.is_uncertain() => (Tone::Warning, "Rows may be missing."),
         _ if worth_a_look => (Tone::Warning, "Safe."),
         _ => (Tone::Good, "Safe."),
     };
@@ -153,7 +124,7 @@ fn doubts(pipeline: &PipelineStatus) -> Vec<String> {
     let facts = &pipeline.facts;
     let unreadable = pipeline.deep.as_ref().map_or(0, |deep| deep.unreadable_waiting_rows);
     let causes = Vec::from_iter(facts.unconfirmed_causes.iter().map(ToString::to_string));
-    let unconfirmed = format!("delivered, but unconfirmed: {}", causes.join("; "));
+    let unconfirmed = format!("delivered, but possibly missing from the table: {}", causes.join("; "));
     let counts = [
         (facts.lost_rows.saturating_sub(facts.discarded_rows), "lost after being received"),
         (facts.expired_rows, "expired in JetStream before being taken"),
@@ -199,7 +170,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
                 )
             }
             (State::Full, _) => "Get delivery going, or raise spool.max_size and reload.".into(),
-            (State::Paused, _) => format!("{} says more. It resumes by itself once mended.", spool("check")),
+            (State::Paused, _) => format!("{} says more. It resumes by itself once fixed.", spool("check")),
             _ => continue,
         });
     }
@@ -225,7 +196,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
         ),
         (
             facts.dead_rows > 0,
-            format!("{} says why; mend that, then {}.", spool("dead list"), spool("dead retry")),
+            format!("{} says why; fix that, then {}.", spool("dead list"), spool("dead retry")),
         ),
         (
             facts.unconfirmed_rows > 0,
@@ -241,7 +212,7 @@ fn next(pipeline: &PipelineStatus) -> Vec<String> {
         ),
         (
             pipeline.is_stuck() && pipeline.state != Overall::Paused,
-            format!("Mend what the batch waits for, or move it to the dead letters with {}.", spool("skip")),
+            format!("Fix what the batch waits for, or move it to the dead letters with {}.", spool("skip")),
         ),
     ];
     steps.extend(further.into_iter().filter_map(|(applies, step)| applies.then_some(step)));
@@ -267,7 +238,7 @@ mod tests {
         let facts = Facts { received_rows: 1_200_000, backlog_rows: 1_200_000, ..Facts::default() };
         let mut pipeline = live(Condition::because(State::CutOff, "connection refused"), facts);
         pipeline.time_to_full_seconds = Some(3 * 86_400);
-        let verdict = Verdict::of(&pipeline, 0);
+        let verdict = verdict(&pipeline, 0);
         assert_eq!((verdict.tone, verdict.headline.as_str()), (Tone::Warning, "Safe."));
         assert_eq!(
             verdict.detail,
@@ -280,18 +251,18 @@ mod tests {
     fn a_spool_that_is_paused_and_full_is_not_about_to_fill() {
         let mut pipeline = live(Condition::paused("no table", "Create it."), Facts::default());
         pipeline.time_to_full_seconds = Some(0);
-        assert!(Verdict::of(&pipeline, 0).detail.contains("The spool is full."));
+        assert!(verdict(&pipeline, 0).detail.contains("The spool is full."));
     }
 
     #[test]
     fn it_never_says_safe_of_rows_that_are_lost_or_in_doubt() {
-        let headline = |facts| Verdict::of(&live(Condition::of(State::Flowing), facts), 0).headline;
+        let headline = |facts| verdict(&live(Condition::of(State::Flowing), facts), 0).headline;
         let none = Facts::default;
         assert_eq!(headline(Facts { lost_rows: 2, expired_rows: 1, ..none() }), "3 rows lost.");
-        assert_eq!(headline(Facts { unconfirmed_rows: 1, ..none() }), "Not certain.");
-        assert_eq!(headline(Facts { possibly_expired_rows: 1, ..none() }), "Not certain.");
-        assert_eq!(headline(Facts { unread_rows: 1, ..none() }), "Not certain.");
-        assert_eq!(headline(Facts { has_unread_end: true, ..none() }), "Not certain.");
+        assert_eq!(headline(Facts { unconfirmed_rows: 1, ..none() }), "Rows may be missing.");
+        assert_eq!(headline(Facts { possibly_expired_rows: 1, ..none() }), "Rows may be missing.");
+        assert_eq!(headline(Facts { unread_rows: 1, ..none() }), "Rows may be missing.");
+        assert_eq!(headline(Facts { has_unread_end: true, ..none() }), "Rows may be missing.");
         let batch =
             BatchFacts { rows: 1, token: String::new(), server: String::new(), in_doubt: true, stuck: true };
         assert_eq!(headline(Facts { batch: Some(batch), ..none() }), "Stuck.");
@@ -303,7 +274,7 @@ mod tests {
         let headline = |pending_messages| {
             let mut pipeline = live(Condition::of(State::Flowing), Facts::default());
             pipeline.jetstream = Some(StreamView { pending_messages, expiry_ratio: 0.9, now_ns: 0 });
-            Verdict::of(&pipeline, 0).headline
+            verdict(&pipeline, 0).headline
         };
         assert_eq!([headline(0), headline(1)], ["Safe.", "At risk."]);
     }

@@ -10,10 +10,10 @@ use super::{Replay, Report, read};
 use crate::clickhouse::payload_hash;
 use crate::flusher::batch::Batch;
 use crate::flusher::keys::Keys;
-use crate::flusher::look::{Absent, Sighting};
+use crate::flusher::look::{Absent, Presence};
 use crate::flusher::selection::Selection;
 
-const IN_PART: &str = "some messages are in the table in part, perhaps under another `decode` or `drop`. Mend their rows by hand";
+const IN_PART: &str = "some messages are in the table in part, perhaps under another `decode` or `drop`. Fix their rows by hand";
 const AMONG_DEAD: &str =
     "some messages may be dead letters that cannot be read, or are no longer listed one by one";
 const NOT_UNIQUE: &str = "some messages share their key or payload with others, and the table has it more or less often \
@@ -121,7 +121,7 @@ impl Comparison<'_> {
         let sought = if self.target.fallback.is_some() { batch.wanted() } else { owed.clone() };
         let count = |sought: &_| self.target.count_identities(sought);
         let Absent { keys, mut present_items } =
-            Sighting::of(batch, &sought, statement.compares_payloads(), count)?.into();
+            Presence::of(batch, &sought, statement.compares_payloads(), count)?.into();
         report.stored_rows += owed.without(&keys).count();
         let unseen = keys.without(&present_items.keys().copied().collect());
 
