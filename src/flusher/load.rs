@@ -65,7 +65,6 @@ impl Loader {
         self.link = None;
         for cursor in [&mut self.log, &mut self.dead] {
             cursor.last.take_if(|last| last.payload_bytes() > IDLE_FRAME_BYTES);
-            cursor.reader.refresh();
         }
     }
 
@@ -162,6 +161,10 @@ impl Cursor {
         }
         let (mut stored_bytes, mut raw_bytes) = (0, 0);
         while batch.range.end < keys.end {
+            // The next frame would be read only to be kept for later, and it may be large.
+            if limit.is_some_and(|limit| stored_bytes >= limit.bytes) && !batch.parts.is_empty() {
+                break;
+            }
             let at = batch.range.end;
             while last.as_ref().is_none_or(|last| last.keys().end <= at) {
                 // The earlier frame may be large, so it goes before the next is read.
@@ -221,6 +224,7 @@ impl Cursor {
             batch.parts.push(part.clone());
         }
         self.last = last;
+        self.reader.refresh();
         Ok(batch)
     }
 }

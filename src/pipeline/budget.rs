@@ -57,8 +57,8 @@ impl Budget {
                 segment_bytes: in_pages((dead_bytes / 8).min(MIB)),
                 evidence_bytes,
             },
-            group_bytes: (2 * MIB / pipelines).max(128 * KIB).min(segment_bytes / 2) as usize,
-            batch_bytes: (6 * MIB / pipelines).max(256 * KIB),
+            group_bytes: (2 * MIB / pipelines).max(64 * KIB).min(segment_bytes / 2) as usize,
+            batch_bytes: (6 * MIB / pipelines).max(128 * KIB),
             // Each segment opens with a copy of them, at a few bytes each.
             remembered_messages: (segment_bytes / 32).min(128 * KIB / pipelines).clamp(8192, 32768) as usize,
         }
