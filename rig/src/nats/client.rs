@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use serde_json::{Value, json};
 
-use crate::{block_on, patience, wait_until_ok};
+use crate::{Port, block_on, patience, wait_until_ok};
 
 pub(super) type Login = Arc<dyn Fn() -> ConnectOptions + Send + Sync>;
 
@@ -54,6 +54,11 @@ pub struct NatsClient {
 impl NatsClient {
     pub(super) fn new(url: String, login: Option<Login>) -> NatsClient {
         NatsClient { url, login, connection: Arc::default() }
+    }
+
+    /// For a server that the rig did not start itself, such as the one in a guest.
+    pub fn to(port: &Port) -> NatsClient {
+        NatsClient::new(format!("nats://{port}"), None)
     }
 
     pub fn url(&self) -> String {
