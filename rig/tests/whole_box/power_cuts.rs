@@ -64,6 +64,9 @@ enum Moment {
 const CYCLE: [Moment; 5] =
     [Moment::Outage, Moment::Delivering, Moment::InDoubt, Moment::Starting, Moment::Delivering];
 
+/// In an outage, at least this many messages depend on spool's syncs alone.
+const ACKNOWLEDGED_BEFORE_CUT: u64 = 50;
+
 /// Makes all the cuts, unless it finds harm before. It counts once a cycle, so that the other cuts
 /// meet a backlog that has been through several.
 fn cut_until_harmed(mut site: Site) -> Harm {
@@ -120,7 +123,9 @@ fn work_until(moment: Moment, site: &mut Site, run: &str) -> Publisher {
         return publisher;
     }
 
-    wait_until("NATS has deleted a message of this run", || stream_state(&nats, "first_seq") > first_of_run);
+    wait_until("NATS has deleted enough of this run", || {
+        stream_state(&nats, "first_seq") >= first_of_run + ACKNOWLEDGED_BEFORE_CUT
+    });
     match moment {
         Moment::InDoubt => site.link.wait_for_faults(faults + 1),
         Moment::Delivering => {
