@@ -257,7 +257,7 @@ fn login(config: &config::ClickHouse) -> Result<HeaderMap, Error> {
     let password = config.password.as_ref().map(config::Secret::read).transpose().map_err(|error| {
         Error::operator(
             format!("the password for ClickHouse is not at hand: {error}"),
-            "Mend clickhouse.password_file.",
+            "Check clickhouse.password_file.",
         )
     })?;
     let password = password.as_ref().map_or("", ExposeSecret::expose_secret);

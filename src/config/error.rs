@@ -24,6 +24,13 @@ impl Error {
         Self { is_unset_variable: true, ..Self::new(message) }
     }
 
+    /// The same error, for a `${NAME}` whose name may be part of a password.
+    pub(super) fn without_variable_name(self) -> Self {
+        let message =
+            "holds a ${NAME} that is not set in the environment; set it, or write $${ for a literal ${";
+        if self.is_unset_variable { Self { message: message.into(), ..self } } else { self }
+    }
+
     /// The file may then be right for a process with another environment.
     pub fn is_unset_variable(&self) -> bool {
         self.is_unset_variable

@@ -139,7 +139,15 @@ impl<'a> Field<'a> {
         if self.key.ends_with("_file") {
             return self.path().map(Secret::File);
         }
-        Ok(Secret::Value(self.text()?.trim_end_matches(['\r', '\n']).into()))
+        let text = self
+            .text()
+            .map_err(|error| if self.is_one_variable() { error } else { error.without_variable_name() })?;
+        Ok(Secret::Value(text.trim_end_matches(['\r', '\n']).into()))
+    }
+
+    fn is_one_variable(&self) -> bool {
+        let Value::Text(text) = &self.node.value else { return false };
+        text.trim().strip_prefix("${").and_then(|rest| rest.strip_suffix('}')).is_some_and(is_word)
     }
 }
 

@@ -314,3 +314,14 @@ fn files_count_from_the_configs_folder_and_secrets_are_read_afresh() {
         assert_eq!(exposed(secret), expected);
     }
 }
+
+#[test]
+fn an_unset_variable_is_not_named_if_it_may_be_part_of_a_password() {
+    let error = |password: &str| {
+        let yaml = format!("nats: {{stream: S}}\nclickhouse: {{sink_table: t, password: '{password}'}}");
+        parse(yaml.as_bytes(), Path::new("/"), &|_| None).unwrap_err().to_string()
+    };
+    assert!(error("${DB_PASSWORD}").contains("DB_PASSWORD is not set"));
+    let within = error("x7${hunter2}!");
+    assert!(within.contains("not set") && !within.contains("hunter2"), "{within}");
+}

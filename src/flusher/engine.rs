@@ -117,7 +117,8 @@ impl Engine {
         // The stream may give a hole the same messages as the log gives a batch, and a look for one of the two
         // cannot see an insert of the other that still runs.
         let may_have_twin = self.store.ledger.holes().next().is_some() && self.store.may_hold_repeats();
-        !attempt.may_be_passed || needs_token || may_have_twin && attempt.tries.unanswered_at.is_some()
+        let may_race_twin = may_have_twin && attempt.tries.unanswered_at.is_some();
+        !attempt.may_be_passed || needs_token || may_race_twin
     }
 
     fn may_plan(&self) -> bool {

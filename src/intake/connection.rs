@@ -168,7 +168,7 @@ impl Connection {
             self.check_consumer()?;
             self.run.is_suspect = false;
         }
-        let is_more_coming = self.run.is_full() && self.run.burst.goes_on();
+        let should_receive_ahead = self.run.should_receive_ahead();
         let next_group = self.run.full_group();
         let Run { accountant, group, replay, arrived, burst, pull, .. } = &mut self.run;
         judge_gaps(&mut *self.link, accountant, &settings.nats, &self.stream)?;
@@ -179,7 +179,7 @@ impl Connection {
         let (first, began) = (journal.next_offset(), parts.clock.now());
         let mut outcome = None;
         let mut write = || outcome = Some(commit(journal, accountant, (group, replay), &*parts.observer));
-        if is_more_coming {
+        if should_receive_ahead {
             self.link.receive_during(pull, next_group, &mut write);
         } else {
             write();

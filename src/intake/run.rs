@@ -85,7 +85,7 @@ impl Run {
             },
             // The server's window must hold the group that is being synced, the next one, and a pull.
             large_group: Amount {
-                messages: (2 * PULL_MESSAGES).min(window.div_ceil(3)),
+                messages: (3 * PULL_MESSAGES).min(window.div_ceil(3)),
                 bytes: 2 * settings.group_bytes,
             },
             was_sync_slow: false,
@@ -124,7 +124,8 @@ impl Run {
         let record = &delivery.record;
         let sequence = record.identity.sequence;
         let is_repeat = sequence <= self.last_sequence;
-        if delivery.number != self.next_number || is_repeat && !delivery.is_redelivery {
+        let has_gone_back = is_repeat && !delivery.is_redelivery;
+        if delivery.number != self.next_number || has_gone_back {
             return Err(Error::passing("a delivery went missing, or someone else moved the consumer"));
         }
         if self.unenforced_filter.as_ref().is_some_and(|ours| !subject_matches(ours, record.subject)) {
@@ -132,7 +133,8 @@ impl Run {
                 "the stream has messages of other subjects, so the consumer needs a filter",
             ));
         }
-        if !is_repeat && !std::mem::replace(&mut self.has_received, true) {
+        if !is_repeat && !self.has_received {
+            self.has_received = true;
             self.skipped = self.last_sequence + 1..sequence;
         }
         self.next_number += 1;
@@ -152,8 +154,9 @@ impl Run {
             return Ok(());
         }
 
-        self.is_suspect |=
-            sequence > self.last_sequence + 1 || record.payload.is_empty() && !record.headers.is_empty();
+        let follows_gap = sequence > self.last_sequence + 1;
+        let has_only_headers = record.payload.is_empty() && !record.headers.is_empty();
+        self.is_suspect |= follows_gap || has_only_headers;
         self.last_sequence = sequence;
         if position.holds(record.identity, &mut self.replay) {
             self.accountant.pass(sequence);
@@ -167,6 +170,12 @@ impl Run {
     pub fn is_full(&self) -> bool {
         let most = self.full_group();
         self.unacknowledged >= most.messages || self.group.raw_bytes() >= most.bytes
+    }
+
+    /// Whether the next group is worth receiving while this one is synced. On a quick disk the socket holds
+    /// all that comes meanwhile, and a second thread would only cost memory.
+    pub fn should_receive_ahead(&self) -> bool {
+        self.was_sync_slow && self.is_full() && self.burst.goes_on()
     }
 
     pub fn full_group(&self) -> Amount {

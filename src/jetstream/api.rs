@@ -327,9 +327,9 @@ impl Stored {
         let block = decode(&message.hdrs)?;
         Ok(Ok(Self {
             identity: Identity { sequence: message.seq, timestamp_ns: nanoseconds(message.time) },
-            is_undeliverable: super::delivery::is_undeliverable(&message.subject, &block),
+            is_undeliverable: super::headers::is_undeliverable(&message.subject, &block),
             subject: message.subject,
-            headers: super::delivery::header_lines(&block).to_vec(),
+            headers: super::headers::header_lines(&block).to_vec(),
             payload: decode(&message.data)?,
         }))
     }

@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use spool_wal::Group;
 use spool_wal::fuzz::Target;
 
-use super::{Error, Stored, api, delivery};
+use super::{Error, Stored, api, delivery, headers};
 use crate::config::filter;
 
 pub fn answer<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
@@ -40,8 +40,8 @@ pub const DELIVERY: Target = Target {
     run: |bytes| {
         let text = String::from_utf8_lossy(bytes);
         assert!(delivery::parse(&text, bytes, bytes, bytes).is_none() || text.starts_with("$JS.ACK."));
-        delivery::is_undeliverable("a", bytes);
+        headers::is_undeliverable("a", bytes);
         filter::subject_matches(&text, b"a.b");
-        assert!(delivery::header_lines(bytes).len() <= bytes.len());
+        assert!(headers::header_lines(bytes).len() <= bytes.len());
     },
 };

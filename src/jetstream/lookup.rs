@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use super::api::{self, Retention, Stored, StreamInfo};
 use super::requests::Requests;
-use super::{Error, Result, ServerInfo, delivery};
+use super::{Error, Result, ServerInfo, delivery, headers};
 
 /// After a question has twice gone unanswered, the link is left in peace for so long.
 const REST: Duration = Duration::from_mins(1);
@@ -281,7 +281,7 @@ async fn pull(requests: &Requests, call: &str, count: usize) -> Result<Option<Ve
 
 fn stored(identity: Identity, subject: &str, headers: Option<&HeaderMap>, message: &Message) -> Stored {
     let mut stored = Stored { identity, subject: subject.to_owned(), ..Stored::default() };
-    headers.into_iter().for_each(|headers| delivery::write_headers(headers, &mut stored.headers));
+    headers.into_iter().for_each(|headers| headers::write_headers(headers, &mut stored.headers));
     stored.payload = message.payload.to_vec();
     stored
 }

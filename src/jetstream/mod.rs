@@ -5,6 +5,7 @@ mod connection;
 pub mod delivery;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod headers;
 mod lookup;
 mod pull;
 mod pull_size;

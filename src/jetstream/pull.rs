@@ -8,7 +8,7 @@ use async_nats::{Client, Message, StatusCode, Subscriber};
 use futures_util::StreamExt;
 
 use super::pull_size::PullSize;
-use super::{Amount, Delivery, Error, Pull, Result, delivery};
+use super::{Amount, Delivery, Error, Pull, Result, delivery, headers};
 
 /// A pull that expires is answered, which serves as a heartbeat. This is how late that may be.
 const GRACE: Duration = Duration::from_secs(3);
@@ -154,7 +154,7 @@ impl Puller {
         self.headers.clear();
         let mut header_count = 0;
         if let Some(headers) = &message.headers {
-            delivery::write_headers(headers, &mut self.headers);
+            headers::write_headers(headers, &mut self.headers);
             header_count = headers.iter().map(|(_, values)| values.len()).sum();
         }
         self.size.note_message(message.length, header_count);

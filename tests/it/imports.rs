@@ -23,8 +23,7 @@ const OWNERS: &[(&str, &str)] =
     &[("async_nats", "jetstream"), ("sled", "status"), ("prometheus", "status"), ("serde_saphyr", "config")];
 
 /// Where sibling files may import each other. The simulation's files are all parts of one `World`.
-const ALLOWED_CIRCLES: &[(&str, &[&str])] =
-    &[("jetstream", &["api", "delivery"]), ("simulation", &["daemon", "faults", "harm", "world"])];
+const ALLOWED_CIRCLES: &[(&str, &[&str])] = &[("simulation", &["daemon", "faults", "harm", "world"])];
 
 fn layer(module: &str) -> usize {
     let layer = LAYERS.iter().position(|layer| layer.contains(&module));
