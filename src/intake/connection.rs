@@ -54,10 +54,6 @@ impl Connection {
         self.run.has_taken_any() || clock.since(self.began) > REVIEW_INTERVAL * 2
     }
 
-    pub fn holds_spare_memory(&self) -> bool {
-        self.link.holds_spare_memory()
-    }
-
     /// The messages before such a one are kept, so it is the first that the next connection is sent.
     pub fn may_have_met_undeliverable(&self) -> bool {
         let had_messages = self.stream.state.last_seq >= self.run.next_sequence();

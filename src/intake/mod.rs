@@ -23,7 +23,7 @@ mod take_back;
 mod trouble;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use spool_wal::Tail;
 
@@ -49,8 +49,6 @@ const ROOM_POLL: Duration = Duration::from_millis(10);
 /// of a new one with them.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
-/// A connection that works is replaced to free its memory at most this often.
-const RENEWAL_INTERVAL: Duration = Duration::from_mins(1);
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -88,14 +86,12 @@ pub struct Intake {
     suspects_undeliverable: bool,
     read_retry: ReadRetry,
     rereads: Rereads,
-    next_renewal: Instant,
 }
 
 impl Intake {
     pub fn new(settings: Settings, parts: Parts) -> Self {
         Self {
             rereads: Rereads::new(parts.clock.now()),
-            next_renewal: parts.clock.now(),
             settings,
             parts,
             journal: None,
@@ -211,12 +207,7 @@ impl Intake {
         }
 
         if let Some(connection) = &mut self.connection {
-            if !connection.holds_spare_memory() || clock.now() < self.next_renewal {
-                return connection.step(journal, &self.settings, &self.parts);
-            }
-            self.next_renewal = clock.now() + RENEWAL_INTERVAL;
-            connection.finish(journal, &self.settings, &self.parts)?;
-            self.connection = None;
+            return connection.step(journal, &self.settings, &self.parts);
         }
         let mut link = (self.parts.connector)()?;
         let mut foreseen = None;

@@ -8,17 +8,17 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions, Event, ServerAddr};
+use async_nats::{Client, Event, ServerAddr};
 use bytes::Bytes;
-use secrecy::{ExposeSecret, SecretString};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use spool_wal::{Sequence, Synced};
 use tokio::sync::{oneshot, watch};
 
 use super::api::{self, Answer, unless};
+use super::handshake::{explain, failure_of, options};
 use super::lookup::{Lessons, Lookup, Wanted, Ways};
 use super::pull::Puller;
 use super::queue::Queue;
@@ -27,10 +27,10 @@ use super::{
     Amount, Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, ServerInfo,
     Stored, StreamInfo,
 };
-use crate::config::{self, NatsLogin};
+use crate::config;
 
-/// For the whole handshake, which is four round trips with TLS.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A client that works is replaced to free its memory at most this often.
+const REPLACEMENT_INTERVAL: Duration = Duration::from_mins(1);
 
 pub fn connector(config: &config::Nats) -> Connector {
     let (config, lessons) = (config.clone(), Arc::new(Lessons::default()));
@@ -38,6 +38,9 @@ pub fn connector(config: &config::Nats) -> Connector {
 }
 
 pub struct Connection {
+    config: config::Nats,
+    lessons: Arc<Lessons>,
+    next_replacement: Instant,
     client: Client,
     requests: Requests,
     is_remote: bool,
@@ -112,6 +115,9 @@ impl Connection {
         let is_remote = !server.jetstream || config.domain.is_some() && config.domain != server.domain;
         let requests = Requests::new(client.clone(), config.domain.as_deref());
         Ok(Self {
+            config: config.clone(),
+            lessons: lessons.clone(),
+            next_replacement: Instant::now(),
             client,
             requests,
             is_remote,
@@ -129,6 +135,20 @@ impl Connection {
         self.puller = None;
         let subjects = if self.server().is_slow_to_filter { &[][..] } else { &config.subjects };
         self.driver.run(self.lookup.create_reader(&self.requests, &config.stream, start, subjects))
+    }
+
+    /// Frees the read buffer that large messages have grown, which takes a new client. The consumer is not
+    /// touched, and the caller sees no break. That is safe only on the same run of the same server: after
+    /// a restart, an acknowledgement could be taken for another message's.
+    fn replace_client(&mut self) {
+        let next_replacement = Instant::now() + REPLACEMENT_INTERVAL;
+        if let Ok(new) = Self::open(&self.config, &self.lessons)
+            && new.client.server_info().server_id == self.client.server_info().server_id
+            && self.driver.failure.borrow().is_none()
+        {
+            *self = new;
+        }
+        self.next_replacement = next_replacement;
     }
 
     fn ask<T: DeserializeOwned>(&self, subject: &str, body: Value) -> Result<Answer<T>> {
@@ -248,7 +268,8 @@ impl JetStream for Connection {
                 none.insert(self.driver.run(Puller::new(self.client.clone(), subject))?)
             }
         };
-        self.driver.run(async {
+        let may_replace = self.next_replacement <= Instant::now();
+        let should_replace = self.driver.run(async {
             puller.keep_open(pull).await?;
             let deliveries =
                 tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, take)));
@@ -260,8 +281,16 @@ impl JetStream for Connection {
                     puller.check_heartbeat(pull)?;
                 }
             }
-            puller.keep_open(pull).await
-        })
+            if may_replace && puller.is_worth_replacing() {
+                return Ok(true);
+            }
+            puller.keep_open(pull).await?;
+            Ok(false)
+        })?;
+        if should_replace {
+            self.replace_client();
+        }
+        Ok(())
     }
 
     fn receive_during(&mut self, pull: &Pull, most: Amount, work: &mut dyn FnMut()) {
@@ -284,10 +313,6 @@ impl JetStream for Connection {
             let _working = working;
             work();
         });
-    }
-
-    fn holds_spare_memory(&self) -> bool {
-        self.puller.as_ref().is_some_and(Puller::holds_spare_memory)
     }
 
     fn acknowledge(&mut self, _: &Synced, replies: &mut dyn Iterator<Item = &str>) -> Result<()> {
@@ -315,97 +340,4 @@ async fn fill(queue: &mut Queue, puller: &mut Puller, pull: &Pull, most: Amount)
         tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, &mut take))).await?;
     }
     Ok(())
-}
-
-/// Secrets are read here, so each connection gets what the files hold now.
-fn options(config: &config::Nats) -> Result<ConnectOptions> {
-    let unusable = |error: &dyn std::fmt::Display| {
-        Error::lasting(error, "Check the file, and that spool's user may read it.")
-    };
-    let expose = |secret: std::result::Result<SecretString, config::Error>| {
-        secret.map(|text| text.expose_secret().to_owned()).map_err(|error| unusable(&error))
-    };
-    let mut options = match &config.login {
-        NatsLogin::None => ConnectOptions::new(),
-        NatsLogin::Password { user, password } => {
-            ConnectOptions::with_user_and_password(user.clone(), expose(password.read())?)
-        }
-        NatsLogin::Token(token) => ConnectOptions::with_token(expose(token.read())?),
-        NatsLogin::NkeyFile(path) => {
-            let text = expose(config::read_secret_file(path))?;
-            let seed = text.lines().map(str::trim).find(|line| line.starts_with("SU"));
-            ConnectOptions::with_nkey(
-                seed.ok_or_else(|| unusable(&format!("{} holds no user's nkey seed", path.display())))?
-                    .into(),
-            )
-        }
-        NatsLogin::CredsFile(path) => {
-            ConnectOptions::with_credentials(&(expose(config::read_secret_file(path))? + "\n"))
-                .map_err(|_| unusable(&format!("{} is not a NATS credentials file", path.display())))?
-        }
-    };
-    if let Some(tls) = &config.tls {
-        options = options.require_tls(true);
-        if tls.handshake_first {
-            options = options.tls_first();
-        }
-        if let Some(ca_file) = &tls.ca_file {
-            options = options.add_root_certificates(ca_file.clone());
-        }
-        if let Some((certificate, key)) = &tls.identity {
-            options = options.add_client_certificate(certificate.clone(), key.clone());
-        }
-    }
-    Ok(options.name("spool").connection_timeout(CONNECT_TIMEOUT))
-}
-
-fn failure_of(event: Event) -> Option<Error> {
-    match event {
-        Event::Connected | Event::ClientError(_) => None,
-        // The server serves us to the end, and a new connection might find no other.
-        Event::LameDuckMode => None,
-        Event::ServerError(error) if error.to_string().to_lowercase().contains("permissions violation") => {
-            Some(Error::lasting(
-                format!("NATS says: {error}"),
-                "Allow that subject for spool's user; see docs/security.md.",
-            ))
-        }
-        Event::ServerError(error) => Some(Error::passing(format!("NATS says: {error}"))),
-        Event::Disconnected | Event::Draining | Event::Closed | Event::SlowConsumer(_) => {
-            Some(Error::passing("the connection to NATS was lost"))
-        }
-    }
-}
-
-fn explain(error: &ConnectError, config: &config::Nats) -> Error {
-    let urls = config.urls.iter().map(|url| url.as_str()).collect::<Vec<_>>().join(", ");
-    let words = error.to_string();
-    let is_tls = ["certificate", "fatal alert"].iter().any(|word| words.to_lowercase().contains(word));
-    let is_plain_first = config.urls.iter().any(|url| !url.scheme().starts_with("ws"))
-        && config.tls.as_ref().is_none_or(|tls| !tls.handshake_first);
-    let is_mute = error.kind() == ConnectErrorKind::TimedOut || words.contains("expected INFO, got nothing");
-    match error.kind() {
-        // Such a server waits for us, and we for it. A dead link looks the same, so this is no pause.
-        _ if is_mute && is_plain_first => Error::passing(format!(
-            "NATS at {urls} does not answer. If it has handshake_first, set nats.tls.handshake_first; \
-             if that is its WebSocket port, write ws:// or wss://"
-        )),
-        _ if words.contains("corrupt message") => Error::lasting(
-            format!("NATS at {urls} does not begin with TLS"),
-            "Remove nats.tls.handshake_first, or write ws:// for a WebSocket port without TLS.",
-        ),
-        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::lasting(
-            format!("NATS at {urls} refuses our login"),
-            "Check the user, password, token, nkey or creds under nats.",
-        ),
-        kind if kind == ConnectErrorKind::Tls || is_tls => Error::lasting(
-            format!("TLS with NATS at {urls} fails: {words}"),
-            "Check the files under nats.tls, the server's certificate, and this box's clock.",
-        ),
-        _ if words.contains("refused") => Error::passing(format!("NATS at {urls} refuses connections")),
-        _ if words.contains("HTTP version") || words.contains("status code") => Error::passing(format!(
-            "NATS at {urls} cannot be reached: {words}. Check that this is its WebSocket port, and ws:// or wss://"
-        )),
-        _ => Error::passing(format!("NATS at {urls} cannot be reached: {words}")),
-    }
 }

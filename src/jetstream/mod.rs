@@ -5,6 +5,7 @@ mod connection;
 pub mod delivery;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod handshake;
 mod headers;
 mod lookup;
 mod pull;
@@ -75,11 +76,6 @@ pub trait JetStream: Send {
         work();
     }
     fn acknowledge(&mut self, proof: &Synced, replies: &mut dyn Iterator<Item = &str>) -> Result<()>;
-
-    /// Whether large messages have stopped coming, and left a buffer that only a new connection frees.
-    fn holds_spare_memory(&self) -> bool {
-        false
-    }
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -20,7 +20,7 @@ const LULL: Duration = Duration::from_millis(500);
 /// with room for a subject.
 const LARGE_MESSAGE_BYTES: usize = (1 << 20) + (16 << 10);
 /// After so long, no further large message is expected.
-const LARGE_MESSAGE_GAP: Duration = Duration::from_secs(2);
+const LARGE_MESSAGE_GAP: Duration = Duration::from_secs(1);
 
 pub struct Puller {
     client: Client,
@@ -93,8 +93,9 @@ impl Puller {
         self.size.is_next_large()
     }
 
-    pub fn holds_spare_memory(&self) -> bool {
-        !self.is_next_large() && self.large_message_at.is_some_and(|at| at.elapsed() > LARGE_MESSAGE_GAP)
+    /// Whether large messages have come and stopped, and no pull is open that could bring another delivery.
+    pub fn is_worth_replacing(&self) -> bool {
+        self.open.is_none() && self.large_message_at.is_some_and(|at| at.elapsed() > LARGE_MESSAGE_GAP)
     }
 
     /// Ready once anything has come.

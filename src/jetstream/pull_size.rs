@@ -58,7 +58,8 @@ impl PullSize {
     }
 
     pub fn note_message(&mut self, bytes: usize, headers: usize) {
-        self.is_next_large = false;
+        // Large messages tend to come in runs, and each refused pull costs a round trip.
+        self.is_next_large &= bytes > self.window_bytes;
         self.received_bytes += bytes;
         self.received_headers += headers;
     }
@@ -97,6 +98,8 @@ mod tests {
         size.note_too_small(8 << 20);
         assert_eq!(size.next(MOST, QUICKLY), Amount { messages: 1, bytes: 16 << 20 });
         size.note_message(9 << 20, 0);
+        assert_eq!(size.next(MOST, QUICKLY), Amount { messages: 1, bytes: 16 << 20 });
+        size.note_message(300, 0);
         assert_eq!(size.next(MOST, QUICKLY), MOST);
         size.note_too_small(MOST.bytes);
         assert_eq!(size.next(MOST, QUICKLY), Amount { messages: 1, bytes: 16 << 20 });

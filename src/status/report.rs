@@ -12,7 +12,7 @@ use crate::event::{Side, State};
 const RECENT_EVENTS: usize = 8;
 const LONGEST_LIST: usize = 10;
 const DAY_MS: i64 = 86_400_000;
-const UNANSWERED: &str = "This insert may or may not have been stored. Its rows are still in the spool.";
+const UNANSWERED: &str = "This insert may or may not have been stored.";
 
 pub fn report(status: &Status, colour: bool) -> String {
     let mut report = Report { text: String::new(), colour, now_ms: status.at_ms };

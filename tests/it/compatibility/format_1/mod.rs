@@ -19,5 +19,6 @@ mod rows;
 mod site;
 mod stories;
 mod tables;
+#[rustfmt::skip]
 mod values;
 mod variants;
