@@ -18,7 +18,11 @@ fn main() -> ExitCode {
     println!("1. Starting NATS, ClickHouse and spool.");
     let mut plant = Plant::new(binary);
     plant.daemon.start();
-    println!("   NATS {}, ClickHouse {}", plant.nats.url(), plant.clickhouse.url());
+    println!(
+        "   NATS {}, ClickHouse {}",
+        plant.nats.url(),
+        plant.clickhouse.url()
+    );
     println!("   spool's metrics: http://{}/metrics", plant.daemon.port());
 
     println!("2. Four CNC machines publish {ROWS_PER_SECOND} records a second.");
@@ -51,9 +55,16 @@ fn main() -> ExitCode {
     println!("\nCounted in {TABLE}:");
     println!("   published {published:>7}");
     println!("   stored    {:>7}", count.rows);
-    println!("   lost      {:>7}", published.saturating_sub(count.distinct));
+    println!(
+        "   lost      {:>7}",
+        published.saturating_sub(count.distinct)
+    );
     println!("   doubled   {:>7}", count.rows - count.distinct);
-    if count == Count::exactly(published) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if count == Count::exactly(published) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 /// Shows where the rows are for some seconds: on one changing line, or a line a second in a file.
@@ -62,7 +73,9 @@ fn watch(plant: &Plant, load: &Load, seconds: u32) {
     let looks_per_second = if live { 4 } else { 1 };
     for _ in 0..seconds * looks_per_second {
         std::thread::sleep(Duration::from_secs(1) / looks_per_second);
-        let stored = plant.clickhouse.try_query(&format!("SELECT count() FROM {TABLE}"));
+        let stored = plant
+            .clickhouse
+            .try_query(&format!("SELECT count() FROM {TABLE}"));
         let line = format!(
             "   waiting in the spool {:>6}   in the table {:>6}   published {:>6}",
             plant.daemon.inspect()["backlog_rows"].to_string(),

@@ -13,9 +13,17 @@ fn main() {
     let from_cargo = |name| env::var(name).expect("cargo sets this for build scripts");
     let mut rustc = Command::new(from_cargo("RUSTC"));
     rustc.args([SOURCE, "--edition=2024", "-Cstrip=symbols"]);
-    rustc.args(["--target", &from_cargo("TARGET"), "--out-dir", &from_cargo("OUT_DIR")]);
+    rustc.args([
+        "--target",
+        &from_cargo("TARGET"),
+        "--out-dir",
+        &from_cargo("OUT_DIR"),
+    ]);
     if let Ok(linker) = env::var("RUSTC_LINKER") {
         rustc.arg(format!("-Clinker={linker}"));
     }
-    assert!(rustc.status().expect("cannot run rustc").success(), "cannot compile {SOURCE}");
+    assert!(
+        rustc.status().expect("cannot run rustc").success(),
+        "cannot compile {SOURCE}"
+    );
 }

@@ -26,6 +26,8 @@ impl Clock {
 
 /// Waits that begin near 250 ms and grow, with jitter so that a fleet does not return in step.
 pub fn backoff(failures: u32, longest: Duration, random: &mut fastrand::Rng) -> Duration {
-    let wait = Duration::from_millis(250).mul_f64(1.25_f64.powi(failures.min(40) as i32)).min(longest);
+    let wait = Duration::from_millis(250)
+        .mul_f64(1.25_f64.powi(failures.min(40) as i32))
+        .min(longest);
     wait.mul_f64(0.75 + random.f64() / 4.0)
 }

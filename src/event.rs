@@ -97,33 +97,52 @@ pub enum State {
 
 impl Condition {
     pub fn of(state: State) -> Self {
-        Self { state, reason: None, fix: None }
+        Self {
+            state,
+            reason: None,
+            fix: None,
+        }
     }
 
     pub fn because(state: State, reason: impl ToString) -> Self {
-        Self { state, reason: Some(reason.to_string()), fix: None }
+        Self {
+            state,
+            reason: Some(reason.to_string()),
+            fix: None,
+        }
     }
 
     pub fn paused(reason: impl ToString, fix: impl ToString) -> Self {
-        Self { fix: Some(fix.to_string()), ..Self::because(State::Paused, reason) }
+        Self {
+            fix: Some(fix.to_string()),
+            ..Self::because(State::Paused, reason)
+        }
     }
 
     /// What a failure of our own files comes to.
     pub fn of_disk(error: &spool_wal::Error) -> Self {
         use spool_wal::Error;
         match error {
-            Error::Full => Self::because(State::Full, "the spool has used its share of spool.max_size"),
-            Error::NoSpace(_) => {
-                Self { fix: Some("Free some space on it.".into()), ..Self::because(State::Full, error) }
-            }
-            Error::NewerFormat { .. } => {
-                Self::paused(error, "Install the release of spool that wrote it, or a later one.")
-            }
+            Error::Full => Self::because(
+                State::Full,
+                "the spool has used its share of spool.max_size",
+            ),
+            Error::NoSpace(_) => Self {
+                fix: Some("Free some space on it.".into()),
+                ..Self::because(State::Full, error)
+            },
+            Error::NewerFormat { .. } => Self::paused(
+                error,
+                "Install the release of spool that wrote it, or a later one.",
+            ),
             _ if error.unreadable_file().is_some() => Self::paused(
                 error,
                 "Check the disk (dmesg). spool keeps trying, and goes on past a page that stays unreadable.",
             ),
-            _ => Self::paused(error, "Check the disk (dmesg) and the owner of the spool's files."),
+            _ => Self::paused(
+                error,
+                "Check the disk (dmesg) and the owner of the spool's files.",
+            ),
         }
     }
 }
@@ -161,9 +180,21 @@ pub struct Loss {
 
 impl Loss {
     pub fn of_sequences(cause: LossCause, stream: &str, sequences: Range<Sequence>) -> Self {
-        let at = |sequence| Identity { sequence, timestamp_ns: 0 };
-        let (first, last) = (at(sequences.start), at(Sequence(sequences.end - Sequence(1))));
-        Self { cause, rows: sequences.end - sequences.start, stream: stream.to_owned(), first, last }
+        let at = |sequence| Identity {
+            sequence,
+            timestamp_ns: 0,
+        };
+        let (first, last) = (
+            at(sequences.start),
+            at(Sequence(sequences.end - Sequence(1))),
+        );
+        Self {
+            cause,
+            rows: sequences.end - sequences.start,
+            stream: stream.to_owned(),
+            first,
+            last,
+        }
     }
 
     /// Adds it to a bounded list, where it extends the last entry if it continues that.

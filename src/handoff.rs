@@ -27,7 +27,11 @@ struct Hints {
 
 impl Handoff {
     pub fn new(log: Arc<Log>) -> Arc<Self> {
-        Arc::new(Self { log, hints: Mutex::default(), changed: Condvar::new() })
+        Arc::new(Self {
+            log,
+            hints: Mutex::default(),
+            changed: Condvar::new(),
+        })
     }
 
     fn tell(&self, change: impl FnOnce(&mut Hints)) {
@@ -44,7 +48,8 @@ impl Handoff {
     /// Returns early if there has been news since the last call.
     pub fn wait(&self, longest: Duration) {
         let mut hints = self.hints.lock();
-        self.changed.wait_while_for(&mut hints, |hints| !hints.news, longest);
+        self.changed
+            .wait_while_for(&mut hints, |hints| !hints.news, longest);
         hints.news = false;
     }
 

@@ -21,7 +21,10 @@ pub fn set_up_allocator() {
         (libc::M_TRIM_THRESHOLD, 8 << 20),
         (libc::M_ARENA_MAX, 4),
     ] {
-        #[expect(unsafe_code, reason = "it takes two integers, and refuses those that it does not know")]
+        #[expect(
+            unsafe_code,
+            reason = "it takes two integers, and refuses those that it does not know"
+        )]
         unsafe {
             libc::mallopt(setting, value)
         };
@@ -30,7 +33,10 @@ pub fn set_up_allocator() {
 
 pub fn give_back() {
     #[cfg(target_env = "gnu")]
-    #[expect(unsafe_code, reason = "it touches only memory that is free, under the allocator's own locks")]
+    #[expect(
+        unsafe_code,
+        reason = "it touches only memory that is free, under the allocator's own locks"
+    )]
     unsafe {
         libc::malloc_trim(0)
     };
@@ -46,7 +52,8 @@ pub fn box_bytes() -> u64 {
 
 /// Warns if the largest message would take more than half of the box, since NATS needs as much again.
 pub fn finding(message_bytes: u64, box_bytes: u64) -> Option<Finding> {
-    let needed_bytes = USUAL_BYTES.saturating_add(message_bytes.saturating_mul(COPIES_OF_A_MESSAGE));
+    let needed_bytes =
+        USUAL_BYTES.saturating_add(message_bytes.saturating_mul(COPIES_OF_A_MESSAGE));
     (needed_bytes > box_bytes / 2).then(|| Finding {
         warning: true,
         message: format!(

@@ -35,13 +35,21 @@ impl ReadRetry {
         if let Self::File(file) = self {
             *self = Unreadable::find(disk, file)?.map_or(Self::None, |page| Self::Page(page, now));
         }
-        let Self::Page(page, since) = self else { return Ok(()) };
+        let Self::Page(page, since) = self else {
+            return Ok(());
+        };
         if let Err(error) = page.retry(disk) {
-            let patience = if page.is_in_checkpoint() { CHECKPOINT_PATIENCE } else { SEGMENT_PATIENCE };
+            let patience = if page.is_in_checkpoint() {
+                CHECKPOINT_PATIENCE
+            } else {
+                SEGMENT_PATIENCE
+            };
             let Some(file) = error.unreadable_file().filter(|_| now >= *since + patience) else {
                 return Err(error);
             };
-            let Some(bytes) = page.set_aside(disk)? else { return Err(error) };
+            let Some(bytes) = page.set_aside(disk)? else {
+                return Err(error);
+            };
             observer.observe(Event::Damage(&format!(
                 "bytes {} to {} of {} have been unreadable for {}: setting them aside, and going on",
                 bytes.start,
@@ -64,7 +72,10 @@ pub struct Rereads {
 
 impl Rereads {
     pub fn new(now: Instant) -> Self {
-        Self { first: None, next: now }
+        Self {
+            first: None,
+            next: now,
+        }
     }
 
     pub fn is_due(&self, now: Instant) -> bool {

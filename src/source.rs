@@ -44,8 +44,15 @@ pub struct Provenance {
 impl Provenance {
     /// One that cannot be read has no stream: its records are still delivered.
     pub fn decode(bytes: &[u8]) -> Self {
-        let source_alone = || spool_wal::decode(bytes).map(|source| Self { source, ..Self::default() });
-        source_alone().or_else(|| spool_wal::decode(bytes)).unwrap_or_default()
+        let source_alone = || {
+            spool_wal::decode(bytes).map(|source| Self {
+                source,
+                ..Self::default()
+            })
+        };
+        source_alone()
+            .or_else(|| spool_wal::decode(bytes))
+            .unwrap_or_default()
     }
 
     /// Most logs never turn, and their frames hold the source alone.
@@ -63,6 +70,10 @@ impl Source {
     }
 
     pub fn takes(&self, subject: &[u8]) -> bool {
-        self.subjects.is_empty() || self.subjects.iter().any(|pattern| subject_matches(pattern, subject))
+        self.subjects.is_empty()
+            || self
+                .subjects
+                .iter()
+                .any(|pattern| subject_matches(pattern, subject))
     }
 }

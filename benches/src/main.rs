@@ -18,8 +18,8 @@ use clap::{Parser, ValueEnum};
 
 use report::Report;
 use stage::{
-    append, backlog, cost, desk, fleet, latency, live, memory, replay, soak, stress, throughput, trickle,
-    typed,
+    append, backlog, cost, desk, fleet, latency, live, memory, replay, soak, stress, throughput,
+    trickle, typed,
 };
 
 /// Measures spool beside the most that this machine and its servers can do

@@ -22,10 +22,15 @@ pub struct Meter {
 
 impl Meter {
     pub fn before(clickhouse: &ClickHouse) -> Self {
-        let meter = Self { counts: Arc::default(), port: Port::claim() };
+        let meter = Self {
+            counts: Arc::default(),
+            port: Port::claim(),
+        };
         let (server, counts) = (clickhouse.http_port().address(), meter.counts.clone());
         block_on(async {
-            let listener = TcpListener::bind(meter.port.address()).await.expect("listen on our own port");
+            let listener = TcpListener::bind(meter.port.address())
+                .await
+                .expect("listen on our own port");
             tokio::spawn(async move {
                 while let Ok((client, _)) = listener.accept().await {
                     tokio::spawn(relay(client, server, counts.clone()));
@@ -72,7 +77,9 @@ async fn copy(
         let bytes = &buffer[..length];
         counts.bytes.fetch_add(length as u64, Ordering::Relaxed);
         // A client sends no request before it has the last answer, so each answer begins a read.
-        counts.answers.fetch_add(bytes.starts_with(b"HTTP/1.1 ").into(), Ordering::Relaxed);
+        counts
+            .answers
+            .fetch_add(bytes.starts_with(b"HTTP/1.1 ").into(), Ordering::Relaxed);
         to.write_all(bytes).await?;
     }
 }

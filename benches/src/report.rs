@@ -25,7 +25,10 @@ impl Samples {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
         let place = (sorted.len() - 1) as f64 * share;
-        f64::midpoint(sorted[place.floor() as usize], sorted[place.ceil() as usize])
+        f64::midpoint(
+            sorted[place.floor() as usize],
+            sorted[place.ceil() as usize],
+        )
     }
 
     pub fn median(&self) -> f64 {
@@ -38,7 +41,11 @@ impl Samples {
 
     /// Round by round, so that a slow spell of the machine falls on both sides.
     pub fn against(&self, other: &Self, compare: impl Fn(f64, f64) -> f64) -> Self {
-        self.0.iter().zip(&other.0).map(|(&ours, &theirs)| compare(ours, theirs)).collect()
+        self.0
+            .iter()
+            .zip(&other.0)
+            .map(|(&ours, &theirs)| compare(ours, theirs))
+            .collect()
     }
 
     pub fn over(&self, other: &Self) -> Self {
@@ -47,10 +54,16 @@ impl Samples {
 
     /// The median, and in brackets the least and the most.
     pub fn show(&self, unit: &str) -> String {
-        let median = format!("{} {unit}", figure(self.median())).trim_end().to_owned();
+        let median = format!("{} {unit}", figure(self.median()))
+            .trim_end()
+            .to_owned();
         match self.0.len() {
             1 => median,
-            _ => format!("{median} ({}–{})", figure(self.quantile(0.0)), figure(self.max())),
+            _ => format!(
+                "{median} ({}–{})",
+                figure(self.quantile(0.0)),
+                figure(self.max())
+            ),
         }
     }
 }
@@ -98,7 +111,9 @@ pub struct Report {
 
 impl Report {
     pub fn new(heads: &[&str]) -> Self {
-        Self { rows: vec![heads.iter().map(|&head| head.to_owned()).collect()] }
+        Self {
+            rows: vec![heads.iter().map(|&head| head.to_owned()).collect()],
+        }
     }
 
     /// Also shows the row at once, on standard error.
@@ -117,8 +132,17 @@ impl Report {
         unit: &str,
         target: Target,
     ) {
-        let (ratio, ceiling) = (ours.over(beside.1), format!("{}: {}", beside.0, beside.1.show("")));
-        self.row(&[&name, &ours.show(unit), &ceiling, &ratio.show(""), &target.judge(ratio.median())]);
+        let (ratio, ceiling) = (
+            ours.over(beside.1),
+            format!("{}: {}", beside.0, beside.1.show("")),
+        );
+        self.row(&[
+            &name,
+            &ours.show(unit),
+            &ceiling,
+            &ratio.show(""),
+            &target.judge(ratio.median()),
+        ]);
     }
 
     pub fn value(&mut self, name: &str, value: &Samples, unit: &str, target: Target) {
@@ -126,19 +150,42 @@ impl Report {
     }
 
     /// A result, with the two figures that it comes from.
-    pub fn derived(&mut self, name: &str, from: (&str, &str), value: &Samples, unit: &str, target: Target) {
-        self.row(&[&name, &from.0, &from.1, &value.show(unit), &target.judge(value.median())]);
+    pub fn derived(
+        &mut self,
+        name: &str,
+        from: (&str, &str),
+        value: &Samples,
+        unit: &str,
+        target: Target,
+    ) {
+        self.row(&[
+            &name,
+            &from.0,
+            &from.1,
+            &value.show(unit),
+            &target.judge(value.median()),
+        ]);
     }
 
     pub fn print(&self) {
-        let [heads, _, ..] = &self.rows[..] else { return };
-        let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count()).max();
+        let [heads, _, ..] = &self.rows[..] else {
+            return;
+        };
+        let width = |column: usize| {
+            self.rows
+                .iter()
+                .map(|row| row[column].chars().count())
+                .max()
+        };
         let widths: Vec<_> = (0..heads.len()).filter_map(width).collect();
         let rule: Vec<_> = widths.iter().map(|&width| "-".repeat(width)).collect();
         println!();
         for row in [heads, &rule].into_iter().chain(&self.rows[1..]) {
-            let cells: Vec<_> =
-                row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
+            let cells: Vec<_> = row
+                .iter()
+                .zip(&widths)
+                .map(|(cell, &width)| format!("{cell:width$}"))
+                .collect();
             println!("| {} |", cells.join(" | "));
         }
     }

@@ -22,14 +22,20 @@ pub enum Shape {
 
 impl Shape {
     /// Endless, and dealt out in turn to the streams of this many pipelines.
-    pub fn messages(self, first: u64, pipelines: u64) -> impl Iterator<Item = Message> + Send + 'static {
+    pub fn messages(
+        self,
+        first: u64,
+        pipelines: u64,
+    ) -> impl Iterator<Item = Message> + Send + 'static {
         let telemetry = Telemetry::run("a");
         (first..).map(move |number| {
             let mut message = telemetry.message(number);
             if let Some(payload) = self.payload(&telemetry, number) {
                 message.payload = payload.into();
             }
-            let subject = message.subject.replacen("opex", &subject_prefix(number % pipelines), 1);
+            let subject = message
+                .subject
+                .replacen("opex", &subject_prefix(number % pipelines), 1);
             message.to(subject)
         })
     }
@@ -41,11 +47,15 @@ impl Shape {
         match self {
             Self::Telemetry => None,
             Self::QuarterBad => number.is_multiple_of(4).then(|| {
-                let record = String::from_utf8_lossy(&telemetry.message(number).payload).into_owned();
-                record.replacen(r#""timestamp":""#, r#""timestamp":"n/a","was":""#, 1).into()
+                let record =
+                    String::from_utf8_lossy(&telemetry.message(number).payload).into_owned();
+                record
+                    .replacen(r#""timestamp":""#, r#""timestamp":"n/a","was":""#, 1)
+                    .into()
             }),
             Self::Short => {
-                let (second, machine, load) = (number / 40 % 60, number % 4 + 1, random.f64() * 100.0);
+                let (second, machine, load) =
+                    (number / 40 % 60, number % 4 + 1, random.f64() * 100.0);
                 let record = format!(
                     r#"{{"timestamp":"2026-12-17T09:33:{second:02}.{:03}Z","machine":{{"id":"cnc-{machine}"}},"load":{load:.3},"sequence":{number}}}"#,
                     number % 40 * 25,
@@ -90,19 +100,33 @@ impl Tally {
     pub fn add(&mut self, payload: &[u8]) {
         self.rows += 1;
         self.bytes += payload.len() as u64;
-        self.hashes = self.hashes.wrapping_add(xxhash_rust::xxh64::xxh64(payload, 0));
+        self.hashes = self
+            .hashes
+            .wrapping_add(xxhash_rust::xxh64::xxh64(payload, 0));
     }
 
     pub fn of_table(clickhouse: &ClickHouse, table: &str) -> Self {
-        let sums =
-            clickhouse.query(&format!("SELECT count(), sum(length(raw)), sum(xxHash64(raw)) FROM {table}"));
-        let sums: Vec<u64> = sums.split('\t').map(|sum| sum.parse().expect("a number")).collect();
-        Self { rows: sums[0], bytes: sums[1], hashes: sums[2] }
+        let sums = clickhouse.query(&format!(
+            "SELECT count(), sum(length(raw)), sum(xxHash64(raw)) FROM {table}"
+        ));
+        let sums: Vec<u64> = sums
+            .split('\t')
+            .map(|sum| sum.parse().expect("a number"))
+            .collect();
+        Self {
+            rows: sums[0],
+            bytes: sums[1],
+            hashes: sums[2],
+        }
     }
 
     pub fn add_log(&mut self, dir: &Path) {
         for frame in frames(dir) {
-            frame.unpack().expect("a good frame").records().for_each(|record| self.add(record.payload));
+            frame
+                .unpack()
+                .expect("a good frame")
+                .records()
+                .for_each(|record| self.add(record.payload));
         }
     }
 }
@@ -122,7 +146,12 @@ impl Published {
         messages: I,
     ) -> impl Iterator<Item = Message> + use<I> {
         let tally = self.0.clone();
-        messages.inspect(move |message| tally.lock().expect("no holder panics").add(&message.payload))
+        messages.inspect(move |message| {
+            tally
+                .lock()
+                .expect("no holder panics")
+                .add(&message.payload)
+        })
     }
 
     pub fn tally(&self) -> Tally {

@@ -48,13 +48,15 @@ impl Table {
         match self {
             Self::Deduplicated => telemetry::table_sql(TABLE, &[]),
             Self::ExactlyOnce => {
-                let columns =
-                    telemetry::IDENTITY_COLUMNS.map(|column| format!("{column} CODEC(Delta, ZSTD)"));
+                let columns = telemetry::IDENTITY_COLUMNS
+                    .map(|column| format!("{column} CODEC(Delta, ZSTD)"));
                 let index = "INDEX spool_look nats_timestamp TYPE minmax GRANULARITY 1";
                 telemetry::table_sql(TABLE, &[&columns[0], &columns[1], index])
             }
             Self::Typed => create(
-                &TYPED_COLUMNS.map(|(name, kind, _)| format!(", {name} {kind}")).concat(),
+                &TYPED_COLUMNS
+                    .map(|(name, kind, _)| format!(", {name} {kind}"))
+                    .concat(),
                 "machine_id, ts",
             ),
             Self::OnlyTyped => Self::Typed.sql().replace("raw String, ", ""),
@@ -63,7 +65,9 @@ impl Table {
     }
 
     pub fn configure(self, daemon: &mut Daemon) {
-        for (name, _, path) in TYPED_COLUMNS.iter().filter(|_| matches!(self, Self::Typed | Self::OnlyTyped))
+        for (name, _, path) in TYPED_COLUMNS
+            .iter()
+            .filter(|_| matches!(self, Self::Typed | Self::OnlyTyped))
         {
             daemon.set(&format!("clickhouse.columns.{name}"), *path);
         }
@@ -91,7 +95,11 @@ impl Site {
     }
 
     pub fn with(nats: Nats, binary: &Path, pipelines: u64, changes: &Value, table: Table) -> Self {
-        let site = Self { nats, clickhouse: ClickHouse::started(), binary: binary.to_owned() };
+        let site = Self {
+            nats,
+            clickhouse: ClickHouse::started(),
+            binary: binary.to_owned(),
+        };
         for pipeline in 0..pipelines {
             let mut config = telemetry::stream_config();
             config["name"] = stream(pipeline).into();
@@ -107,7 +115,8 @@ impl Site {
     }
 
     pub fn new_table(&self, table: Table) {
-        self.clickhouse.query(&format!("DROP TABLE IF EXISTS {TABLE} SYNC"));
+        self.clickhouse
+            .query(&format!("DROP TABLE IF EXISTS {TABLE} SYNC"));
         self.clickhouse.query(&table.sql());
     }
 
@@ -115,7 +124,10 @@ impl Site {
     pub fn daemon(&self, pipelines: impl IntoIterator<Item = u64>) -> Daemon {
         let mut daemon = Daemon::new(&self.binary);
         daemon.set("nats.url", self.nats.url());
-        daemon.set("clickhouse", json!({"url": self.clickhouse.url(), "sink_table": TABLE}));
+        daemon.set(
+            "clickhouse",
+            json!({"url": self.clickhouse.url(), "sink_table": TABLE}),
+        );
         for pipeline in pipelines {
             let nats = json!({"stream": stream(pipeline), "consumer": CONSUMER});
             daemon.set(&format!("pipelines.p{pipeline}.nats"), nats);
@@ -135,7 +147,10 @@ impl Site {
         let start = |pipeline| {
             let mut daemon = self.daemon([pipeline]);
             daemon.set("spool.sync_interval", format!("{}s", interval.as_secs()));
-            daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", interval.as_millis() as u64);
+            daemon.set(
+                "clickhouse.sink_batch.sink_batch_interval_ms",
+                interval.as_millis() as u64,
+            );
             configure(&mut daemon);
             let its_turn = interval.mul_f64(pipeline as f64 / count as f64);
             std::thread::sleep(its_turn.saturating_sub(started.elapsed()));
@@ -147,16 +162,24 @@ impl Site {
 
     /// So that the next daemon begins at the beginning.
     pub fn delete_consumer(&self, pipeline: u64, consumer: &str) {
-        self.nats.try_api(&format!("CONSUMER.DELETE.{}.{consumer}", stream(pipeline)), &Value::Null).ok();
+        self.nats
+            .try_api(
+                &format!("CONSUMER.DELETE.{}.{consumer}", stream(pipeline)),
+                &Value::Null,
+            )
+            .ok();
     }
 
     pub fn acknowledged_rows(&self, pipeline: u64, consumer: &str) -> u64 {
         let info = self.nats.consumer_info(&stream(pipeline), consumer);
-        info.ok().and_then(|info| info["ack_floor"]["stream_seq"].as_u64()).unwrap_or(0)
+        info.ok()
+            .and_then(|info| info["ack_floor"]["stream_seq"].as_u64())
+            .unwrap_or(0)
     }
 
     pub fn stored_rows(&self) -> u64 {
-        self.clickhouse.number(&format!("SELECT count() FROM {TABLE}"))
+        self.clickhouse
+            .number(&format!("SELECT count() FROM {TABLE}"))
     }
 
     /// Demands that the table comes to hold exactly what was published.
@@ -177,9 +200,16 @@ pub fn start_until_ready(daemon: &mut Daemon) -> Duration {
     daemon.spawn(&[]);
     wait_until_ok("spool is ready", || {
         assert!(daemon.process().is_running(), "spool has ended by itself");
-        let answer =
-            daemon.port().is_listening().then(|| daemon.get("/readyz")).ok_or("it does not listen")?;
-        if answer.status == 200 { Ok::<_, String>(started.elapsed()) } else { Err(answer.body) }
+        let answer = daemon
+            .port()
+            .is_listening()
+            .then(|| daemon.get("/readyz"))
+            .ok_or("it does not listen")?;
+        if answer.status == 200 {
+            Ok::<_, String>(started.elapsed())
+        } else {
+            Err(answer.body)
+        }
     })
 }
 
@@ -200,11 +230,21 @@ pub fn seconds_until(started: Instant, total: u64, mut progress: impl FnMut() ->
         if now_done >= total {
             return elapsed.as_secs_f64();
         }
-        assert!(elapsed < patience(), "gave up with {now_done} of {total} rows");
+        assert!(
+            elapsed < patience(),
+            "gave up with {now_done} of {total} rows"
+        );
         if now_done != done {
-            (done, expected_end) = (now_done, elapsed.mul_f64(total as f64 / now_done.max(1) as f64));
+            (done, expected_end) = (
+                now_done,
+                elapsed.mul_f64(total as f64 / now_done.max(1) as f64),
+            );
         }
-        let pause = if done == 0 { elapsed / 4 } else { expected_end.saturating_sub(elapsed) / 4 };
+        let pause = if done == 0 {
+            elapsed / 4
+        } else {
+            expected_end.saturating_sub(elapsed) / 4
+        };
         std::thread::sleep(pause.max(elapsed / 100).clamp(PAUSES.0, PAUSES.1));
     }
 }

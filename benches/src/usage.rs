@@ -31,7 +31,9 @@ pub fn peak_memory_mib(pid: u32) -> Option<f64> {
 }
 
 pub fn open_files(pid: u32) -> usize {
-    fs::read_dir(format!("/proc/{pid}/fd")).expect("the process runs").count()
+    fs::read_dir(format!("/proc/{pid}/fd"))
+        .expect("the process runs")
+        .count()
 }
 
 /// User and system time. The threads' own counts are finer; the process's also has the threads and
@@ -40,21 +42,41 @@ fn cpu(pid: u32) -> Duration {
     const TICK: Duration = Duration::from_millis(10);
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).expect("the process runs");
     let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ');
-    let ticks: u32 = fields.skip(11).take(4).map(|field| field.parse::<u32>().expect("a count")).sum();
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).expect("the process runs").flatten();
+    let ticks: u32 = fields
+        .skip(11)
+        .take(4)
+        .map(|field| field.parse::<u32>().expect("a count"))
+        .sum();
+    let threads = fs::read_dir(format!("/proc/{pid}/task"))
+        .expect("the process runs")
+        .flatten();
     let ran_ns = |thread: fs::DirEntry| {
-        fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+        fs::read_to_string(thread.path().join("schedstat"))
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse::<u64>()
+            .ok()
     };
     Duration::from_nanos(threads.filter_map(ran_ns).sum()).max(TICK * ticks)
 }
 
 /// The value on the line `name: value` of a file in /proc.
 pub fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    text.lines().find_map(|line| Some(line.strip_prefix(name)?.trim_start().strip_prefix(':')?.trim()))
+    text.lines().find_map(|line| {
+        Some(
+            line.strip_prefix(name)?
+                .trim_start()
+                .strip_prefix(':')?
+                .trim(),
+        )
+    })
 }
 
 fn kib(text: &str, name: &str) -> f64 {
-    field(text, name).and_then(|value| value.strip_suffix(" kB")?.parse().ok()).expect("a size in kB")
+    field(text, name)
+        .and_then(|value| value.strip_suffix(" kB")?.parse().ok())
+        .expect("a size in kB")
 }
 
 pub fn machine() -> String {

@@ -29,9 +29,9 @@ impl Plant {
     /// The numbers of the records in the table, which must be of one run and have no doubles.
     #[track_caller]
     pub fn stored_once(&self) -> BTreeSet<u64> {
-        let text = self
-            .clickhouse
-            .query(&format!("SELECT JSONExtractUInt(raw, 'metadata', 'sequence') FROM {TABLE}"));
+        let text = self.clickhouse.query(&format!(
+            "SELECT JSONExtractUInt(raw, 'metadata', 'sequence') FROM {TABLE}"
+        ));
         let mut stored = BTreeSet::new();
         let numbers = text.lines().map(|line| line.parse().expect("a number"));
         let doubled: Vec<u64> = numbers.filter(|number| !stored.insert(*number)).collect();
@@ -50,12 +50,14 @@ impl Plant {
     pub fn wait_until_accounted_for(&self, published: u64) -> Value {
         self.wait_until_acknowledged();
         let count = |facts: &Value, name: &str| {
-            facts[name].as_u64().unwrap_or_else(|| panic!("no {name}: {facts:#}"))
+            facts[name]
+                .as_u64()
+                .unwrap_or_else(|| panic!("no {name}: {facts:#}"))
         };
         let facts = wait_until_ok("every record is accounted for", || {
             let facts = self.daemon.inspect();
-            let known =
-                ["received_rows", "expired_rows", "possibly_expired_rows"].map(|name| count(&facts, name));
+            let known = ["received_rows", "expired_rows", "possibly_expired_rows"]
+                .map(|name| count(&facts, name));
             ensure!(
                 facts["backlog_rows"] == 0 && known.iter().sum::<u64>() >= published,
                 "inspect says {facts:#}"
@@ -64,12 +66,25 @@ impl Plant {
         });
         let stored = self.stored_once();
         let (received, lost) = (count(&facts, "received_rows"), count(&facts, "lost_rows"));
-        assert_eq!(count(&facts, "delivered_rows"), stored.len() as u64, "{facts:#}");
+        assert_eq!(
+            count(&facts, "delivered_rows"),
+            stored.len() as u64,
+            "{facts:#}"
+        );
         assert_eq!(received, stored.len() as u64 + lost, "{facts:#}");
-        assert!(received + count(&facts, "expired_rows") <= published, "{facts:#}");
+        assert!(
+            received + count(&facts, "expired_rows") <= published,
+            "{facts:#}"
+        );
 
-        let range = |loss: &Value| count(&loss["first"], "sequence")..=count(&loss["last"], "sequence");
-        let named: Vec<_> = facts["losses"].as_array().expect("a list of losses").iter().map(range).collect();
+        let range =
+            |loss: &Value| count(&loss["first"], "sequence")..=count(&loss["last"], "sequence");
+        let named: Vec<_> = facts["losses"]
+            .as_array()
+            .expect("a list of losses")
+            .iter()
+            .map(range)
+            .collect();
         for number in (0..published).filter(|number| !stored.contains(number)) {
             let sequence = number + 1;
             assert!(

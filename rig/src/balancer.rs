@@ -19,15 +19,25 @@ pub struct Balancer {
 impl Balancer {
     pub fn before(servers: &[&ClickHouse]) -> Balancer {
         let (port, (sender, receiver)) = (Port::claim(), watch::channel(Vec::new()));
-        let listener = block_on(TcpListener::bind(port.address())).expect("listen on a claimed port");
-        let balancer = Balancer { servers: sender, task: RUNTIME.spawn(serve(listener, receiver)), port };
+        let listener =
+            block_on(TcpListener::bind(port.address())).expect("listen on a claimed port");
+        let balancer = Balancer {
+            servers: sender,
+            task: RUNTIME.spawn(serve(listener, receiver)),
+            port,
+        };
         balancer.route_to(servers);
         balancer
     }
 
     /// As after a health check: connections to any other server are cut.
     pub fn route_to(&self, servers: &[&ClickHouse]) {
-        self.servers.send_replace(servers.iter().map(|server| server.http_port().address()).collect());
+        self.servers.send_replace(
+            servers
+                .iter()
+                .map(|server| server.http_port().address())
+                .collect(),
+        );
     }
 
     pub fn port(&self) -> &Port {

@@ -48,7 +48,9 @@ pub struct Certificate {
 
 impl Authority {
     pub fn new(name: &str) -> Authority {
-        let authority = Authority { home: scratch_dir("authority") };
+        let authority = Authority {
+            home: scratch_dir("authority"),
+        };
         fs::write(authority.path("openssl.cnf"), CONFIG).expect("write the config");
         fs::write(authority.path("issued"), "").expect("write the list of certificates");
         authority.openssl(&format!(
@@ -71,7 +73,9 @@ impl Authority {
     }
 
     fn issue_for(&self, name: &str, validity: &str) -> Certificate {
-        self.openssl(&format!("req -new {NEW_KEY} -subj /CN={name} -keyout {name}.key -out request"));
+        self.openssl(&format!(
+            "req -new {NEW_KEY} -subj /CN={name} -keyout {name}.key -out request"
+        ));
         self.openssl(&format!(
             "ca -batch -notext -config openssl.cnf {validity} -in request -out {name}.pem"
         ));
@@ -86,8 +90,15 @@ impl Authority {
     }
 
     fn openssl(&self, arguments: &str) {
-        let output = Command::new("openssl").args(arguments.split(' ')).current_dir(&self.home).output();
+        let output = Command::new("openssl")
+            .args(arguments.split(' '))
+            .current_dir(&self.home)
+            .output();
         let output = output.expect("cannot run openssl: install it");
-        assert!(output.status.success(), "openssl {arguments}:\n{}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "openssl {arguments}:\n{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
     }
 }

@@ -44,7 +44,10 @@ pub struct Count {
 
 impl Count {
     pub fn exactly(rows: u64) -> Count {
-        Count { rows, distinct: rows }
+        Count {
+            rows,
+            distinct: rows,
+        }
     }
 }
 
@@ -109,8 +112,14 @@ impl ClickHouseBuilder {
         fs::write(users, USERS).expect("write the users");
         fs::create_dir(home.path().join("users.d")).expect("make users.d");
 
-        let mut server =
-            ClickHouse { process: Process::new("ClickHouse"), data, http, tcp, interserver, home };
+        let mut server = ClickHouse {
+            process: Process::new("ClickHouse"),
+            data,
+            http,
+            tcp,
+            interserver,
+            home,
+        };
         server.set_users(&self.users);
         server.start();
         server
@@ -170,9 +179,16 @@ impl ClickHouse {
     pub fn start(&mut self) {
         fs::create_dir_all(&self.data).expect("make the data directory");
         let mut command = servers::clickhouse();
-        command.arg(format!("--config-file={}", self.home.path().join("config.xml").display()));
+        command.arg(format!(
+            "--config-file={}",
+            self.home.path().join("config.xml").display()
+        ));
         command.current_dir(self.home.path());
-        command.envs(self.interserver.as_ref().map(|_| ("REPLICA_PORT", self.http.number().to_string())));
+        command.envs(
+            self.interserver
+                .as_ref()
+                .map(|_| ("REPLICA_PORT", self.http.number().to_string())),
+        );
         self.process.start(command);
         self.process.wait_until_ready(|| self.http.is_listening());
         wait_until_ok("ClickHouse answers", || self.try_query("SELECT 1"));
@@ -226,7 +242,11 @@ impl ClickHouse {
         let url = format!("{}/?user=rig&wait_end_of_query=1", self.url());
         let response = http::send(http::CLIENT.post(url).body(sql.to_owned()))?;
         ensure!(response.status == 200, "{}", response.body);
-        Ok(response.body.strip_suffix('\n').unwrap_or(&response.body).to_owned())
+        Ok(response
+            .body
+            .strip_suffix('\n')
+            .unwrap_or(&response.body)
+            .to_owned())
     }
 
     #[track_caller]
@@ -240,7 +260,8 @@ impl ClickHouse {
     #[track_caller]
     pub fn number(&self, sql: &str) -> u64 {
         let text = self.query(sql);
-        text.parse().unwrap_or_else(|_| panic!("{sql}\ngave {text:?}, not a number"))
+        text.parse()
+            .unwrap_or_else(|_| panic!("{sql}\ngave {text:?}, not a number"))
     }
 
     /// Each row as a JSON object.
@@ -248,16 +269,23 @@ impl ClickHouse {
     pub fn rows(&self, sql: &str) -> Vec<Value> {
         let format = "FORMAT JSONEachRow SETTINGS output_format_json_quote_64bit_integers = 0";
         let text = self.query(&format!("{sql} {format}"));
-        text.lines().map(|line| serde_json::from_str(line).expect("ClickHouse writes JSON")).collect()
+        text.lines()
+            .map(|line| serde_json::from_str(line).expect("ClickHouse writes JSON"))
+            .collect()
     }
 
     /// The exact bytes in the column `raw` of `table`, sorted.
     #[track_caller]
     pub fn payloads(&self, table: &str) -> Vec<Vec<u8>> {
-        let byte = |hex: &[u8]| u8::from_str_radix(&String::from_utf8_lossy(hex), 16).expect("hex digits");
+        let byte =
+            |hex: &[u8]| u8::from_str_radix(&String::from_utf8_lossy(hex), 16).expect("hex digits");
         // The prefix keeps an empty payload from looking like no row.
-        let text = self.query(&format!("SELECT concat('0x', hex(raw)) FROM {table} ORDER BY raw"));
-        text.lines().map(|line| line.as_bytes()[2..].chunks(2).map(byte).collect()).collect()
+        let text = self.query(&format!(
+            "SELECT concat('0x', hex(raw)) FROM {table} ORDER BY raw"
+        ));
+        text.lines()
+            .map(|line| line.as_bytes()[2..].chunks(2).map(byte).collect())
+            .collect()
     }
 
     /// Counts the telemetry in `opex.telemetry`.
@@ -268,21 +296,30 @@ impl ClickHouse {
 
     #[track_caller]
     pub fn count_in(&self, table: &str) -> Count {
-        self.count_by_run(table).values().fold(Count::default(), |sum, run| Count {
-            rows: sum.rows + run.rows,
-            distinct: sum.distinct + run.distinct,
-        })
+        self.count_by_run(table)
+            .values()
+            .fold(Count::default(), |sum, run| Count {
+                rows: sum.rows + run.rows,
+                distinct: sum.distinct + run.distinct,
+            })
     }
 
     #[track_caller]
     pub fn count_by_run(&self, table: &str) -> BTreeMap<String, Count> {
-        let sql =
-            format!("SELECT {RUN} AS run, count() n, uniqExact({SEQUENCE}) d FROM {table} GROUP BY run");
+        let sql = format!(
+            "SELECT {RUN} AS run, count() n, uniqExact({SEQUENCE}) d FROM {table} GROUP BY run"
+        );
         let entry = |row: &Value| {
-            let count = Count { rows: row["n"].as_u64()?, distinct: row["d"].as_u64()? };
+            let count = Count {
+                rows: row["n"].as_u64()?,
+                distinct: row["d"].as_u64()?,
+            };
             Some((row["run"].as_str()?.to_owned(), count))
         };
-        self.rows(&sql).iter().map(|row| entry(row).expect("a label and two counts")).collect()
+        self.rows(&sql)
+            .iter()
+            .map(|row| entry(row).expect("a label and two counts"))
+            .collect()
     }
 
     /// Waits until `opex.telemetry` has `rows` rows, and demands that they are all distinct.
@@ -295,14 +332,21 @@ impl ClickHouse {
     pub fn wait_for_exactly_in(&self, table: &str, rows: u64) {
         self.wait_for_rows(table, rows);
         let count = self.count_in(table);
-        assert_eq!(count, Count::exactly(rows), "in {table}, by run: {:?}", self.count_by_run(table));
+        assert_eq!(
+            count,
+            Count::exactly(rows),
+            "in {table}, by run: {:?}",
+            self.count_by_run(table)
+        );
     }
 
     /// Waits until `table` has at least `rows` rows, of any kind.
     #[track_caller]
     pub fn wait_for_rows(&self, table: &str, rows: u64) {
         wait_until_ok(&format!("{table} has {rows} rows"), || {
-            let stored: u64 = self.try_query(&format!("SELECT count() FROM {table}"))?.parse()?;
+            let stored: u64 = self
+                .try_query(&format!("SELECT count() FROM {table}"))?
+                .parse()?;
             ensure!(stored >= rows, "it has {stored}");
             Ok(())
         });

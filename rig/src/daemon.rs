@@ -24,7 +24,13 @@ pub struct Output {
 impl Output {
     #[track_caller]
     pub fn expect_code(self, code: i32) -> Output {
-        assert_eq!(self.code, Some(code), "wrong exit code; it said:\n{}{}", self.stdout, self.stderr);
+        assert_eq!(
+            self.code,
+            Some(code),
+            "wrong exit code; it said:\n{}{}",
+            self.stdout,
+            self.stderr
+        );
         self
     }
 
@@ -32,13 +38,17 @@ impl Output {
     pub fn json(&self) -> Value {
         match serde_json::from_str(&self.stdout) {
             Ok(value) => value,
-            Err(error) => panic!("the output is not JSON ({error}):\n{}{}", self.stdout, self.stderr),
+            Err(error) => panic!(
+                "the output is not JSON ({error}):\n{}{}",
+                self.stdout, self.stderr
+            ),
         }
     }
 
     #[track_caller]
     pub fn json_lines(&self) -> Vec<Value> {
-        let parse = |line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"));
+        let parse =
+            |line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"));
         self.stdout.lines().map(parse).collect()
     }
 }
@@ -64,20 +74,25 @@ impl Daemon {
             home: scratch_dir("daemon"),
         };
         let (dir, listen) = (daemon.home().join("spool"), daemon.port.to_string());
-        daemon.set("spool.dir", json!(dir)).set("metrics.listen", listen);
+        daemon
+            .set("spool.dir", json!(dir))
+            .set("metrics.listen", listen);
         daemon
     }
 
     /// Sets a dotted key, such as `clickhouse.sink_batch.on_full`, for the next start or command.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) -> &mut Daemon {
-        *key.split('.').fold(&mut self.config, |node, name| &mut node[name]) = value.into();
+        *key.split('.')
+            .fold(&mut self.config, |node, name| &mut node[name]) = value.into();
         self.write_config(yaml(&self.config, 0))
     }
 
     pub fn unset(&mut self, key: &str) -> &mut Daemon {
         let mut names: Vec<_> = key.split('.').collect();
         let last = names.pop().unwrap_or(key);
-        let parent = names.into_iter().try_fold(&mut self.config, |node, name| node.get_mut(name));
+        let parent = names
+            .into_iter()
+            .try_fold(&mut self.config, |node, name| node.get_mut(name));
         parent.and_then(|parent| parent.as_object_mut()?.remove(last));
         self.write_config(yaml(&self.config, 0))
     }
@@ -103,13 +118,15 @@ impl Daemon {
     pub fn start_with(&mut self, flags: &[&str]) {
         self.spawn(flags);
         let health = format!("http://{}/healthz", self.port);
-        self.process.wait_until_ready(|| http::send(http::CLIENT.get(&health)).is_ok());
+        self.process
+            .wait_until_ready(|| http::send(http::CLIENT.get(&health)).is_ok());
     }
 
     /// Starts `spool run` without waiting, so that it can be killed while it starts.
     #[track_caller]
     pub fn spawn(&mut self, flags: &[&str]) {
-        self.process.start(self.configured(&[&["run"], flags].concat()));
+        self.process
+            .start(self.configured(&[&["run"], flags].concat()));
     }
 
     /// Sends SIGTERM, and demands a clean exit.
@@ -122,7 +139,10 @@ impl Daemon {
     /// `kill -9`. A daemon that had already ended by itself fails the test.
     #[track_caller]
     pub fn kill(&mut self) {
-        assert!(self.process.is_running(), "spool was not running when it was to be killed");
+        assert!(
+            self.process.is_running(),
+            "spool was not running when it was to be killed"
+        );
         self.process.kill();
     }
 
@@ -147,7 +167,10 @@ impl Daemon {
     /// `spool ARGS` with this daemon's environment, for a [`Process`] or pipe of the test's own.
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(&self.binary);
-        command.args(args).envs(self.environment.iter().cloned()).current_dir(self.home());
+        command
+            .args(args)
+            .envs(self.environment.iter().cloned())
+            .current_dir(self.home());
         command
     }
 
@@ -182,10 +205,15 @@ impl Daemon {
     pub fn metric(&self, name: &str) -> f64 {
         let page = self.get("/metrics").body;
         let value = |line: &str| {
-            let rest = line.strip_prefix(name).filter(|rest| rest.starts_with([' ', '{', ',', '}']))?;
+            let rest = line
+                .strip_prefix(name)
+                .filter(|rest| rest.starts_with([' ', '{', ',', '}']))?;
             rest.rsplit(' ').next()?.parse::<f64>().ok()
         };
-        page.lines().filter_map(value).reduce(|a, b| a + b).unwrap_or_else(|| panic!("no {name} in:\n{page}"))
+        page.lines()
+            .filter_map(value)
+            .reduce(|a, b| a + b)
+            .unwrap_or_else(|| panic!("no {name} in:\n{page}"))
     }
 
     /// All that `spool run` has written, over all its runs.
@@ -195,12 +223,17 @@ impl Daemon {
 
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
-        wait_until(&format!("spool logs {text:?}"), || self.log().contains(text));
+        wait_until(&format!("spool logs {text:?}"), || {
+            self.log().contains(text)
+        });
     }
 
     /// `spool.dir`, which holds a folder for each pipeline.
     pub fn dir(&self) -> PathBuf {
-        self.config["spool"]["dir"].as_str().expect("spool.dir is not set").into()
+        self.config["spool"]["dir"]
+            .as_str()
+            .expect("spool.dir is not set")
+            .into()
     }
 
     /// The size of everything under `spool.dir`.
@@ -210,7 +243,10 @@ impl Daemon {
 
     /// The pipeline's segment files, oldest first.
     pub fn segments(&self, pipeline: &str) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.dir().join(pipeline)).into_iter().flatten().flatten();
+        let entries = fs::read_dir(self.dir().join(pipeline))
+            .into_iter()
+            .flatten()
+            .flatten();
         let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
         paths.retain(|path| path.extension().is_some_and(|extension| extension == "seg"));
         paths.sort();
@@ -247,16 +283,25 @@ fn finish(mut command: Command) -> Output {
 
     let outputs = scratch_dir("output");
     let file = |name| File::create(outputs.path().join(name)).expect("make a file for the output");
-    let text =
-        |name| String::from_utf8_lossy(&fs::read(outputs.path().join(name)).unwrap_or_default()).into_owned();
+    let text = |name| {
+        String::from_utf8_lossy(&fs::read(outputs.path().join(name)).unwrap_or_default())
+            .into_owned()
+    };
     let what = format!("{command:?} ends");
-    command.stdin(Stdio::null()).stdout(file("stdout")).stderr(file("stderr"));
+    command
+        .stdin(Stdio::null())
+        .stdout(file("stdout"))
+        .stderr(file("stderr"));
     let mut running = Running(process::spawn(command));
     let status: ExitStatus = wait_until_ok(&what, || {
         let status = running.0.try_wait().expect("wait for our own child");
         status.ok_or_else(|| format!("it still runs, and has said:\n{}", text("stderr")))
     });
-    Output { code: status.code(), stdout: text("stdout"), stderr: text("stderr") }
+    Output {
+        code: status.code(),
+        stdout: text("stdout"),
+        stderr: text("stderr"),
+    }
 }
 
 /// Maps are written as blocks, as people write them; all else as JSON, which is YAML too.
@@ -264,7 +309,11 @@ fn yaml(map: &Value, depth: usize) -> String {
     let indent = "  ".repeat(depth);
     let entry = |(key, value): (&String, &Value)| {
         let plain = key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        let key = if plain { key.clone() } else { json!(key).to_string() };
+        let key = if plain {
+            key.clone()
+        } else {
+            json!(key).to_string()
+        };
         match value {
             Value::Object(inner) if !inner.is_empty() => {
                 format!("{indent}{key}:\n{}", yaml(value, depth + 1))

@@ -25,7 +25,11 @@ pub fn directory_bytes(dir: &Path) -> u64 {
             if is_folder { &mut folders } else { &mut files }.push(entry.path());
         }
     }
-    files.iter().flat_map(fs::symlink_metadata).map(|file| file.len().max(file.blocks() * 512)).sum()
+    files
+        .iter()
+        .flat_map(fs::symlink_metadata)
+        .map(|file| file.len().max(file.blocks() * 512))
+        .sum()
 }
 
 /// Makes `to` a copy of `from`, in place of whatever it was.
@@ -49,16 +53,30 @@ pub struct ScratchDisk {
 impl ScratchDisk {
     #[track_caller]
     pub fn new(size_mib: u64) -> ScratchDisk {
-        assert!(rustix::process::geteuid().is_root(), "a scratch disk is mounted, and that needs root");
+        assert!(
+            rustix::process::geteuid().is_root(),
+            "a scratch disk is mounted, and that needs root"
+        );
         let home = scratch_dir("disk");
-        let base = home.path().canonicalize().expect("resolve the temporary directory");
-        let disk = ScratchDisk { image: base.join("ext4.img"), mount_point: base.join("mount"), _home: home };
+        let base = home
+            .path()
+            .canonicalize()
+            .expect("resolve the temporary directory");
+        let disk = ScratchDisk {
+            image: base.join("ext4.img"),
+            mount_point: base.join("mount"),
+            _home: home,
+        };
         fs::create_dir(&disk.mount_point).expect("make the mount point");
-        File::create_new(&disk.image).and_then(|file| file.set_len(size_mib << 20)).expect("make the image");
+        File::create_new(&disk.image)
+            .and_then(|file| file.set_len(size_mib << 20))
+            .expect("make the image");
         // Lazy initialisation would write in the background, and spoil measurements of wear.
         let eager = "lazy_itable_init=0,lazy_journal_init=0";
-        run(Command::new("mkfs.ext4").args(["-q", "-m0", "-b4096", "-E", eager]).arg(&disk.image))
-            .expect("format the image");
+        run(Command::new("mkfs.ext4")
+            .args(["-q", "-m0", "-b4096", "-E", eager])
+            .arg(&disk.image))
+        .expect("format the image");
         disk.mount();
         disk
     }
@@ -71,8 +89,10 @@ impl ScratchDisk {
     #[track_caller]
     pub fn remount(&self, options: &str) {
         self.open_own_filesystem();
-        run(Command::new("mount").args(["-o", &format!("remount,{options}")]).arg(&self.mount_point))
-            .expect("remount");
+        run(Command::new("mount")
+            .args(["-o", &format!("remount,{options}")])
+            .arg(&self.mount_point))
+        .expect("remount");
     }
 
     /// Makes all that has been written durable, as the kernel does every half minute.
@@ -85,7 +105,10 @@ impl ScratchDisk {
     #[track_caller]
     pub fn fill(&self) {
         let (root, _) = self.open_own_filesystem();
-        let filler = File::options().create(true).append(true).open(self.mount_point.join(FILLER));
+        let filler = File::options()
+            .create(true)
+            .append(true)
+            .open(self.mount_point.join(FILLER));
         let filler = filler.expect("create the filler");
         // Deleted blocks become free only when the journal commits.
         self.write_back();
@@ -94,7 +117,9 @@ impl ScratchDisk {
             while fallocate(&filler, FallocateFlags::empty(), length(), step_bytes).is_ok() {}
         }
         assert_eq!(
-            rustix::fs::fstatvfs(root).expect("measure the disk").f_bavail,
+            rustix::fs::fstatvfs(root)
+                .expect("measure the disk")
+                .f_bavail,
             0,
             "blocks are still free"
         );
@@ -114,14 +139,21 @@ impl ScratchDisk {
         const WITHOUT_FLUSHING_THE_JOURNAL: u32 = 2;
         let (root, _) = self.open_own_filesystem();
         // SAFETY: this request reads one u32, which is what the setter passes.
-        unsafe { ioctl(&root, Setter::<EXT4_IOC_SHUTDOWN, u32>::new(WITHOUT_FLUSHING_THE_JOURNAL)) }
-            .expect("shut the scratch disk down");
+        unsafe {
+            ioctl(
+                &root,
+                Setter::<EXT4_IOC_SHUTDOWN, u32>::new(WITHOUT_FLUSHING_THE_JOURNAL),
+            )
+        }
+        .expect("shut the scratch disk down");
     }
 
     /// Mounts the disk afresh. Whatever used it must have been killed.
     #[track_caller]
     pub fn power_on(&self) {
-        wait_until_ok("the scratch disk is unmounted", || run(Command::new("umount").arg(&self.mount_point)));
+        wait_until_ok("the scratch disk is unmounted", || {
+            run(Command::new("umount").arg(&self.mount_point))
+        });
         self.mount();
     }
 
@@ -130,14 +162,20 @@ impl ScratchDisk {
     pub fn written_bytes(&self) -> u64 {
         let (_, device) = self.open_own_filesystem();
         let stat = fs::read_to_string(device.join("stat")).expect("read the device's counters");
-        let sectors = stat.split_whitespace().nth(6).and_then(|field| field.parse::<u64>().ok());
+        let sectors = stat
+            .split_whitespace()
+            .nth(6)
+            .and_then(|field| field.parse::<u64>().ok());
         sectors.expect("the seventh counter is sectors written") * 512
     }
 
     #[track_caller]
     fn mount(&self) {
-        run(Command::new("mount").args(["-o", "loop"]).arg(&self.image).arg(&self.mount_point))
-            .expect("mount the image");
+        run(Command::new("mount")
+            .args(["-o", "loop"])
+            .arg(&self.image)
+            .arg(&self.mount_point))
+        .expect("mount the image");
     }
 
     /// The guard. Were the image not mounted, the mount point would lie on the machine's own disk,
@@ -146,8 +184,11 @@ impl ScratchDisk {
     fn open_own_filesystem(&self) -> (File, PathBuf) {
         let root = File::open(&self.mount_point).expect("open the mount point");
         let id = root.metadata().expect("examine the mount point").dev();
-        let device =
-            PathBuf::from(format!("/sys/dev/block/{}:{}", rustix::fs::major(id), rustix::fs::minor(id)));
+        let device = PathBuf::from(format!(
+            "/sys/dev/block/{}:{}",
+            rustix::fs::major(id),
+            rustix::fs::minor(id)
+        ));
         let backing = fs::read_to_string(device.join("loop/backing_file")).unwrap_or_default();
         assert!(
             Path::new(backing.trim_end()) == self.image,
@@ -166,7 +207,13 @@ impl Drop for ScratchDisk {
 }
 
 fn run(command: &mut Command) -> Result<(), String> {
-    let output = command.output().map_err(|error| format!("{command:?}: {error}"))?;
+    let output = command
+        .output()
+        .map_err(|error| format!("{command:?}: {error}"))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    if output.status.success() { Ok(()) } else { Err(format!("{command:?}: {complaint}")) }
+    if output.status.success() {
+        Ok(())
+    } else {
+        Err(format!("{command:?}: {complaint}"))
+    }
 }

@@ -6,8 +6,14 @@ use crate::{block_on, patience};
 
 /// Keeps no idle connections, because its servers get killed.
 pub(crate) static CLIENT: LazyLock<reqwest::Client> = LazyLock::new(|| {
-    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).pool_max_idle_per_host(0);
-    client.timeout(patience()).build().expect("cannot build an HTTP client")
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .pool_max_idle_per_host(0);
+    client
+        .timeout(patience())
+        .build()
+        .expect("cannot build an HTTP client")
 });
 
 #[derive(Debug, Clone)]
@@ -22,6 +28,10 @@ pub(crate) fn send(request: reqwest::RequestBuilder) -> anyhow::Result<Response>
         let response = request.send().await?;
         let (status, headers) = (response.status().as_u16(), response.headers().clone());
         let body = String::from_utf8_lossy(&response.bytes().await?).into_owned();
-        Ok(Response { status, headers, body })
+        Ok(Response {
+            status,
+            headers,
+            body,
+        })
     })
 }

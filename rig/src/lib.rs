@@ -66,7 +66,11 @@ pub use zookeeper::ZooKeeper;
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    runtime.worker_threads(2).enable_all().build().expect("cannot start a tokio runtime")
+    runtime
+        .worker_threads(2)
+        .enable_all()
+        .build()
+        .expect("cannot start a tokio runtime")
 });
 
 /// Runs `future` on the rig's runtime, for a test that needs an async client of its own.
@@ -76,10 +80,12 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
 
 /// How many kills or cuts a test makes: `usual`, unless `SPOOL_TEST_ROUNDS` says otherwise.
 pub fn rounds(usual: u64) -> u64 {
-    std::env::var("SPOOL_TEST_ROUNDS")
-        .map_or(usual, |text| text.parse().expect("SPOOL_TEST_ROUNDS must be a number"))
+    std::env::var("SPOOL_TEST_ROUNDS").map_or(usual, |text| {
+        text.parse().expect("SPOOL_TEST_ROUNDS must be a number")
+    })
 }
 
 fn scratch_dir(name: &str) -> tempfile::TempDir {
-    tempfile::TempDir::with_prefix(format!("spool-rig-{name}-")).expect("cannot make a temporary directory")
+    tempfile::TempDir::with_prefix(format!("spool-rig-{name}-"))
+        .expect("cannot make a temporary directory")
 }

@@ -21,7 +21,10 @@ impl Nginx {
     }
 
     pub fn https(certificate: &Certificate, directives: &str) -> Nginx {
-        let Certificate { cert_file, key_file } = certificate;
+        let Certificate {
+            cert_file,
+            key_file,
+        } = certificate;
         let files = format!("ssl_certificate {cert_file:?}; ssl_certificate_key {key_file:?};");
         Nginx::start("https", "ssl", &(files + directives))
     }
@@ -29,13 +32,20 @@ impl Nginx {
     fn start(scheme: &'static str, listen_flags: &str, directives: &str) -> Nginx {
         let (home, port) = (scratch_dir("nginx"), Port::claim());
         let buffers = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
-        let buffers = buffers.map(|kind| format!("{kind}_temp_path {kind};")).concat();
+        let buffers = buffers
+            .map(|kind| format!("{kind}_temp_path {kind};"))
+            .concat();
         let config = format!(
             "daemon off; master_process off; pid pid; error_log stderr; events {{}}
             http {{ {buffers} access_log requests; server {{ listen {port} {listen_flags}; {directives} }} }}"
         );
         fs::write(home.path().join("nginx.conf"), config).expect("write the config");
-        let mut server = Nginx { process: Process::new("nginx"), scheme, port, home };
+        let mut server = Nginx {
+            process: Process::new("nginx"),
+            scheme,
+            port,
+            home,
+        };
         server.restart();
         server
     }
@@ -45,7 +55,9 @@ impl Nginx {
     pub fn restart(&mut self) {
         self.process.kill();
         let mut command = Command::new(servers::nginx());
-        command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(self.home.path());
+        command
+            .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
+            .arg(self.home.path());
         self.process.start(command);
         self.process.wait_until_ready(|| self.port.is_listening());
     }

@@ -11,7 +11,10 @@ pub struct Operator {
 
 impl Operator {
     pub fn generate() -> Operator {
-        Operator { key: KeyPair::new_operator(), account: KeyPair::new_account() }
+        Operator {
+            key: KeyPair::new_operator(),
+            account: KeyPair::new_account(),
+        }
     }
 
     /// Lines for the config of a server that trusts this operator.
@@ -41,7 +44,11 @@ impl Operator {
     /// The creds file of a new user.
     pub fn creds(&self) -> String {
         let user = KeyPair::new_user();
-        let jwt = sign(&self.account, &user, json!({"type": "user", "subs": -1, "data": -1, "payload": -1}));
+        let jwt = sign(
+            &self.account,
+            &user,
+            json!({"type": "user", "subs": -1, "data": -1, "payload": -1}),
+        );
         let seed = user.seed().expect("a new key has its seed");
         format!(
             "-----BEGIN NATS USER JWT-----\n{jwt}\n------END NATS USER JWT------\n\n\
@@ -53,8 +60,11 @@ impl Operator {
 fn sign(issuer: &KeyPair, subject: &KeyPair, mut nats: Value) -> String {
     nats["version"] = json!(2);
     let header = json!({"typ": "JWT", "alg": "ed25519-nkey"});
-    let claims = json!({"iss": issuer.public_key(), "sub": subject.public_key(), "iat": 1, "nats": nats});
-    let signed = [header, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+    let claims =
+        json!({"iss": issuer.public_key(), "sub": subject.public_key(), "iat": 1, "nats": nats});
+    let signed = [header, claims]
+        .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
+        .join(".");
     let signature = issuer.sign(signed.as_bytes()).expect("a new key can sign");
     format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
 }

@@ -25,7 +25,10 @@ impl Plant {
 
     /// On servers of the caller's making. A stream or table that is already there is kept.
     pub fn with(binary: impl AsRef<Path>, nats: Nats, clickhouse: ClickHouse) -> Plant {
-        if nats.try_api(&format!("STREAM.INFO.{STREAM}"), &Value::Null).is_err() {
+        if nats
+            .try_api(&format!("STREAM.INFO.{STREAM}"), &Value::Null)
+            .is_err()
+        {
             nats.create_stream(&telemetry::stream_config());
         }
         clickhouse.query("CREATE DATABASE IF NOT EXISTS opex");
@@ -52,14 +55,23 @@ impl Plant {
                 },
             }),
         );
-        Plant { daemon, nats, clickhouse, telemetry: Telemetry::run("a"), loads_started: 0 }
+        Plant {
+            daemon,
+            nats,
+            clickhouse,
+            telemetry: Telemetry::run("a"),
+            loads_started: 0,
+        }
     }
 
     /// Raises the table to `exactly-once`.
     #[track_caller]
     pub fn add_identity_columns(&self) {
-        let additions = IDENTITY_COLUMNS.map(|column| format!("ADD COLUMN {column}")).join(", ");
-        self.clickhouse.query(&format!("ALTER TABLE {TABLE} {additions}"));
+        let additions = IDENTITY_COLUMNS
+            .map(|column| format!("ADD COLUMN {column}"))
+            .join(", ");
+        self.clickhouse
+            .query(&format!("ALTER TABLE {TABLE} {additions}"));
     }
 
     /// Deletes the stream and makes it again, with `changes` laid over its usual config.
@@ -69,7 +81,8 @@ impl Plant {
         for (key, value) in changes.as_object().expect("changes are a JSON object") {
             config[key] = value.clone();
         }
-        self.nats.api(&format!("STREAM.DELETE.{STREAM}"), &Value::Null);
+        self.nats
+            .api(&format!("STREAM.DELETE.{STREAM}"), &Value::Null);
         self.nats.create_stream(&config);
     }
 
@@ -99,13 +112,18 @@ impl Plant {
     /// Publishes the next `rows` records, and waits until NATS has confirmed them.
     #[track_caller]
     pub fn publish(&mut self, rows: u64) {
-        self.nats.publish(self.telemetry.by_ref().take(rows as usize));
+        self.nats
+            .publish(self.telemetry.by_ref().take(rows as usize));
     }
 
     /// Starts publishing in the background, under a new run label.
     pub fn load(&mut self, rows_per_second: u64) -> Load {
         self.loads_started += 1;
-        Load::start(&self.nats, Telemetry::run(&format!("load-{}", self.loads_started)), rows_per_second)
+        Load::start(
+            &self.nats,
+            Telemetry::run(&format!("load-{}", self.loads_started)),
+            rows_per_second,
+        )
     }
 
     #[track_caller]
@@ -130,6 +148,11 @@ impl Plant {
         self.clickhouse.wait_for_rows(TABLE, rows);
         self.wait_until_drained();
         let count = self.clickhouse.count();
-        assert_eq!(count, Count::exactly(rows), "by run: {:?}", self.clickhouse.count_by_run(TABLE));
+        assert_eq!(
+            count,
+            Count::exactly(rows),
+            "by run: {:?}",
+            self.clickhouse.count_by_run(TABLE)
+        );
     }
 }

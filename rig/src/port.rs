@@ -27,7 +27,10 @@ impl Port {
 
     fn try_claim(number: u16) -> Option<Port> {
         let name = net::SocketAddr::from_abstract_name(format!("spool-rig-port-{number}")).ok()?;
-        let port = Port { number, _claim: UnixDatagram::bind_addr(&name).ok()? };
+        let port = Port {
+            number,
+            _claim: UnixDatagram::bind_addr(&name).ok()?,
+        };
         // Bound but not listening: a copy inherited by a forking thread cannot block the server.
         let probe = tokio::net::TcpSocket::new_v4().ok()?;
         probe.set_reuseaddr(true).ok()?;

@@ -24,14 +24,24 @@ pub struct Process {
 
 impl Process {
     pub fn new(name: &str) -> Process {
-        Process { name: name.to_owned(), child: None, logs: scratch_dir("log") }
+        Process {
+            name: name.to_owned(),
+            child: None,
+            logs: scratch_dir("log"),
+        }
     }
 
     /// Starts `command`, with both of its outputs going to the log.
     #[track_caller]
     pub fn start(&mut self, mut command: Command) {
         assert!(!self.is_running(), "{} is already running", self.name);
-        let log = || File::options().create(true).append(true).open(self.log_path()).expect("open the log");
+        let log = || {
+            File::options()
+                .create(true)
+                .append(true)
+                .open(self.log_path())
+                .expect("open the log")
+        };
         command.stdin(Stdio::null()).stdout(log()).stderr(log());
         self.child = Some(spawn(command));
     }
@@ -46,12 +56,17 @@ impl Process {
     }
 
     pub fn is_running(&mut self) -> bool {
-        self.child.as_mut().is_some_and(|child| matches!(child.try_wait(), Ok(None)))
+        self.child
+            .as_mut()
+            .is_some_and(|child| matches!(child.try_wait(), Ok(None)))
     }
 
     #[track_caller]
     pub fn pid(&self) -> u32 {
-        self.child.as_ref().unwrap_or_else(|| panic!("{} is not running", self.name)).id()
+        self.child
+            .as_ref()
+            .unwrap_or_else(|| panic!("{} is not running", self.name))
+            .id()
     }
 
     #[track_caller]
@@ -72,7 +87,10 @@ impl Process {
     /// `kill -9`. Does nothing if the program has already ended.
     pub fn kill(&mut self) {
         if let Some(mut child) = self.child.take() {
-            child.kill().and_then(|()| child.wait()).expect("kill our own child");
+            child
+                .kill()
+                .and_then(|()| child.wait())
+                .expect("kill our own child");
         }
     }
 
@@ -81,7 +99,10 @@ impl Process {
     pub fn wait(&mut self) -> ExitStatus {
         let child = self.child.as_mut().expect("the program was never started");
         let status = wait_until_ok(&format!("{} ends", self.name), || {
-            child.try_wait().expect("wait for our own child").ok_or("it still runs")
+            child
+                .try_wait()
+                .expect("wait for our own child")
+                .ok_or("it still runs")
         });
         self.child = None;
         status
@@ -99,13 +120,18 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let ended = self.child.as_mut().and_then(|child| child.try_wait().ok().flatten());
+        let ended = self
+            .child
+            .as_mut()
+            .and_then(|child| child.try_wait().ok().flatten());
         self.kill();
         if thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();
             let tail = lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n");
-            let fate = ended.map_or(String::new(), |status| format!(", which had ended with {status}"));
+            let fate = ended.map_or(String::new(), |status| {
+                format!(", which had ended with {status}")
+            });
             eprintln!("---- the last lines from {}{fate} ----\n{tail}", self.name);
         }
     }
@@ -129,20 +155,29 @@ pub(crate) fn spawn(command: Command) -> Child {
 
     let program = PathBuf::from(command.get_program());
     let (reply, child) = mpsc::channel();
-    PARENT.send((command, reply)).expect("the parent thread never ends");
+    PARENT
+        .send((command, reply))
+        .expect("the parent thread never ends");
     match child.recv().expect("the parent thread never ends") {
         Ok(child) => child,
         Err(error) => panic!("cannot run {}: {error}", program.display()),
     }
 }
 
-#[expect(unsafe_code, reason = "the death signal must be set between fork and exec")]
+#[expect(
+    unsafe_code,
+    reason = "the death signal must be set between fork and exec"
+)]
 fn dying_with_parent(mut command: Command) -> Command {
     let parent = rustix::process::getpid();
     let arm = move || {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         let too_late = rustix::process::getppid() != Some(parent);
-        if too_late { Err(rustix::io::Errno::SRCH.into()) } else { Ok(()) }
+        if too_late {
+            Err(rustix::io::Errno::SRCH.into())
+        } else {
+            Ok(())
+        }
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(arm) };

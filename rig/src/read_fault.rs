@@ -18,13 +18,22 @@ impl ReadFault {
     /// Takes effect from the daemon's next start. No read fails yet.
     #[track_caller]
     pub fn under(daemon: &mut Daemon) -> ReadFault {
-        let fault = ReadFault { home: scratch_dir("read-fault") };
+        let fault = ReadFault {
+            home: scratch_dir("read-fault"),
+        };
         let (source, library) = (fault.path("read_fault.c"), fault.path("read_fault.so"));
         fs::write(&source, include_str!("read_fault.c")).expect("write the source");
         let mut compiler = Command::new("cc");
-        compiler.args(["-shared", "-fPIC", "-o"]).args([&library, &source]).arg("-ldl");
+        compiler
+            .args(["-shared", "-fPIC", "-o"])
+            .args([&library, &source])
+            .arg("-ldl");
         let output = compiler.output().expect("run cc");
-        assert!(output.status.success(), "cc failed: {}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "cc failed: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
 
         daemon.env("LD_PRELOAD", library);
         daemon.env("READ_FAULT_CONTROL", fault.path("control"));
@@ -42,7 +51,8 @@ impl ReadFault {
         fs::write(self.path("tally"), "").expect("clear the tally");
         // The rename keeps the library from seeing half an order.
         let draft = self.path("draft");
-        fs::write(&draft, format!("{} {} {suffix}", bytes.start, bytes.end)).expect("write the order");
+        fs::write(&draft, format!("{} {} {suffix}", bytes.start, bytes.end))
+            .expect("write the order");
         fs::rename(draft, self.path("control")).expect("give the order");
     }
 
@@ -54,9 +64,15 @@ impl ReadFault {
     /// Waits until `count` further calls have failed.
     #[track_caller]
     pub fn wait_for_failures(&self, count: u64) {
-        let failures = || fs::metadata(self.path("tally")).expect("a fault has begun").len();
+        let failures = || {
+            fs::metadata(self.path("tally"))
+                .expect("a fault has begun")
+                .len()
+        };
         let before = failures();
-        wait_until(&format!("{count} more reads have failed"), || failures() >= before + count);
+        wait_until(&format!("{count} more reads have failed"), || {
+            failures() >= before + count
+        });
     }
 
     fn path(&self, name: &str) -> PathBuf {

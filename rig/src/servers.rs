@@ -46,11 +46,17 @@ pub(crate) fn clickhouse() -> Command {
 }
 
 fn on_path(name: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
+    env::split_paths(&env::var_os("PATH")?)
+        .map(|dir| dir.join(name))
+        .find(|path| path.is_file())
 }
 
 fn cache() -> PathBuf {
-    let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let set = |name| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
     set("SPOOL_SERVERS_DIR")
         .or_else(|| Some(set("XDG_CACHE_HOME")?.join("spool-servers")))
         .or_else(|| Some(set("HOME")?.join(".cache/spool-servers")))
@@ -63,5 +69,10 @@ fn cached(name: &str) -> Option<PathBuf> {
 }
 
 fn fetched(name: &str) -> PathBuf {
-    cached(name).unwrap_or_else(|| panic!("{} has no {name}. Run scripts/get-servers.", cache().display()))
+    cached(name).unwrap_or_else(|| {
+        panic!(
+            "{} has no {name}. Run scripts/get-servers.",
+            cache().display()
+        )
+    })
 }

@@ -28,7 +28,10 @@ pub fn stream_config() -> Value {
 
 /// The plant's `CREATE TABLE`, under any name and with any further columns.
 pub fn table_sql(table: &str, more_columns: &[&str]) -> String {
-    let more: String = more_columns.iter().map(|column| format!(",\n    {column}")).collect();
+    let more: String = more_columns
+        .iter()
+        .map(|column| format!(",\n    {column}"))
+        .collect();
     format!(
         "CREATE TABLE {table} (
     raw String,
@@ -51,12 +54,19 @@ pub struct Telemetry {
 
 impl Telemetry {
     pub fn run(label: &str) -> Telemetry {
-        Telemetry { run: label.to_owned(), next_sequence: 0, noise_bytes: 0 }
+        Telemetry {
+            run: label.to_owned(),
+            next_sequence: 0,
+            noise_bytes: 0,
+        }
     }
 
     /// Adds a field of random letters and digits, which hardly compresses.
     pub fn with_noise(self, noise_bytes: usize) -> Telemetry {
-        Telemetry { noise_bytes, ..self }
+        Telemetry {
+            noise_bytes,
+            ..self
+        }
     }
 
     /// The record with this number. It is the same at every call.
@@ -66,17 +76,33 @@ impl Telemetry {
         let timestamp = jiff::Timestamp::from_millisecond(FIRST_ROW_MS + sequence as i64 * 25)
             .expect("within the calendar");
         let job = sequence / 2_000 + machine;
-        let state = ["RUNNING", "RUNNING", "RUNNING", "IDLE", "RUNNING", "TOOL_CHANGE"][job as usize % 6];
+        let state = [
+            "RUNNING",
+            "RUNNING",
+            "RUNNING",
+            "IDLE",
+            "RUNNING",
+            "TOOL_CHANGE",
+        ][job as usize % 6];
         let program = 4100 + job % 17 * 10;
         let speed = 6000.0 + (job % 5) as f64 * 800.0 + random.f64() * 40.0;
         let load = 35.0 + random.f64() * 15.0;
         // The tool circles a pocket and sinks a little on each turn.
         let angle = (sequence / 4) as f64 / 40.0 + machine as f64;
-        let (x, y, z) = (120.0 + 45.0 * angle.cos(), -30.0 + 45.0 * angle.sin(), -(angle / 8.0 % 25.0));
+        let (x, y, z) = (
+            120.0 + 45.0 * angle.cos(),
+            -30.0 + 45.0 * angle.sin(),
+            -(angle / 8.0 % 25.0),
+        );
         let noise = match self.noise_bytes {
             0 => String::new(),
             bytes => {
-                format!(r#","noise":"{}""#, (0..bytes).map(|_| random.alphanumeric()).collect::<String>())
+                format!(
+                    r#","noise":"{}""#,
+                    (0..bytes)
+                        .map(|_| random.alphanumeric())
+                        .collect::<String>()
+                )
             }
         };
         let (run, line) = (json!(self.run), machine.div_ceil(2));
@@ -120,8 +146,13 @@ impl Load {
         rows_per_second: u64,
         tick: Duration,
     ) -> Load {
-        let mut load = Load { stopping: Arc::default(), confirmed: Arc::default(), publisher: None };
-        let (nats, stopping, confirmed) = (nats.clone(), load.stopping.clone(), load.confirmed.clone());
+        let mut load = Load {
+            stopping: Arc::default(),
+            confirmed: Arc::default(),
+            publisher: None,
+        };
+        let (nats, stopping, confirmed) =
+            (nats.clone(), load.stopping.clone(), load.confirmed.clone());
         load.publisher = Some(thread::spawn(move || {
             let started = Instant::now();
             while !stopping.load(Ordering::Relaxed) {
@@ -147,7 +178,10 @@ impl Load {
     pub fn stop(mut self) -> u64 {
         self.stopping.store(true, Ordering::Relaxed);
         let ended = self.publisher.take().map(JoinHandle::join);
-        assert!(matches!(ended, Some(Ok(()))), "the background publisher failed");
+        assert!(
+            matches!(ended, Some(Ok(()))),
+            "the background publisher failed"
+        );
         self.published()
     }
 }

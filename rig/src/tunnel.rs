@@ -44,9 +44,15 @@ async fn serve(client: TcpStream, destination: SocketAddr, login: String) -> io:
     let (mut client, mut head) = (BufReader::new(client), String::new());
     while client.read_line(&mut head).await? > "\r\n".len() {}
     if !head.starts_with("CONNECT ") || !head.contains(&format!(": Basic {login}\r\n")) {
-        return client.write_all(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n").await;
+        return client
+            .write_all(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n")
+            .await;
     }
     let mut server = TcpStream::connect(destination).await?;
-    client.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n").await?;
-    tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop)
+    client
+        .write_all(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        .await?;
+    tokio::io::copy_bidirectional(&mut client, &mut server)
+        .await
+        .map(drop)
 }

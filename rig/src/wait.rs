@@ -5,15 +5,23 @@ use std::time::{Duration, Instant};
 
 /// How long a wait may last before the test fails: 60 s, or `SPOOL_TEST_PATIENCE` seconds.
 pub fn patience() -> Duration {
-    let seconds = std::env::var("SPOOL_TEST_PATIENCE")
-        .map_or(60, |text| text.parse().expect("SPOOL_TEST_PATIENCE must be a number of seconds"));
+    let seconds = std::env::var("SPOOL_TEST_PATIENCE").map_or(60, |text| {
+        text.parse()
+            .expect("SPOOL_TEST_PATIENCE must be a number of seconds")
+    });
     Duration::from_secs(seconds)
 }
 
 /// Waits until `condition` holds. `what` completes "gave up waiting until …".
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    wait_until_ok(what, || if condition() { Ok(()) } else { Err("it never did") });
+    wait_until_ok(what, || {
+        if condition() {
+            Ok(())
+        } else {
+            Err("it never did")
+        }
+    });
 }
 
 /// Waits until `look` gives `expected`. A failure shows what it gave last.
@@ -33,11 +41,15 @@ pub fn wait_until_ok<T, E: Display>(what: &str, mut attempt: impl FnMut() -> Res
         match attempt() {
             Ok(value) => return value,
             Err(error) if started.elapsed() > patience() => {
-                panic!("gave up after {:?} waiting until {what}: {error:#}", patience())
+                panic!(
+                    "gave up after {:?} waiting until {what}: {error:#}",
+                    patience()
+                )
             }
             // Looking less often as time passes keeps short waits sharp and long ones cheap.
             Err(_) => std::thread::sleep(
-                (started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(100)),
+                (started.elapsed() / 10)
+                    .clamp(Duration::from_millis(5), Duration::from_millis(100)),
             ),
         }
     }

@@ -36,7 +36,11 @@ impl ZooKeeper {
             "maxSessionTimeout=60000",
         ];
         fs::write(home.path().join("zoo.cfg"), settings.join("\n")).expect("write the config");
-        let mut server = ZooKeeper { process: Process::new("ZooKeeper"), port, home };
+        let mut server = ZooKeeper {
+            process: Process::new("ZooKeeper"),
+            port,
+            home,
+        };
         server.start();
         server
     }
@@ -60,7 +64,8 @@ impl ZooKeeper {
         ]);
         command.arg(self.home.path().join("zoo.cfg"));
         self.process.start(command);
-        self.process.wait_until_ready(|| serves(&self.port).unwrap_or(false));
+        self.process
+            .wait_until_ready(|| serves(&self.port).unwrap_or(false));
     }
 
     pub fn port(&self) -> &Port {

@@ -6,23 +6,34 @@ use std::time::Duration;
 
 use spool_rig::telemetry::{self, CONSUMER, IDENTITY_COLUMNS, STREAM, TABLE};
 use spool_rig::{
-    Answer, ClickHouse, Count, Fault, Load, Message, Nats, NatsVersion, Plant, Proxy, ScratchDisk, Telemetry,
-    json, wait_until,
+    Answer, ClickHouse, Count, Fault, Load, Message, Nats, NatsVersion, Plant, Proxy, ScratchDisk,
+    Telemetry, json, wait_until,
 };
 
 fn stored(nats: &Nats) -> u64 {
-    nats.stream_info(STREAM)["state"]["messages"].as_u64().unwrap()
+    nats.stream_info(STREAM)["state"]["messages"]
+        .as_u64()
+        .unwrap()
 }
 
 #[test]
 fn each_nats_version_keeps_what_it_confirmed_across_a_restart() {
     for (version, prefix) in NatsVersion::ALL.into_iter().zip(["2.9.", "2.10.", "2."]) {
         let mut nats = Nats::builder().version(version).start();
-        assert!(nats.connection().unwrap().server_info().version.starts_with(prefix));
+        assert!(
+            nats.connection()
+                .unwrap()
+                .server_info()
+                .version
+                .starts_with(prefix)
+        );
         nats.create_stream(&telemetry::stream_config());
         assert_eq!(nats.publish(Telemetry::run("a").take(5_000)), 5_000);
         nats.restart();
-        assert_eq!(nats.publish([Message::new("opex.v1.telemetry.x", b"\xff")]), 5_001);
+        assert_eq!(
+            nats.publish([Message::new("opex.v1.telemetry.x", b"\xff")]),
+            5_001
+        );
         assert_eq!(stored(&nats), 5_001);
     }
 }
@@ -48,7 +59,11 @@ fn a_cluster_holds_three_replicas() {
     nodes[1].publish(Telemetry::run("a").take(100));
     let info = nodes[2].stream_info(STREAM);
     assert_eq!(info["state"]["messages"], 100);
-    assert!(nodes.iter().any(|node| info["cluster"]["leader"] == node.name()));
+    assert!(
+        nodes
+            .iter()
+            .any(|node| info["cluster"]["leader"] == node.name())
+    );
 }
 
 #[test]
@@ -56,7 +71,9 @@ fn a_hub_sees_the_stream_of_its_leaf() {
     let (hub, leaf) = Nats::builder().start_hub_and_leaf("edge");
     leaf.create_stream(&telemetry::stream_config());
     leaf.publish(Telemetry::run("a").take(10));
-    let info = hub.request(&format!("$JS.edge.API.STREAM.INFO.{STREAM}"), "").unwrap();
+    let info = hub
+        .request(&format!("$JS.edge.API.STREAM.INFO.{STREAM}"), "")
+        .unwrap();
     assert_eq!(info["state"]["messages"], 10);
 }
 
@@ -68,23 +85,35 @@ fn clickhouse_keeps_and_counts_telemetry_across_a_kill() {
     let rows = [0, 1, 2, 2].map(|sequence| Telemetry::run("a").message(sequence).payload.to_vec());
     assert!(rows.iter().all(|row| (280..320).contains(&row.len())));
     let lines = String::from_utf8(rows.join(&b'\n')).unwrap();
-    clickhouse.query(&format!("INSERT INTO {TABLE} (raw) FORMAT LineAsString\n{lines}"));
+    clickhouse.query(&format!(
+        "INSERT INTO {TABLE} (raw) FORMAT LineAsString\n{lines}"
+    ));
 
     clickhouse.kill();
     clickhouse.start();
 
-    assert_eq!(clickhouse.count(), Count { rows: 4, distinct: 3 });
+    assert_eq!(
+        clickhouse.count(),
+        Count {
+            rows: 4,
+            distinct: 3
+        }
+    );
     assert_eq!(clickhouse.payloads(TABLE), rows);
 }
 
 #[test]
 fn clickhouse_takes_extra_config_and_users() {
     let shard = "<shard><replica><host>127.0.0.1</host><port>{tcp_port}</port></replica></shard>";
-    let mut clickhouse =
-        ClickHouse::builder().config(&format!("<remote_servers><own>{shard}</own></remote_servers>")).start();
+    let mut clickhouse = ClickHouse::builder()
+        .config(&format!(
+            "<remote_servers><own>{shard}</own></remote_servers>"
+        ))
+        .start();
     assert_eq!(
-        clickhouse
-            .number("SELECT count() FROM cluster(own, system.one) SETTINGS prefer_localhost_replica = 0"),
+        clickhouse.number(
+            "SELECT count() FROM cluster(own, system.one) SETTINGS prefer_localhost_replica = 0"
+        ),
         1
     );
 
@@ -98,26 +127,47 @@ fn clickhouse_takes_extra_config_and_users() {
 fn a_plant_has_its_stream_table_and_config() {
     let mut plant = Plant::new("spool");
     plant.recreate_stream(&json!({"retention": "workqueue"}));
-    plant.nats.create_consumer(STREAM, &json!({"durable_name": CONSUMER, "ack_policy": "explicit"}));
+    plant.nats.create_consumer(
+        STREAM,
+        &json!({"durable_name": CONSUMER, "ack_policy": "explicit"}),
+    );
     plant.wait_until_acknowledged();
     plant.publish(10);
-    plant.nats.publish([Message::new("opex.v1.telemetry.large", vec![0; 1 << 20])]);
+    plant
+        .nats
+        .publish([Message::new("opex.v1.telemetry.large", vec![0; 1 << 20])]);
     assert_eq!(stored(&plant.nats), 11);
 
     plant.add_identity_columns();
-    assert_eq!(plant.clickhouse.number(&format!("SELECT count(nats_sequence) FROM {TABLE}")), 0);
+    assert_eq!(
+        plant
+            .clickhouse
+            .number(&format!("SELECT count(nats_sequence) FROM {TABLE}")),
+        0
+    );
 
-    plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", 70).unset("nats.subjects");
+    plant
+        .daemon
+        .set("clickhouse.sink_batch.sink_batch_rows", 70)
+        .unset("nats.subjects");
     let config = std::fs::read_to_string(plant.daemon.config_path()).unwrap();
-    assert!(config.contains("\n    sink_batch_rows: 70\n") && !config.contains("subjects"), "{config}");
+    assert!(
+        config.contains("\n    sink_batch_rows: 70\n") && !config.contains("subjects"),
+        "{config}"
+    );
 }
 
 /// Inserts one row in a chunked body. Returns the HTTP status, if an answer came.
 fn insert(proxy: &Proxy, token: &str) -> Option<u16> {
     let mut socket = TcpStream::connect(proxy.url().trim_start_matches("http://")).ok()?;
-    let target = format!("/?query=INSERT+INTO+t+FORMAT+RowBinary&insert_deduplication_token={token}");
+    let target =
+        format!("/?query=INSERT+INTO+t+FORMAT+RowBinary&insert_deduplication_token={token}");
     let body = "8\r\n12345678\r\n0\r\n\r\n";
-    write!(socket, "POST {target} HTTP/1.1\r\nHost: rig\r\nTransfer-Encoding: chunked\r\n\r\n{body}").ok()?;
+    write!(
+        socket,
+        "POST {target} HTTP/1.1\r\nHost: rig\r\nTransfer-Encoding: chunked\r\n\r\n{body}"
+    )
+    .ok()?;
     let mut response = String::new();
     socket.read_to_string(&mut response).ok()?;
     response.split(' ').nth(1)?.parse().ok()
@@ -128,7 +178,11 @@ fn the_proxy_shows_each_fault() {
     let clickhouse = ClickHouse::started();
     clickhouse.query("CREATE TABLE t (n UInt64) ENGINE = MergeTree ORDER BY n");
     let proxy = Proxy::before(&clickhouse);
-    let thin = |delay, cut_every| Fault::ThinLink { bytes_per_second: 32_000, delay, cut_every };
+    let thin = |delay, cut_every| Fault::ThinLink {
+        bytes_per_second: 32_000,
+        delay,
+        cut_every,
+    };
     let moment = Duration::from_millis(20);
 
     for (fault, status, rows) in [
@@ -136,7 +190,11 @@ fn the_proxy_shows_each_fault() {
         (Fault::LoseReply, None, 2),
         (Fault::Refuse, None, 2),
         (Fault::CutBody, None, 2),
-        (Fault::AnswerInserts(Answer::exception(500, 252, "Too many parts")), Some(500), 2),
+        (
+            Fault::AnswerInserts(Answer::exception(500, 252, "Too many parts")),
+            Some(500),
+            2,
+        ),
         (Fault::BodyLimit(4), Some(413), 2),
         (thin(moment, None), Some(200), 3),
         (thin(moment * 1_000, Some(moment)), None, 3),
@@ -144,7 +202,11 @@ fn the_proxy_shows_each_fault() {
     ] {
         proxy.set(fault.clone());
         assert_eq!(insert(&proxy, "first"), status, "{fault:?}");
-        assert_eq!(clickhouse.number("SELECT count() FROM t"), rows, "{fault:?}");
+        assert_eq!(
+            clickhouse.number("SELECT count() FROM t"),
+            rows,
+            "{fault:?}"
+        );
     }
     assert_eq!(insert(&proxy, "refused"), None);
 

@@ -50,7 +50,9 @@ impl Checkpoint {
 
     /// The newest whole value, without writing. `None` if the file is missing or holds none.
     pub fn read(disk: &dyn Disk, dir: &Path) -> Result<Option<Bytes>> {
-        Ok(Contents::read(disk, &dir.join(NAME))?.newest.map(|slot| slot.value))
+        Ok(Contents::read(disk, &dir.join(NAME))?
+            .newest
+            .map(|slot| slot.value))
     }
 
     /// Creates the file if need be, and returns the newest value, having made sure that it is durable.
@@ -60,15 +62,28 @@ impl Checkpoint {
     pub fn open(disk: Arc<dyn Disk>, dir: &Path) -> Result<(Self, Option<Bytes>)> {
         let path = dir.join(NAME);
         finish_replacement(&*disk, dir)?;
-        let Contents { newest, good_slots, is_partly_unread } = Contents::read(&*disk, &path)?;
+        let Contents {
+            newest,
+            good_slots,
+            is_partly_unread,
+        } = Contents::read(&*disk, &path)?;
         let files = disk.list(dir).doing("list", dir)?;
         let had_both_slots = good_slots == 2;
-        let mut checkpoint =
-            Self { disk, path, generation: 0, free_slot: 0, poisoned: false, had_both_slots };
+        let mut checkpoint = Self {
+            disk,
+            path,
+            generation: 0,
+            free_slot: 0,
+            poisoned: false,
+            had_both_slots,
+        };
         if is_partly_unread {
             checkpoint.replace_file(newest.as_ref())?;
         } else {
-            if !files.iter().any(|(name, length)| name == NAME && *length >= Self::BYTES) {
+            if !files
+                .iter()
+                .any(|(name, length)| name == NAME && *length >= Self::BYTES)
+            {
                 disk::allocate(&*checkpoint.disk, &checkpoint.path, Self::BYTES)?;
             }
             checkpoint.write_again(newest.as_ref())?;
@@ -91,7 +106,12 @@ impl Checkpoint {
             return self.write_bytes(0, &vec![0; Self::BYTES as usize], Durability::Synced);
         };
         // In place, and byte for byte: the other slot may be the only one that the disk really has.
-        self.write(slot.index, (slot.version, slot.generation), &slot.value, Durability::Synced)?;
+        self.write(
+            slot.index,
+            (slot.version, slot.generation),
+            &slot.value,
+            Durability::Synced,
+        )?;
         (self.generation, self.free_slot) = (slot.generation, 1 - slot.index);
         Ok(())
     }
@@ -104,8 +124,12 @@ impl Checkpoint {
         if newest.is_some() {
             self.write_again(newest)?;
         }
-        self.disk.rename(&path, &path.with_extension("old")).doing("rename", &path)?;
-        self.disk.rename(&self.path, &path).doing("rename", &self.path)?;
+        self.disk
+            .rename(&path, &path.with_extension("old"))
+            .doing("rename", &path)?;
+        self.disk
+            .rename(&self.path, &path)
+            .doing("rename", &self.path)?;
         self.path = path;
         Ok(())
     }
@@ -114,7 +138,12 @@ impl Checkpoint {
     /// any since the last that was. A failed write is final: open the checkpoint again.
     pub fn store(&mut self, value: &[u8], durability: Durability) -> Result<()> {
         self.generation = self.generation.saturating_add(1);
-        self.write(self.free_slot, (FORMAT_VERSION, self.generation), value, durability)?;
+        self.write(
+            self.free_slot,
+            (FORMAT_VERSION, self.generation),
+            value,
+            durability,
+        )?;
         if durability == Durability::Synced {
             self.free_slot = 1 - self.free_slot;
         }
@@ -130,7 +159,10 @@ impl Checkpoint {
     ) -> Result<()> {
         let section = Section::pack(value);
         if HEADER_BYTES + section.stored.len() > SLOT_BYTES {
-            return Err(Error::TooLarge { what: "a checkpoint", bytes: section.stored.len() });
+            return Err(Error::TooLarge {
+                what: "a checkpoint",
+                bytes: section.stored.len(),
+            });
         }
         let mut slot = Vec::with_capacity(HEADER_BYTES + section.stored.len());
         slot.put_slice(MAGIC);
@@ -149,7 +181,9 @@ impl Checkpoint {
         if std::mem::replace(&mut self.poisoned, true) {
             return Err(Error::Poisoned);
         }
-        self.disk.write(&self.path, position as u64, bytes, durability).doing("write", &self.path)?;
+        self.disk
+            .write(&self.path, position as u64, bytes, durability)
+            .doing("write", &self.path)?;
         self.poisoned = false;
         Ok(())
     }
@@ -163,15 +197,28 @@ impl Contents {
                 Err(error) if error.is_not_found() => break,
                 bytes => bytes?,
             };
-            let Some((version, generation, section)) = parse_slot(&bytes) else { continue };
+            let Some((version, generation, section)) = parse_slot(&bytes) else {
+                continue;
+            };
             if version > FORMAT_VERSION {
-                return Err(Error::NewerFormat { path: path.to_owned(), version });
+                return Err(Error::NewerFormat {
+                    path: path.to_owned(),
+                    version,
+                });
             }
             contents.good_slots += 1;
-            if contents.newest.as_ref().is_none_or(|slot| slot.generation < generation)
+            if contents
+                .newest
+                .as_ref()
+                .is_none_or(|slot| slot.generation < generation)
                 && let Some(value) = section.unpack()
             {
-                contents.newest = Some(Slot { index, version, generation, value });
+                contents.newest = Some(Slot {
+                    index,
+                    version,
+                    generation,
+                    value,
+                });
             }
         }
         Ok(contents)
@@ -180,7 +227,13 @@ impl Contents {
     /// Only as much as its header claims, so that a bad page in the unused rest costs nothing.
     fn read_slot(&mut self, disk: &dyn Disk, path: &Path, index: usize) -> Result<Vec<u8>> {
         let mut read = |length| {
-            let read = unreadable::read(disk, path, (index * SLOT_BYTES) as u64, length, Skip::SetAside)?;
+            let read = unreadable::read(
+                disk,
+                path,
+                (index * SLOT_BYTES) as u64,
+                length,
+                Skip::SetAside,
+            )?;
             self.is_partly_unread |= !read.skipped.is_empty();
             Ok(read.bytes)
         };
@@ -198,7 +251,14 @@ fn parse_slot(bytes: &[u8]) -> Option<(u32, u64, Section)> {
     let (stored_length, raw_length) = (header.get_u32_le() as usize, header.get_u32_le() as usize);
     let stored = bytes[HEADER_BYTES..].get(..stored_length)?;
     (crc == crc32fast::hash(&bytes[8..HEADER_BYTES + stored_length])).then(|| {
-        (version, header.get_u64_le(), Section { stored: Bytes::copy_from_slice(stored), raw_length })
+        (
+            version,
+            header.get_u64_le(),
+            Section {
+                stored: Bytes::copy_from_slice(stored),
+                raw_length,
+            },
+        )
     })
 }
 

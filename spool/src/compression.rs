@@ -32,7 +32,8 @@ impl<T> Pool<T> {
         work: impl FnOnce(&mut T) -> io::Result<R>,
     ) -> io::Result<R> {
         let free = self.0.iter().find_map(|slot| slot.try_lock().ok());
-        let mut slot = free.unwrap_or_else(|| self.0[0].lock().unwrap_or_else(PoisonError::into_inner));
+        let mut slot =
+            free.unwrap_or_else(|| self.0[0].lock().unwrap_or_else(PoisonError::into_inner));
         let context = match &mut *slot {
             Some(context) => context,
             empty => empty.insert(make()?),
@@ -51,10 +52,13 @@ pub fn compress(raw: &[u8]) -> io::Result<Bytes> {
 /// At most `raw_length` bytes.
 pub(crate) fn decompress(frame: &[u8], raw_length: usize) -> io::Result<Bytes> {
     if raw_length <= TRUSTED_BYTES {
-        let raw = DECOMPRESSORS.lend(Decompressor::new, |zstd| zstd.decompress(frame, raw_length))?;
+        let raw =
+            DECOMPRESSORS.lend(Decompressor::new, |zstd| zstd.decompress(frame, raw_length))?;
         return Ok(raw.into());
     }
     let mut raw = Vec::new();
-    zstd::Decoder::with_buffer(frame)?.take(raw_length as u64).read_to_end(&mut raw)?;
+    zstd::Decoder::with_buffer(frame)?
+        .take(raw_length as u64)
+        .read_to_end(&mut raw)?;
     Ok(raw.into())
 }

@@ -31,7 +31,13 @@ pub trait Disk: Send + Sync {
     /// Creates the file and its directory if need be, and reserves `length` bytes that read as zeros.
     fn allocate(&self, path: &Path, length: u64) -> io::Result<()>;
     /// Writes into a file that exists.
-    fn write(&self, path: &Path, position: u64, bytes: &[u8], durability: Durability) -> io::Result<()>;
+    fn write(
+        &self,
+        path: &Path,
+        position: u64,
+        bytes: &[u8],
+        durability: Durability,
+    ) -> io::Result<()>;
     /// Deletes a file.
     fn remove(&self, path: &Path) -> io::Result<()>;
     /// Makes the names in `dir` durable, and its own name too.
@@ -54,7 +60,9 @@ impl FileSystem {
         }
         Self::create_dir(parent(dir))?;
         match fs::create_dir(dir) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists || !dir.is_dir() => return Err(error),
+            Err(error) if error.kind() != ErrorKind::AlreadyExists || !dir.is_dir() => {
+                return Err(error);
+            }
             _ => inherit_owner(dir),
         }
         File::open(parent(dir))?.sync_all()
@@ -63,14 +71,21 @@ impl FileSystem {
     /// Opens a file for writing, and creates it if need be, owned like its directory.
     pub fn create_file(path: &Path) -> io::Result<File> {
         Self::create_dir(parent(path))?;
-        let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
+        let file = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path)?;
         inherit_owner(path);
         Ok(file)
     }
 }
 
 pub(crate) fn parent(path: &Path) -> &Path {
-    path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|dir| !dir.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 /// A command run with sudo must not leave files that the daemon's own user cannot write.
@@ -93,7 +108,9 @@ impl Disk for FileSystem {
         for entry in entries {
             let entry = entry?;
             match (entry.file_name().into_string(), entry.metadata()) {
-                (Ok(name), Ok(metadata)) if metadata.is_file() => files.push((name, metadata.len())),
+                (Ok(name), Ok(metadata)) if metadata.is_file() => {
+                    files.push((name, metadata.len()))
+                }
                 (_, Err(error)) if error.kind() != ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
@@ -130,7 +147,13 @@ impl Disk for FileSystem {
         }
     }
 
-    fn write(&self, path: &Path, position: u64, bytes: &[u8], durability: Durability) -> io::Result<()> {
+    fn write(
+        &self,
+        path: &Path,
+        position: u64,
+        bytes: &[u8],
+        durability: Durability,
+    ) -> io::Result<()> {
         let file = OpenOptions::new().write(true).open(path)?;
         file.write_all_at(bytes, position)?;
         match durability {
@@ -157,7 +180,12 @@ impl Disk for FileSystem {
 /// Allocates, and tells a full disk from a broken one.
 pub(crate) fn allocate(disk: &dyn Disk, path: &Path, length: u64) -> Result<()> {
     match disk.allocate(path, length) {
-        Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+            ) =>
+        {
             Err(Error::NoSpace(parent(path).to_owned()))
         }
         result => result.doing("create", path),

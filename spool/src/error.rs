@@ -13,7 +13,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[allow(missing_docs)]
 pub enum Error {
     #[error("cannot {action} {}: {cause}", path.display())]
-    Io { action: &'static str, path: PathBuf, cause: io::Error },
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
     #[error("the log has reached its size limit")]
     Full,
     #[error("a frame of {bytes} bytes does not fit in the log, however much is deleted")]
@@ -44,8 +48,17 @@ impl Error {
     pub fn unreadable_file(&self) -> Option<&Path> {
         // File systems that keep checksums have their own words for it.
         const OF_THE_MEDIUM: [Errno; 4] = [Errno::IO, Errno::BADMSG, Errno::UCLEAN, Errno::NODATA];
-        let Self::Io { action: "read", path, cause } = self else { return None };
-        OF_THE_MEDIUM.contains(&Errno::from_io_error(cause)?).then_some(path)
+        let Self::Io {
+            action: "read",
+            path,
+            cause,
+        } = self
+        else {
+            return None;
+        };
+        OF_THE_MEDIUM
+            .contains(&Errno::from_io_error(cause)?)
+            .then_some(path)
     }
 
     pub(crate) fn is_not_found(&self) -> bool {
@@ -59,6 +72,10 @@ pub(crate) trait Doing<T> {
 
 impl<T> Doing<T> for io::Result<T> {
     fn doing(self, action: &'static str, path: &Path) -> Result<T> {
-        self.map_err(|cause| Error::Io { action, path: path.to_owned(), cause })
+        self.map_err(|cause| Error::Io {
+            action,
+            path: path.to_owned(),
+            cause,
+        })
     }
 }

@@ -75,7 +75,8 @@ impl Header {
             payload_bytes: input.get_u32_le(),
             lengths: std::array::from_fn(|_| (input.get_u32_le(), input.get_u32_le())),
         };
-        let is_sane = |&(stored, raw): &(u32, u32)| stored <= raw && raw as usize <= MAX_SECTION_BYTES;
+        let is_sane =
+            |&(stored, raw): &(u32, u32)| stored <= raw && raw as usize <= MAX_SECTION_BYTES;
         header.lengths.iter().all(is_sane).then_some(header)
     }
 
@@ -100,7 +101,10 @@ impl Header {
     }
 
     pub fn body_bytes(&self) -> usize {
-        self.lengths.iter().map(|&(stored, _)| stored as usize).sum()
+        self.lengths
+            .iter()
+            .map(|&(stored, _)| stored as usize)
+            .sum()
     }
 
     pub fn offsets(&self) -> Range<Offset> {
@@ -122,20 +126,38 @@ impl Frame {
     /// Compresses `group` into a frame that follows `tail`.
     pub fn pack(group: &Group, source: &[u8], tail: &Tail) -> Result<Self> {
         if group.raw_bytes() > MAX_SECTION_BYTES {
-            return Err(Error::TooLarge { what: "a group", bytes: group.raw_bytes() });
+            return Err(Error::TooLarge {
+                what: "a group",
+                bytes: group.raw_bytes(),
+            });
         }
         let header = Header {
             count: group.len() as u32,
             first_offset: tail.end,
             payload_bytes_before: tail.payload_bytes,
-            first: if group.is_empty() { tail.last } else { group.first },
-            last: if group.is_empty() { tail.last } else { group.last },
+            first: if group.is_empty() {
+                tail.last
+            } else {
+                group.first
+            },
+            last: if group.is_empty() {
+                tail.last
+            } else {
+                group.last
+            },
             payload_bytes: group.payload_bytes as u32,
             ..Header::default()
         };
-        let source = Section { stored: Bytes::copy_from_slice(source), raw_length: source.len() };
-        let sections =
-            [source, Section::default(), Section::pack(&group.envelopes), Section::pack(&group.payloads)];
+        let source = Section {
+            stored: Bytes::copy_from_slice(source),
+            raw_length: source.len(),
+        };
+        let sections = [
+            source,
+            Section::default(),
+            Section::pack(&group.envelopes),
+            Section::pack(&group.payloads),
+        ];
         Ok(Self { header, sections })
     }
 
@@ -144,23 +166,36 @@ impl Frame {
     }
 
     pub(crate) fn parse(header: Header, mut body: Bytes) -> Option<Self> {
-        (body.len() == header.body_bytes() && crc32fast::hash(&body) == header.body_crc).then(|| Self {
-            sections: header.lengths.map(|(stored, raw)| Section {
-                stored: body.split_to(stored as usize),
-                raw_length: raw as usize,
-            }),
-            header,
-        })
+        (body.len() == header.body_bytes() && crc32fast::hash(&body) == header.body_crc).then(
+            || Self {
+                sections: header.lengths.map(|(stored, raw)| Section {
+                    stored: body.split_to(stored as usize),
+                    raw_length: raw as usize,
+                }),
+                header,
+            },
+        )
     }
 
     /// All but its [payloads](Self::stored_payloads), which follow.
     pub(crate) fn write_front(&self, place: Place, out: &mut Vec<u8>) {
         let mut crc = crc32fast::Hasher::new();
-        self.sections.iter().for_each(|section| crc.update(&section.stored));
-        let lengths =
-            self.sections.each_ref().map(|section| (section.stored.len() as u32, section.raw_length as u32));
-        Header { body_crc: crc.finalize(), lengths, ..self.header }.write(place, out);
-        self.sections[..PAYLOADS].iter().for_each(|section| out.put_slice(&section.stored));
+        self.sections
+            .iter()
+            .for_each(|section| crc.update(&section.stored));
+        let lengths = self
+            .sections
+            .each_ref()
+            .map(|section| (section.stored.len() as u32, section.raw_length as u32));
+        Header {
+            body_crc: crc.finalize(),
+            lengths,
+            ..self.header
+        }
+        .write(place, out);
+        self.sections[..PAYLOADS]
+            .iter()
+            .for_each(|section| out.put_slice(&section.stored));
     }
 
     pub(crate) fn stored_payloads(&self) -> &[u8] {
@@ -195,7 +230,12 @@ impl Frame {
 
     /// What it takes on disk.
     pub fn stored_bytes(&self) -> usize {
-        HEADER_BYTES + self.sections.iter().map(|section| section.stored.len()).sum::<usize>()
+        HEADER_BYTES
+            + self
+                .sections
+                .iter()
+                .map(|section| section.stored.len())
+                .sum::<usize>()
     }
 
     /// Where its records came from.
@@ -241,8 +281,11 @@ impl Frame {
     }
 
     fn unpack_with(&self, payloads: Option<Bytes>) -> Option<Unpacked> {
-        let unpacked =
-            Unpacked { first: self.first(), envelopes: self.sections[ENVELOPES].unpack()?, payloads };
+        let unpacked = Unpacked {
+            first: self.first(),
+            envelopes: self.sections[ENVELOPES].unpack()?,
+            payloads,
+        };
         (unpacked.records().count() as u64 == self.count()).then_some(unpacked)
     }
 }

@@ -9,7 +9,9 @@ use crate::frame::{self, Header};
 use crate::section::BINCODE;
 use crate::segment::{Place, Segment};
 use crate::simulation::SimulatedDisk;
-use crate::{Checkpoint, Durability, Error, Group, Limits, Log, Offset, Reader, Record, Tail, Writer};
+use crate::{
+    Checkpoint, Durability, Error, Group, Limits, Log, Offset, Reader, Record, Tail, Writer,
+};
 
 /// A parser with its invariants.
 pub struct Target {
@@ -34,7 +36,10 @@ impl Target {
                     1 => input[place].fill(0),
                     2 => input[place].fill(0xff),
                     3 => drop(input.splice(start..start, input[place].to_vec())),
-                    4 => input[place].iter_mut().take(1).for_each(|byte| *byte ^= 1 << random.u8(..8)),
+                    4 => input[place]
+                        .iter_mut()
+                        .take(1)
+                        .for_each(|byte| *byte ^= 1 << random.u8(..8)),
                     _ => random.fill(&mut input[place]),
                 }
             }
@@ -48,27 +53,50 @@ impl Target {
 /// The value that `bytes` begin, with zeros for what they leave out. Far more inputs get through this
 /// than through [`decode`](crate::decode), which demands an exact length.
 pub fn complete<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    Some(bincode::serde::decode_from_slice(&[bytes, &[0; 256]].concat(), BINCODE).ok()?.0)
+    Some(
+        bincode::serde::decode_from_slice(&[bytes, &[0; 256]].concat(), BINCODE)
+            .ok()?
+            .0,
+    )
 }
 
 /// A log with small segments.
 pub fn log(disk: &Arc<SimulatedDisk>, dir: &Path) -> Arc<Log> {
-    Log::new(disk.clone(), dir, Limits { max_bytes: 1 << 20, segment_bytes: 1024, evidence_bytes: 1024 })
+    Log::new(
+        disk.clone(),
+        dir,
+        Limits {
+            max_bytes: 1 << 20,
+            segment_bytes: 1024,
+            evidence_bytes: 1024,
+        },
+    )
 }
 
 /// Records whose envelopes and payloads compress if there are more than a few.
 pub fn group(records: u64) -> Group {
     let mut group = Group::default();
     for sequence in 1..=records {
-        let identity = crate::Identity { sequence: crate::Sequence(sequence), timestamp_ns: sequence as i64 };
-        group.push(&Record { identity, subject: b"cnc.1", headers: b"A: b\r\n", payload: b"{\"state\":1}" });
+        let identity = crate::Identity {
+            sequence: crate::Sequence(sequence),
+            timestamp_ns: sequence as i64,
+        };
+        group.push(&Record {
+            identity,
+            subject: b"cnc.1",
+            headers: b"A: b\r\n",
+            payload: b"{\"state\":1}",
+        });
     }
     group
 }
 
 /// Segments and a checkpoint, parted by a mark. Those that begin with `SEAL` get good checksums, so
 /// that what lies behind these is reached too.
-pub const LOG: Target = Target { samples: log_samples, run: recover };
+pub const LOG: Target = Target {
+    samples: log_samples,
+    run: recover,
+};
 
 const SEAL: u8 = b'!';
 const FILE_MARK: u8 = 0xa5;
@@ -81,9 +109,17 @@ fn log_samples() -> Vec<Vec<u8>> {
     let disk = SimulatedDisk::new(0);
     let mut writer = Writer::open(log(&disk, dir()), &Tail::default()).unwrap();
     for records in [0, 2, 30] {
-        writer.append(&group(records), b"source", |_| vec![7; 3 * records as usize]).unwrap();
+        writer
+            .append(&group(records), b"source", |_| {
+                vec![7; 3 * records as usize]
+            })
+            .unwrap();
     }
-    Checkpoint::open(disk.clone(), dir()).unwrap().0.store(&[7; 100], Durability::Synced).unwrap();
+    Checkpoint::open(disk.clone(), dir())
+        .unwrap()
+        .0
+        .store(&[7; 100], Durability::Synced)
+        .unwrap();
     let written = |path: &std::path::PathBuf| {
         let bytes = disk.contents(path).unwrap();
         bytes[..bytes.iter().rposition(|&byte| byte != 0).unwrap() + 8].to_vec()
@@ -97,14 +133,19 @@ fn log_samples() -> Vec<Vec<u8>> {
 }
 
 fn u32_at(bytes: &[u8], position: usize) -> usize {
-    bytes[position..].first_chunk().map_or(0, |field| u32::from_le_bytes(*field) as usize)
+    bytes[position..]
+        .first_chunk()
+        .map_or(0, |field| u32::from_le_bytes(*field) as usize)
 }
 
 fn seal_segment(number: u64, bytes: &mut [u8]) {
     for position in 0..bytes.len().saturating_sub(frame::HEADER_BYTES - 1) {
         let (header, rest) = bytes[position..].split_at_mut(frame::HEADER_BYTES);
         if header.starts_with(frame::MAGIC) {
-            let place = Place { segment: number, position: position as u64 };
+            let place = Place {
+                segment: number,
+                position: position as u64,
+            };
             let seal = |header: &mut [u8]| {
                 let crc = frame::header_crc(place, &header[8..]);
                 header[4..8].copy_from_slice(&crc.to_le_bytes());
@@ -121,14 +162,19 @@ fn seal_segment(number: u64, bytes: &mut [u8]) {
 }
 
 fn seal_checkpoint(bytes: &mut [u8]) {
-    if let Some(covered) = (bytes.len() >= 28).then(|| bytes.get(8..28 + u32_at(bytes, 12))).flatten() {
+    if let Some(covered) = (bytes.len() >= 28)
+        .then(|| bytes.get(8..28 + u32_at(bytes, 12)))
+        .flatten()
+    {
         let crc = crc32fast::hash(covered);
         bytes[4..8].copy_from_slice(&crc.to_le_bytes());
     }
 }
 
 fn recover(input: &[u8]) {
-    let Some((&first, files)) = input.split_first() else { return };
+    let Some((&first, files)) = input.split_first() else {
+        return;
+    };
     let disk = SimulatedDisk::new(0);
     if files.starts_with(b"SPCK") {
         let mut bytes = files.to_vec();
@@ -136,7 +182,10 @@ fn recover(input: &[u8]) {
             seal_checkpoint(&mut bytes);
         }
         disk.tamper(&dir().join("checkpoint"), Some(bytes));
-        return assert!(matches!(Checkpoint::read(&*disk, dir()), Ok(_) | Err(Error::NewerFormat { .. })));
+        return assert!(matches!(
+            Checkpoint::read(&*disk, dir()),
+            Ok(_) | Err(Error::NewerFormat { .. })
+        ));
     }
     let mark = files.windows(4).position(|window| window == [FILE_MARK; 4]);
     let segments = mark.map_or(vec![files], |mark| vec![&files[..mark], &files[mark + 4..]]);
@@ -145,13 +194,18 @@ fn recover(input: &[u8]) {
         if first == SEAL {
             seal_segment(number, &mut bytes);
         }
-        let segment = Segment { number, first_offset: Offset(number * 32), bytes: 0 };
+        let segment = Segment {
+            number,
+            first_offset: Offset(number * 32),
+            bytes: 0,
+        };
         disk.tamper(&segment.path(dir()), Some(bytes));
     }
 
     let read = || {
         let mut reader = Reader::new(disk.clone(), dir());
-        let frames: Result<Vec<_>, _> = std::iter::from_fn(|| reader.next_frame().transpose()).collect();
+        let frames: Result<Vec<_>, _> =
+            std::iter::from_fn(|| reader.next_frame().transpose()).collect();
         frames.map(|frames| (frames, reader.unfinished().is_some()))
     };
     let before = match read() {
@@ -161,8 +215,12 @@ fn recover(input: &[u8]) {
     for frame in &before {
         let _ = (frame.note(), frame.unpack_envelopes(), frame.unpack());
     }
-    Reader::new(disk.clone(), dir()).seek(Offset(first.into())).unwrap();
-    Reader::new(disk.clone(), dir()).last_before(Offset(first.into())).unwrap();
+    Reader::new(disk.clone(), dir())
+        .seek(Offset(first.into()))
+        .unwrap();
+    Reader::new(disk.clone(), dir())
+        .last_before(Offset(first.into()))
+        .unwrap();
 
     // Recovery keeps every good frame, and leaves a log that takes more and ends cleanly.
     let mut writer = Writer::open(log(&disk, dir()), &Tail::default()).unwrap();
@@ -170,5 +228,9 @@ fn recover(input: &[u8]) {
     let (after, is_unfinished) = read().unwrap();
     let (appended, kept) = after.split_last().unwrap();
     assert!(appended.source() == b"new" && !is_unfinished);
-    assert!(kept.iter().map(crate::Frame::tail).eq(before.iter().map(crate::Frame::tail)));
+    assert!(
+        kept.iter()
+            .map(crate::Frame::tail)
+            .eq(before.iter().map(crate::Frame::tail))
+    );
 }

@@ -22,12 +22,21 @@ pub struct Group {
 impl Group {
     /// Copies `record` in.
     pub fn push(&mut self, record: &Record<'_>) {
-        let Identity { sequence, timestamp_ns } = record.identity;
+        let Identity {
+            sequence,
+            timestamp_ns,
+        } = record.identity;
         if self.count == 0 {
             (self.first, self.last) = (record.identity, record.identity);
         }
-        put_varint(&mut self.envelopes, sequence.0.wrapping_sub(self.last.sequence.0));
-        put_varint(&mut self.envelopes, timestamp_ns.wrapping_sub(self.last.timestamp_ns) as u64);
+        put_varint(
+            &mut self.envelopes,
+            sequence.0.wrapping_sub(self.last.sequence.0),
+        );
+        put_varint(
+            &mut self.envelopes,
+            timestamp_ns.wrapping_sub(self.last.timestamp_ns) as u64,
+        );
         put_string(&mut self.envelopes, record.subject);
         put_string(&mut self.envelopes, record.headers);
         put_string(&mut self.payloads, record.payload);
@@ -91,8 +100,15 @@ fn records<'a>(
 ) -> impl Iterator<Item = Record<'a>> {
     std::iter::from_fn(move || {
         identity = Identity {
-            sequence: Sequence(identity.sequence.0.wrapping_add(take_varint(&mut envelopes)?)),
-            timestamp_ns: identity.timestamp_ns.wrapping_add(take_varint(&mut envelopes)? as i64),
+            sequence: Sequence(
+                identity
+                    .sequence
+                    .0
+                    .wrapping_add(take_varint(&mut envelopes)?),
+            ),
+            timestamp_ns: identity
+                .timestamp_ns
+                .wrapping_add(take_varint(&mut envelopes)? as i64),
         };
         Some(Record {
             identity,

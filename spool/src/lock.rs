@@ -32,8 +32,13 @@ impl Lock {
                 let mut name = String::new();
                 let _ = file.take(HOLDER_BYTES as u64).read_to_string(&mut name);
                 name.retain(|character| !character.is_control());
-                let holder = Some(name.trim()).filter(|name| !name.is_empty()).unwrap_or("another process");
-                Err(Error::Locked { dir: dir.to_owned(), holder: holder.to_owned() })
+                let holder = Some(name.trim())
+                    .filter(|name| !name.is_empty())
+                    .unwrap_or("another process");
+                Err(Error::Locked {
+                    dir: dir.to_owned(),
+                    holder: holder.to_owned(),
+                })
             }
             Err(TryLockError::Error(error)) => Err(error).doing("lock", &path),
         }

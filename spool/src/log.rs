@@ -61,14 +61,18 @@ impl State {
     }
 
     fn is_kept(&self, segment: Segment, end: Offset) -> bool {
-        let is_wanted = |offsets: &Range<Offset>| offsets.start < end && segment.first_offset < offsets.end;
+        let is_wanted =
+            |offsets: &Range<Offset>| offsets.start < end && segment.first_offset < offsets.end;
         let is_cut = self.cut.iter().any(|(cut, _)| *cut == segment);
         self.kept_offsets.iter().any(is_wanted) || is_cut && !self.are_cuts_released
     }
 
     /// The segments that were cut before they began, and so are not among `segments`.
     fn outside(&self) -> impl Iterator<Item = Segment> {
-        self.cut.iter().filter(|(segment, cut)| *cut < segment.first_offset).map(|(segment, _)| *segment)
+        self.cut
+            .iter()
+            .filter(|(segment, cut)| *cut < segment.first_offset)
+            .map(|(segment, _)| *segment)
     }
 }
 
@@ -128,24 +132,40 @@ impl Log {
     /// What its segments take.
     pub fn used_bytes(&self) -> u64 {
         let state = self.state();
-        state.segments.iter().copied().chain(state.outside()).map(|segment| segment.bytes).sum()
+        state
+            .segments
+            .iter()
+            .copied()
+            .chain(state.outside())
+            .map(|segment| segment.bytes)
+            .sum()
     }
 
     /// Where its oldest segment begins.
     pub fn start(&self) -> Option<Offset> {
-        self.state().segments.front().map(|segment| segment.first_offset)
+        self.state()
+            .segments
+            .front()
+            .map(|segment| segment.first_offset)
     }
 
     /// Where its newest segment begins.
     pub fn newest_start(&self) -> Option<Offset> {
-        self.state().segments.back().map(|segment| segment.first_offset)
+        self.state()
+            .segments
+            .back()
+            .map(|segment| segment.first_offset)
     }
 
     /// The end of the oldest finished segment that begins at or after `from`, and is not [kept](Self::keep).
     pub fn first_end(&self, from: Offset) -> Option<Offset> {
         let state = self.state();
-        let mut later = state.finished().filter(|(segment, _)| segment.first_offset >= from);
-        later.find(|&(segment, end)| !state.is_kept(segment, end)).map(|(_, end)| end)
+        let mut later = state
+            .finished()
+            .filter(|(segment, _)| segment.first_offset >= from);
+        later
+            .find(|&(segment, end)| !state.is_kept(segment, end))
+            .map(|(_, end)| end)
     }
 
     /// Deletes the segments whose offsets all lie within `from..to`. The newest always stays, and so do
@@ -153,7 +173,9 @@ impl Log {
     pub fn remove(&self, from: Offset, to: Offset) -> Result<()> {
         let doomed: Vec<Segment> = {
             let state = self.state();
-            let within = state.finished().filter(|&(segment, end)| from <= segment.first_offset && end <= to);
+            let within = state
+                .finished()
+                .filter(|&(segment, end)| from <= segment.first_offset && end <= to);
             within
                 .filter(|&(segment, end)| !state.is_kept(segment, end))
                 .map(|(segment, _)| segment)
@@ -184,8 +206,14 @@ impl Log {
         stray.retain(|marker| {
             marker.file.ends_with(".seg") && files.iter().all(|(name, _)| *name != marker.file)
         });
-        stray.iter().try_for_each(|marker| self.remove_file(&marker.path(&self.dir)))?;
-        if stray.is_empty() { Ok(()) } else { self.sync_dir() }
+        stray
+            .iter()
+            .try_for_each(|marker| self.remove_file(&marker.path(&self.dir)))?;
+        if stray.is_empty() {
+            Ok(())
+        } else {
+            self.sync_dir()
+        }
     }
 
     /// From now on spares the segments that hold any of `offsets`, in the place of those spared before.
@@ -198,17 +226,27 @@ impl Log {
     pub fn is_full_of_kept(&self) -> bool {
         let (used_bytes, max_bytes) = (self.used_bytes(), self.max_bytes());
         let state = self.state();
-        let has_no_room = state.refused_bytes.is_some_and(|bytes| used_bytes + bytes > max_bytes);
-        has_no_room && state.finished().all(|(segment, end)| state.is_kept(segment, end))
+        let has_no_room = state
+            .refused_bytes
+            .is_some_and(|bytes| used_bytes + bytes > max_bytes);
+        has_no_room
+            && state
+                .finished()
+                .all(|(segment, end)| state.is_kept(segment, end))
     }
 
     /// Whether a segment that holds any of `offsets` has pages that were set aside.
     pub fn has_set_aside(&self, offsets: &Range<Offset>) -> Result<bool> {
         let markers = Markers::list(&*self.disk, &self.dir)?;
         let state = self.state();
-        let newest = state.segments.back().map(|newest| (*newest, Offset(u64::MAX)));
+        let newest = state
+            .segments
+            .back()
+            .map(|newest| (*newest, Offset(u64::MAX)));
         Ok(state.finished().chain(newest).any(|(segment, end)| {
-            let is_marked = markers.of(&segment.name()).any(|marker| matches!(marker.kind, Kind::Unread(_)));
+            let is_marked = markers
+                .of(&segment.name())
+                .any(|marker| matches!(marker.kind, Kind::Unread(_)));
             is_marked && offsets.start < end && segment.first_offset < offsets.end
         }))
     }
@@ -217,7 +255,12 @@ impl Log {
     /// log went on. They are kept until they are released.
     pub fn cut_segments(&self) -> Vec<(Segment, Offset)> {
         let state = self.state();
-        state.cut.iter().filter(|_| !state.are_cuts_released).copied().collect()
+        state
+            .cut
+            .iter()
+            .filter(|_| !state.are_cuts_released)
+            .copied()
+            .collect()
     }
 
     /// Visits the frames that lie beyond the cut in a segment, and so are no part of the log. Returns
@@ -227,7 +270,9 @@ impl Log {
         (segment, cut): (Segment, Offset),
         mut visit: impl FnMut(Frame) -> Result<()>,
     ) -> Result<bool> {
-        let mut reader = Reader::new(self.disk.clone(), &self.dir).ignoring_cuts().past_read_errors();
+        let mut reader = Reader::new(self.disk.clone(), &self.dir)
+            .ignoring_cuts()
+            .past_read_errors();
         reader.seek_segment(segment);
         while let Some(frame) = reader.next_in(segment)? {
             if frame.offsets().end > cut {
@@ -245,11 +290,14 @@ impl Log {
     /// Replaces them. They are kept in file names, since the disk has just shown that it loses pages.
     /// After a failure or a crash, both the old and the new may be owed.
     pub fn set_owed(&self, ranges: &[Range<Sequence>]) -> Result<()> {
-        let marker =
-            |range: &Range<Sequence>| Marker { file: WHOLE_LOG.into(), kind: Kind::Owed(range.clone()) };
+        let marker = |range: &Range<Sequence>| Marker {
+            file: WHOLE_LOG.into(),
+            kind: Kind::Owed(range.clone()),
+        };
         let new: Vec<Marker> = ranges.iter().map(marker).collect();
         let old = Markers::list(&*self.disk, &self.dir)?;
-        new.iter().try_for_each(|marker| marker.create(&*self.disk, &self.dir))?;
+        new.iter()
+            .try_for_each(|marker| marker.create(&*self.disk, &self.dir))?;
         for marker in old.of(WHOLE_LOG).filter(|marker| !new.contains(marker)) {
             self.remove_file(&marker.path(&self.dir))?;
         }
@@ -273,7 +321,11 @@ impl Log {
         let name = format!("{:012}-{:010}.bad", segment.number, bytes.start);
         let files = self.disk.list(&self.dir).doing("list", &self.dir)?;
         let is_evidence = |other: &String| other.len() == name.len() && other.ends_with(".bad");
-        let mut kept: Vec<_> = files.into_iter().map(|(name, _)| name).filter(is_evidence).collect();
+        let mut kept: Vec<_> = files
+            .into_iter()
+            .map(|(name, _)| name)
+            .filter(is_evidence)
+            .collect();
         if kept.contains(&name) {
             return Ok(());
         }
@@ -281,11 +333,19 @@ impl Log {
         for old in kept.iter().rev().skip(EVIDENCE_FILES - 1) {
             self.remove_file(&self.dir.join(old))?;
         }
-        let length = (bytes.end - bytes.start).min(self.limits.evidence_bytes / EVIDENCE_FILES as u64);
-        let copy = disk::read(&*self.disk, &segment.path(&self.dir), bytes.start, length as usize)?;
+        let length =
+            (bytes.end - bytes.start).min(self.limits.evidence_bytes / EVIDENCE_FILES as u64);
+        let copy = disk::read(
+            &*self.disk,
+            &segment.path(&self.dir),
+            bytes.start,
+            length as usize,
+        )?;
         let path = self.dir.join(name);
         disk::allocate(&*self.disk, &path, length)?;
-        self.disk.write(&path, 0, &copy, Durability::Synced).doing("write", &path)
+        self.disk
+            .write(&path, 0, &copy, Durability::Synced)
+            .doing("write", &path)
     }
 
     pub(crate) fn remove_file(&self, path: &Path) -> Result<()> {

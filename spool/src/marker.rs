@@ -35,7 +35,9 @@ impl Marker {
         match &self.kind {
             Kind::Unread(bytes) => format!("{}.{}-{}.unread", self.file, bytes.start, bytes.end),
             Kind::Cut(offset) => format!("{}.{offset}.cut", self.file),
-            Kind::Owed(sequences) => format!("{}.{}-{}.owed", self.file, sequences.start, sequences.end),
+            Kind::Owed(sequences) => {
+                format!("{}.{}-{}.owed", self.file, sequences.start, sequences.end)
+            }
         }
     }
 
@@ -52,7 +54,11 @@ impl Marker {
             "cut" => Kind::Cut(Offset(numbers.parse().ok()?)),
             _ => return None,
         };
-        Some(Self { file: file.to_owned(), kind }).filter(|marker| marker.name() == name)
+        Some(Self {
+            file: file.to_owned(),
+            kind,
+        })
+        .filter(|marker| marker.name() == name)
     }
 
     pub fn path(&self, dir: &Path) -> PathBuf {
@@ -71,7 +77,12 @@ pub(crate) struct Markers(pub Vec<Marker>);
 
 impl Markers {
     pub fn among(files: &[(String, u64)]) -> Self {
-        Self(files.iter().filter_map(|(name, _)| Marker::parse(name)).collect())
+        Self(
+            files
+                .iter()
+                .filter_map(|(name, _)| Marker::parse(name))
+                .collect(),
+        )
     }
 
     pub fn list(disk: &dyn Disk, dir: &Path) -> Result<Self> {
@@ -84,7 +95,8 @@ impl Markers {
 
     /// Whether the byte at `position` of `file` may be stepped over.
     pub fn is_set_aside(&self, file: &str, position: u64) -> bool {
-        self.of(file).any(|marker| matches!(&marker.kind, Kind::Unread(bytes) if bytes.contains(&position)))
+        self.of(file)
+            .any(|marker| matches!(&marker.kind, Kind::Unread(bytes) if bytes.contains(&position)))
     }
 
     pub fn owed(&self) -> Vec<Range<Sequence>> {

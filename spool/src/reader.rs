@@ -87,17 +87,26 @@ impl Reader {
     /// Steps over every page that fails to read, set aside or not. For one who only looks, and says
     /// [what was left out](Self::take_unread).
     pub fn past_read_errors(self) -> Self {
-        Self { skip: Skip::Any, ..self }
+        Self {
+            skip: Skip::Any,
+            ..self
+        }
     }
 
     /// Lists the segments again whenever `cuts` has changed.
     pub(crate) fn watching(self, cuts: &Arc<AtomicU64>) -> Self {
-        Self { cuts: (cuts.clone(), cuts.load(Ordering::SeqCst)), ..self }
+        Self {
+            cuts: (cuts.clone(), cuts.load(Ordering::SeqCst)),
+            ..self
+        }
     }
 
     /// Takes a log that was cut as it lies on disk, with the frames that are no part of it.
     pub(crate) fn ignoring_cuts(self) -> Self {
-        Self { ignores_cuts: true, ..self }
+        Self {
+            ignores_cuts: true,
+            ..self
+        }
     }
 
     /// Lists the segments afresh.
@@ -105,10 +114,18 @@ impl Reader {
         let cuts = self.cuts.0.load(Ordering::SeqCst);
         let files = self.disk.list(&self.dir).doing("list", &self.dir)?;
         self.cuts.1 = cuts;
-        self.markers = if self.ignores_cuts { Markers::default() } else { Markers::among(&files) };
+        self.markers = if self.ignores_cuts {
+            Markers::default()
+        } else {
+            Markers::among(&files)
+        };
         self.segments = Segment::among(&files);
-        self.ends_in_cut = self.segments.last().is_some_and(|last| self.markers.cut(&last.name()).is_some());
-        self.segments.retain(|segment| segment.is_in_log(&self.markers));
+        self.ends_in_cut = self
+            .segments
+            .last()
+            .is_some_and(|last| self.markers.cut(&last.name()).is_some());
+        self.segments
+            .retain(|segment| segment.is_in_log(&self.markers));
         Ok(&self.segments)
     }
 
@@ -126,12 +143,21 @@ impl Reader {
     /// The first offset that the log has used twice, because recovery could not read its end.
     pub fn first_cut(&self) -> Result<Option<Offset>> {
         let markers = Markers::list(&*self.disk, &self.dir)?;
-        Ok(markers.0.iter().filter_map(|marker| markers.cut(&marker.file)).min())
+        Ok(markers
+            .0
+            .iter()
+            .filter_map(|marker| markers.cut(&marker.file))
+            .min())
     }
 
     /// From now on yields only frames that hold `offset` or later records.
     pub fn seek(&mut self, offset: Offset) -> Result<()> {
-        let segment = self.segments()?.iter().rev().find(|segment| segment.first_offset <= offset).copied();
+        let segment = self
+            .segments()?
+            .iter()
+            .rev()
+            .find(|segment| segment.first_offset <= offset)
+            .copied();
         self.enter(segment);
         self.wanted = Some(offset);
         Ok(())
@@ -180,10 +206,17 @@ impl Reader {
     /// The newest good frame with records that all lie before `offset`.
     pub fn last_before(&mut self, offset: Offset) -> Result<Option<Frame>> {
         let segments = self.segments()?.to_vec();
-        for segment in segments.into_iter().rev().filter(|segment| segment.first_offset < offset) {
+        for segment in segments
+            .into_iter()
+            .rev()
+            .filter(|segment| segment.first_offset < offset)
+        {
             self.seek_segment(segment);
             let mut last = None;
-            while let Some(frame) = self.next_frame()?.filter(|frame| frame.offsets().end <= offset) {
+            while let Some(frame) = self
+                .next_frame()?
+                .filter(|frame| frame.offsets().end <= offset)
+            {
                 last = Some(frame).filter(|frame| frame.count() > 0).or(last);
             }
             if last.is_some() {
@@ -223,7 +256,9 @@ impl Reader {
         let key = |segment: &Segment| (segment.number, segment.first_offset);
         let later = |segments: &[Segment]| {
             segments
-                .get(segments.partition_point(|other| Some(key(other)) <= segment.as_ref().map(key)))
+                .get(
+                    segments.partition_point(|other| Some(key(other)) <= segment.as_ref().map(key)),
+                )
                 .copied()
         };
         // The newest that we know may have been listed before it had its length, or since been replaced.
@@ -284,23 +319,34 @@ impl Reader {
         let head = self.bytes(segment, position, frame::HEADER_BYTES)?;
         if position == 0 {
             return match segment::parse_header(&head) {
-                Some(version) if version > FORMAT_VERSION => {
-                    Err(Error::NewerFormat { path: segment.path(&self.dir), version })
-                }
-                Some(_) => Ok(Found::Unwanted { next: segment::HEADER_BYTES }),
+                Some(version) if version > FORMAT_VERSION => Err(Error::NewerFormat {
+                    path: segment.path(&self.dir),
+                    version,
+                }),
+                Some(_) => Ok(Found::Unwanted {
+                    next: segment::HEADER_BYTES,
+                }),
                 None => Ok(Found::Nothing { search_from: 0 }),
             };
         }
         let Some(header) = Header::parse(&head, segment.place(position)) else {
-            return Ok(Found::Nothing { search_from: position });
+            return Ok(Found::Nothing {
+                search_from: position,
+            });
         };
         let body_position = position + frame::HEADER_BYTES as u64;
         let next = body_position + header.body_bytes() as u64;
-        if self.wanted.is_some_and(|wanted| header.offsets().end <= wanted || header.offsets().is_empty()) {
+        if self
+            .wanted
+            .is_some_and(|wanted| header.offsets().end <= wanted || header.offsets().is_empty())
+        {
             return Ok(Found::Unwanted { next });
         }
         if !self.markers.0.is_empty()
-            && self.markers.cut(&segment.name()).is_some_and(|cut| header.offsets().end > cut)
+            && self
+                .markers
+                .cut(&segment.name())
+                .is_some_and(|cut| header.offsets().end > cut)
         {
             return Ok(Found::Unwanted { next });
         }
@@ -322,14 +368,21 @@ impl Reader {
             if chunk != &ZEROS[..chunk.len()] {
                 let is_header = |&index: &usize| {
                     chunk[index] == frame::MAGIC[0]
-                        && Header::parse(&bytes[index..], segment.place(start + index as u64)).is_some()
+                        && Header::parse(&bytes[index..], segment.place(start + index as u64))
+                            .is_some()
                 };
-                let found = (0..chunk.len()).filter(is_header).map(|index| start + index as u64);
-                if let Some(position) = found.into_iter().find(|&position| position > self.position) {
+                let found = (0..chunk.len())
+                    .filter(is_header)
+                    .map(|index| start + index as u64);
+                if let Some(position) = found.into_iter().find(|&position| position > self.position)
+                {
                     return Ok((Some(position), position));
                 }
-                written_end =
-                    start + chunk.iter().rposition(|&byte| byte != 0).map_or(0, |index| index as u64 + 1);
+                written_end = start
+                    + chunk
+                        .iter()
+                        .rposition(|&byte| byte != 0)
+                        .map_or(0, |index| index as u64 + 1);
             }
             if chunk.len() < WINDOW_BYTES {
                 break;
@@ -345,7 +398,9 @@ impl Reader {
             self.fill_window(segment, position, length)?;
         }
         let start = (position - self.window_position) as usize;
-        let bytes = self.window.slice(start..self.window.len().min(start + length));
+        let bytes = self
+            .window
+            .slice(start..self.window.len().min(start + length));
         // A small frame that is kept must not keep its whole window alive.
         if length < WINDOW_BYTES {
             return Ok(Bytes::copy_from_slice(&bytes));
@@ -360,11 +415,17 @@ impl Reader {
         let read = |length| unreadable::read(&*self.disk, &path, position, length, self.skip);
         let read = match read(length.max(WINDOW_BYTES)) {
             // A bad page further on must not hold up the frames before it.
-            Err(error) if error.unreadable_file().is_some() && length < WINDOW_BYTES => read(length)?,
+            Err(error) if error.unreadable_file().is_some() && length < WINDOW_BYTES => {
+                read(length)?
+            }
             read => read?,
         };
         for bytes in read.skipped {
-            match self.unread.iter_mut().find(|known| known.segment == segment) {
+            match self
+                .unread
+                .iter_mut()
+                .find(|known| known.segment == segment)
+            {
                 Some(known) => {
                     known.bytes = known.bytes.start.min(bytes.start)..known.bytes.end.max(bytes.end)
                 }

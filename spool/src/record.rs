@@ -46,7 +46,9 @@ counter! {
 }
 
 /// Tells one message from every other: neither half is enough alone.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Identity {
     /// The message's place in its stream.
     pub sequence: Sequence,

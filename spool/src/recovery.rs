@@ -54,17 +54,31 @@ impl End {
         for segment in reader.segments()?.to_vec().into_iter().rev() {
             reader.seek_segment(segment);
             while let Some(frame) = reader.next_frame()? {
-                let Some((segment, end)) = reader.place() else { continue };
-                before_last = last.replace(Last { frame, segment, end }).map(|last| last.frame);
+                let Some((segment, end)) = reader.place() else {
+                    continue;
+                };
+                before_last = last
+                    .replace(Last {
+                        frame,
+                        segment,
+                        end,
+                    })
+                    .map(|last| last.frame);
             }
             if last.is_some() {
                 break;
             }
         }
 
-        let named = log.tail().filter(|known| known.end > named.end).unwrap_or_else(|| named.clone());
+        let named = log
+            .tail()
+            .filter(|known| known.end > named.end)
+            .unwrap_or_else(|| named.clone());
         let at_least_named = |frame: Option<&Frame>| {
-            frame.map(Frame::tail).filter(|tail| tail.end >= named.end).unwrap_or_else(|| named.clone())
+            frame
+                .map(Frame::tail)
+                .filter(|tail| tail.end >= named.end)
+                .unwrap_or_else(|| named.clone())
         };
         let tail = at_least_named(last.as_ref().map(|last| &last.frame));
         let durable = at_least_named(before_last.as_ref());
@@ -77,19 +91,35 @@ impl End {
             Some(cut) => cut > tail.end,
             None => unread.iter().any(|pages| pages.segment == **segment),
         };
-        let cut_at_tail = |segment: &Segment| Marker { file: segment.name(), kind: Kind::Cut(tail.end) };
+        let cut_at_tail = |segment: &Segment| Marker {
+            file: segment.name(),
+            kind: Kind::Cut(tail.end),
+        };
         let new_cuts: Vec<Marker> = segments.iter().filter(needs_cut).map(cut_at_tail).collect();
         markers.0.extend(new_cuts);
 
         let is_cut = |segment: &Segment| markers.cut(&segment.name()).is_some();
         let is_later = |segment: &Segment| last.as_ref().is_none_or(|last| *segment > last.segment);
-        let unfinished = segments.extract_if(.., |segment| is_later(segment) && !is_cut(segment)).collect();
+        let unfinished = segments
+            .extract_if(.., |segment| is_later(segment) && !is_cut(segment))
+            .collect();
         let mut torn = reader.take_damage();
         torn.extend(reader.unfinished().cloned());
-        torn.retain(|bad| Some((bad.segment.number, bad.bytes.start)) >= end && !is_cut(&bad.segment));
+        torn.retain(|bad| {
+            Some((bad.segment.number, bad.bytes.start)) >= end && !is_cut(&bad.segment)
+        });
 
         let next_number = segments.last().map_or(0, |newest| newest.number + 1);
-        Ok(Self { last, tail, durable, next_number, segments, markers, torn, unfinished })
+        Ok(Self {
+            last,
+            tail,
+            durable,
+            next_number,
+            segments,
+            markers,
+            torn,
+            unfinished,
+        })
     }
 
     /// Whether bytes that were read are thrown away.
@@ -103,7 +133,11 @@ impl End {
         if self.segments.last() != Some(segment) || self.cut(segment).is_some() {
             return None;
         }
-        let torn_ends = self.torn.iter().filter(|bad| bad.segment == *segment).map(|bad| bad.bytes.end);
+        let torn_ends = self
+            .torn
+            .iter()
+            .filter(|bad| bad.segment == *segment)
+            .map(|bad| bad.bytes.end);
         Some(torn_ends.max().unwrap_or(*end).min(segment.bytes).max(*end))
     }
 
@@ -114,15 +148,26 @@ impl End {
     /// Does all but the writing of the last frame.
     pub fn repair(&self, log: &Log) -> Result<()> {
         // Those from an earlier try may not be durable yet, so all are made again.
-        let cuts = self.segments.iter().filter_map(|segment| Some((*segment, self.cut(segment)?)));
+        let cuts = self
+            .segments
+            .iter()
+            .filter_map(|segment| Some((*segment, self.cut(segment)?)));
         let cuts: Vec<(Segment, Offset)> = cuts.collect();
         for &(segment, offset) in &cuts {
-            Marker { file: segment.name(), kind: Kind::Cut(offset) }.create(&*log.disk, &log.dir)?;
+            Marker {
+                file: segment.name(),
+                kind: Kind::Cut(offset),
+            }
+            .create(&*log.disk, &log.dir)?;
             log.cut_count.fetch_add(1, Ordering::SeqCst);
         }
         let mut state = log.state();
-        state.segments =
-            self.segments.iter().copied().filter(|segment| segment.is_in_log(&self.markers)).collect();
+        state.segments = self
+            .segments
+            .iter()
+            .copied()
+            .filter(|segment| segment.is_in_log(&self.markers))
+            .collect();
         state.tail = Some(self.durable.clone());
         state.found_end = self.tail.end;
         (state.cut, state.are_cuts_released) = (cuts, false);

@@ -24,7 +24,10 @@ impl Section {
             .then(|| compress(raw).ok())
             .flatten()
             .filter(|compressed| compressed.len() < raw.len());
-        Self { stored: compressed.unwrap_or_else(|| Bytes::copy_from_slice(raw)), raw_length: raw.len() }
+        Self {
+            stored: compressed.unwrap_or_else(|| Bytes::copy_from_slice(raw)),
+            raw_length: raw.len(),
+        }
     }
 
     pub fn is_compressed(&self) -> bool {

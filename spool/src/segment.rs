@@ -43,11 +43,17 @@ impl Segment {
 
     /// A segment that was cut before it began holds nothing of the log.
     pub(crate) fn is_in_log(&self, markers: &Markers) -> bool {
-        markers.0.is_empty() || markers.cut(&self.name()).is_none_or(|cut| cut >= self.first_offset)
+        markers.0.is_empty()
+            || markers
+                .cut(&self.name())
+                .is_none_or(|cut| cut >= self.first_offset)
     }
 
     pub(crate) fn place(&self, position: u64) -> Place {
-        Place { segment: self.number, position }
+        Place {
+            segment: self.number,
+            position,
+        }
     }
 
     /// The segments in `dir`, oldest first. Any other file is not ours, and is left alone.

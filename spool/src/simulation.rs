@@ -72,7 +72,10 @@ struct Reads {
 
 impl File {
     fn write_back(&mut self, mut reaches_disk: impl FnMut() -> bool) {
-        for sector in std::mem::take(&mut self.dirty).into_iter().filter(|_| reaches_disk()) {
+        for sector in std::mem::take(&mut self.dirty)
+            .into_iter()
+            .filter(|_| reaches_disk())
+        {
             let bytes = sector * SECTOR_BYTES..self.cached.len().min((sector + 1) * SECTOR_BYTES);
             self.durable.resize(self.cached.len(), 0);
             self.durable[bytes.clone()].copy_from_slice(&self.cached[bytes]);
@@ -96,7 +99,10 @@ impl State {
         self.call()?;
         let reads = &mut self.reads;
         reads.calls += 1;
-        let fault = reads.fault.take_if(|(at, _)| *at == reads.calls).map(|(_, fault)| fault);
+        let fault = reads
+            .fault
+            .take_if(|(at, _)| *at == reads.calls)
+            .map(|(_, fault)| fault);
         reads.is_disk_failing |= fault == Some(ReadFault::Disk);
         if reads.is_disk_failing || fault == Some(ReadFault::Once) {
             return Err(Errno::IO.into());
@@ -105,17 +111,26 @@ impl State {
     }
 
     fn list(&self, dir: &Path) -> Vec<(String, u64)> {
-        let within = self.files.iter().filter(|(path, _)| path.parent() == Some(dir));
+        let within = self
+            .files
+            .iter()
+            .filter(|(path, _)| path.parent() == Some(dir));
         within
             .filter_map(|(path, file)| {
-                Some((path.file_name()?.to_str()?.to_owned(), file.cached.len() as u64))
+                Some((
+                    path.file_name()?.to_str()?.to_owned(),
+                    file.cached.len() as u64,
+                ))
             })
             .collect()
     }
 
     fn read(&self, path: &Path, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
         let file = self.files.get(path).ok_or(Errno::NOENT)?;
-        io::Read::read(&mut file.cached.get(position as usize..).unwrap_or_default(), buffer)
+        io::Read::read(
+            &mut file.cached.get(position as usize..).unwrap_or_default(),
+            buffer,
+        )
     }
 }
 
@@ -158,7 +173,10 @@ impl SimulatedDisk {
     /// The fault that has struck, if one has.
     pub fn struck(&self) -> Option<Fault> {
         let state = self.state();
-        state.fault.filter(|(at, _)| state.calls >= *at).map(|(_, fault)| fault)
+        state
+            .fault
+            .filter(|(at, _)| state.calls >= *at)
+            .map(|(_, fault)| fault)
     }
 
     /// Ends or calls off the fault.
@@ -187,14 +205,26 @@ impl SimulatedDisk {
     /// The files that have such bytes.
     pub fn spoilt(&self) -> Vec<PathBuf> {
         let files = &self.state().files;
-        files.iter().filter(|(_, file)| !file.unreadable.is_empty()).map(|(path, _)| path.clone()).collect()
+        files
+            .iter()
+            .filter(|(_, file)| !file.unreadable.is_empty())
+            .map(|(path, _)| path.clone())
+            .collect()
     }
 
     /// Ends or calls off every read fault.
     pub fn mend_reads(&self) {
-        let State { files, unlinked, reads, .. } = &mut *self.state();
+        let State {
+            files,
+            unlinked,
+            reads,
+            ..
+        } = &mut *self.state();
         *reads = Reads::default();
-        files.values_mut().chain(unlinked.values_mut()).for_each(|file| file.unreadable.clear());
+        files
+            .values_mut()
+            .chain(unlinked.values_mut())
+            .for_each(|file| file.unreadable.clear());
     }
 
     /// The same files for one who only reads, with no faults and no calls counted.
@@ -209,11 +239,20 @@ impl SimulatedDisk {
 
     /// Keeps none, some or all of what was not synced, and forgets the page cache.
     pub fn cut_power(&self) {
-        let State { random, files, unlinked, fault, .. } = &mut *self.state();
+        let State {
+            random,
+            files,
+            unlinked,
+            fault,
+            ..
+        } = &mut *self.state();
         *fault = None;
         let kept_in_four = random.u8(0..=4);
         files.retain(|_, file| file.name_is_durable || random.bool());
-        for (path, file) in std::mem::take(unlinked).into_iter().filter(|_| random.bool()) {
+        for (path, file) in std::mem::take(unlinked)
+            .into_iter()
+            .filter(|_| random.bool())
+        {
             files.insert(path, file);
         }
         for file in files.values_mut() {
@@ -274,7 +313,12 @@ impl Disk for SimulatedDisk {
             Some(ReadFault::File) => file.unreadable.push(0..u64::MAX),
             _ => {}
         }
-        if position < end && file.unreadable.iter().any(|bytes| bytes.start < end && position < bytes.end) {
+        if position < end
+            && file
+                .unreadable
+                .iter()
+                .any(|bytes| bytes.start < end && position < bytes.end)
+        {
             return Err(Errno::IO.into());
         }
         state.read(path, position, buffer)
@@ -294,7 +338,13 @@ impl Disk for SimulatedDisk {
         Ok(())
     }
 
-    fn write(&self, path: &Path, position: u64, bytes: &[u8], durability: Durability) -> io::Result<()> {
+    fn write(
+        &self,
+        path: &Path,
+        position: u64,
+        bytes: &[u8],
+        durability: Durability,
+    ) -> io::Result<()> {
         let mut state = self.state();
         let fault = state.fault();
         let is_first_failure = state.fault.is_some_and(|(at, _)| at == state.calls);
@@ -303,15 +353,21 @@ impl Disk for SimulatedDisk {
             return Err(Errno::IO.into());
         }
         let file = files.get_mut(path).ok_or(Errno::NOENT)?;
-        let length =
-            if fault.is_some() && random.bool() { random.usize(..=bytes.len()) } else { bytes.len() };
+        let length = if fault.is_some() && random.bool() {
+            random.usize(..=bytes.len())
+        } else {
+            bytes.len()
+        };
         let range = position as usize..position as usize + length;
         file.cached.resize(file.cached.len().max(range.end), 0);
         file.cached[range.clone()].copy_from_slice(&bytes[..length]);
-        file.dirty.extend(range.start / SECTOR_BYTES..range.end.div_ceil(SECTOR_BYTES));
+        file.dirty
+            .extend(range.start / SECTOR_BYTES..range.end.div_ceil(SECTOR_BYTES));
         match (fault, durability) {
             (None, Durability::Synced) => file.write_back(|| true),
-            (Some(Fault::Once | Fault::Lasting), Durability::Synced) => file.write_back(|| random.bool()),
+            (Some(Fault::Once | Fault::Lasting), Durability::Synced) => {
+                file.write_back(|| random.bool())
+            }
             _ => {}
         }
         fault.map_or(Ok(()), |_| Err(Errno::IO.into()))
@@ -331,7 +387,11 @@ impl Disk for SimulatedDisk {
         let mut state = self.state();
         state.call()?;
         state.unlinked.retain(|path, _| path.parent() != Some(dir));
-        for (_, file) in state.files.iter_mut().filter(|(path, _)| path.parent() == Some(dir)) {
+        for (_, file) in state
+            .files
+            .iter_mut()
+            .filter(|(path, _)| path.parent() == Some(dir))
+        {
             file.name_is_durable = true;
         }
         Ok(())

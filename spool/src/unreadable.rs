@@ -45,23 +45,43 @@ impl Listed {
         let files = disk.list(dir).doing("list", dir)?;
         let markers = Markers::among(&files);
         let file = files.into_iter().find(|(name, _)| path.ends_with(name));
-        Ok(file.map(|(name, length)| Self { name, length, markers }))
+        Ok(file.map(|(name, length)| Self {
+            name,
+            length,
+            markers,
+        }))
     }
 }
 
 /// Reads up to `length` bytes at `position`.
-pub(crate) fn read(disk: &dyn Disk, path: &Path, position: u64, length: usize, skip: Skip) -> Result<Read> {
+pub(crate) fn read(
+    disk: &dyn Disk,
+    path: &Path,
+    position: u64,
+    length: usize,
+    skip: Skip,
+) -> Result<Read> {
     let error = match disk::read(disk, path, position, length) {
         Err(error) if error.unreadable_file().is_some() => error,
-        bytes => return Ok(Read { bytes: bytes?, skipped: Vec::new() }),
+        bytes => {
+            return Ok(Read {
+                bytes: bytes?,
+                skipped: Vec::new(),
+            });
+        }
     };
-    let Some(file) = Listed::of(disk, path)? else { return Err(error) };
+    let Some(file) = Listed::of(disk, path)? else {
+        return Err(error);
+    };
     if skip == Skip::SetAside && file.markers.of(&file.name).next().is_none() {
         return Err(error);
     }
     // A medium that fails does not say where the file ends.
     let end = file.length.min(position + length as u64);
-    let mut read = Read { bytes: Vec::new(), skipped: Vec::new() };
+    let mut read = Read {
+        bytes: Vec::new(),
+        skipped: Vec::new(),
+    };
     let mut at = position;
     while at < end {
         let piece = at..end.min((at + 1).next_multiple_of(PAGE));
@@ -69,7 +89,9 @@ pub(crate) fn read(disk: &dyn Disk, path: &Path, position: u64, length: usize, s
         let may_skip = skip == Skip::Any || file.markers.is_set_aside(&file.name, at);
         match disk::read(disk, path, at, piece_bytes) {
             Ok(bytes) => read.bytes.extend(bytes),
-            Err(error) if may_skip && error.unreadable_file().is_some() => read.skipped.push(piece.clone()),
+            Err(error) if may_skip && error.unreadable_file().is_some() => {
+                read.skipped.push(piece.clone())
+            }
             Err(error) => return Err(error),
         }
         at = piece.end;
@@ -88,9 +110,14 @@ pub struct Unreadable {
 impl Unreadable {
     /// The first such page of the file that an [error](crate::Error::unreadable_file) names. `None` if it reads now.
     pub fn find(disk: &dyn Disk, path: &Path) -> Result<Option<Self>> {
-        let Some(file) = Listed::of(disk, path)? else { return Ok(None) };
+        let Some(file) = Listed::of(disk, path)? else {
+            return Ok(None);
+        };
         let position = next_failing(disk, path, &file, 0)?;
-        Ok(position.map(|position| Self { path: path.to_owned(), position }))
+        Ok(position.map(|position| Self {
+            path: path.to_owned(),
+            position,
+        }))
     }
 
     /// Whether it lies in a checkpoint. Unlike rows, a checkpoint cannot be taken back once it is replaced.
@@ -112,7 +139,9 @@ impl Unreadable {
     /// Returns those bytes, or `None` if the whole disk fails. There would be nothing to go on to.
     pub fn set_aside(&self, disk: &dyn Disk) -> Result<Option<Range<u64>>> {
         let dir = disk::parent(&self.path);
-        let Some(file) = Listed::of(disk, &self.path)? else { return Ok(None) };
+        let Some(file) = Listed::of(disk, &self.path)? else {
+            return Ok(None);
+        };
         if fails_as_a_whole(disk, dir)? {
             return Ok(None);
         }
@@ -120,7 +149,11 @@ impl Unreadable {
         while let Some(position) = next_failing(disk, &self.path, &file, bytes.end)? {
             bytes.end = position + PAGE;
         }
-        Marker { file: file.name, kind: Kind::Unread(bytes.clone()) }.create(disk, dir)?;
+        Marker {
+            file: file.name,
+            kind: Kind::Unread(bytes.clone()),
+        }
+        .create(disk, dir)?;
         Ok(Some(bytes))
     }
 }
@@ -141,7 +174,8 @@ fn next_failing(disk: &dyn Disk, path: &Path, file: &Listed, from: u64) -> Resul
             continue;
         }
         for page in (chunk..end).step_by(PAGE_BYTES) {
-            if !file.markers.is_set_aside(&file.name, page) && fails(disk, path, page, PAGE_BYTES)? {
+            if !file.markers.is_set_aside(&file.name, page) && fails(disk, path, page, PAGE_BYTES)?
+            {
                 return Ok(Some(page));
             }
         }

@@ -66,9 +66,26 @@ impl Writer {
 
     /// After a failed sync the page cache still shows the last frame, though the disk may not have it.
     /// With no `zero_until`, what follows the frame is left as it is.
-    fn rewrite_end(&mut self, Last { frame, segment, end }: &Last, zero_until: Option<u64>) -> Result<()> {
-        self.write_frame(frame, *segment, end - frame.stored_bytes() as u64, zero_until.unwrap_or(*end))?;
-        self.active = zero_until.map(|written_end| Active { segment: *segment, position: *end, written_end });
+    fn rewrite_end(
+        &mut self,
+        Last {
+            frame,
+            segment,
+            end,
+        }: &Last,
+        zero_until: Option<u64>,
+    ) -> Result<()> {
+        self.write_frame(
+            frame,
+            *segment,
+            end - frame.stored_bytes() as u64,
+            zero_until.unwrap_or(*end),
+        )?;
+        self.active = zero_until.map(|written_end| Active {
+            segment: *segment,
+            position: *end,
+            written_end,
+        });
         Ok(())
     }
 
@@ -84,7 +101,11 @@ impl Writer {
 
     /// For when there is nothing to append.
     pub fn synced(&self) -> Result<Synced> {
-        if self.poisoned { Err(Error::Poisoned) } else { Ok(Synced(())) }
+        if self.poisoned {
+            Err(Error::Poisoned)
+        } else {
+            Ok(Synced(()))
+        }
     }
 
     /// Writes `group` as one frame, and syncs it.
@@ -93,11 +114,17 @@ impl Writer {
     /// so such a note should repeat whatever must outlive them.
     ///
     /// If the error [is full](Error::is_full), nothing was written. Any other is final for this writer.
-    pub fn append(&mut self, group: &Group, source: &[u8], note: impl Fn(bool) -> Vec<u8>) -> Result<Synced> {
+    pub fn append(
+        &mut self,
+        group: &Group,
+        source: &[u8],
+        note: impl Fn(bool) -> Vec<u8>,
+    ) -> Result<Synced> {
         self.synced()?;
         let mut frame = Frame::pack(group, source, &self.tail)?;
         frame.set_note(&note(false));
-        let fits = |active: &Active| active.position + frame.stored_bytes() as u64 <= active.segment.bytes;
+        let fits =
+            |active: &Active| active.position + frame.stored_bytes() as u64 <= active.segment.bytes;
         let active = match self.active.filter(fits) {
             Some(active) => active,
             None => {
@@ -105,7 +132,11 @@ impl Writer {
                 self.allocate(frame.stored_bytes() as u64)?
             }
         };
-        let Active { segment, position, mut written_end } = active;
+        let Active {
+            segment,
+            position,
+            mut written_end,
+        } = active;
         let end = position + frame.stored_bytes() as u64;
         let mut zero_until = end;
         if end > written_end && frame.stored_bytes() < 4 * PAGE_BYTES {
@@ -121,7 +152,11 @@ impl Writer {
         }
         self.poisoned = false;
 
-        self.active = Some(Active { segment, position: end, written_end });
+        self.active = Some(Active {
+            segment,
+            position: end,
+            written_end,
+        });
         self.next_number = segment.number + 1;
         self.tail = frame.tail();
         let mut state = self.log.state();
@@ -137,31 +172,58 @@ impl Writer {
         let bytes = fitted_bytes(limits.segment_bytes, frame_bytes);
         // The newest segment is never deleted. One that was made under a higher limit and leaves no
         // room for another must be given a successor all the same, or it would stay for ever.
-        let newest_bytes = self.log.state().segments.back().map_or(0, |newest| newest.bytes);
+        let newest_bytes = self
+            .log
+            .state()
+            .segments
+            .back()
+            .map_or(0, |newest| newest.bytes);
         let is_outsized = newest_bytes + limits.segment_bytes > limits.max_bytes;
-        let counted_bytes = if is_outsized { limits.segment_bytes } else { newest_bytes };
+        let counted_bytes = if is_outsized {
+            limits.segment_bytes
+        } else {
+            newest_bytes
+        };
         if counted_bytes + bytes > limits.max_bytes {
             return Err(Error::NeverFits { bytes: frame_bytes });
         }
         let older_bytes = self.log.used_bytes().saturating_sub(newest_bytes);
-        let is_full = older_bytes + counted_bytes + bytes > room_bytes || is_outsized && older_bytes > 0;
+        let is_full =
+            older_bytes + counted_bytes + bytes > room_bytes || is_outsized && older_bytes > 0;
         self.log.state().refused_bytes = is_full.then_some(bytes);
         if is_full {
             return Err(Error::Full);
         }
-        let segment = Segment { number: self.next_number, first_offset: self.tail.end, bytes };
+        let segment = Segment {
+            number: self.next_number,
+            first_offset: self.tail.end,
+            bytes,
+        };
         let path = segment.path(&self.log.dir);
         if let Err(error) = disk::allocate(&*self.log.disk, &path, bytes) {
             self.log.remove_file(&path)?;
             return Err(error);
         }
-        Ok(Active { segment, position: segment::HEADER_BYTES, written_end: 0 })
+        Ok(Active {
+            segment,
+            position: segment::HEADER_BYTES,
+            written_end: 0,
+        })
     }
 
-    fn write_frame(&self, frame: &Frame, segment: Segment, position: u64, zero_until: u64) -> Result<()> {
+    fn write_frame(
+        &self,
+        frame: &Frame,
+        segment: Segment,
+        position: u64,
+        zero_until: u64,
+    ) -> Result<()> {
         let path = segment.path(&self.log.dir);
         let write = |at, bytes: &[u8], durability| {
-            self.log.disk.write(&path, at, bytes, durability).doing("write", &path)
+            self.log
+                .disk
+                .write(&path, at, bytes, durability)
+                .doing("write", &path)
         };
         let mut buffer = Vec::new();
         let mut start = position;
@@ -188,8 +250,11 @@ impl Writer {
 /// The size of a segment that opens with a frame of `frame_bytes`. Those that follow tend to be alike,
 /// and a remainder too small for one of them would be wasted.
 fn fitted_bytes(usual_bytes: u64, frame_bytes: u64) -> u64 {
-    let in_pages =
-        |frames_bytes: u64| (segment::HEADER_BYTES + frames_bytes).next_multiple_of(PAGE_BYTES as u64);
+    let in_pages = |frames_bytes: u64| {
+        (segment::HEADER_BYTES + frames_bytes).next_multiple_of(PAGE_BYTES as u64)
+    };
     let whole_frames = usual_bytes / frame_bytes * frame_bytes;
-    in_pages(whole_frames + usual_bytes / 64).min(usual_bytes).max(in_pages(frame_bytes))
+    in_pages(whole_frames + usual_bytes / 64)
+        .min(usual_bytes)
+        .max(in_pages(frame_bytes))
 }

@@ -53,11 +53,23 @@ fn list(target: &Target, json: bool) -> anyhow::Result<Outcome> {
     let (mut text, mut values) = (String::new(), Vec::new());
     for (name, dir) in target.folders()?.pipelines {
         let snapshot = Snapshot::read(Arc::new(FileSystem), &dir)?;
-        let (rows, causes) = (snapshot.ledger.dead_rows(), snapshot.dead_causes(Offset(0))?);
+        let (rows, causes) = (
+            snapshot.ledger.dead_rows(),
+            snapshot.dead_causes(Offset(0))?,
+        );
         writeln!(text, "{}: {}", status::printable(&name), letters(rows))?;
         for cause in &causes {
-            writeln!(text, "{:>9}  {}", cause.rows, status::printable(&cause.example))?;
-            writeln!(text, "{:>9}  sequences {} to {}", "", cause.first_sequence, cause.last_sequence)?;
+            writeln!(
+                text,
+                "{:>9}  {}",
+                cause.rows,
+                status::printable(&cause.example)
+            )?;
+            writeln!(
+                text,
+                "{:>9}  sequences {} to {}",
+                "", cause.first_sequence, cause.last_sequence
+            )?;
         }
         if rows > 0 {
             writeln!(
@@ -86,8 +98,16 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
             continue;
         }
         say(&format!("{name}: sending {} again", letters(rows)));
-        let request = Request::RetryDead { until: before.letters_tail.end };
-        Errand::new("dead retry", &config, pipeline, Reach::Both(runtime.handle())).ask(&request)?;
+        let request = Request::RetryDead {
+            until: before.letters_tail.end,
+        };
+        Errand::new(
+            "dead retry",
+            &config,
+            pipeline,
+            Reach::Both(runtime.handle()),
+        )
+        .ask(&request)?;
         let after = holder::snapshot(pipeline)?.ledger;
         let left = after.dead_rows();
         status::print(format_args!(
@@ -108,7 +128,10 @@ fn retry(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
 
 /// Returns whether there was any.
 fn tell_of_loss(name: &str, before: &Ledger, after: &Ledger) -> bool {
-    let rows = after.totals.lost_rows.saturating_sub(before.totals.lost_rows);
+    let rows = after
+        .totals
+        .lost_rows
+        .saturating_sub(before.totals.lost_rows);
     if rows > 0 {
         say(&format!(
             "{name}: {} lost meanwhile. `spool inspect` says which, and why",
@@ -129,7 +152,10 @@ fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
             );
         }
         if rows > 0 {
-            say(&format!("{name}: {} will be discarded for good, and counted as lost", letters(rows)));
+            say(&format!(
+                "{name}: {} will be discarded for good, and counted as lost",
+                letters(rows)
+            ));
             if !yes && std::io::stdin().is_terminal() {
                 say("Type yes to go on:");
                 if !std::io::stdin()
@@ -141,8 +167,11 @@ fn drop_all(pipelines: &Pipelines, yes: bool) -> anyhow::Result<Outcome> {
                     bail!("nothing was discarded from {name}");
                 }
             }
-            Errand::new("dead drop", &config, pipeline, Reach::Nothing)
-                .ask(&Request::DropDead { until: ledger.letters_tail.end })?;
+            Errand::new("dead drop", &config, pipeline, Reach::Nothing).ask(
+                &Request::DropDead {
+                    until: ledger.letters_tail.end,
+                },
+            )?;
         }
         status::print(format_args!("{name}: discarded {}", letters(rows)))?;
     }
@@ -155,9 +184,14 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
     for pipeline in &chosen {
         let snapshot = holder::snapshot(pipeline)?;
         let (name, before) = (&pipeline.name, &snapshot.ledger);
-        let Some(plan) = before.stuck_plan() else { continue };
+        let Some(plan) = before.stuck_plan() else {
+            continue;
+        };
         // Segments are not filled completely, and two are kept in reserve for new letters.
-        let (bytes, room) = (snapshot.planned_bytes(plan)?, Budget::of(&config, pipeline).dead.max_bytes / 2);
+        let (bytes, room) = (
+            snapshot.planned_bytes(plan)?,
+            Budget::of(&config, pipeline).dead.max_bytes / 2,
+        );
         anyhow::ensure!(
             bytes <= room,
             "{name}: the batch takes {}, and the dead letters have room for {}, so nothing was skipped. \
@@ -165,10 +199,14 @@ pub fn skip(pipelines: &Pipelines) -> anyhow::Result<Outcome> {
             ByteSize(bytes),
             ByteSize(room)
         );
-        Errand::new("skip", &config, pipeline, Reach::Nothing).ask(&Request::Skip { token: plan.token })?;
+        Errand::new("skip", &config, pipeline, Reach::Nothing)
+            .ask(&Request::Skip { token: plan.token })?;
         let after = holder::snapshot(pipeline)?.ledger;
         let rows = after.letters_tail.end - before.letters_tail.end;
-        status::print(format_args!("{name}: moved {} to the dead letters", status::count(rows, "row")))?;
+        status::print(format_args!(
+            "{name}: moved {} to the dead letters",
+            status::count(rows, "row")
+        ))?;
         has_lost |= tell_of_loss(name, before, &after);
         has_skipped = true;
     }

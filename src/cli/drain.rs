@@ -39,7 +39,9 @@ pub struct ReleaseArgs {
 
 /// Shown only on a terminal.
 pub fn progress_bar(name: &str, rows: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{prefix} {wide_bar} {human_pos}/{human_len} rows, {eta} left");
+    let style = ProgressStyle::with_template(
+        "{prefix} {wide_bar} {human_pos}/{human_len} rows, {eta} left",
+    );
     ProgressBar::new(rows)
         .with_prefix(name.to_owned())
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
@@ -49,7 +51,9 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
     let (mut config, mut chosen) = args.pipelines.load()?;
     if let Some(dir) = &args.dir {
         config.dir.clone_from(dir);
-        chosen.iter_mut().for_each(|pipeline| pipeline.dir = dir.join(&pipeline.name));
+        chosen
+            .iter_mut()
+            .for_each(|pipeline| pipeline.dir = dir.join(&pipeline.name));
     }
     let found = pipeline::folders(&config.dir)
         .map_err(|error| Usage(format!("cannot read {}: {error}", config.dir.display())))?;
@@ -63,32 +67,49 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
     }
     let (lock, runtime) = (holder::lock(&config, "drain")?, super::runtime()?);
     let mut is_incomplete = false;
-    for (name, _) in
-        found.iter().filter(|(name, _)| config.pipelines.iter().all(|pipeline| pipeline.name != *name))
-    {
-        say(&format!("{name}: not drained, because the config has no such pipeline"));
+    for (name, _) in found.iter().filter(|(name, _)| {
+        config
+            .pipelines
+            .iter()
+            .all(|pipeline| pipeline.name != *name)
+    }) {
+        say(&format!(
+            "{name}: not drained, because the config has no such pipeline"
+        ));
     }
     for pipeline in &chosen {
         let name = &pipeline.name;
         holder::patiently(&lock, || check_beginning(pipeline))?;
         let before = holder::patiently(&lock, || pipeline::read_facts(&pipeline.dir))?;
-        let mut own = OwnFlusher::new(&lock, &config, pipeline, Reach::ClickHouse(runtime.handle()))?;
+        let mut own = OwnFlusher::new(
+            &lock,
+            &config,
+            pipeline,
+            Reach::ClickHouse(runtime.handle()),
+        )?;
         let bar = progress_bar(name, before.backlog_rows);
         while !own.flusher.is_drained() {
             own.step()?;
-            let waiting = own
-                .flusher
-                .ledger()
-                .map_or(u64::MAX, |ledger| ledger.backlog_rows(Offset(before.received_rows)));
+            let waiting = own.flusher.ledger().map_or(u64::MAX, |ledger| {
+                ledger.backlog_rows(Offset(before.received_rows))
+            });
             bar.set_position(before.backlog_rows.saturating_sub(waiting));
         }
         bar.finish_and_clear();
         drop(own);
 
-        let (ledger, after) = (holder::snapshot(pipeline)?.ledger, pipeline::read_facts(&pipeline.dir)?);
-        let (table, rows) =
-            (after.table.unwrap_or_default(), after.delivered_rows.saturating_sub(before.delivered_rows));
-        say(&format!("{name}: {} delivered to {table}", count(rows, "row")));
+        let (ledger, after) = (
+            holder::snapshot(pipeline)?.ledger,
+            pipeline::read_facts(&pipeline.dir)?,
+        );
+        let (table, rows) = (
+            after.table.unwrap_or_default(),
+            after.delivered_rows.saturating_sub(before.delivered_rows),
+        );
+        say(&format!(
+            "{name}: {} delivered to {table}",
+            count(rows, "row")
+        ));
         if after.dead_rows > 0 {
             say(&format!(
                 "{name}: this copy has {}: keep it, and see `spool dead list {}`",
@@ -130,12 +151,18 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
             ));
         }
         if let Some(last) = end.0.checked_sub(1) {
-            let proof = ledger.sequence_before(end).map(|sequence| format!(" --sequence {sequence}"));
+            let proof = ledger
+                .sequence_before(end)
+                .map(|sequence| format!(" --sequence {sequence}"));
             say(&format!(
                 "{name}: on the box, run: spool release --pipeline {name} --through {last}{}",
                 proof.unwrap_or_default()
             ));
-            status::print(if is_single { last.to_string() } else { format!("{name} {last}") })?;
+            status::print(if is_single {
+                last.to_string()
+            } else {
+                format!("{name} {last}")
+            })?;
         }
     }
     Ok(Outcome::wrong_if(is_incomplete))
@@ -143,9 +170,14 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
 
 /// Without the checkpoint, segments that were not copied look as if they had been delivered.
 fn check_beginning(pipeline: &config::Pipeline) -> anyhow::Result<()> {
-    let first = Segment::list(&FileSystem, &pipeline.dir)?.first().map(|segment| segment.first_offset);
+    let first = Segment::list(&FileSystem, &pipeline.dir)?
+        .first()
+        .map(|segment| segment.first_offset);
     if first > Some(Offset(0)) && Snapshot::read_ledger(&FileSystem, &pipeline.dir)?.is_none() {
-        bail!("{}: this copy has no checkpoint, and may lack its first rows: copy again", pipeline.name);
+        bail!(
+            "{}: this copy has no checkpoint, and may lack its first rows: copy again",
+            pipeline.name
+        );
     }
     Ok(())
 }
@@ -155,10 +187,21 @@ fn check_same_rows(args: &ReleaseArgs, pipeline: &config::Pipeline) -> anyhow::R
     let (name, through) = (&pipeline.name, Offset(args.through));
     let mut reader = Reader::new(Arc::new(FileSystem), &pipeline.dir).past_read_errors();
     reader.seek(through)?;
-    let here = reader.next_frame()?.filter(|frame| frame.offsets().contains(&through)).and_then(|frame| {
-        let index = (through - frame.offsets().start) as usize;
-        Some(frame.unpack_envelopes()?.records().nth(index)?.identity.sequence.0)
-    });
+    let here = reader
+        .next_frame()?
+        .filter(|frame| frame.offsets().contains(&through))
+        .and_then(|frame| {
+            let index = (through - frame.offsets().start) as usize;
+            Some(
+                frame
+                    .unpack_envelopes()?
+                    .records()
+                    .nth(index)?
+                    .identity
+                    .sequence
+                    .0,
+            )
+        });
     match args.sequence.zip(here) {
         Some((copied, here)) if copied != here => bail!(
             "{name}: offset {through} holds message {here} here, and held {copied} in the copy. \
@@ -175,7 +218,9 @@ fn check_same_rows(args: &ReleaseArgs, pipeline: &config::Pipeline) -> anyhow::R
 pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
     let (config, chosen) = args.pipelines.load()?;
     let [pipeline] = &chosen[..] else {
-        bail!(Usage("each pipeline has its own offsets: choose one with --pipeline".into()))
+        bail!(Usage(
+            "each pipeline has its own offsets: choose one with --pipeline".into()
+        ))
     };
     let before = pipeline::read_facts(&pipeline.dir)?;
     if args.through >= before.received_rows {
@@ -187,8 +232,10 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
         );
     }
     check_same_rows(args, pipeline)?;
-    Errand::new("release", &config, pipeline, Reach::Nothing)
-        .ask(&Request::Release { until: Offset(args.through + 1), sequence: args.sequence.map(Sequence) })?;
+    Errand::new("release", &config, pipeline, Reach::Nothing).ask(&Request::Release {
+        until: Offset(args.through + 1),
+        sequence: args.sequence.map(Sequence),
+    })?;
     let after = pipeline::read_facts(&pipeline.dir)?;
     let rows = after.delivered_rows.saturating_sub(before.delivered_rows);
     status::print(format_args!(

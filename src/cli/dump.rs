@@ -45,7 +45,10 @@ pub struct Args {
 impl Args {
     fn selects(&self, record: &Record<'_>) -> bool {
         self.range.selection().contains(record.identity)
-            && self.subject.as_ref().is_none_or(|pattern| subject_matches(pattern, record.subject))
+            && self
+                .subject
+                .as_ref()
+                .is_none_or(|pattern| subject_matches(pattern, record.subject))
     }
 }
 
@@ -94,31 +97,61 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let mut cursors: Vec<_> = cursors.collect();
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     loop {
-        let printed = cursors.iter_mut().try_for_each(|cursor| cursor.print_new(&mut out));
-        match printed.and_then(|()| Ok(out.flush()?)).map_err(anyhow::Error::downcast::<io::Error>) {
+        let printed = cursors
+            .iter_mut()
+            .try_for_each(|cursor| cursor.print_new(&mut out));
+        match printed
+            .and_then(|()| Ok(out.flush()?))
+            .map_err(anyhow::Error::downcast::<io::Error>)
+        {
             Ok(()) if args.follow => std::thread::sleep(FOLLOW_INTERVAL),
             Ok(()) => break,
-            Err(Ok(error)) => return Ok(status::ignore_closed_pipe(Err(error)).map(|()| Outcome::Fine)?),
+            Err(Ok(error)) => {
+                return Ok(status::ignore_closed_pipe(Err(error)).map(|()| Outcome::Fine)?);
+            }
             Err(Err(error)) => return Err(error),
         }
     }
-    let damaged: Vec<_> = cursors.iter().filter(|cursor| cursor.unreadable_rows > 0).collect();
-    for Cursor { name, unreadable_rows, .. } in &damaged {
+    let damaged: Vec<_> = cursors
+        .iter()
+        .filter(|cursor| cursor.unreadable_rows > 0)
+        .collect();
+    for Cursor {
+        name,
+        unreadable_rows,
+        ..
+    } in &damaged
+    {
         say(&format!(
             "{name}: left out {}. See `spool inspect --deep`.",
             status::count(*unreadable_rows, "damaged row")
         ));
     }
-    let unread: Vec<_> = cursors.iter().filter(|cursor| cursor.has_skipped_pages).collect();
+    let unread: Vec<_> = cursors
+        .iter()
+        .filter(|cursor| cursor.has_skipped_pages)
+        .collect();
     for Cursor { name, .. } in &unread {
-        say(&format!("{name}: the disk cannot read a part of the newest segment, whose rows are left out."));
+        say(&format!(
+            "{name}: the disk cannot read a part of the newest segment, whose rows are left out."
+        ));
     }
-    let evicted: Vec<_> = cursors.iter().filter(|cursor| cursor.evicted_rows > 0).collect();
-    for Cursor { name, evicted_rows, .. } in &evicted {
+    let evicted: Vec<_> = cursors
+        .iter()
+        .filter(|cursor| cursor.evicted_rows > 0)
+        .collect();
+    for Cursor {
+        name, evicted_rows, ..
+    } in &evicted
+    {
         let letters = status::count(*evicted_rows, "dead letter");
-        say(&format!("{name}: left out {letters} that only JetStream has. `spool dead retry` fetches them."));
+        say(&format!(
+            "{name}: left out {letters} that only JetStream has. `spool dead retry` fetches them."
+        ));
     }
-    Ok(Outcome::wrong_if(!damaged.is_empty() || !unread.is_empty() || !evicted.is_empty()))
+    Ok(Outcome::wrong_if(
+        !damaged.is_empty() || !unread.is_empty() || !evicted.is_empty(),
+    ))
 }
 
 impl Cursor<'_> {
@@ -127,9 +160,18 @@ impl Cursor<'_> {
         self.has_skipped_pages |= has_skipped;
         if self.args.dead {
             self.evicted_rows = snapshot.evicted_rows()?;
-            let from = self.next.replace(snapshot.ledger.letters_tail.end).unwrap_or_default();
+            let from = self
+                .next
+                .replace(snapshot.ledger.letters_tail.end)
+                .unwrap_or_default();
             return snapshot.dead_letters(from, |letter| {
-                self.print(out, letter.offset, letter.source, &letter.record, Some(letter.cause))
+                self.print(
+                    out,
+                    letter.offset,
+                    letter.source,
+                    &letter.record,
+                    Some(letter.cause),
+                )
             });
         }
         // A follower prints each row that arrives, though the flusher may have been quicker.
@@ -139,15 +181,22 @@ impl Cursor<'_> {
         } else {
             snapshot.ledger.first_open(Book::Log)
         });
-        let (mut reader, mut gaps) =
-            (Reader::new(Arc::new(FileSystem), self.dir).past_read_errors(), Vec::new());
+        let (mut reader, mut gaps) = (
+            Reader::new(Arc::new(FileSystem), self.dir).past_read_errors(),
+            Vec::new(),
+        );
         reader.seek(end)?;
         while end < snapshot.tail.end
             && let Some(frame) = reader.next_frame()?
         {
-            let (source, Some(unpacked)) = (Source::decode(frame.source()), frame.unpack()) else { continue };
+            let (source, Some(unpacked)) = (Source::decode(frame.source()), frame.unpack()) else {
+                continue;
+            };
             gaps.extend((end < frame.offsets().start).then(|| end..frame.offsets().start));
-            for (offset, record) in (frame.offsets().start.0..).map(Offset).zip(unpacked.records()) {
+            for (offset, record) in (frame.offsets().start.0..)
+                .map(Offset)
+                .zip(unpacked.records())
+            {
                 if offset >= end && (takes_delivered || snapshot.ledger.is_waiting(offset)) {
                     self.print(out, offset, &source, &record, None)?;
                 }
@@ -171,8 +220,11 @@ impl Cursor<'_> {
         } else {
             Snapshot::salvage(Arc::new(FileSystem), self.dir)?.0.ledger
         };
-        self.unreadable_rows =
-            ledger.damaged_rows() + gaps.into_iter().map(|gap| ledger.logged_rows(gap)).sum::<u64>();
+        self.unreadable_rows = ledger.damaged_rows()
+            + gaps
+                .into_iter()
+                .map(|gap| ledger.logged_rows(gap))
+                .sum::<u64>();
         Ok(())
     }
 
@@ -194,7 +246,10 @@ impl Cursor<'_> {
             stream: &source.stream,
             subject: &String::from_utf8_lossy(record.subject),
             sequence: record.identity.sequence.0,
-            timestamp: format!("{:.9}", Timestamp::from_nanosecond(record.identity.timestamp_ns.into())?),
+            timestamp: format!(
+                "{:.9}",
+                Timestamp::from_nanosecond(record.identity.timestamp_ns.into())?
+            ),
             headers: serde_json::from_slice(encoder.headers_as_json(record.headers))?,
             payload,
             payload_base64: payload
@@ -202,6 +257,10 @@ impl Cursor<'_> {
                 .then(|| base64::engine::general_purpose::STANDARD.encode(record.payload)),
             error,
         };
-        Ok(writeln!(out, "{}", status::printable_json(&serde_json::to_string(&line)?))?)
+        Ok(writeln!(
+            out,
+            "{}",
+            status::printable_json(&serde_json::to_string(&line)?)
+        )?)
     }
 }

@@ -35,11 +35,14 @@ pub struct Args {
 
 fn address(text: &str) -> Result<SocketAddr, String> {
     let address = config::parse_listen(text).ok().flatten();
-    address.ok_or_else(|| "write a port, or an IP address and a port, such as 127.0.0.1:9465".into())
+    address
+        .ok_or_else(|| "write a port, or an IP address and a port, such as 127.0.0.1:9465".into())
 }
 
 fn label(text: &str) -> Result<(String, String), String> {
-    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as plant=leeds")?;
+    let (name, value) = text
+        .split_once('=')
+        .ok_or("write NAME=VALUE, such as plant=leeds")?;
     Ok((name.trim().to_owned(), value.trim().to_owned()))
 }
 
@@ -58,9 +61,12 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let table = StatusTable::new(&server, runtime.handle().clone());
     if let Some(address) = args.listen {
         let listener = runtime.block_on(TcpListener::bind(address));
-        let listener =
-            listener.with_context(|| format!("cannot listen on {address}; give --listen another port"))?;
-        say(&format!("the fleet's page and metrics are at http://{}/", listener.local_addr()?));
+        let listener = listener
+            .with_context(|| format!("cannot listen on {address}; give --listen another port"))?;
+        say(&format!(
+            "the fleet's page and metrics are at http://{}/",
+            listener.local_addr()?
+        ));
         runtime.block_on(fleet::serve(table, listener));
         return Ok(Outcome::Fine);
     }
@@ -70,7 +76,11 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         return forget(&table, &fleet, name);
     }
     let has_reports = !fleet.boxes.is_empty();
-    fleet.boxes.retain(|member| args.label.iter().all(|(name, value)| member.may_have_label(name, value)));
+    fleet.boxes.retain(|member| {
+        args.label
+            .iter()
+            .all(|(name, value)| member.may_have_label(name, value))
+    });
     if args.json {
         status::print_json(&fleet)?;
     } else if !fleet.boxes.is_empty() {
@@ -84,16 +94,26 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         )))?;
     }
     // A mistyped label must not keep a scheduled check green.
-    Ok(Outcome::wrong_if(fleet.boxes.is_empty() || fleet.needs_a_person()))
+    Ok(Outcome::wrong_if(
+        fleet.boxes.is_empty() || fleet.needs_a_person(),
+    ))
 }
 
 fn print_sql(file: &ConfigFile) -> anyhow::Result<Outcome> {
     let has_config = file.config.is_some() || file.path().exists();
-    let server = if has_config { config::load_status_table(&file.path())? } else { None };
-    let (database, table) = server.map(|server| (server.database, server.table)).unwrap_or_else(|| {
-        say(&format!("no fleet.table is set, so this is for default.{USUAL_TABLE}"));
-        ("default".into(), USUAL_TABLE.into())
-    });
+    let server = if has_config {
+        config::load_status_table(&file.path())?
+    } else {
+        None
+    };
+    let (database, table) = server
+        .map(|server| (server.database, server.table))
+        .unwrap_or_else(|| {
+            say(&format!(
+                "no fleet.table is set, so this is for default.{USUAL_TABLE}"
+            ));
+            ("default".into(), USUAL_TABLE.into())
+        });
     status::print(fleet::create_sql(&database, &table))?;
     Ok(Outcome::Fine)
 }

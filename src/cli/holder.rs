@@ -22,14 +22,19 @@ const READ_PATIENCE: Duration = CHECKPOINT_PATIENCE.saturating_add(PATIENCE);
 const POLL: Duration = Duration::from_millis(20);
 
 pub fn lock(config: &Config, command: &str) -> spool_wal::Result<Lock> {
-    Lock::take(&config.dir, &format!("`spool {command}` (process {})", std::process::id()))
+    Lock::take(
+        &config.dir,
+        &format!("`spool {command}` (process {})", std::process::id()),
+    )
 }
 
 /// A row that one command is about to send looks missing to another, so only one may send rows again.
 pub fn lock_repairs(pipeline: &config::Pipeline, command: &str) -> anyhow::Result<Lock> {
     let holder = format!("`spool {command}` (process {})", std::process::id());
     Lock::take(&pipeline.dir.join("requests"), &holder).map_err(|error| match error {
-        spool_wal::Error::Locked { holder, .. } => anyhow!("{holder} is at work already: wait for it"),
+        spool_wal::Error::Locked { holder, .. } => {
+            anyhow!("{holder} is at work already: wait for it")
+        }
         error => anyhow!("{error}. Run this as the daemon's user, or set another spool.dir."),
     })
 }
@@ -97,7 +102,11 @@ impl OwnFlusher {
         let watcher = Arc::new(Watcher::default());
         let assembly = Assembly::new(config, pipeline, watcher.clone());
         patiently(lock, || Ok(assembly.recover_log()?))?;
-        Ok(Self { flusher: assembly.flusher(reach), watcher, troubled_since: None })
+        Ok(Self {
+            flusher: assembly.flusher(reach),
+            watcher,
+            troubled_since: None,
+        })
     }
 
     /// Fails if the pipeline pauses, or stays cut off.
@@ -144,18 +153,35 @@ impl<'a> Errand<'a> {
         pipeline: &'a config::Pipeline,
         reach: Reach<'a>,
     ) -> Self {
-        Self { command, config, pipeline, reach, mailbox: Mailbox::new(&pipeline.dir), own: None }
+        Self {
+            command,
+            config,
+            pipeline,
+            reach,
+            mailbox: Mailbox::new(&pipeline.dir),
+            own: None,
+        }
     }
 
     /// Returns once `request` is done.
     pub fn ask(&mut self, request: &Request) -> anyhow::Result<()> {
         let mut ledger = snapshot(self.pipeline)?.ledger;
-        let id = self.mailbox.next_id(ledger.last_repair).context("cannot list the requests")?;
+        let id = self
+            .mailbox
+            .next_id(ledger.last_repair)
+            .context("cannot list the requests")?;
         if !self.try_to_hold()? {
-            self.mailbox.post(id, request).context("cannot leave a request for the daemon")?;
+            self.mailbox
+                .post(id, request)
+                .context("cannot leave a request for the daemon")?;
             let (mut moved, mut looked) = (Instant::now(), Instant::now());
             while !self.try_to_hold()? {
-                if !self.mailbox.waiting().context("cannot list the requests")?.contains(&id) {
+                if !self
+                    .mailbox
+                    .waiting()
+                    .context("cannot list the requests")?
+                    .contains(&id)
+                {
                     ensure!(
                         !self.mailbox.take_refusal(id),
                         "the daemon does not understand this request. Restart it, so that it is of the same release."
@@ -178,7 +204,9 @@ impl<'a> Errand<'a> {
             }
             self.mailbox.withdraw(id);
         }
-        let Some((own, _)) = &mut self.own else { return Ok(()) };
+        let Some((own, _)) = &mut self.own else {
+            return Ok(());
+        };
         while !own.flusher.serve(id, request) {
             own.step()?;
         }
@@ -188,7 +216,10 @@ impl<'a> Errand<'a> {
     fn try_to_hold(&mut self) -> anyhow::Result<bool> {
         if self.own.is_none() {
             self.own = match lock(self.config, self.command) {
-                Ok(lock) => Some((OwnFlusher::new(&lock, self.config, self.pipeline, self.reach)?, lock)),
+                Ok(lock) => Some((
+                    OwnFlusher::new(&lock, self.config, self.pipeline, self.reach)?,
+                    lock,
+                )),
                 Err(spool_wal::Error::Locked { .. }) => None,
                 Err(error) => return Err(error.into()),
             };

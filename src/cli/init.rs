@@ -44,8 +44,25 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
-    let Args { config: path, stream, nats_url, clickhouse_url, database, table, dir, .. } = args;
-    let starter = Starter { stream, subjects: &args.subject, nats_url, clickhouse_url, database, table, dir };
+    let Args {
+        config: path,
+        stream,
+        nats_url,
+        clickhouse_url,
+        database,
+        table,
+        dir,
+        ..
+    } = args;
+    let starter = Starter {
+        stream,
+        subjects: &args.subject,
+        nats_url,
+        clickhouse_url,
+        database,
+        table,
+        dir,
+    };
     let parse = |text: &str| {
         let config = config::parse(text.as_bytes(), Path::new("."), &|_| None);
         config.map_err(|error| Usage(format!("these arguments make a bad config: {error}")))
@@ -65,14 +82,21 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         .open(path)
     {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            bail!("{} exists, and was left alone. Name another file with --config.", path.display());
+            bail!(
+                "{} exists, and was left alone. Name another file with --config.",
+                path.display()
+            );
         }
         file => file
             .and_then(|mut file| file.write_all(text.as_bytes()))
             .with_context(|| format!("cannot write {}", path.display()))?,
     }
     for pipeline in &config.pipelines {
-        status::print(starter::table_sql(&pipeline.clickhouse.database, &pipeline.clickhouse.table, &guess))?;
+        status::print(starter::table_sql(
+            &pipeline.clickhouse.database,
+            &pipeline.clickhouse.table,
+            &guess,
+        ))?;
     }
     guess.notes.iter().for_each(|note| say(note));
     say(&format!(
@@ -83,10 +107,19 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
 }
 
 fn guess_from_stream(nats: &config::Nats, count: usize) -> anyhow::Result<Guess> {
-    let messages = jetstream::connector(nats)().and_then(|mut link| sample::newest(&mut *link, nats, count));
-    let messages = messages.map_err(|error| preview::with_fix(&error.message, error.fix.as_deref()))?;
+    let messages =
+        jetstream::connector(nats)().and_then(|mut link| sample::newest(&mut *link, nats, count));
+    let messages =
+        messages.map_err(|error| preview::with_fix(&error.message, error.fix.as_deref()))?;
     if messages.is_empty() {
-        bail!("stream {} has no message to go by. Publish some, or leave --sample out.", nats.stream);
+        bail!(
+            "stream {} has no message to go by. Publish some, or leave --sample out.",
+            nats.stream
+        );
     }
-    Ok(rows::guess(&Vec::from_iter(messages.iter().map(|message| (&*message.subject, &*message.payload)))))
+    Ok(rows::guess(&Vec::from_iter(
+        messages
+            .iter()
+            .map(|message| (&*message.subject, &*message.payload)),
+    )))
 }

@@ -37,30 +37,53 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     loop {
         let status = gather(&args.target.folders()?, args.deep);
         let text = match args.json {
-            true if args.watch => status::printable_json(&serde_json::to_string(&status)?).into_owned(),
+            true if args.watch => {
+                status::printable_json(&serde_json::to_string(&status)?).into_owned()
+            }
             true => status::printable_json(&serde_json::to_string_pretty(&status)?).into_owned(),
             false => status::report(&status, colour),
         };
-        let clear = if args.watch && is_terminal { CLEAR_SCREEN } else { "" };
+        let clear = if args.watch && is_terminal {
+            CLEAR_SCREEN
+        } else {
+            ""
+        };
         let written = writeln!(std::io::stdout(), "{clear}{text}");
         if written.is_err() || !args.watch {
             status::ignore_closed_pipe(written)?;
-            return Ok(Outcome::wrong_if(status.pipelines.iter().any(PipelineStatus::needs_a_person)));
+            return Ok(Outcome::wrong_if(
+                status.pipelines.iter().any(PipelineStatus::needs_a_person),
+            ));
         }
         std::thread::sleep(WATCH_INTERVAL);
     }
 }
 
 fn gather(folders: &Folders, is_deep: bool) -> Status {
-    let mut status = status::ask_daemon(&folders.spool_dir).unwrap_or_else(|| Status::of(&folders.spool_dir));
+    let mut status =
+        status::ask_daemon(&folders.spool_dir).unwrap_or_else(|| Status::of(&folders.spool_dir));
     let mut live = std::mem::take(&mut status.pipelines);
-    let mut histories =
-        if status.running { Default::default() } else { status::read_history(&folders.spool_dir) };
+    let mut histories = if status.running {
+        Default::default()
+    } else {
+        status::read_history(&folders.spool_dir)
+    };
     for (name, dir) in &folders.pipelines {
-        let is_orphan = !folders.named.as_ref().map_or(!status.running, |named| named.contains(name));
+        let is_orphan = !folders
+            .named
+            .as_ref()
+            .map_or(!status.running, |named| named.contains(name));
         let mut pipeline = match live.iter().position(|pipeline| pipeline.name == *name) {
             Some(index) => live.swap_remove(index),
-            None => from_files(name, dir, if is_orphan { Overall::Orphaned } else { Overall::Stopped }),
+            None => from_files(
+                name,
+                dir,
+                if is_orphan {
+                    Overall::Orphaned
+                } else {
+                    Overall::Stopped
+                },
+            ),
         };
         pipeline.history = histories.remove(name).unwrap_or(pipeline.history);
         pipeline.samples.clear();
@@ -71,7 +94,8 @@ fn gather(folders: &Folders, is_deep: bool) -> Status {
             match read_deep(dir) {
                 Ok(deep) => pipeline.deep = Some(deep),
                 Err(error) => {
-                    (pipeline.state, pipeline.unreadable) = (Overall::Unreadable, Some(error.to_string()))
+                    (pipeline.state, pipeline.unreadable) =
+                        (Overall::Unreadable, Some(error.to_string()))
                 }
             }
         }
@@ -107,7 +131,8 @@ fn read_deep(dir: &Path) -> spool_wal::Result<DeepRead> {
             if frame.unpack().is_some() {
                 (deep.frames, deep.rows) = (deep.frames + 1, deep.rows + frame.count());
                 gaps.extend(
-                    (folder.is_empty() && end < frame.offsets().start).then(|| end..frame.offsets().start),
+                    (folder.is_empty() && end < frame.offsets().start)
+                        .then(|| end..frame.offsets().start),
                 );
                 end = frame.offsets().end;
             }
@@ -121,19 +146,24 @@ fn read_deep(dir: &Path) -> spool_wal::Result<DeepRead> {
             None => {}
         }
         for pages in reader.take_unread() {
-            let is_told =
-                |known: &Damage| known.segment == pages.segment && known.bytes.end >= pages.bytes.end;
+            let is_told = |known: &Damage| {
+                known.segment == pages.segment && known.bytes.end >= pages.bytes.end
+            };
             damage.extend((!damage.iter().any(is_told)).then_some(pages));
         }
-        deep.damage.extend(damage.into_iter().map(|damage| DamagedBytes {
-            file: format!("{folder}{}", damage.segment.name()),
-            position: damage.bytes.start,
-            bytes: damage.bytes.end - damage.bytes.start,
-        }));
+        deep.damage
+            .extend(damage.into_iter().map(|damage| DamagedBytes {
+                file: format!("{folder}{}", damage.segment.name()),
+                position: damage.bytes.start,
+                bytes: damage.bytes.end - damage.bytes.start,
+            }));
     }
     // Read afresh: a daemon may have delivered and deleted segments meanwhile.
     let ledger = Snapshot::salvage(disk, dir)?.0.ledger;
     deep.unreadable_waiting_rows = ledger.damaged_rows() - ledger.unread_rows()
-        + gaps.into_iter().map(|gap| ledger.logged_rows(gap)).sum::<u64>();
+        + gaps
+            .into_iter()
+            .map(|gap| ledger.logged_rows(gap))
+            .sum::<u64>();
     Ok(deep)
 }

@@ -84,7 +84,11 @@ enum Outcome {
 
 impl Outcome {
     fn wrong_if(is_wrong: bool) -> Self {
-        if is_wrong { Self::FoundWrong } else { Self::Fine }
+        if is_wrong {
+            Self::FoundWrong
+        } else {
+            Self::Fine
+        }
     }
 }
 
@@ -117,15 +121,23 @@ pub fn main() -> ExitCode {
         Ok(Outcome::FoundWrong) => ExitCode::FAILURE,
         Err(error) => {
             say(&format!("error: {}", explain(&error)));
-            ExitCode::from(if error.is::<config::Error>() || error.is::<Usage>() { 2 } else { 1 })
+            ExitCode::from(if error.is::<config::Error>() || error.is::<Usage>() {
+                2
+            } else {
+                1
+            })
         }
     }
 }
 
 /// Its causes, and the next step if a server's error names one.
 fn explain(error: &anyhow::Error) -> String {
-    let of_clickhouse = error.downcast_ref::<clickhouse::Error>().and_then(|error| error.fix.as_deref());
-    let of_nats = error.downcast_ref::<jetstream::Error>().and_then(|error| error.fix.as_deref());
+    let of_clickhouse = error
+        .downcast_ref::<clickhouse::Error>()
+        .and_then(|error| error.fix.as_deref());
+    let of_nats = error
+        .downcast_ref::<jetstream::Error>()
+        .and_then(|error| error.fix.as_deref());
     match of_clickhouse.or(of_nats) {
         Some(fix) => format!("{error:#}. {fix}"),
         None => format!("{error:#}"),
@@ -140,5 +152,9 @@ fn say(line: &str) {
 
 /// For HTTP, signals and the status listener. The data path has threads of its own.
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_multi_thread().worker_threads(1).max_blocking_threads(8).enable_all().build()
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .max_blocking_threads(8)
+        .enable_all()
+        .build()
 }

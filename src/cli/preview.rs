@@ -23,7 +23,12 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
     last: Option<u32>,
     /// The subject of the file's messages
-    #[arg(long, value_name = "SUBJECT", default_value = "preview", requires = "file")]
+    #[arg(
+        long,
+        value_name = "SUBJECT",
+        default_value = "preview",
+        requires = "file"
+    )]
     subject: String,
     /// Print JSON
     #[arg(long)]
@@ -35,13 +40,18 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let ((_, chosen), runtime) = (args.pipelines.load()?, super::runtime()?);
     if args.file.is_some() && chosen.len() > 1 {
-        bail!(Usage("a file is for one pipeline: name it with --pipeline".into()));
+        bail!(Usage(
+            "a file is for one pipeline: name it with --pipeline".into()
+        ));
     }
     let mut trials = Vec::new();
     for pipeline in &chosen {
         let messages = messages(args, pipeline)?;
         let (client, table) = first_table(pipeline, runtime.handle())?;
-        trials.push((&pipeline.name, Trial::run(pipeline, &client, &table, &messages)?));
+        trials.push((
+            &pipeline.name,
+            Trial::run(pipeline, &client, &table, &messages)?,
+        ));
     }
     if args.json {
         let mut pipelines = Vec::new();
@@ -50,12 +60,22 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         }
         status::print_json(&serde_json::json!({"pipelines": pipelines}))?;
     } else {
-        let unit = if args.file.is_some() { "line" } else { "sequence" };
+        let unit = if args.file.is_some() {
+            "line"
+        } else {
+            "sequence"
+        };
         status::print(
-            Vec::from_iter(trials.iter().map(|(name, trial)| text(name, trial, unit))).join("\n").trim_end(),
+            Vec::from_iter(trials.iter().map(|(name, trial)| text(name, trial, unit)))
+                .join("\n")
+                .trim_end(),
         )?;
     }
-    Ok(Outcome::wrong_if(trials.iter().any(|(_, trial)| !trial.dead_letters.is_empty())))
+    Ok(Outcome::wrong_if(
+        trials
+            .iter()
+            .any(|(_, trial)| !trial.dead_letters.is_empty()),
+    ))
 }
 
 #[derive(serde::Serialize)]
@@ -71,8 +91,9 @@ fn messages(args: &Args, pipeline: &config::Pipeline) -> anyhow::Result<Vec<jets
         let mut messages = sample::from_file(file, &pipeline.clickhouse.decode, &args.subject)?;
         return Ok(messages.split_off(messages.len().saturating_sub(last.unwrap_or(usize::MAX))));
     }
-    let read = jetstream::connector(&pipeline.nats)()
-        .and_then(|mut link| sample::newest(&mut *link, &pipeline.nats, last.unwrap_or(DEFAULT_MESSAGES)));
+    let read = jetstream::connector(&pipeline.nats)().and_then(|mut link| {
+        sample::newest(&mut *link, &pipeline.nats, last.unwrap_or(DEFAULT_MESSAGES))
+    });
     read.map_err(|error| with_fix(&error.message, error.fix.as_deref()))
 }
 
@@ -93,7 +114,9 @@ fn first_table(
     }
     Err(match failure {
         Some(error) => with_fix(&error.message, error.fix.as_deref()),
-        None => Usage("a preview needs the table's columns: set clickhouse.sink_table".into()).into(),
+        None => {
+            Usage("a preview needs the table's columns: set clickhouse.sink_table".into()).into()
+        }
     })
 }
 
@@ -123,26 +146,41 @@ fn text(name: &str, trial: &Trial, unit: &str) -> String {
     let mut section = |title: &str, lines: Vec<String>| {
         if !lines.is_empty() {
             let _ = writeln!(text, "\n{title}");
-            lines.iter().for_each(|line| _ = writeln!(text, "  {}", printable(line)));
+            lines
+                .iter()
+                .for_each(|line| _ = writeln!(text, "  {}", printable(line)));
         }
     };
-    let letters =
-        trial.dead_letters.iter().map(|letter| format!("{unit} {}: {}", letter.sequence, letter.reason));
+    let letters = trial
+        .dead_letters
+        .iter()
+        .map(|letter| format!("{unit} {}: {}", letter.sequence, letter.reason));
     section("Warnings", trial.warnings.clone());
     section("Dead letters", letters.collect());
     let split = trial.unmatched_split.iter().map(|split| {
         let messages = count(split.rows, "message");
-        format!("decode.split finds nothing at {} in {messages}{}", split.path, split.hint())
+        format!(
+            "decode.split finds nothing at {} in {messages}{}",
+            split.path,
+            split.hint()
+        )
     });
     section(
         "Missing values",
-        split.chain(trial.missing.iter().map(|missing| missing.sentence(rows))).collect(),
+        split
+            .chain(trial.missing.iter().map(|missing| missing.sentence(rows)))
+            .collect(),
     );
-    let unused = trial
-        .unused_fields
-        .iter()
-        .flat_map(|field| [format!("{}: {}", field.column, field.path), format!("  {};", field.alter)]);
-    section("Fields that no column takes, each with its line for clickhouse.columns", unused.collect());
+    let unused = trial.unused_fields.iter().flat_map(|field| {
+        [
+            format!("{}: {}", field.column, field.path),
+            format!("  {};", field.alter),
+        ]
+    });
+    section(
+        "Fields that no column takes, each with its line for clickhouse.columns",
+        unused.collect(),
+    );
     text
 }
 
@@ -156,11 +194,33 @@ fn table(trial: &Trial) -> String {
         text => text.to_string(),
     };
     let mut lines = vec![String::new(); trial.rows.len() + 1];
-    for (index, name) in trial.columns.iter().enumerate().filter(|(_, name)| is_shown(name)) {
-        let values = trial.rows.iter().map(|row| row.get(index).and_then(Option::as_deref).unwrap_or("NULL"));
-        let cells: Vec<String> = [name.as_str()].into_iter().chain(values).map(cell).collect();
-        let width = cells.iter().map(|cell| cell.chars().count()).max().unwrap_or(0);
-        lines.iter_mut().zip(cells).for_each(|(line, cell)| _ = write!(line, "  {cell:width$}"));
+    for (index, name) in trial
+        .columns
+        .iter()
+        .enumerate()
+        .filter(|(_, name)| is_shown(name))
+    {
+        let values = trial
+            .rows
+            .iter()
+            .map(|row| row.get(index).and_then(Option::as_deref).unwrap_or("NULL"));
+        let cells: Vec<String> = [name.as_str()]
+            .into_iter()
+            .chain(values)
+            .map(cell)
+            .collect();
+        let width = cells
+            .iter()
+            .map(|cell| cell.chars().count())
+            .max()
+            .unwrap_or(0);
+        lines
+            .iter_mut()
+            .zip(cells)
+            .for_each(|(line, cell)| _ = write!(line, "  {cell:width$}"));
     }
-    lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
+    lines
+        .iter()
+        .map(|line| format!("{}\n", line.trim_end()))
+        .collect()
 }

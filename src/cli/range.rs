@@ -27,7 +27,9 @@ impl RangeFlags {
     pub fn selection(&self) -> Selection {
         let Selection { sequences, times } = Selection::ALL;
         let first = self.from_sequence.map_or(sequences.start, Sequence);
-        let end = self.to_sequence.map_or(sequences.end, |last| Sequence(last.saturating_add(1)));
+        let end = self
+            .to_sequence
+            .map_or(sequences.end, |last| Sequence(last.saturating_add(1)));
         Selection {
             sequences: first..end,
             times: self.since.unwrap_or(times.start)..self.until.unwrap_or(times.end),
@@ -41,7 +43,10 @@ impl RangeFlags {
             !selection.sequences.is_empty(),
             Usage("--from-sequence is above --to-sequence: swap them".into())
         );
-        ensure!(!selection.times.is_empty(), Usage("--since is not before --until: swap them".into()));
+        ensure!(
+            !selection.times.is_empty(),
+            Usage("--since is not before --until: swap them".into())
+        );
         Ok(selection)
     }
 }
@@ -52,7 +57,9 @@ fn parse_time(text: &str) -> Result<i128, String> {
     let ago = || {
         Some(
             Timestamp::now().as_nanosecond()
-                - crate::config::parse_duration(text, std::time::Duration::MAX).ok()?.as_nanos() as i128,
+                - crate::config::parse_duration(text, std::time::Duration::MAX)
+                    .ok()?
+                    .as_nanos() as i128,
         )
     };
     let time = text.parse::<Timestamp>().or_else(|_| local());

@@ -28,14 +28,20 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Outcome> {
-    let dir = args.dir.clone().map_or_else(|| config::spool_dir(&args.file.path()), Ok)?;
+    let dir = args
+        .dir
+        .clone()
+        .map_or_else(|| config::spool_dir(&args.file.path()), Ok)?;
     let Some(status) = status::ask_daemon(&dir) else {
         if args.dir.is_none() {
             // A file that is broken may not say where its daemon is, and its own fault is the better hint.
-            args.file
-                .load()
-                .map(drop)
-                .or_else(|error| if error.is_unset_variable() { Ok(()) } else { Err(error) })?;
+            args.file.load().map(drop).or_else(|error| {
+                if error.is_unset_variable() {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })?;
         }
         bail!(
             "no daemon answers in {}. Run this as its user, or start it. A change to spool.dir needs a restart.",
@@ -43,11 +49,14 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         );
     };
     let Some(before) = status.config else {
-        bail!("the daemon is of release {}, which SIGHUP would end. Restart it.", status.version);
+        bail!(
+            "the daemon is of release {}, which SIGHUP would end. Restart it.",
+            status.version
+        );
     };
     let process = super::runtime()?.block_on(async { status::daemon_process(&dir) });
-    let process =
-        process.context("the daemon's process cannot be seen from here. Run this in its container.")?;
+    let process = process
+        .context("the daemon's process cannot be seen from here. Run this in its container.")?;
     kill_process(process, Signal::HUP)
         .context("cannot signal the daemon. Run this as its user, or as root")?;
 
@@ -58,7 +67,9 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         tell(&after)?;
     }
     if let Some(error) = &after.error {
-        bail!(super::Usage(format!("{error}. The config from before still runs.")));
+        bail!(super::Usage(format!(
+            "{error}. The config from before still runs."
+        )));
     }
     Ok(Outcome::wrong_if(!after.needs_restart.is_empty()))
 }
@@ -72,7 +83,9 @@ fn wait_for_outcome(dir: &Path, earlier_reloads: u64) -> anyhow::Result<RunningC
             Some(config) if config.pending.is_empty() || config.error.is_some() || is_late => {
                 return Ok(config);
             }
-            None if is_late => bail!("the daemon has not said what came of the reload. See its log."),
+            None if is_late => {
+                bail!("the daemon has not said what came of the reload. See its log.")
+            }
             _ => std::thread::sleep(POLL + began.elapsed() / 10),
         }
     }
@@ -80,9 +93,15 @@ fn wait_for_outcome(dir: &Path, earlier_reloads: u64) -> anyhow::Result<RunningC
 
 fn tell(config: &RunningConfig) -> std::io::Result<()> {
     if config.changes.is_empty() && config.needs_restart.is_empty() {
-        status::print(status::printable(&format!("nothing has changed: {} is read again", config.file)))?;
+        status::print(status::printable(&format!(
+            "nothing has changed: {} is read again",
+            config.file
+        )))?;
     }
-    config.changes.iter().try_for_each(|change| status::print(status::printable(change)))?;
+    config
+        .changes
+        .iter()
+        .try_for_each(|change| status::print(status::printable(change)))?;
     for key in &config.needs_restart {
         status::print(status::printable(&format!(
             "{key} keeps its old value until the daemon is restarted"

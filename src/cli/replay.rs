@@ -79,7 +79,8 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         match replay(pipeline, args, &selection, runtime.handle(), &inserting) {
             Ok(replayed) => {
                 let report = &replayed.report;
-                is_wrong |= report.unchecked_rows + report.refused_rows > 0 || report.has_compared_nothing();
+                is_wrong |= report.unchecked_rows + report.refused_rows > 0
+                    || report.has_compared_nothing();
                 entries.push(json!(replayed));
                 if !args.json {
                     status::print(replayed.text())?;
@@ -101,7 +102,10 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
 /// Has SIGINT and SIGTERM wait for the lock that it returns, so that the next run need not wait for an insert.
 fn end_between_inserts(runtime: &Handle) -> std::io::Result<Arc<Mutex<()>>> {
     let (inserting, _context) = (Arc::new(Mutex::new(())), runtime.enter());
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let for_signal = inserting.clone();
     runtime.spawn(async move {
         tokio::select! {
@@ -128,7 +132,9 @@ fn replay(
     inserting: &Mutex<()>,
 ) -> anyhow::Result<Replayed> {
     let nats = &pipeline.nats;
-    let _only_repair = (!args.dry_run).then(|| holder::lock_repairs(pipeline, "replay")).transpose()?;
+    let _only_repair = (!args.dry_run)
+        .then(|| holder::lock_repairs(pipeline, "replay"))
+        .transpose()?;
     ensure!(
         Mailbox::new(&pipeline.dir).waiting()?.is_empty(),
         "another command has left a request that the daemon has not finished. Start the daemon, or wait for it."
@@ -153,7 +159,8 @@ fn replay(
     let reach = reach(&mut *link, pipeline, &stream, &journal, &snapshot)?;
     let first_selected = match selection.times.start {
         i128::MIN => selection.sequences.start,
-        since => intake::first_at(&mut *link, &nats.stream, &stream, since)?.max(selection.sequences.start),
+        since => intake::first_at(&mut *link, &nats.stream, &stream, since)?
+            .max(selection.sequences.start),
     };
     drop(link);
 
@@ -176,7 +183,13 @@ fn replay(
     let report = replay.run(&target);
     terminal.bar.finish_and_clear();
     let (name, table, compared_by) = (pipeline.name.clone(), target.name(), target.compared_by());
-    Ok(Replayed { name, table, compared_by, dry_run: args.dry_run, report: report? })
+    Ok(Replayed {
+        name,
+        table,
+        compared_by,
+        dry_run: args.dry_run,
+        report: report?,
+    })
 }
 
 /// How far intake has come in the stream as it is now, or where it will begin.
@@ -190,7 +203,8 @@ fn reach(
     let nats = &pipeline.nats;
     let consumer = link.consumer(&nats.stream, &nats.consumer)?;
     if let Some(consumer) = &consumer
-        && let Err(error) = intake::check_owner(&consumer.config, journal.id, &pipeline::place(pipeline))
+        && let Err(error) =
+            intake::check_owner(&consumer.config, journal.id, &pipeline::place(pipeline))
     {
         bail!("{error}, and only its files tell what it has yet to send. Run this on that box.");
     }
@@ -200,29 +214,48 @@ fn reach(
             "the spool holds waiting rows of another stream. Start the daemon, and run this again."
         );
         ensure!(
-            !consumer.as_ref().is_some_and(|consumer| consumer.num_waiting > 0 || consumer.push_bound),
+            !consumer
+                .as_ref()
+                .is_some_and(|consumer| consumer.num_waiting > 0 || consumer.push_bound),
             "another program is reading consumer {}, and the rows in its buffer would look missing. Stop it first.",
             nats.consumer
         );
         let start = intake::first_sequence(link, nats, stream, consumer.as_ref())?;
-        return Ok(Reach { start, untaken: start });
+        return Ok(Reach {
+            start,
+            untaken: start,
+        });
     }
     // A sequence may have been used again. But all before a message that intake has passed, it has passed too.
     let start = journal.source.start;
     let passed = [snapshot.tail.last, journal.position.newest()];
-    for message in passed.into_iter().filter(|message| message.sequence > Sequence(0)) {
-        let found = link.messages(&nats.stream, &[message.sequence])?.pop().flatten();
+    for message in passed
+        .into_iter()
+        .filter(|message| message.sequence > Sequence(0))
+    {
+        let found = link
+            .messages(&nats.stream, &[message.sequence])?
+            .pop()
+            .flatten();
         if found.is_some_and(|found| found.identity == message) {
-            return Ok(Reach { start, untaken: message.sequence + 1 });
+            return Ok(Reach {
+                start,
+                untaken: message.sequence + 1,
+            });
         }
     }
     ensure!(
-        passed.iter().all(|message| message.sequence < stream.state.first_seq.max(Sequence(1))),
+        passed
+            .iter()
+            .all(|message| message.sequence < stream.state.first_seq.max(Sequence(1))),
         "stream {} no longer has the last message that the daemon took, so nothing tells which are still to come. \
          Start the daemon, let it take a message, and run this again.",
         nats.stream
     );
-    Ok(Reach { start, untaken: stream.state.first_seq })
+    Ok(Reach {
+        start,
+        untaken: stream.state.first_seq,
+    })
 }
 
 struct Terminal<'a> {
@@ -238,18 +271,29 @@ impl Progress for Terminal<'_> {
         self.bar.set_position(done);
         if self.bar.is_hidden() && self.last_line.get().elapsed() >= LINE_EVERY {
             self.last_line.set(Instant::now());
-            self.remark(&format!("{stage}, {} of {}", status::number(done), status::number(all)));
+            self.remark(&format!(
+                "{stage}, {} of {}",
+                status::number(done),
+                status::number(all)
+            ));
         }
     }
 
     fn remark(&self, sentence: &str) {
-        self.bar.suspend(|| say(&format!("{}: {sentence}", self.name)));
+        self.bar
+            .suspend(|| say(&format!("{}: {sentence}", self.name)));
     }
 }
 
 impl Replayed {
     fn text(&self) -> String {
-        let Self { name, table, compared_by, dry_run, report } = self;
+        let Self {
+            name,
+            table,
+            compared_by,
+            dry_run,
+            report,
+        } = self;
         let mut text = status::printable(&format!(
             "{name}: {} already in {table}, {} missing, {} sent (compared by {compared_by})",
             status::count(report.stored_rows, "message"),
@@ -258,8 +302,14 @@ impl Replayed {
         ));
         let others = [
             (report.refused_rows, "refused by the table"),
-            (report.unchecked_rows, "not sent, since nothing tells whether they are missing"),
-            (report.daemon_rows, "left to the daemon, which is sending them or has not yet seen them stay"),
+            (
+                report.unchecked_rows,
+                "not sent, since nothing tells whether they are missing",
+            ),
+            (
+                report.daemon_rows,
+                "left to the daemon, which is sending them or has not yet seen them stay",
+            ),
             (report.dead_rows, "dead letters, kept or discarded"),
             (report.filtered_rows, "filtered"),
             (report.past_ttl_rows, "past the table's TTL"),

@@ -25,10 +25,21 @@ pub struct Args {
     #[arg(long)]
     take_over: bool,
     /// How log lines are written
-    #[arg(long, value_enum, default_value = "text", env = "SPOOL_LOG_FORMAT", ignore_case = true)]
+    #[arg(
+        long,
+        value_enum,
+        default_value = "text",
+        env = "SPOOL_LOG_FORMAT",
+        ignore_case = true
+    )]
     log_format: LogFormat,
     /// The least that is logged: error, warn, info or debug
-    #[arg(long, value_name = "LEVEL", default_value = "info", env = "SPOOL_LOG_LEVEL")]
+    #[arg(
+        long,
+        value_name = "LEVEL",
+        default_value = "info",
+        env = "SPOOL_LOG_LEVEL"
+    )]
     log_level: tracing::Level,
 }
 
@@ -44,7 +55,10 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     let _logging = status::init_logging(args.log_format == LogFormat::Json, args.log_level)?;
     let runtime = super::runtime()?;
     let _context = runtime.enter();
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let hangup = signal(SignalKind::hangup())?;
     let stop = async move {
         tokio::select! {
@@ -63,8 +77,15 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         return Ok(Outcome::Fine);
     };
 
-    tracing::info!("spool {} runs in {}", env!("CARGO_PKG_VERSION"), config.dir.display());
-    config.notices.iter().for_each(|notice| tracing::info!("{notice}"));
+    tracing::info!(
+        "spool {} runs in {}",
+        env!("CARGO_PKG_VERSION"),
+        config.dir.display()
+    );
+    config
+        .notices
+        .iter()
+        .for_each(|notice| tracing::info!("{notice}"));
     for finding in check::disk_findings(&config) {
         tracing::warn!("{}. {}", finding.message, finding.fix.unwrap_or_default());
     }
@@ -117,7 +138,9 @@ async fn lock(config: &Config) -> anyhow::Result<Lock> {
     let mut has_warned = false;
     loop {
         match holder::lock(config, "run") {
-            Err(spool_wal::Error::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::StorageFull => {
+            Err(spool_wal::Error::Io { cause, .. })
+                if cause.kind() == std::io::ErrorKind::StorageFull =>
+            {
                 if !std::mem::replace(&mut has_warned, true) {
                     tracing::warn!(
                         "the disk is too full to create {}: waiting for room",
@@ -131,7 +154,9 @@ async fn lock(config: &Config) -> anyhow::Result<Lock> {
             Err(error @ spool_wal::Error::Locked { .. }) => {
                 anyhow::bail!("{error}. Stop that one, or set another spool.dir.")
             }
-            Err(error) => anyhow::bail!("{error}. Give this user the directory, or set another spool.dir."),
+            Err(error) => {
+                anyhow::bail!("{error}. Give this user the directory, or set another spool.dir.")
+            }
             Ok(lock) => return Ok(lock),
         }
     }
@@ -140,8 +165,8 @@ async fn lock(config: &Config) -> anyhow::Result<Lock> {
 /// Tells systemd that we work for as long as we do, and then returns.
 async fn watch(is_healthy: impl Fn() -> bool) {
     const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
-    let interval =
-        sd_notify::watchdog_enabled().map_or(LONGEST_INTERVAL, |limit| LONGEST_INTERVAL.min(limit / 3));
+    let interval = sd_notify::watchdog_enabled()
+        .map_or(LONGEST_INTERVAL, |limit| LONGEST_INTERVAL.min(limit / 3));
     while is_healthy() {
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);
         tokio::time::sleep(interval).await;

@@ -16,19 +16,35 @@ const MAX_BYTES: usize = 32 << 20;
 const SEQUENCES_FOR_EACH: u64 = 50;
 
 /// Up to `count` of the stream's last messages on the pipeline's subjects, the oldest first.
-pub fn newest(link: &mut dyn JetStream, nats: &config::Nats, count: usize) -> jetstream::Result<Vec<Stored>> {
+pub fn newest(
+    link: &mut dyn JetStream,
+    nats: &config::Nats,
+    count: usize,
+) -> jetstream::Result<Vec<Stored>> {
     let state = link.existing_stream(&nats.stream)?.state;
     let is_ours = |message: &Stored| {
         nats.subjects.is_empty()
-            || nats.subjects.iter().any(|ours| subject_matches(ours, message.subject.as_bytes()))
+            || nats
+                .subjects
+                .iter()
+                .any(|ours| subject_matches(ours, message.subject.as_bytes()))
     };
     let mut end = state.last_seq.0 + 1;
-    let first = state.first_seq.0.max(1).max(end.saturating_sub(SEQUENCES_FOR_EACH * count as u64));
+    let first = state
+        .first_seq
+        .0
+        .max(1)
+        .max(end.saturating_sub(SEQUENCES_FOR_EACH * count as u64));
     let (mut messages, mut bytes) = (Vec::new(), 0);
     while first < end && messages.len() < count && bytes < MAX_BYTES {
         let start = first.max(end.saturating_sub(AT_ONCE));
         let sequences = Vec::from_iter((start..end).rev().map(Sequence));
-        for message in link.messages(&nats.stream, &sequences)?.into_iter().flatten().filter(is_ours) {
+        for message in link
+            .messages(&nats.stream, &sequences)?
+            .into_iter()
+            .flatten()
+            .filter(is_ours)
+        {
             bytes += message.payload.len();
             messages.push(message);
         }
@@ -44,7 +60,11 @@ pub fn newest(link: &mut dyn JetStream, nats: &config::Nats, count: usize) -> je
 }
 
 /// One message a line, numbered by its line. A compressed or binary message is the whole file.
-pub fn from_file(path: &Path, decode: &config::Decode, subject: &str) -> anyhow::Result<Vec<Stored>> {
+pub fn from_file(
+    path: &Path,
+    decode: &config::Decode,
+    subject: &str,
+) -> anyhow::Result<Vec<Stored>> {
     let bytes = match path.to_str() {
         Some("-") => {
             let mut bytes = Vec::new();
@@ -55,7 +75,10 @@ pub fn from_file(path: &Path, decode: &config::Decode, subject: &str) -> anyhow:
     let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
     let timestamp_ns = jiff::Timestamp::now().as_nanosecond() as i64;
     let message = |(line, payload): (u64, &[u8])| Stored {
-        identity: Identity { sequence: Sequence(line), timestamp_ns },
+        identity: Identity {
+            sequence: Sequence(line),
+            timestamp_ns,
+        },
         subject: subject.to_owned(),
         payload: payload.to_vec(),
         ..Stored::default()
@@ -70,9 +93,15 @@ pub fn from_file(path: &Path, decode: &config::Decode, subject: &str) -> anyhow:
         path.display()
     );
     // A document that was copied from an editor has many lines.
-    if decode.format == config::Format::Json && serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok() {
+    if decode.format == config::Format::Json
+        && serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok()
+    {
         return Ok(vec![message((1, text.trim().as_bytes()))]);
     }
-    let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-    Ok(lines.map(|(number, line)| message((number, line.as_bytes()))).collect())
+    let lines = (1..)
+        .zip(text.lines())
+        .filter(|(_, line)| !line.trim().is_empty());
+    Ok(lines
+        .map(|(number, line)| message((number, line.as_bytes())))
+        .collect())
 }

@@ -33,8 +33,13 @@ impl Default for Starter<'_> {
 
 /// Quotes the values without checking them: [`crate::config::parse`] the result for that.
 pub fn config_text(starter: &Starter, guess: &Guess) -> String {
-    let [stream, nats_url, clickhouse_url, dir] =
-        [starter.stream, starter.nats_url, starter.clickhouse_url, starter.dir].map(yaml_string);
+    let [stream, nats_url, clickhouse_url, dir] = [
+        starter.stream,
+        starter.nats_url,
+        starter.clickhouse_url,
+        starter.dir,
+    ]
+    .map(yaml_string);
     let [database, table] = [starter.database, starter.table].map(yaml_name);
     let subjects = match starter.subjects {
         [] => r#"# subjects: ["plant.*.telemetry"]   # default: the whole stream"#.to_owned(),
@@ -85,8 +90,10 @@ metrics:
 }
 
 fn decode_text(Guess { decode, notes, .. }: &Guess) -> String {
-    let mut text: String =
-        notes.iter().map(|note| format!("# {}\n", printable(note).replace('\u{fffd}', "?"))).collect();
+    let mut text: String = notes
+        .iter()
+        .map(|note| format!("# {}\n", printable(note).replace('\u{fffd}', "?")))
+        .collect();
     if *decode == Decode::default() {
         return text;
     }
@@ -121,7 +128,11 @@ fn columns_text(guess: &Guess) -> String {
             Some(ColumnSource::Subject(token)) => format!("{{subject: {token}}}"),
             _ => continue,
         };
-        let note = if column.note.is_empty() { String::new() } else { format!("   # {}", column.note) };
+        let note = if column.note.is_empty() {
+            String::new()
+        } else {
+            format!("   # {}", column.note)
+        };
         // Bare, it would be YAML's word for no value.
         let name = if column.name.eq_ignore_ascii_case("null") {
             yaml_string(&column.name)
@@ -135,17 +146,23 @@ fn columns_text(guess: &Guess) -> String {
 
 /// A path as the config takes it.
 pub fn path_text(keys: &[String]) -> String {
-    let is_word = |key: &String| !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let is_word =
+        |key: &String| !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || c == '_');
     let dotted = keys.join(".");
     match keys.iter().all(|key| is_word(key) || key == "*") {
-        true if dotted.starts_with('*') || dotted.eq_ignore_ascii_case("null") => yaml_string(&dotted),
+        true if dotted.starts_with('*') || dotted.eq_ignore_ascii_case("null") => {
+            yaml_string(&dotted)
+        }
         true => dotted,
         false => yaml_list(keys),
     }
 }
 
 fn yaml_list(items: &[String]) -> String {
-    format!("[{}]", Vec::from_iter(items.iter().map(|item| yaml_string(item))).join(", "))
+    format!(
+        "[{}]",
+        Vec::from_iter(items.iter().map(|item| yaml_string(item))).join(", ")
+    )
 }
 
 /// One statement, with no final semicolon, for a table that reaches `exactly-once`.
@@ -154,9 +171,13 @@ fn yaml_list(items: &[String]) -> String {
 pub fn table_sql(database: &str, table: &str, guess: &Guess) -> String {
     let [database, table] = [database, table].map(identifier);
     let mut columns = Vec::from_iter(
-        guess.columns.iter().map(|column| format!("{} {}", identifier(&column.name), column.definition)),
+        guess
+            .columns
+            .iter()
+            .map(|column| format!("{} {}", identifier(&column.name), column.definition)),
     );
-    let mut sort_key = Vec::from_iter(guess.sort_key.iter().map(|name| identifier(name))).join(", ");
+    let mut sort_key =
+        Vec::from_iter(guess.sort_key.iter().map(|name| identifier(name))).join(", ");
     if columns.is_empty() {
         columns.push("raw String CODEC(ZSTD(1))".to_owned());
         sort_key = "nats_timestamp, nats_sequence".to_owned();
@@ -212,7 +233,16 @@ mod tests {
     fn the_starter_spells_out_the_defaults() {
         let minimal = load("nats: {stream: TELEMETRY}\nclickhouse: {sink_table: telemetry}");
         let starter = load(&config_text(&Starter::default(), &Guess::default()));
-        assert_eq!(format!("{:?}", Config { digest: minimal.digest, ..starter }), format!("{minimal:?}"));
+        assert_eq!(
+            format!(
+                "{:?}",
+                Config {
+                    digest: minimal.digest,
+                    ..starter
+                }
+            ),
+            format!("{minimal:?}")
+        );
     }
 
     #[test]
@@ -234,6 +264,9 @@ mod tests {
 
     #[test]
     fn names_stay_names_in_sql() {
-        assert!(table_sql("a`b", "c\\", &Guess::default()).starts_with("CREATE TABLE `a\\`b`.`c\\\\`\n"));
+        assert!(
+            table_sql("a`b", "c\\", &Guess::default())
+                .starts_with("CREATE TABLE `a\\`b`.`c\\\\`\n")
+        );
     }
 }

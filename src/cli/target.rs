@@ -47,7 +47,10 @@ pub struct Folders {
 impl ConfigFile {
     pub fn path(&self) -> PathBuf {
         let here = Some(PathBuf::from("spool.yaml")).filter(|path| path.exists());
-        self.config.clone().or(here).unwrap_or_else(|| DEFAULT_CONFIG.into())
+        self.config
+            .clone()
+            .or(here)
+            .unwrap_or_else(|| DEFAULT_CONFIG.into())
     }
 
     pub fn load(&self) -> Result<Config, config::Error> {
@@ -67,18 +70,32 @@ impl ConfigFile {
             std::fs::canonicalize(file)
                 .is_ok_and(|file| self.path().canonicalize().is_ok_and(|ours| ours == file))
         };
-        if !status.config.is_some_and(|config| runs_this_file(&config.file)) {
+        if !status
+            .config
+            .is_some_and(|config| runs_this_file(&config.file))
+        {
             return Err(error);
         }
         super::say(&format!("warning: {error}"));
-        Ok(Outline { dir, pipelines: status.pipelines.into_iter().map(|pipeline| pipeline.name).collect() })
+        Ok(Outline {
+            dir,
+            pipelines: status
+                .pipelines
+                .into_iter()
+                .map(|pipeline| pipeline.name)
+                .collect(),
+        })
     }
 }
 
 impl Pipelines {
     pub fn load(&self) -> Result<(Config, Vec<config::Pipeline>), config::Error> {
         let config = self.file.load()?;
-        let chosen = config.select(self.pipeline.as_deref())?.into_iter().cloned().collect();
+        let chosen = config
+            .select(self.pipeline.as_deref())?
+            .into_iter()
+            .cloned()
+            .collect();
         Ok((config, chosen))
     }
 }
@@ -86,13 +103,28 @@ impl Pipelines {
 impl Target {
     /// With a config, its pipelines and then the folders that it no longer names.
     pub fn folders(&self) -> anyhow::Result<Folders> {
-        let config = self.dir.is_none().then(|| self.pipelines.file.outline()).transpose()?;
+        let config = self
+            .dir
+            .is_none()
+            .then(|| self.pipelines.file.outline())
+            .transpose()?;
         let (spool_dir, mut pipelines) = match (&config, &self.dir) {
             (Some(config), _) => {
-                let mut named: Vec<_> =
-                    config.pipelines.iter().map(|name| (name.clone(), config.dir.join(name))).collect();
-                let found = if config.dir.exists() { folders(&config.dir)? } else { Vec::new() };
-                named.extend(found.into_iter().filter(|(name, _)| !config.pipelines.contains(name)));
+                let mut named: Vec<_> = config
+                    .pipelines
+                    .iter()
+                    .map(|name| (name.clone(), config.dir.join(name)))
+                    .collect();
+                let found = if config.dir.exists() {
+                    folders(&config.dir)?
+                } else {
+                    Vec::new()
+                };
+                named.extend(
+                    found
+                        .into_iter()
+                        .filter(|(name, _)| !config.pipelines.contains(name)),
+                );
                 (config.dir.clone(), named)
             }
             (None, dir) => {
@@ -112,20 +144,38 @@ impl Target {
                         if pipeline::is_pipeline(&dir)
                             .with_context(|| format!("cannot read {}", dir.display()))? =>
                     {
-                        (parent.to_owned(), vec![(name.to_string_lossy().into_owned(), dir.clone())])
+                        (
+                            parent.to_owned(),
+                            vec![(name.to_string_lossy().into_owned(), dir.clone())],
+                        )
                     }
                     _ => (dir.clone(), folders(&dir)?),
                 }
             }
         };
-        let names = pipelines.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
-        pipelines.retain(|(name, _)| self.pipelines.pipeline.as_ref().is_none_or(|wanted| wanted == name));
+        let names = pipelines
+            .iter()
+            .map(|(name, _)| name.as_str())
+            .collect::<Vec<_>>()
+            .join(", ");
+        pipelines.retain(|(name, _)| {
+            self.pipelines
+                .pipeline
+                .as_ref()
+                .is_none_or(|wanted| wanted == name)
+        });
         match &self.pipelines.pipeline {
-            _ if names.is_empty() => Err(Usage(format!("{} holds no spool", spool_dir.display())).into()),
+            _ if names.is_empty() => {
+                Err(Usage(format!("{} holds no spool", spool_dir.display())).into())
+            }
             Some(wanted) if pipelines.is_empty() => {
                 Err(Usage(format!("there is no pipeline {wanted}; there are: {names}")).into())
             }
-            _ => Ok(Folders { spool_dir, pipelines, named: config.map(|config| config.pipelines) }),
+            _ => Ok(Folders {
+                spool_dir,
+                pipelines,
+                named: config.map(|config| config.pipelines),
+            }),
         }
     }
 }
@@ -138,7 +188,9 @@ fn folders(dir: &std::path::Path) -> anyhow::Result<Vec<(String, PathBuf)>> {
 pub fn require_table(pipeline: &config::Pipeline, purpose: &str) -> anyhow::Result<()> {
     if pipeline.clickhouse.table.is_empty() {
         let name = &pipeline.name;
-        anyhow::bail!(Usage(format!("pipeline {name} has no table to {purpose}: set clickhouse.sink_table")));
+        anyhow::bail!(Usage(format!(
+            "pipeline {name} has no table to {purpose}: set clickhouse.sink_table"
+        )));
     }
     Ok(())
 }

@@ -67,12 +67,18 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         }
     }
     if args.json {
-        let entries = all.iter().map(|verified| json!(verified)).chain(failures.iter().cloned());
+        let entries = all
+            .iter()
+            .map(|verified| json!(verified))
+            .chain(failures.iter().cloned());
         status::print_json(&json!({"pipelines": Vec::from_iter(entries)}))?;
     } else {
-        all.iter().try_for_each(|verified| status::print(verified.text()))?;
+        all.iter()
+            .try_for_each(|verified| status::print(verified.text()))?;
     }
-    Ok(Outcome::wrong_if(!failures.is_empty() || all.iter().any(Verified::is_wrong)))
+    Ok(Outcome::wrong_if(
+        !failures.is_empty() || all.iter().any(Verified::is_wrong),
+    ))
 }
 
 fn verify(
@@ -83,14 +89,23 @@ fn verify(
     selection: &Selection,
 ) -> anyhow::Result<Verified> {
     let clients = Client::new(&pipeline.clickhouse, runtime.clone());
-    let tables =
-        Tables::read(clients.into_iter().map(|client| Box::new(client) as Box<dyn Server>).collect())?;
+    let tables = Tables::read(
+        clients
+            .into_iter()
+            .map(|client| Box::new(client) as Box<dyn Server>)
+            .collect(),
+    )?;
     let (mut repairs, _only_repair) = match args.repair && pipeline.dir.exists() {
-        true => begin_repairs(config, pipeline, runtime).map(|(errand, lock)| (Some(errand), Some(lock)))?,
+        true => begin_repairs(config, pipeline, runtime)
+            .map(|(errand, lock)| (Some(errand), Some(lock)))?,
         false => (None, None),
     };
     let (mut report, mut ledger) = compare(pipeline, &tables, selection, repairs.as_mut())?;
-    let repaired_rows = if repairs.take().is_some() { report.missing_rows } else { 0 };
+    let repaired_rows = if repairs.take().is_some() {
+        report.missing_rows
+    } else {
+        0
+    };
     if repaired_rows > 0 {
         (report, ledger) = compare(pipeline, &tables, selection, None)?;
         if report.missing_rows > 0 && pipeline.clickhouse.decode.makes_many_rows() {
@@ -108,11 +123,13 @@ fn verify(
     } else if let Some(request) = confirmation {
         let name = &pipeline.name;
         match Errand::new("verify", config, pipeline, Reach::Nothing).ask(&request) {
-            Ok(()) if args.accept => {
-                say(&format!("{name}: accepted. No row is shown as possibly missing or stored twice now."))
-            }
+            Ok(()) if args.accept => say(&format!(
+                "{name}: accepted. No row is shown as possibly missing or stored twice now."
+            )),
             Ok(()) => {}
-            Err(error) => say(&format!("{name}: the rows are still shown as possibly missing: {error:#}")),
+            Err(error) => say(&format!(
+                "{name}: the rows are still shown as possibly missing: {error:#}"
+            )),
         }
     }
     let left_out = report.dead_rows + report.filtered_rows + report.past_ttl_rows;
@@ -122,7 +139,13 @@ fn verify(
         let note = "this spool has delivered no row in that range. `spool replay --dry-run` compares the stream itself";
         report.notes.push(note.to_owned());
     }
-    Ok(Verified { name: pipeline.name.clone(), table: tables.name(), repaired_rows, is_range_empty, report })
+    Ok(Verified {
+        name: pipeline.name.clone(),
+        table: tables.name(),
+        repaired_rows,
+        is_range_empty,
+        report,
+    })
 }
 
 /// A row that another repair is about to send looks missing, and without identity would be sent twice.
@@ -139,7 +162,8 @@ fn begin_repairs<'a>(
     );
     let mut errand = Errand::new("verify --repair", config, pipeline, Reach::Both(runtime));
     // In this order: a request leaves the mailbox only after it has become a plan.
-    if !Mailbox::new(&pipeline.dir).waiting()?.is_empty() || holder::snapshot(pipeline)?.ledger.is_repairing()
+    if !Mailbox::new(&pipeline.dir).waiting()?.is_empty()
+        || holder::snapshot(pipeline)?.ledger.is_repairing()
     {
         errand.ask(&Request::EndRepairs)?;
     }
@@ -153,11 +177,18 @@ fn compare(
     repairs: Option<&mut Errand<'_>>,
 ) -> anyhow::Result<(Report, Ledger)> {
     let snapshot = holder::snapshot(pipeline)?;
-    let mut terminal =
-        Terminal { bar: progress_bar(&pipeline.name, snapshot.ledger.delivered_until().0), repairs };
-    let report = Verification::new(&snapshot, tables, jetstream::connector(&pipeline.nats), &mut terminal)
-        .within(selection.clone())
-        .run();
+    let mut terminal = Terminal {
+        bar: progress_bar(&pipeline.name, snapshot.ledger.delivered_until().0),
+        repairs,
+    };
+    let report = Verification::new(
+        &snapshot,
+        tables,
+        jetstream::connector(&pipeline.nats),
+        &mut terminal,
+    )
+    .within(selection.clone())
+    .run();
     terminal.bar.finish_and_clear();
     Ok((report?, snapshot.ledger))
 }
@@ -174,7 +205,9 @@ impl Witness for Terminal<'_, '_> {
     }
 
     fn missing(&mut self, repair: Request) -> anyhow::Result<()> {
-        self.repairs.as_mut().map_or(Ok(()), |errand| errand.ask(&repair))
+        self.repairs
+            .as_mut()
+            .map_or(Ok(()), |errand| errand.ask(&repair))
     }
 }
 
@@ -188,7 +221,13 @@ impl Verified {
     }
 
     fn text(&self) -> String {
-        let Self { name, table, repaired_rows, report, .. } = self;
+        let Self {
+            name,
+            table,
+            repaired_rows,
+            report,
+            ..
+        } = self;
         let mut text = status::printable(&format!(
             "{name}: {} stored in {table}, {} missing, {} doubled",
             status::count(report.stored_rows, "row"),
@@ -197,18 +236,32 @@ impl Verified {
         ));
         let mut line = |rows: u64, what: &str| {
             if rows > 0 {
-                let _ = write!(text, "\n{:>9}  {}", status::number(rows), status::printable(what));
+                let _ = write!(
+                    text,
+                    "\n{:>9}  {}",
+                    status::number(rows),
+                    status::printable(what)
+                );
             }
         };
         line(*repaired_rows, "were missing, and have been sent again");
-        for (what, spans) in [("missing", &report.missing), ("doubled", &report.duplicates)] {
+        for (what, spans) in [
+            ("missing", &report.missing),
+            ("doubled", &report.duplicates),
+        ] {
             for span in spans {
                 let (first, last, stream) = (span.first_sequence, span.last_sequence, &span.stream);
-                line(span.rows, &format!("{what} in sequences {first} to {last} of {stream}"));
+                line(
+                    span.rows,
+                    &format!("{what} in sequences {first} to {last} of {stream}"),
+                );
             }
         }
         for unchecked in &report.unchecked {
-            line(unchecked.rows, &format!("not checked: {}", unchecked.reason));
+            line(
+                unchecked.rows,
+                &format!("not checked: {}", unchecked.reason),
+            );
         }
         line(report.dead_rows, "dead letters, kept or discarded");
         line(report.filtered_rows, "filtered");
@@ -220,7 +273,9 @@ impl Verified {
         text + match (report.missing_rows, repaired_rows) {
             (0, _) => "",
             (_, 0) => "\n`spool verify --repair` sends the missing rows.",
-            _ => "\nBefore repairing again, make sure that no row policy hides rows from spool's user.",
+            _ => {
+                "\nBefore repairing again, make sure that no row policy hides rows from spool's user."
+            }
         }
     }
 }

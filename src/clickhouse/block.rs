@@ -67,12 +67,23 @@ impl BlockBuilder {
     pub fn new(fields: &[(String, Input)], conversion: &Conversion) -> io::Result<Self> {
         let mut columns: Vec<Column> = Vec::new();
         let mut place = |input| {
-            columns.iter().position(|column| column.input == input).unwrap_or_else(|| {
-                columns.push(Column { input, rows: 0, frames: Vec::new(), staged: Vec::new() });
-                columns.len() - 1
-            })
+            columns
+                .iter()
+                .position(|column| column.input == input)
+                .unwrap_or_else(|| {
+                    columns.push(Column {
+                        input,
+                        rows: 0,
+                        frames: Vec::new(),
+                        staged: Vec::new(),
+                    });
+                    columns.len() - 1
+                })
         };
-        let fields = fields.iter().map(|(name, input)| (name.clone(), place(*input))).collect();
+        let fields = fields
+            .iter()
+            .map(|(name, input)| (name.clone(), place(*input)))
+            .collect();
         let mut converter = Converter::new(conversion).map_err(io::Error::other)?;
         let converted = vec![Vec::new(); converter.streams().count()];
         Ok(Self {
@@ -95,7 +106,9 @@ impl BlockBuilder {
 
     /// Whether [`Self::push_packed_payloads`] is all that a row needs.
     pub fn payload_only(&self) -> bool {
-        self.columns.iter().all(|column| column.input == Input::Payload)
+        self.columns
+            .iter()
+            .all(|column| column.input == Input::Payload)
     }
 
     /// Whether each message is one row that is never refused, so that packed payloads can be pushed.
@@ -106,17 +119,27 @@ impl BlockBuilder {
     /// Adds a message's rows and says how many they are, or else adds none and says why.
     pub fn push(&mut self, row: &Row<'_>) -> io::Result<Result<usize, Refusal>> {
         let envelope_bytes: usize = self.columns.iter().map(|column| column.bytes_of(row)).sum();
-        if let Err(refusal) = self.converter.push(&row.record, row.items, envelope_bytes, &mut self.items) {
+        if let Err(refusal) =
+            self.converter
+                .push(&row.record, row.items, envelope_bytes, &mut self.items)
+        {
             return Ok(Err(refusal));
         }
         self.rows += self.items.len();
         self.plain_bytes += self.items.len() * envelope_bytes;
         for column in &mut self.columns {
             let frames = column.frames.len();
-            self.items.iter().try_for_each(|item| column.push(&mut self.encoder, row, *item))?;
-            self.packed_bytes += column.frames[frames..].iter().map(Bytes::len).sum::<usize>();
+            self.items
+                .iter()
+                .try_for_each(|item| column.push(&mut self.encoder, row, *item))?;
+            self.packed_bytes += column.frames[frames..]
+                .iter()
+                .map(Bytes::len)
+                .sum::<usize>();
         }
-        self.compress_converted(STAGING_BYTES.min(ALL_STAGING_BYTES / self.converted.len().max(1)))?;
+        self.compress_converted(
+            STAGING_BYTES.min(ALL_STAGING_BYTES / self.converted.len().max(1)),
+        )?;
         Ok(Ok(self.items.len()))
     }
 
@@ -148,19 +171,27 @@ impl BlockBuilder {
     pub fn push_packed_payloads(&mut self, frame: &Frame) -> io::Result<()> {
         let rows = frame.count() as usize;
         self.rows += rows;
-        if let Some(column) = self.columns.iter_mut().find(|column| column.input == Input::Payload)
+        if let Some(column) = self
+            .columns
+            .iter_mut()
+            .find(|column| column.input == Input::Payload)
             && rows > 0
         {
             column.flush()?;
             column.frames.extend(frame.packed_payloads());
-            column.frames.extend(frame.plain_payloads().iter().flat_map(uncompressed_frame));
+            column
+                .frames
+                .extend(frame.plain_payloads().iter().flat_map(uncompressed_frame));
             column.rows += rows;
         }
         Ok(())
     }
 
     pub fn push_without_payload(&mut self, row: &Row<'_>) -> io::Result<()> {
-        let mut others = self.columns.iter_mut().filter(|column| column.input != Input::Payload);
+        let mut others = self
+            .columns
+            .iter_mut()
+            .filter(|column| column.input != Input::Payload);
         others.try_for_each(|column| column.push(&mut self.encoder, row, 0))
     }
 
@@ -178,7 +209,11 @@ impl BlockBuilder {
         let streams = self.converted.iter_mut().zip(later.converted);
         for ((ours, theirs), elements) in streams.zip(self.converter.elements()) {
             for frame in theirs {
-                ours.push(if elements == 0 { frame } else { move_array_ends(&frame, elements)? });
+                ours.push(if elements == 0 {
+                    frame
+                } else {
+                    move_array_ends(&frame, elements)?
+                });
             }
         }
         self.converter.count_in(&later.converter);
@@ -192,12 +227,17 @@ impl BlockBuilder {
             // The server would read on into the next column, and might store what it found there.
             if column.rows != self.rows {
                 let (name, values, rows) = (column.input.name(), column.rows, self.rows);
-                return Err(io::Error::other(format!("a block of {rows} rows has {values} of {name}")));
+                return Err(io::Error::other(format!(
+                    "a block of {rows} rows has {values} of {name}"
+                )));
             }
             column.flush()?;
         }
         let (mut chunks, mut header) = (Vec::new(), Vec::new());
-        put_varint(&mut header, (self.fields.len() + self.converter.layout().count()) as u64);
+        put_varint(
+            &mut header,
+            (self.fields.len() + self.converter.layout().count()) as u64,
+        );
         put_varint(&mut header, self.rows as u64);
         for (name, place) in &self.fields {
             let column = &self.columns[*place];
@@ -211,13 +251,21 @@ impl BlockBuilder {
             put_string(&mut header, column.type_name.as_bytes());
             header.extend(column.prefix);
             chunks.push(compress(&mem::take(&mut header))?);
-            chunks.extend(self.converted[column.streams].iter_mut().flat_map(mem::take));
+            chunks.extend(
+                self.converted[column.streams]
+                    .iter_mut()
+                    .flat_map(mem::take),
+            );
         }
         for column in &mut self.columns {
             (column.rows, column.frames) = (0, Vec::new());
         }
         (self.plain_bytes, self.packed_bytes) = (0, 0);
-        Ok(Block { rows: mem::take(&mut self.rows), chunks, lacks: self.converter.restart() })
+        Ok(Block {
+            rows: mem::take(&mut self.rows),
+            chunks,
+            lacks: self.converter.restart(),
+        })
     }
 }
 
@@ -243,7 +291,11 @@ impl Column {
             return Ok(());
         }
         encoder.put(&mut self.staged, self.input, row, item);
-        if self.staged.len() >= STAGING_BYTES { self.flush() } else { Ok(()) }
+        if self.staged.len() >= STAGING_BYTES {
+            self.flush()
+        } else {
+            Ok(())
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -286,11 +338,17 @@ fn uncompressed_frame(bytes: &Bytes) -> Vec<Bytes> {
 #[cfg(test)]
 pub fn decode(block: &Block) -> Vec<(String, Vec<Vec<u8>>)> {
     fn take(rest: &mut &[u8], bytes: usize) -> Vec<u8> {
-        rest.split_off(..bytes).expect("the block is whole").to_vec()
+        rest.split_off(..bytes)
+            .expect("the block is whole")
+            .to_vec()
     }
     fn count(rest: &mut &[u8]) -> usize {
         let byte = usize::from(*rest.split_off_first().expect("the block is whole"));
-        if byte < 0x80 { byte } else { byte & 0x7f | count(rest) << 7 }
+        if byte < 0x80 {
+            byte
+        } else {
+            byte & 0x7f | count(rest) << 7
+        }
     }
     fn string(rest: &mut &[u8]) -> Vec<u8> {
         let bytes = count(rest);
@@ -322,13 +380,25 @@ mod tests {
     use super::*;
 
     fn row(sequence: u64, payload: &[u8]) -> Row<'_> {
-        let identity = Identity { sequence: Sequence(sequence), timestamp_ns: 0 };
-        Row::whole("S", Record { identity, payload, ..Record::default() })
+        let identity = Identity {
+            sequence: Sequence(sequence),
+            timestamp_ns: 0,
+        };
+        Row::whole(
+            "S",
+            Record {
+                identity,
+                payload,
+                ..Record::default()
+            },
+        )
     }
 
     fn frame(payloads: &[&[u8]]) -> Frame {
         let mut group = Group::default();
-        payloads.iter().for_each(|payload| group.push(&row(1, payload).record));
+        payloads
+            .iter()
+            .for_each(|payload| group.push(&row(1, payload).record));
         Frame::pack(&group, &[], &Tail::default()).unwrap()
     }
 
@@ -339,14 +409,26 @@ mod tests {
 
     #[test]
     fn payloads_of_every_size_come_back_under_each_of_their_names() {
-        let sizes = [0, 127, 128, STAGING_BYTES - 1, 5, STAGING_BYTES, 3 * STAGING_BYTES + 1, 0];
+        let sizes = [
+            0,
+            127,
+            128,
+            STAGING_BYTES - 1,
+            5,
+            STAGING_BYTES,
+            3 * STAGING_BYTES + 1,
+            0,
+        ];
         let payloads: Vec<Vec<u8>> = sizes.iter().map(|&size| vec![size as u8; size]).collect();
         let mut block = builder(&[("raw", Input::Payload), ("copy", Input::Payload)]);
         assert!(block.payload_only());
         for payload in &payloads {
             block.push(&row(1, payload)).unwrap().unwrap();
         }
-        let expected = [("raw".to_owned(), payloads.clone()), ("copy".to_owned(), payloads)];
+        let expected = [
+            ("raw".to_owned(), payloads.clone()),
+            ("copy".to_owned(), payloads),
+        ];
         assert!(decode(&block.finish().unwrap()) == expected);
     }
 
@@ -375,11 +457,19 @@ mod tests {
             let frames = [frame(&[&noise]), frame(&[&text])];
             let plain = frames[0].plain_payloads().unwrap();
             let mut block = builder(&[("raw", Input::Payload)]);
-            frames.iter().for_each(|frame| block.push_packed_payloads(frame).unwrap());
+            frames
+                .iter()
+                .for_each(|frame| block.push_packed_payloads(frame).unwrap());
 
             let block = block.finish().unwrap();
             assert!(decode(&block)[0].1 == [noise, text]);
-            assert!(block.chunks.iter().any(|chunk| chunk.as_ptr() == plain.as_ptr()), "they were copied");
+            assert!(
+                block
+                    .chunks
+                    .iter()
+                    .any(|chunk| chunk.as_ptr() == plain.as_ptr()),
+                "they were copied"
+            );
         }
     }
 
@@ -387,6 +477,9 @@ mod tests {
     fn a_block_with_a_short_column_is_never_made() {
         let mut block = builder(&[("raw", Input::Payload), ("n", Input::Sequence)]);
         block.push_packed_payloads(&frame(&[b"b"])).unwrap();
-        assert_eq!(block.finish().unwrap_err().to_string(), "a block of 1 rows has 0 of sequence");
+        assert_eq!(
+            block.finish().unwrap_err().to_string(),
+            "a block of 1 rows has 0 of sequence"
+        );
     }
 }

@@ -46,15 +46,32 @@ impl Client {
 
     /// The mapped columns of the rows that `rows` would become, as text. Nothing is stored.
     pub fn show(&self, table: &Table, rows: &[Row<'_>]) -> Result<Vec<Vec<Option<String>>>, Error> {
-        self.connection.call(|profile| dry_run::show(&self.connection, &self.hints, profile, table, rows))
+        self.connection
+            .call(|profile| dry_run::show(&self.connection, &self.hints, profile, table, rows))
     }
 
     /// The key of each row of each of `messages`. One that does not fit the table has none.
-    pub fn keys_of(&self, table: &Table, key: &Key, messages: &[Row<'_>]) -> Result<Vec<Vec<u64>>, Error> {
-        let unsent =
-            |error| Error::new(Class::Transient, Landed::Nothing, format!("cannot make a block: {error}"));
-        let contents = &table.dry_run.as_ref().expect("a key was made of it").mapping.selected;
-        let mut builder = BlockBuilder::new(&contents.inputs, &contents.conversion).map_err(unsent)?;
+    pub fn keys_of(
+        &self,
+        table: &Table,
+        key: &Key,
+        messages: &[Row<'_>],
+    ) -> Result<Vec<Vec<u64>>, Error> {
+        let unsent = |error| {
+            Error::new(
+                Class::Transient,
+                Landed::Nothing,
+                format!("cannot make a block: {error}"),
+            )
+        };
+        let contents = &table
+            .dry_run
+            .as_ref()
+            .expect("a key was made of it")
+            .mapping
+            .selected;
+        let mut builder =
+            BlockBuilder::new(&contents.inputs, &contents.conversion).map_err(unsent)?;
         let mut rows_of = Vec::with_capacity(messages.len());
         for message in messages {
             rows_of.push(builder.push(message).map_err(unsent)?.unwrap_or(0));
@@ -65,14 +82,31 @@ impl Client {
         }
         let body = self.connection.call(|profile| {
             let rows = zstd::decode_all(block.chunks.concat().as_slice()).map_err(unsent)?;
-            let data = Data::External { format: "Native", structure: &contents.structure, rows };
+            let data = Data::External {
+                format: "Native",
+                structure: &contents.structure,
+                rows,
+            };
             let parameters = dry_run::parameters(&self.connection, profile, table)?;
-            self.connection.run(Query { data, ..Query::new(&key.dry_run_sql, parameters, Effort::Bulky) })
+            self.connection.run(Query {
+                data,
+                ..Query::new(&key.dry_run_sql, parameters, Effort::Bulky)
+            })
         })?;
-        let hashes = String::from_utf8_lossy(&body).lines().map(str::parse).collect::<Result<Vec<u64>, _>>();
-        let hashes = hashes.ok().filter(|hashes| hashes.len() == block.rows && body.ends_with(b"\n"));
-        let mut hashes = hashes.ok_or_else(|| self.connection.asked(None).garbled())?.into_iter();
-        Ok(rows_of.into_iter().map(|rows| hashes.by_ref().take(rows).collect()).collect())
+        let hashes = String::from_utf8_lossy(&body)
+            .lines()
+            .map(str::parse)
+            .collect::<Result<Vec<u64>, _>>();
+        let hashes = hashes
+            .ok()
+            .filter(|hashes| hashes.len() == block.rows && body.ends_with(b"\n"));
+        let mut hashes = hashes
+            .ok_or_else(|| self.connection.asked(None).garbled())?
+            .into_iter();
+        Ok(rows_of
+            .into_iter()
+            .map(|rows| hashes.by_ref().take(rows).collect())
+            .collect())
     }
 
     /// How many rows the table has of each of `hashes`. This scans the key's columns.
@@ -83,7 +117,9 @@ impl Client {
         hashes: &[u64],
         (among, session): (Among, Option<Session>),
     ) -> Result<Vec<u32>, Error> {
-        self.look(statement, session, |look| look.hashes(&key.hash_sql, "1", hashes, among))
+        self.look(statement, session, |look| {
+            look.hashes(&key.hash_sql, "1", hashes, among)
+        })
     }
 
     pub fn count_rows(
@@ -96,10 +132,14 @@ impl Client {
 
     /// One request, with no token and no setting. It works where a pipeline pauses because those do not arrive.
     pub fn insert_plainly(&self, sql: &str, rows: &[u8]) -> Result<(), Error> {
-        let unsent = |error| Error::new(Class::Transient, Landed::Nothing, format!("zstd: {error}"));
+        let unsent =
+            |error| Error::new(Class::Transient, Landed::Nothing, format!("zstd: {error}"));
         let body: Bytes = compress(&[sql.as_bytes(), b"\n", rows].concat()).map_err(unsent)?;
-        let headers = HeaderMap::from_iter([(header::CONTENT_ENCODING, HeaderValue::from_static("zstd"))]);
-        let reply = self.connection.send_plainly(Method::POST, "", headers, vec![body])?;
+        let headers =
+            HeaderMap::from_iter([(header::CONTENT_ENCODING, HeaderValue::from_static("zstd"))]);
+        let reply = self
+            .connection
+            .send_plainly(Method::POST, "", headers, vec![body])?;
         self.connection.asked(None).success(reply).map(drop)
     }
 
@@ -109,11 +149,14 @@ impl Client {
         select: &str,
         parse: impl Fn([String; N]) -> Option<T>,
     ) -> Result<Vec<T>, Error> {
-        let rows = self
-            .connection
-            .call(|profile| self.connection.rows(select, profile.for_catalog(), Effort::Bulky))?;
+        let rows = self.connection.call(|profile| {
+            self.connection
+                .rows(select, profile.for_catalog(), Effort::Bulky)
+        })?;
         let parsed = rows.into_iter().map(|row| parse(row.try_into().ok()?));
-        parsed.collect::<Option<_>>().ok_or_else(|| self.connection.asked(None).garbled())
+        parsed
+            .collect::<Option<_>>()
+            .ok_or_else(|| self.connection.asked(None).garbled())
     }
 
     /// Runs one query for rows of `statement`'s table.
@@ -123,7 +166,8 @@ impl Client {
         session: Option<Session>,
         query: impl FnOnce(Look<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.connection.call(|profile| query(Look::new(&self.connection, profile, statement, session)?))
+        self.connection
+            .call(|profile| query(Look::new(&self.connection, profile, statement, session)?))
     }
 }
 
@@ -133,9 +177,15 @@ impl Server for Client {
     }
 
     fn ping(&self) -> Result<(), Error> {
-        let reply = self.connection.send_plainly(Method::GET, "ping", HeaderMap::new(), Vec::new())?;
+        let reply =
+            self.connection
+                .send_plainly(Method::GET, "ping", HeaderMap::new(), Vec::new())?;
         // A gateway need not know this path. It answers with a 5xx when its servers are away.
-        if reply.status < 500 { Ok(()) } else { Err(self.connection.asked(None).refusal(&reply)) }
+        if reply.status < 500 {
+            Ok(())
+        } else {
+            Err(self.connection.asked(None).refusal(&reply))
+        }
     }
 
     fn pulse(&self) -> Result<Pulse, Error> {
@@ -144,7 +194,8 @@ impl Server for Client {
             self.described.lock().fingerprint_sql()
         );
         let parse = |rows: Rows| {
-            let [uptime, now, host, fingerprint] = <[String; 4]>::try_from(rows.into_iter().next()?).ok()?;
+            let [uptime, now, host, fingerprint] =
+                <[String; 4]>::try_from(rows.into_iter().next()?).ok()?;
             let (uptime, now) = (uptime.parse::<u32>().ok()?, now.parse::<u32>().ok()?);
             Some(Pulse {
                 uptime_seconds: uptime.into(),
@@ -154,8 +205,11 @@ impl Server for Client {
             })
         };
         let pulse = self.connection.call(|profile| {
-            parse(self.connection.rows(&sql, profile.for_catalog(), Effort::Light)?)
-                .ok_or_else(|| self.connection.asked(None).garbled())
+            parse(
+                self.connection
+                    .rows(&sql, profile.for_catalog(), Effort::Light)?,
+            )
+            .ok_or_else(|| self.connection.asked(None).garbled())
         })?;
         self.connection.note_uptime(pulse.uptime_seconds);
         Ok(pulse)
@@ -163,7 +217,8 @@ impl Server for Client {
 
     fn describe(&self) -> Result<Table, Error> {
         self.connection.call(|profile| {
-            self.connection.table(|| describe::describe(&self.connection, profile, &self.described))
+            self.connection
+                .table(|| describe::describe(&self.connection, profile, &self.described))
         })
     }
 
@@ -180,21 +235,28 @@ impl Server for Client {
             let mut parameters = profile.for_insert(statement, &self.connection.config.settings)?;
             profile.set(&mut parameters, TOKEN, &token.to_string());
             parameters.push(("query_id".to_owned(), token.to_string()));
-            self.connection.send_insert(statement, parameters, &block.chunks, &mut once)
+            self.connection
+                .send_insert(statement, parameters, &block.chunks, &mut once)
         });
         once();
         result
     }
 
     fn ensure_ended(&self, token: Token) -> Result<(), Error> {
-        self.connection.call(|profile| look::ensure_ended(&self.connection, profile, token))
+        self.connection
+            .call(|profile| look::ensure_ended(&self.connection, profile, token))
     }
 
     fn catch_up(&self, statement: &Statement) -> Result<Session, Error> {
-        self.connection.call(|profile| replica::catch_up(&self.connection, profile, statement))
+        self.connection
+            .call(|profile| replica::catch_up(&self.connection, profile, statement))
     }
 
-    fn tally(&self, statement: &Statement, expected: &[(&str, Tally)]) -> Result<Vec<Tally>, Error> {
+    fn tally(
+        &self,
+        statement: &Statement,
+        expected: &[(&str, Tally)],
+    ) -> Result<Vec<Tally>, Error> {
         self.look(statement, None, |look| look.tally(expected))
     }
 
@@ -225,20 +287,33 @@ impl Server for Client {
         self.look(statement, session, |look| look.has_rows_without_identity())
     }
 
-    fn may_hide_rows(&self, statement: &Statement, session: Option<Session>) -> Result<bool, Error> {
+    fn may_hide_rows(
+        &self,
+        statement: &Statement,
+        session: Option<Session>,
+    ) -> Result<bool, Error> {
         self.look(statement, session, |look| look.is_filtered())
     }
 
-    fn first_refused(&self, table: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error> {
-        self.connection
-            .call(|profile| dry_run::first_refused(&self.connection, &self.hints, profile, table, rows))
+    fn first_refused(
+        &self,
+        table: &Table,
+        rows: &[Row<'_>],
+    ) -> Result<Option<(usize, String)>, Error> {
+        self.connection.call(|profile| {
+            dry_run::first_refused(&self.connection, &self.hints, profile, table, rows)
+        })
     }
 
     fn past_ttl(&self, table: &Table, rows: &[Row<'_>]) -> Result<Vec<bool>, Error> {
-        match table.dry_run.as_ref().and_then(|dry_run| dry_run.expired.as_ref()) {
-            Some(sql) => self
-                .connection
-                .call(|profile| dry_run::past_ttl(&self.connection, &self.hints, profile, table, sql, rows)),
+        match table
+            .dry_run
+            .as_ref()
+            .and_then(|dry_run| dry_run.expired.as_ref())
+        {
+            Some(sql) => self.connection.call(|profile| {
+                dry_run::past_ttl(&self.connection, &self.hints, profile, table, sql, rows)
+            }),
             None => Ok(vec![false; rows.len()]),
         }
     }

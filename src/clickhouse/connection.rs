@@ -107,16 +107,29 @@ pub(super) enum Effort {
 
 impl<'a> Query<'a> {
     pub fn new(sql: &'a str, parameters: Parameters, effort: Effort) -> Self {
-        Self { sql, parameters, data: Data::None, effort, whole_reply: true }
+        Self {
+            sql,
+            parameters,
+            data: Data::None,
+            effort,
+            whole_reply: true,
+        }
     }
 }
 
 impl Connection {
-    pub fn new(config: &config::ClickHouse, url: &Url, runtime: Handle, throttle: Arc<Throttle>) -> Self {
+    pub fn new(
+        config: &config::ClickHouse,
+        url: &Url,
+        runtime: Handle,
+        throttle: Arc<Throttle>,
+    ) -> Self {
         Self {
             config: config.clone(),
             url: url.clone(),
-            shown_url: url[..url::Position::AfterPath].trim_end_matches('/').to_owned(),
+            shown_url: url[..url::Position::AfterPath]
+                .trim_end_matches('/')
+                .to_owned(),
             runtime,
             throttle,
             cache: Mutex::default(),
@@ -138,7 +151,9 @@ impl Connection {
     /// Drops what is cached if a request got no answer and the server has restarted since.
     pub fn note_uptime(&self, uptime_seconds: u64) {
         let mut cache = self.cache.lock();
-        let has_restarted = cache.since.is_some_and(|since| uptime_seconds <= since.elapsed().as_secs());
+        let has_restarted = cache
+            .since
+            .is_some_and(|since| uptime_seconds <= since.elapsed().as_secs());
         if cache.was_cut && has_restarted {
             cache.profile = None;
         }
@@ -157,19 +172,35 @@ impl Connection {
     }
 
     pub fn asked<'a>(&'a self, insert: Option<&'a Statement>) -> Asked<'a> {
-        Asked { url: &self.shown_url, user: self.config.user.as_deref().unwrap_or("default"), insert }
+        Asked {
+            url: &self.shown_url,
+            user: self.config.user.as_deref().unwrap_or("default"),
+            insert,
+        }
     }
 
     /// Runs one call of [`Server`](super::Server) with a profile that is neither old nor from before a refusal.
     pub fn call<T>(&self, work: impl FnOnce(&Profile) -> Result<T, Error>) -> Result<T, Error> {
         let unsent = |error: Error| {
-            let class = if error.class == Class::Row { Class::Operator } else { error.class };
-            Error { class, landed: Landed::Nothing, ..error }
+            let class = if error.class == Class::Row {
+                Class::Operator
+            } else {
+                error.class
+            };
+            Error {
+                class,
+                landed: Landed::Nothing,
+                ..error
+            }
         };
-        let result = self.profile().map_err(unsent).and_then(|profile| work(&profile));
+        let result = self
+            .profile()
+            .map_err(unsent)
+            .and_then(|profile| work(&profile));
         let mut cache = self.cache.lock();
-        let may_be_outdated =
-            result.as_ref().is_err_and(|error| !matches!(error.class, Class::Row | Class::Unsure));
+        let may_be_outdated = result
+            .as_ref()
+            .is_err_and(|error| !matches!(error.class, Class::Row | Class::Unsure));
         if may_be_outdated && !cache.is_cut {
             cache.profile = None;
         }
@@ -180,7 +211,9 @@ impl Connection {
         {
             let mut cache = self.cache.lock();
             if let Some(profile) = cache.profile.clone()
-                && cache.since.is_some_and(|since| since.elapsed() < CACHE_LIFETIME)
+                && cache
+                    .since
+                    .is_some_and(|since| since.elapsed() < CACHE_LIFETIME)
             {
                 if cache.is_cut {
                     cache.http = Some(Http::open(&self.config, &self.url, cache.http.as_ref())?);
@@ -188,7 +221,11 @@ impl Connection {
                 return Ok(profile);
             }
             let http = Http::open(&self.config, &self.url, cache.http.as_ref())?;
-            *cache = Cache { http: Some(http), since: Some(Instant::now()), ..Cache::default() };
+            *cache = Cache {
+                http: Some(http),
+                since: Some(Instant::now()),
+                ..Cache::default()
+            };
         }
         let rows = self.read_settings()?;
         let mut profile = Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?;
@@ -203,7 +240,10 @@ impl Connection {
         let mut lacking = String::new();
         for strips_settings in [false, true] {
             let sent = profile.for_gateway_probe();
-            let mut gateway = Gateway { strips_settings, replaces_query_id: false };
+            let mut gateway = Gateway {
+                strips_settings,
+                replaces_query_id: false,
+            };
             self.cache.lock().gateway = gateway;
             let rows = self.rows(&Profile::query(), sent.clone(), Effort::Light)?;
             let arrived = Profile::parse(&rows).ok_or_else(|| self.asked(None).garbled())?;
@@ -230,7 +270,10 @@ impl Connection {
         let sql = Profile::query();
         let (limits, cache) = OFF_WHILE_READING.split_at(2);
         for names in [&OFF_WHILE_READING, limits, cache] {
-            let parameters = names.iter().map(|&name| (name.to_owned(), "0".to_owned())).collect();
+            let parameters = names
+                .iter()
+                .map(|&name| (name.to_owned(), "0".to_owned()))
+                .collect();
             match self.rows(&sql, parameters, Effort::Light) {
                 Err(error) if error.code.is_some_and(|code| FORBIDDEN.contains(&code)) => {}
                 rows => return rows,
@@ -241,11 +284,18 @@ impl Connection {
 
     /// The rows of a SELECT whose one column, `r`, is an array of strings. They travel as a single JSON
     /// value, so an answer that is cut short cannot pass for one with fewer rows.
-    pub fn rows(&self, select: &str, parameters: Parameters, effort: Effort) -> Result<Rows, Error> {
+    pub fn rows(
+        &self,
+        select: &str,
+        parameters: Parameters,
+        effort: Effort,
+    ) -> Result<Rows, Error> {
         let sql = format!("SELECT groupArray(r) FROM ({select}) FORMAT JSONCompactEachRow");
         let body = self.run(Query::new(&sql, parameters, effort))?;
         let parsed = serde_json::from_str::<(Rows,)>(&String::from_utf8_lossy(&body));
-        parsed.map(|(rows,)| rows).map_err(|_| self.asked(None).garbled())
+        parsed
+            .map(|(rows,)| rows)
+            .map_err(|_| self.asked(None).garbled())
     }
 
     /// An answer that seldom changes and that we can do without: `None` if the server refuses it.
@@ -258,7 +308,10 @@ impl Connection {
             return Ok(answer.clone());
         }
         let answer = unless_refused(ask())?;
-        self.cache.lock().answers.insert(question.to_owned(), answer.clone());
+        self.cache
+            .lock()
+            .answers
+            .insert(question.to_owned(), answer.clone());
         Ok(answer)
     }
 
@@ -277,25 +330,42 @@ impl Connection {
     ) -> Result<(), Error> {
         // Heavy even when empty: a busy server can take many seconds to analyse a wide mapping.
         let query = Query::new(&statement.sql, parameters, Effort::Heavy);
-        let reply = self.send(Query { data: Data::Insert(statement, chunks), ..query }, meanwhile)?;
+        let reply = self.send(
+            Query {
+                data: Data::Insert(statement, chunks),
+                ..query
+            },
+            meanwhile,
+        )?;
         self.asked(Some(statement)).success(reply).map(drop)
     }
 
     pub fn send(&self, query: Query<'_>, meanwhile: &mut dyn FnMut()) -> Result<Reply, Error> {
-        let asked =
-            self.asked(if let Data::Insert(statement, _) = query.data { Some(statement) } else { None });
+        let asked = self.asked(if let Data::Insert(statement, _) = query.data {
+            Some(statement)
+        } else {
+            None
+        });
         let effort = query.effort;
         let stalls = &self.stalls[usize::from(effort != Effort::Light)];
         let stores_rows = matches!(query.data, Data::Insert(_, [_, ..]));
         let stopping = |landed| Error::new(Class::Transient, landed, "spool is stopping");
-        let http = self.cache.lock().http.clone().ok_or_else(|| stopping(Landed::Nothing))?;
+        let http = self
+            .cache
+            .lock()
+            .http
+            .clone()
+            .ok_or_else(|| stopping(Landed::Nothing))?;
         let sending = http.send(self.request(query)?, self.throttle.clone());
         let task = self.runtime.spawn(async {
             let started = Instant::now();
             (sending.await, started.elapsed())
         });
         meanwhile();
-        let (result, took) = self.runtime.block_on(task).map_err(|_| stopping(Landed::Unknown))?;
+        let (result, took) = self
+            .runtime
+            .block_on(task)
+            .map_err(|_| stopping(Landed::Unknown))?;
         match result {
             Err(Failure::Stalled(_)) => _ = stalls.fetch_add(1, Relaxed),
             Ok(_) if (stores_rows || effort == Effort::Light) && took < self.first_patience() => {
@@ -310,11 +380,16 @@ impl Connection {
     }
 
     fn first_patience(&self) -> Duration {
-        if self.is_replicated.load(Relaxed) { REPLICA_PATIENCE } else { PATIENCE }
+        if self.is_replicated.load(Relaxed) {
+            REPLICA_PATIENCE
+        } else {
+            PATIENCE
+        }
     }
 
     fn patience(&self, effort: Effort) -> Duration {
-        let doubled = |first: Duration, stalls: &AtomicU32| first * (1 << stalls.load(Relaxed).min(8));
+        let doubled =
+            |first: Duration, stalls: &AtomicU32| first * (1 << stalls.load(Relaxed).min(8));
         match effort {
             Effort::Light => doubled(self.first_patience(), &self.stalls[0]).min(PATIENCE),
             Effort::Heavy | Effort::Bulky => {
@@ -325,12 +400,21 @@ impl Connection {
     }
 
     fn request(&self, query: Query<'_>) -> Result<Request, Error> {
-        let Query { sql, mut parameters, data, effort, whole_reply } = query;
+        let Query {
+            sql,
+            mut parameters,
+            data,
+            effort,
+            whole_reply,
+        } = query;
         let gateway = self.cache.lock().gateway;
         let sql = &*gateway.carry(sql, &mut parameters);
-        let mut add = |name: &str, value: &str| parameters.push((name.to_owned(), value.to_owned()));
+        let mut add =
+            |name: &str, value: &str| parameters.push((name.to_owned(), value.to_owned()));
         let (mut headers, mut body) = (HeaderMap::new(), Vec::new());
-        let escaped_bytes: usize = url::form_urlencoded::byte_serialize(sql.as_bytes()).map(str::len).sum();
+        let escaped_bytes: usize = url::form_urlencoded::byte_serialize(sql.as_bytes())
+            .map(str::len)
+            .sum();
         let sql_in_body = (escaped_bytes > MAX_SQL_IN_URL_BYTES).then_some(sql);
         if sql_in_body.is_none() {
             add("query", sql);
@@ -341,13 +425,19 @@ impl Connection {
                 headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("zstd"));
             }
         }
-        if let Data::External { format, structure, rows } = data {
+        if let Data::External {
+            format,
+            structure,
+            rows,
+        } = data
+        {
             add(&format!("{EXTERNAL}_structure"), structure);
             add(&format!("{EXTERNAL}_format"), format);
             body = self.multipart(&mut headers, sql_in_body, rows)?;
         } else {
             if let Some(sql) = sql_in_body {
-                let unsent = |error| Error::new(Class::Transient, Landed::Nothing, format!("zstd: {error}"));
+                let unsent =
+                    |error| Error::new(Class::Transient, Landed::Nothing, format!("zstd: {error}"));
                 body.push(compress(format!("{sql}\n").as_bytes()).map_err(unsent)?);
             }
             if let Data::Insert(_, chunks) = data {
@@ -360,11 +450,19 @@ impl Connection {
         if sql.len() > DEFAULT_MAX_QUERY_BYTES / 2
             && let Some(profile) = &self.cache.lock().profile
         {
-            profile.set(&mut parameters, "max_query_size", &(2 * sql.len()).to_string());
+            profile.set(
+                &mut parameters,
+                "max_query_size",
+                &(2 * sql.len()).to_string(),
+            );
         }
         let mut url = self.url.clone();
         url.query_pairs_mut().extend_pairs(parameters);
-        let max_reply_bytes = if effort == Effort::Bulky { MAX_BULKY_REPLY_BYTES } else { MAX_REPLY_BYTES };
+        let max_reply_bytes = if effort == Effort::Bulky {
+            MAX_BULKY_REPLY_BYTES
+        } else {
+            MAX_REPLY_BYTES
+        };
         Ok(Request {
             method: Method::POST,
             url,
@@ -389,11 +487,18 @@ impl Connection {
         let form = form.part(EXTERNAL, Part::bytes(rows).file_name(EXTERNAL));
         let content_type =
             HeaderValue::try_from(format!("multipart/form-data; boundary={}", form.boundary()));
-        headers.insert(header::CONTENT_TYPE, content_type.expect("a boundary is ASCII"));
+        headers.insert(
+            header::CONTENT_TYPE,
+            content_type.expect("a boundary is ASCII"),
+        );
         // As chunks, like any other body, so that `http` counts, throttles and watches it.
         let chunks = self.runtime.block_on(form.into_stream().try_collect());
         chunks.map_err(|error| {
-            Error::new(Class::Transient, Landed::Nothing, format!("cannot make a form: {error}"))
+            Error::new(
+                Class::Transient,
+                Landed::Nothing,
+                format!("cannot make a form: {error}"),
+            )
         })
     }
 
@@ -410,11 +515,21 @@ impl Connection {
         self.cache.lock().http = Some(http.clone());
         let mut url = self.url.clone();
         url.set_path(&format!("{}/{path}", self.url.path().trim_end_matches('/')));
-        let request =
-            Request { method, url, headers, body, patience: PATIENCE, max_reply_bytes: MAX_REPLY_BYTES };
+        let request = Request {
+            method,
+            url,
+            headers,
+            body,
+            patience: PATIENCE,
+            max_reply_bytes: MAX_REPLY_BYTES,
+        };
         // As a task, which a runtime that is shutting down cancels. Its timers would panic on this thread.
-        let sent = self.runtime.block_on(self.runtime.spawn(http.send(request, self.throttle.clone())));
-        let sent = sent.map_err(|_| Error::new(Class::Transient, Landed::Unknown, "spool is stopping"))?;
+        let sent = self.runtime.block_on(
+            self.runtime
+                .spawn(http.send(request, self.throttle.clone())),
+        );
+        let sent =
+            sent.map_err(|_| Error::new(Class::Transient, Landed::Unknown, "spool is stopping"))?;
         sent.map_err(|failure| self.asked(None).failure(&failure))
     }
 }

@@ -29,7 +29,11 @@ fn tokens(sql: &str) -> Vec<Token<'_>> {
             _ => {}
         }
         let end = chars.peek().map_or(sql.len(), |&(end, _)| end);
-        tokens.push(Token { text: &sql[start..end], start, depth });
+        tokens.push(Token {
+            text: &sql[start..end],
+            start,
+            depth,
+        });
         depth += usize::from(matches!(first, '(' | '['));
     }
     tokens
@@ -37,18 +41,27 @@ fn tokens(sql: &str) -> Vec<Token<'_>> {
 
 /// What stands before and after the first `mark` outside quotes and brackets.
 pub fn cut<'a>(sql: &'a str, mark: &str) -> Option<(&'a str, &'a str)> {
-    let found = tokens(sql).into_iter().find(|token| token.depth == 0 && token.text == mark)?;
-    Some((sql[..found.start].trim(), sql[found.start + mark.len()..].trim()))
+    let found = tokens(sql)
+        .into_iter()
+        .find(|token| token.depth == 0 && token.text == mark)?;
+    Some((
+        sql[..found.start].trim(),
+        sql[found.start + mark.len()..].trim(),
+    ))
 }
 
 /// All up to the first of `marks`.
 pub fn before<'a>(sql: &'a str, marks: &[&str]) -> &'a str {
-    marks.iter().fold(sql, |sql, mark| cut(sql, mark).map_or(sql, |(head, _)| head))
+    marks.iter().fold(sql, |sql, mark| {
+        cut(sql, mark).map_or(sql, |(head, _)| head)
+    })
 }
 
 /// The items between commas.
 pub fn list(sql: &str) -> Vec<&str> {
-    let commas = tokens(sql).into_iter().filter(|token| token.depth == 0 && token.text == ",");
+    let commas = tokens(sql)
+        .into_iter()
+        .filter(|token| token.depth == 0 && token.text == ",");
     let mut start = 0;
     let items = commas.map(|comma| comma.start).chain([sql.len()]);
     items
@@ -59,20 +72,32 @@ pub fn list(sql: &str) -> Vec<&str> {
 
 /// What the first pair of brackets holds.
 pub fn bracketed(sql: &str) -> Option<&str> {
-    Some(cut(sql, "(").and_then(|(head, _)| cut(&sql[head.len()..], ")"))?.0.get(1..)?.trim())
+    Some(
+        cut(sql, "(")
+            .and_then(|(head, _)| cut(&sql[head.len()..], ")"))?
+            .0
+            .get(1..)?
+            .trim(),
+    )
 }
 
 /// The name that `sql` begins with, and the rest.
 pub fn name(sql: &str) -> Option<(String, &str)> {
     let first = *tokens(sql).first()?;
-    Some((unquote(first.text), sql[first.start + first.text.len()..].trim_start()))
+    Some((
+        unquote(first.text),
+        sql[first.start + first.text.len()..].trim_start(),
+    ))
 }
 
 /// The functions that an expression calls, and the other names in it.
 pub fn mentions(sql: &str) -> (Vec<&str>, Vec<String>) {
     let (tokens, mut functions, mut names) = (tokens(sql), Vec::new(), Vec::new());
     for (index, token) in tokens.iter().enumerate() {
-        if token.text.starts_with(|c: char| c.is_alphabetic() || matches!(c, '_' | '`' | '"')) {
+        if token
+            .text
+            .starts_with(|c: char| c.is_alphabetic() || matches!(c, '_' | '`' | '"'))
+        {
             match tokens.get(index + 1) {
                 Some(next) if next.text == "(" => functions.push(token.text),
                 _ => names.push(unquote(token.text)),
@@ -92,7 +117,13 @@ mod tests {
         assert_eq!(list(sql), [r"f(a, [1, 2]) TTL 'x, \' TTL'", r"`é,\``"]);
         assert_eq!(before(sql, &["TTL"]), "f(a, [1, 2])");
         assert_eq!(bracketed(sql), Some("a, [1, 2]"));
-        assert_eq!(mentions(sql), (vec!["f"], vec!["a".to_owned(), "TTL".to_owned(), "é,`".to_owned()]));
+        assert_eq!(
+            mentions(sql),
+            (
+                vec!["f"],
+                vec!["a".to_owned(), "TTL".to_owned(), "é,`".to_owned()]
+            )
+        );
     }
 
     #[test]
@@ -100,7 +131,12 @@ mod tests {
         let sql = r"é(`a\é`, 'b')) ((, [";
         for (end, _) in sql.char_indices() {
             let sql = &sql[..end];
-            assert!(list(sql).iter().chain(&bracketed(sql)).all(|part| sql.contains(part)));
+            assert!(
+                list(sql)
+                    .iter()
+                    .chain(&bracketed(sql))
+                    .all(|part| sql.contains(part))
+            );
             assert_eq!(name(sql).is_some(), end > 0);
         }
     }

@@ -33,7 +33,11 @@ pub struct SearchHints {
 
 impl Default for SearchHints {
     fn default() -> Self {
-        Self { proven: None, span: usize::MAX, run_bytes: MAX_RUN_BYTES }
+        Self {
+            proven: None,
+            span: usize::MAX,
+            run_bytes: MAX_RUN_BYTES,
+        }
     }
 }
 
@@ -44,7 +48,9 @@ pub fn first_refused(
     table: &Table,
     rows: &[Row<'_>],
 ) -> Result<Option<(usize, String)>, Error> {
-    let Some(dry_run) = &table.dry_run else { return Ok(None) };
+    let Some(dry_run) = &table.dry_run else {
+        return Ok(None);
+    };
     let search = Search::new(connection, hints, profile, table, &dry_run.refused)?;
     let mut cleared = Vec::new();
     let span = search.hints.lock().span;
@@ -72,7 +78,10 @@ pub fn past_ttl(
     let (mut expired, mut span) = (Vec::with_capacity(rows.len()), usize::MAX);
     loop {
         let start = expired.len();
-        if search.until_refused(&rows[start..], span, &mut expired)?.is_none() {
+        if search
+            .until_refused(&rows[start..], span, &mut expired)?
+            .is_none()
+        {
             return Ok(expired);
         }
         expired.push(false);
@@ -87,8 +96,13 @@ pub fn show(
     table: &Table,
     mut rows: &[Row<'_>],
 ) -> Result<Vec<Vec<Option<String>>>, Error> {
-    let Some(dry_run) = &table.dry_run else { return Ok(Vec::new()) };
-    let (search, mut shown) = (Search::new(connection, hints, profile, table, &dry_run.shown)?, Vec::new());
+    let Some(dry_run) = &table.dry_run else {
+        return Ok(Vec::new());
+    };
+    let (search, mut shown) = (
+        Search::new(connection, hints, profile, table, &dry_run.shown)?,
+        Vec::new(),
+    );
     while !rows.is_empty() {
         let upload = search.encode(rows)?;
         rows = &rows[upload.rows_of.len().max(1)..];
@@ -101,11 +115,22 @@ pub fn show(
 }
 
 /// The settings under which a SELECT computes what the INSERT would.
-pub fn parameters(connection: &Connection, profile: &Profile, table: &Table) -> Result<Parameters, Error> {
+pub fn parameters(
+    connection: &Connection,
+    profile: &Profile,
+    table: &Table,
+) -> Result<Parameters, Error> {
     let mut parameters = profile.for_insert(&table.statement, &connection.config.settings)?;
     // One thread keeps the rows in order.
-    let ordered = [("max_threads", "1"), ("output_format_parallel_formatting", "0")];
-    let mapped = if table.statement.selects() { mapping::SETTINGS } else { &[] };
+    let ordered = [
+        ("max_threads", "1"),
+        ("output_format_parallel_formatting", "0"),
+    ];
+    let mapped = if table.statement.selects() {
+        mapping::SETTINGS
+    } else {
+        &[]
+    };
     for (name, value) in ordered.iter().chain(mapped) {
         profile.set(&mut parameters, name, value);
     }
@@ -149,8 +174,20 @@ impl<'a> Search<'a> {
         sql: &'a str,
     ) -> Result<Self, Error> {
         let parameters = parameters(connection, profile, table)?;
-        let contents = &table.dry_run.as_ref().expect("its SQL is a dry run's").mapping.selected;
-        Ok(Self { connection, hints, fingerprint: table.fingerprint, sql, contents, parameters })
+        let contents = &table
+            .dry_run
+            .as_ref()
+            .expect("its SQL is a dry run's")
+            .mapping
+            .selected;
+        Ok(Self {
+            connection,
+            hints,
+            fingerprint: table.fingerprint,
+            sql,
+            contents,
+            parameters,
+        })
     }
 
     /// Adds each row's result to `results`, up to the first row that is refused.
@@ -164,7 +201,11 @@ impl<'a> Search<'a> {
         let mut suspects: usize = 0;
         while !rows.is_empty() {
             let upload = self.encode(&rows[..span.min(rows.len())])?;
-            let (bytes, count, block_rows) = (upload.data.len(), upload.rows_of.len(), upload.block_messages);
+            let (bytes, count, block_rows) = (
+                upload.data.len(),
+                upload.rows_of.len(),
+                upload.block_messages,
+            );
             if count == 0 {
                 return Ok(upload.refusal);
             }
@@ -215,13 +256,27 @@ impl<'a> Search<'a> {
 
     /// As many of `rows` as fit in one run. That is at least one, unless the box refuses the first.
     fn encode(&self, rows: &[Row<'_>]) -> Result<Upload, Error> {
-        let unsent =
-            |error| Error::new(Class::Transient, Landed::Nothing, format!("cannot make a dry run: {error}"));
+        let unsent = |error| {
+            Error::new(
+                Class::Transient,
+                Landed::Nothing,
+                format!("cannot make a dry run: {error}"),
+            )
+        };
         let mut builder =
             BlockBuilder::new(&self.contents.inputs, &self.contents.conversion).map_err(unsent)?;
-        let block_messages = if rows.len() > MAX_SINGLY_ROWS { BLOCK_ROWS } else { 1 };
-        let (mut upload, limit) =
-            (Upload { block_messages, ..Upload::default() }, self.hints.lock().run_bytes);
+        let block_messages = if rows.len() > MAX_SINGLY_ROWS {
+            BLOCK_ROWS
+        } else {
+            1
+        };
+        let (mut upload, limit) = (
+            Upload {
+                block_messages,
+                ..Upload::default()
+            },
+            self.hints.lock().run_bytes,
+        );
         for messages in rows.chunks(block_messages) {
             let (mut rows_of, mut refusal) = (Vec::new(), None);
             for message in messages {
@@ -242,7 +297,9 @@ impl<'a> Search<'a> {
                     _ => break,
                 }
             }
-            upload.data.extend(if block.rows > 0 { bytes } else { Vec::new() });
+            upload
+                .data
+                .extend(if block.rows > 0 { bytes } else { Vec::new() });
             upload.rows_of.extend(rows_of);
             upload.refusal = refusal;
             if upload.refusal.is_some() {
@@ -253,14 +310,24 @@ impl<'a> Search<'a> {
     }
 
     fn query(&self, rows: Vec<u8>) -> Query<'_> {
-        let data = Data::External { format: "Native", structure: &self.contents.structure, rows };
-        Query { data, ..Query::new(self.sql, self.parameters.clone(), Effort::Heavy) }
+        let data = Data::External {
+            format: "Native",
+            structure: &self.contents.structure,
+            rows,
+        };
+        Query {
+            data,
+            ..Query::new(self.sql, self.parameters.clone(), Effort::Heavy)
+        }
     }
 
     fn run(&self, Upload { data, rows_of, .. }: Upload) -> Result<Run, Error> {
         let (count, table_rows) = (rows_of.len(), rows_of.iter().sum::<usize>());
         // An error in mid-answer costs the connection, and a single message has nothing to tell before its error.
-        let query = Query { whole_reply: count <= 1, ..self.query(data) };
+        let query = Query {
+            whole_reply: count <= 1,
+            ..self.query(data)
+        };
         let reply = self.connection.send(query, &mut || {})?;
 
         let lines = reply.body.chunks_exact(2).map_while(|line| match line {
@@ -272,15 +339,20 @@ impl<'a> Search<'a> {
         // A message's result is 1 if that of each of its rows is.
         let mut rest = lines.as_slice();
         let of_messages = rows_of.iter().map_while(|rows| rest.split_off(..*rows));
-        let results = Vec::from_iter(of_messages.map(|rows| !rows.is_empty() && !rows.contains(&false)));
+        let results =
+            Vec::from_iter(of_messages.map(|rows| !rows.is_empty() && !rows.contains(&false)));
         let asked = self.connection.asked(None);
         if results.len() == count && reply.body.len() == 2 * table_rows {
-            return asked.success(reply).map(|_| Run { results, refusal: None });
+            return asked.success(reply).map(|_| Run {
+                results,
+                refusal: None,
+            });
         }
         match asked.refusal(&reply) {
-            error if error.class == Class::Row && results.len() < count.max(1) => {
-                Ok(Run { results, refusal: Some(error.message) })
-            }
+            error if error.class == Class::Row && results.len() < count.max(1) => Ok(Run {
+                results,
+                refusal: Some(error.message),
+            }),
             error if error.class == Class::Row => Err(asked.garbled()),
             error => Err(error),
         }

@@ -20,10 +20,19 @@ pub struct Error {
 
 impl Error {
     pub(super) fn new(class: Class, landed: Landed, message: impl AsRef<str>) -> Self {
-        let mut chars = message.as_ref().chars().map(|c| if c.is_control() { ' ' } else { c });
+        let mut chars = message
+            .as_ref()
+            .chars()
+            .map(|c| if c.is_control() { ' ' } else { c });
         let mut message: String = chars.by_ref().take(MAX_MESSAGE_CHARS).collect();
         message.extend(chars.next().map(|_| '…'));
-        Self { class, landed, message, fix: None, code: None }
+        Self {
+            class,
+            landed,
+            message,
+            fix: None,
+            code: None,
+        }
     }
 
     /// For what is found wrong before any row is sent.
@@ -32,7 +41,10 @@ impl Error {
     }
 
     pub(super) fn with_fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: Some(fix.into()), ..self }
+        Self {
+            fix: Some(fix.into()),
+            ..self
+        }
     }
 }
 
@@ -63,10 +75,14 @@ pub enum Landed {
     Unknown,
 }
 
-pub(super) fn causes(error: &reqwest::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
+pub(super) fn causes(
+    error: &reqwest::Error,
+) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
     iter::successors(error.source(), |cause| (*cause).source())
 }
 
 pub(super) fn root_cause(error: &reqwest::Error) -> String {
-    causes(error).last().map_or_else(|| error.to_string(), ToString::to_string)
+    causes(error)
+        .last()
+        .map_or_else(|| error.to_string(), ToString::to_string)
 }

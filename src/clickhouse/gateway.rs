@@ -32,10 +32,12 @@ pub struct Gateway {
 impl Gateway {
     /// `sql` with the settings that it must carry. Those that need not stay in the URL leave `parameters`.
     pub fn carry(self, sql: &str, parameters: &mut Parameters) -> String {
-        let is_carried = |name: &str| name == TOKEN || (self.strips_settings && !FOR_HTTP.contains(&name));
+        let is_carried =
+            |name: &str| name == TOKEN || (self.strips_settings && !FOR_HTTP.contains(&name));
         let carried = parameters.iter().filter(|(name, _)| is_carried(name));
-        let settings =
-            Vec::from_iter(carried.map(|(name, value)| format!("{}={}", spelled(name), string(value))));
+        let settings = Vec::from_iter(
+            carried.map(|(name, value)| format!("{}={}", spelled(name), string(value))),
+        );
         if settings.is_empty() {
             return sql.to_owned();
         }
@@ -54,8 +56,14 @@ impl Gateway {
 }
 
 fn spelled(name: &str) -> String {
-    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    if is_plain { name.to_owned() } else { identifier(name) }
+    let is_plain = name
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if is_plain {
+        name.to_owned()
+    } else {
+        identifier(name)
+    }
 }
 
 #[cfg(test)]
@@ -65,11 +73,21 @@ mod tests {
     #[test]
     fn settings_follow_the_columns_whatever_they_are_named_and_stay_text() {
         let pairs = [(TOKEN, "t"), ("query_id", "t"), ("odd name", "it's")];
-        let mut parameters = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).to_vec();
-        let gateway = Gateway { strips_settings: true, replaces_query_id: true };
+        let mut parameters = pairs
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .to_vec();
+        let gateway = Gateway {
+            strips_settings: true,
+            replaces_query_id: true,
+        };
         assert_eq!(
-            gateway.carry(r"INSERT INTO `d)`.`t` (`a\`) b`) FORMAT Native", &mut parameters),
-            format!(r"INSERT INTO `d)`.`t` (`a\`) b`) SETTINGS {TOKEN}='t',`odd name`='it\'s' FORMAT Native")
+            gateway.carry(
+                r"INSERT INTO `d)`.`t` (`a\`) b`) FORMAT Native",
+                &mut parameters
+            ),
+            format!(
+                r"INSERT INTO `d)`.`t` (`a\`) b`) SETTINGS {TOKEN}='t',`odd name`='it\'s' FORMAT Native"
+            )
         );
     }
 }

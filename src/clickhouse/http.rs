@@ -73,12 +73,23 @@ struct Pems {
 impl Http {
     /// Reads the password and the TLS files. Loading the system's CA store is slow, so the `earlier`
     /// one's client is kept if those files are as they were.
-    pub fn open(config: &config::ClickHouse, url: &Url, earlier: Option<&Http>) -> Result<Self, Error> {
+    pub fn open(
+        config: &config::ClickHouse,
+        url: &Url,
+        earlier: Option<&Http>,
+    ) -> Result<Self, Error> {
         let mut pems = Pems::default();
         if let Some(tls) = &config.tls {
-            pems.authorities = tls.ca_file.as_deref().map(|file| read_pem("ca_file", file)).transpose()?;
+            pems.authorities = tls
+                .ca_file
+                .as_deref()
+                .map(|file| read_pem("ca_file", file))
+                .transpose()?;
             if let Some((certificate, key)) = &tls.identity {
-                let both = [read_pem("cert_file", certificate)?, read_pem("key_file", key)?];
+                let both = [
+                    read_pem("cert_file", certificate)?,
+                    read_pem("key_file", key)?,
+                ];
                 pems.identity = Some(both.join(&b'\n'));
             }
         }
@@ -86,24 +97,46 @@ impl Http {
             Some(earlier) if *earlier.pems == pems => earlier.client.clone(),
             _ => http_client(config, url, &pems)?,
         };
-        Ok(Self { client, login: login(config)?, pems: Arc::new(pems) })
+        Ok(Self {
+            client,
+            login: login(config)?,
+            pems: Arc::new(pems),
+        })
     }
 
     /// Gives up when nothing has moved for a while, or the whole has taken far too long.
     pub async fn send(self, request: Request, throttle: Arc<Throttle>) -> Result<Reply, Failure> {
-        let Request { method, url, headers, body, patience, max_reply_bytes } = request;
+        let Request {
+            method,
+            url,
+            headers,
+            body,
+            patience,
+            max_reply_bytes,
+        } = request;
         if let Some(turn) = throttle.book(url.as_str().len() + HEADER_BYTES) {
             sleep_until(turn).await;
         }
         let watchdog = Arc::new(Watchdog::new(patience));
         let length: usize = body.iter().map(Bytes::len).sum();
-        let sending = (self.client.request(method, url).headers(self.login).headers(headers))
-            .header(header::CONTENT_LENGTH, length)
-            .body(paced(body, throttle, watchdog.clone()))
-            .send();
-        let response = watchdog.watch(sending).await.ok_or(Failure::Stalled(patience))?;
-        Ok(receive(response.map_err(|error| Failure::Http(error.without_url()))?, &watchdog, max_reply_bytes)
-            .await)
+        let sending = (self
+            .client
+            .request(method, url)
+            .headers(self.login)
+            .headers(headers))
+        .header(header::CONTENT_LENGTH, length)
+        .body(paced(body, throttle, watchdog.clone()))
+        .send();
+        let response = watchdog
+            .watch(sending)
+            .await
+            .ok_or(Failure::Stalled(patience))?;
+        Ok(receive(
+            response.map_err(|error| Failure::Http(error.without_url()))?,
+            &watchdog,
+            max_reply_bytes,
+        )
+        .await)
     }
 }
 
@@ -125,8 +158,9 @@ impl Watchdog {
 
     fn feed(&self, moved_at: Instant, bytes_sent: usize) {
         let buffered = Duration::from_secs_f64(bytes_sent as f64 / SLOWEST_BYTES_PER_SECOND);
-        *self.deadline.lock() =
-            self.last_deadline.min(moved_at + self.patience + buffered.min(self.patience));
+        *self.deadline.lock() = self
+            .last_deadline
+            .min(moved_at + self.patience + buffered.min(self.patience));
     }
 
     async fn watch<T>(&self, work: impl Future<Output = T>) -> Option<T> {
@@ -149,7 +183,9 @@ impl Watchdog {
 fn paced(chunks: Vec<Bytes>, throttle: Arc<Throttle>, watchdog: Arc<Watchdog>) -> Body {
     let size = throttle.piece_bytes();
     let pieces = chunks.into_iter().flat_map(move |chunk| {
-        (0..chunk.len()).step_by(size).map(move |start| chunk.slice(start..chunk.len().min(start + size)))
+        (0..chunk.len())
+            .step_by(size)
+            .map(move |start| chunk.slice(start..chunk.len().min(start + size)))
     });
     let mut bytes_sent = 0;
     Body::wrap_stream(stream::iter(pieces).then(move |piece| {
@@ -167,8 +203,16 @@ fn paced(chunks: Vec<Bytes>, throttle: Arc<Throttle>, watchdog: Arc<Watchdog>) -
 
 async fn receive(mut response: reqwest::Response, watchdog: &Watchdog, max_bytes: usize) -> Reply {
     let headers = response.headers();
-    let compressed = headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding == "zstd");
-    let code = |value: &HeaderValue| value.to_str().ok().and_then(|code| code.parse().ok()).unwrap_or(0);
+    let compressed = headers
+        .get(header::CONTENT_ENCODING)
+        .is_some_and(|encoding| encoding == "zstd");
+    let code = |value: &HeaderValue| {
+        value
+            .to_str()
+            .ok()
+            .and_then(|code| code.parse().ok())
+            .unwrap_or(0)
+    };
     let mut reply = Reply {
         status: response.status().as_u16(),
         exception_code: headers.get("x-clickhouse-exception-code").map(code),
@@ -194,7 +238,11 @@ async fn receive(mut response: reqwest::Response, watchdog: &Watchdog, max_bytes
     reply
 }
 
-fn http_client(config: &config::ClickHouse, url: &Url, pems: &Pems) -> Result<reqwest::Client, Error> {
+fn http_client(
+    config: &config::ClickHouse,
+    url: &Url,
+    pems: &Pems,
+) -> Result<reqwest::Client, Error> {
     let mut builder = reqwest::Client::builder()
         .user_agent(concat!("spool/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
@@ -207,7 +255,12 @@ fn http_client(config: &config::ClickHouse, url: &Url, pems: &Pems) -> Result<re
     if let Some(config::Proxy(proxy)) = &config.proxy {
         uses_tls |= proxy.expose_secret().starts_with("https:");
         // The parser's own words could quote the password.
-        let unusable = |_| Error::operator("clickhouse.proxy is not a URL", "Write it as http://HOST:PORT.");
+        let unusable = |_| {
+            Error::operator(
+                "clickhouse.proxy is not a URL",
+                "Write it as http://HOST:PORT.",
+            )
+        };
         builder = builder.proxy(Proxy::all(proxy.expose_secret()).map_err(unusable)?);
     }
     if let Some(pem) = &pems.authorities {
@@ -241,10 +294,14 @@ fn http_client(config: &config::ClickHouse, url: &Url, pems: &Pems) -> Result<re
 
 fn read_pem(key: &str, file: &Path) -> Result<Vec<u8>, Error> {
     let mut pem = Vec::new();
-    match std::fs::File::open(file).and_then(|file| file.take(MAX_PEM_BYTES).read_to_end(&mut pem)) {
+    match std::fs::File::open(file).and_then(|file| file.take(MAX_PEM_BYTES).read_to_end(&mut pem))
+    {
         Ok(_) => Ok(pem),
         Err(error) => Err(Error::operator(
-            format!("clickhouse.tls.{key} {} cannot be read: {error}", file.display()),
+            format!(
+                "clickhouse.tls.{key} {} cannot be read: {error}",
+                file.display()
+            ),
             "Check the path, and that spool's user may read it.",
         )),
     }
@@ -254,19 +311,33 @@ fn login(config: &config::ClickHouse) -> Result<HeaderMap, Error> {
     if config.user.is_none() && config.password.is_none() {
         return Ok(HeaderMap::new());
     }
-    let password = config.password.as_ref().map(config::Secret::read).transpose().map_err(|error| {
-        Error::operator(
-            format!("the password for ClickHouse is not at hand: {error}"),
-            "Check clickhouse.password_file.",
-        )
-    })?;
+    let password = config
+        .password
+        .as_ref()
+        .map(config::Secret::read)
+        .transpose()
+        .map_err(|error| {
+            Error::operator(
+                format!("the password for ClickHouse is not at hand: {error}"),
+                "Check clickhouse.password_file.",
+            )
+        })?;
     let password = password.as_ref().map_or("", ExposeSecret::expose_secret);
     let user = config.user.as_deref().unwrap_or("default");
     // Basic carries any password, but no colon in a name.
     let fields = if user.contains(':') {
-        vec![("x-clickhouse-user", user.to_owned()), ("x-clickhouse-key", password.to_owned())]
+        vec![
+            ("x-clickhouse-user", user.to_owned()),
+            ("x-clickhouse-key", password.to_owned()),
+        ]
     } else {
-        vec![("authorization", format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))))]
+        vec![(
+            "authorization",
+            format!(
+                "Basic {}",
+                BASE64_STANDARD.encode(format!("{user}:{password}"))
+            ),
+        )]
     };
     let mut headers = HeaderMap::new();
     for (name, text) in fields {

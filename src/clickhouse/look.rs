@@ -22,7 +22,8 @@ const NANOSECONDS: &str = "toUnixTimestamp64Nano(nats_timestamp)";
 /// The server's side of [`row_hash`], for item 0.
 const IDENTITY_HASH: &str = "xxHash64(concat(reinterpretAsFixedString(nats_sequence),\
     reinterpretAsFixedString(toUnixTimestamp64Nano(nats_timestamp))))";
-const HAS_NO_IDENTITY: &str = "(nats_sequence=0 OR nats_timestamp=fromUnixTimestamp64Nano(toInt64(0)))";
+const HAS_NO_IDENTITY: &str =
+    "(nats_sequence=0 OR nats_timestamp=fromUnixTimestamp64Nano(toInt64(0)))";
 const QUERY_IS_RUNNING: u32 = 216;
 
 /// The server refuses a `query_id` that is in use. This is a request of its own, so that the id is long
@@ -31,7 +32,10 @@ pub fn ensure_ended(connection: &Connection, profile: &Profile, token: Token) ->
     let mut parameters = profile.for_query_id();
     parameters.push(("query_id".to_owned(), token.to_string()));
     match connection.run(Query::new("SELECT 1", parameters, Effort::Light)) {
-        Err(error) if error.code == Some(QUERY_IS_RUNNING) => Err(Error { class: Class::Unsure, ..error }),
+        Err(error) if error.code == Some(QUERY_IS_RUNNING) => Err(Error {
+            class: Class::Unsure,
+            ..error
+        }),
         answer => answer.map(drop),
     }
 }
@@ -51,12 +55,27 @@ impl<'a> Look<'a> {
         statement: &'a Statement,
         session: Option<Session>,
     ) -> Result<Self, Error> {
-        let table = format!("{}.{}", identifier(&statement.database), identifier(&statement.table));
-        Ok(Self { connection, statement, table, parameters: profile.for_look()?, session })
+        let table = format!(
+            "{}.{}",
+            identifier(&statement.database),
+            identifier(&statement.table)
+        );
+        Ok(Self {
+            connection,
+            statement,
+            table,
+            parameters: profile.for_look()?,
+            session,
+        })
     }
 
     fn ask<T>(&self, ask: impl Fn(Parameters) -> Result<T, Error>) -> Result<T, Error> {
-        replica::within(self.connection, (self.statement, self.session), self.parameters.clone(), ask)
+        replica::within(
+            self.connection,
+            (self.statement, self.session),
+            self.parameters.clone(),
+            ask,
+        )
     }
 
     /// It leaves out other writers' rows as far as the table tells them apart, so it may miss rows of ours
@@ -69,7 +88,9 @@ impl<'a> Look<'a> {
                 condition += &format!(" AND nats_stream={}", string(stream));
             }
             names.push(format!("({condition}) AS _in{index}"));
-            sums.push(format!("toString(countIf(_in{index})),toString(sumIf(_hash,_in{index}))"));
+            sums.push(format!(
+                "toString(countIf(_in{index})),toString(sumIf(_hash,_in{index}))"
+            ));
             ranges.push(format!("_in{index}"));
         }
         let spool = match self.statement.names_spool() {
@@ -82,12 +103,22 @@ impl<'a> Look<'a> {
             self.hash_sql(),
             self.table
         );
-        let numbers =
-            self.ask(|parameters| self.connection.rows(&select, parameters, Effort::Heavy))?.concat();
-        let found = numbers.chunks_exact(2).zip(expected).map(|(pair, (_, tally))| {
-            Some(Tally { rows: pair[0].parse().ok()?, digest: pair[1].parse().ok()?, ..*tally })
-        });
-        let found = found.collect::<Option<Vec<_>>>().filter(|found| found.len() == expected.len());
+        let numbers = self
+            .ask(|parameters| self.connection.rows(&select, parameters, Effort::Heavy))?
+            .concat();
+        let found = numbers
+            .chunks_exact(2)
+            .zip(expected)
+            .map(|(pair, (_, tally))| {
+                Some(Tally {
+                    rows: pair[0].parse().ok()?,
+                    digest: pair[1].parse().ok()?,
+                    ..*tally
+                })
+            });
+        let found = found
+            .collect::<Option<Vec<_>>>()
+            .filter(|found| found.len() == expected.len());
         found.ok_or_else(|| self.connection.asked(None).garbled())
     }
 
@@ -106,7 +137,10 @@ impl<'a> Look<'a> {
                 undecided.extend_from_slice(stretch);
             }
         }
-        let keys = undecided.iter().flat_map(|message| self.keys(message)).collect();
+        let keys = undecided
+            .iter()
+            .flat_map(|message| self.keys(message))
+            .collect();
         counts.extend(self.count(
             &self.key_sql(),
             &bounds_sql(&tally_of(&undecided)),
@@ -130,16 +164,30 @@ impl<'a> Look<'a> {
     /// That key, and the key of its row if that is older than the tiebreaker's column and so has it empty.
     fn keys(&self, message: &Sought) -> impl Iterator<Item = u64> {
         let key = self.key(message);
-        let older = self.statement.tiebreaker.map(|_| self.hash(message) ^ payload_hash(b""));
+        let older = self
+            .statement
+            .tiebreaker
+            .map(|_| self.hash(message) ^ payload_hash(b""));
         older.filter(|older| *older != key).into_iter().chain([key])
     }
 
     fn hash(&self, message: &Sought) -> u64 {
-        row_hash(message.identity, if self.statement.numbers_rows() { message.item } else { 0 })
+        row_hash(
+            message.identity,
+            if self.statement.numbers_rows() {
+                message.item
+            } else {
+                0
+            },
+        )
     }
 
     fn hash_sql(&self) -> String {
-        let factor = if self.statement.numbers_rows() { "*(2*toUInt64(nats_item)+1)" } else { "" };
+        let factor = if self.statement.numbers_rows() {
+            "*(2*toUInt64(nats_item)+1)"
+        } else {
+            ""
+        };
         format!("({IDENTITY_HASH}{factor})")
     }
 
@@ -158,34 +206,70 @@ impl<'a> Look<'a> {
                 "Run `spool check` to see what the table lacks.",
             )
         })?;
-        let key = format!("xxHash64(CAST(assumeNotNull({0}),'String'))", identifier(column));
-        self.hashes(&key, &format!("isNotNull({})", identifier(column)), hashes, among)
+        let key = format!(
+            "xxHash64(CAST(assumeNotNull({0}),'String'))",
+            identifier(column)
+        );
+        self.hashes(
+            &key,
+            &format!("isNotNull({})", identifier(column)),
+            hashes,
+            among,
+        )
     }
 
     /// For how many of the rows that pass `filter` the expression `key` gives each of `hashes`.
-    pub fn hashes(&self, key: &str, filter: &str, hashes: &[u64], among: Among) -> Result<Vec<u32>, Error> {
+    pub fn hashes(
+        &self,
+        key: &str,
+        filter: &str,
+        hashes: &[u64],
+        among: Among,
+    ) -> Result<Vec<u32>, Error> {
         let filter = format!("{filter} AND {}", among_sql(among));
         let counts = self.count(key, &filter, hashes.to_vec(), Effort::Scan)?;
-        Ok(hashes.iter().map(|hash| counts.get(hash).copied().unwrap_or(0)).collect())
+        Ok(hashes
+            .iter()
+            .map(|hash| counts.get(hash).copied().unwrap_or(0))
+            .collect())
     }
 
     pub fn rows(&self, among: Among) -> Result<u64, Error> {
-        let select =
-            format!("SELECT [toString(count())] AS r FROM {} WHERE {}", self.table, among_sql(among));
-        let answer = self.ask(|parameters| self.connection.rows(&select, parameters, Effort::Scan))?.concat();
-        answer.first().and_then(|rows| rows.parse().ok()).ok_or_else(|| self.connection.asked(None).garbled())
+        let select = format!(
+            "SELECT [toString(count())] AS r FROM {} WHERE {}",
+            self.table,
+            among_sql(among)
+        );
+        let answer = self
+            .ask(|parameters| self.connection.rows(&select, parameters, Effort::Scan))?
+            .concat();
+        answer
+            .first()
+            .and_then(|rows| rows.parse().ok())
+            .ok_or_else(|| self.connection.asked(None).garbled())
     }
 
     pub fn has_rows_without_identity(&self) -> Result<bool, Error> {
-        let select = format!("SELECT ['1'] AS r FROM {} WHERE {HAS_NO_IDENTITY} LIMIT 1", self.table);
-        Ok(!self.ask(|parameters| self.connection.rows(&select, parameters, Effort::Scan))?.is_empty())
+        let select = format!(
+            "SELECT ['1'] AS r FROM {} WHERE {HAS_NO_IDENTITY} LIMIT 1",
+            self.table
+        );
+        Ok(!self
+            .ask(|parameters| self.connection.rows(&select, parameters, Effort::Scan))?
+            .is_empty())
     }
 
     /// A query's plan shows a row policy to a user who may not read `system.row_policies`. It shows none
     /// on an empty table, where nothing is hidden.
     pub fn is_filtered(&self) -> Result<bool, Error> {
-        let sql = format!("EXPLAIN actions=1 SELECT 1 FROM {} FORMAT TSVRaw", self.table);
-        let plan = self.ask(|parameters| self.connection.run(Query::new(&sql, parameters, Effort::Heavy)));
+        let sql = format!(
+            "EXPLAIN actions=1 SELECT 1 FROM {} FORMAT TSVRaw",
+            self.table
+        );
+        let plan = self.ask(|parameters| {
+            self.connection
+                .run(Query::new(&sql, parameters, Effort::Heavy))
+        });
         let plan = unless_refused(plan)?.unwrap_or_default();
         let plan = String::from_utf8_lossy(&plan);
         // A step of the read, or one of its own.
@@ -198,7 +282,11 @@ impl<'a> Look<'a> {
             return Ok(Vec::new());
         }
         let list = |value: fn(&[Sought]) -> String| {
-            stretches.iter().map(|stretch| value(stretch)).collect::<Vec<_>>().join(",")
+            stretches
+                .iter()
+                .map(|stretch| value(stretch))
+                .collect::<Vec<_>>()
+                .join(",")
         };
         let firsts = list(|stretch| stretch[0].identity.sequence.to_string());
         let select = format!(
@@ -214,11 +302,18 @@ impl<'a> Look<'a> {
             latest = list(|stretch| time_span(stretch).1.to_string()),
         );
         let mut summaries = vec![Summary::default(); stretches.len()];
-        for row in self.ask(|parameters| self.connection.rows(&select, parameters, Effort::Heavy))? {
+        for row in
+            self.ask(|parameters| self.connection.rows(&select, parameters, Effort::Heavy))?
+        {
             let mut note = || {
-                let [stretch, rows, checksum] = row.as_slice() else { return None };
+                let [stretch, rows, checksum] = row.as_slice() else {
+                    return None;
+                };
                 let summary = summaries.get_mut(stretch.parse::<usize>().ok()?.checked_sub(1)?)?;
-                *summary = Summary { rows: rows.parse().ok()?, checksum: checksum.parse().ok()? };
+                *summary = Summary {
+                    rows: rows.parse().ok()?,
+                    checksum: checksum.parse().ok()?,
+                };
                 Some(())
             };
             note().ok_or_else(|| self.connection.asked(None).garbled())?;
@@ -247,10 +342,20 @@ impl<'a> Look<'a> {
         );
         let body = self.ask(|parameters| {
             let rows = keys.iter().flat_map(|key| key.to_le_bytes()).collect();
-            let data = Data::External { format: "RowBinary", structure: "_key UInt64", rows };
-            self.connection.run(Query { data, ..Query::new(&sql, parameters, effort) })
+            let data = Data::External {
+                format: "RowBinary",
+                structure: "_key UInt64",
+                rows,
+            };
+            self.connection.run(Query {
+                data,
+                ..Query::new(&sql, parameters, effort)
+            })
         })?;
-        let counts = String::from_utf8_lossy(&body).lines().map(str::parse).collect::<Result<Vec<u32>, _>>();
+        let counts = String::from_utf8_lossy(&body)
+            .lines()
+            .map(str::parse)
+            .collect::<Result<Vec<u32>, _>>();
         match counts {
             Ok(counts) if counts.len() == keys.len() && body.ends_with(b"\n") => {
                 Ok(keys.into_iter().zip(counts).collect())
@@ -267,7 +372,10 @@ struct Summary {
 }
 
 fn summary(keys: impl ExactSizeIterator<Item = u64>) -> Summary {
-    Summary { rows: keys.len() as u64, checksum: keys.fold(0, u64::wrapping_add) }
+    Summary {
+        rows: keys.len() as u64,
+        checksum: keys.fold(0, u64::wrapping_add),
+    }
 }
 
 /// A sequence that was used twice stays within one stretch.
@@ -275,8 +383,9 @@ fn stretches(mut sorted: &[Sought]) -> Vec<&[Sought]> {
     let rows = sorted.len().div_ceil(MAX_STRETCHES).max(MIN_STRETCH_ROWS);
     let mut stretches = Vec::new();
     while let Some(last) = sorted.get(rows - 1).or(sorted.last()) {
-        let (stretch, rest) =
-            sorted.split_at(sorted.partition_point(|next| next.identity.sequence <= last.identity.sequence));
+        let (stretch, rest) = sorted.split_at(
+            sorted.partition_point(|next| next.identity.sequence <= last.identity.sequence),
+        );
         stretches.push(stretch);
         sorted = rest;
     }

@@ -14,7 +14,11 @@ pub struct Row<'a> {
 
 impl<'a> Row<'a> {
     pub fn whole(stream: &'a str, record: Record<'a>) -> Self {
-        Self { stream, record, items: None }
+        Self {
+            stream,
+            record,
+            items: None,
+        }
     }
 
     /// Those that a look goes by. A message whose rows are not listed has one.

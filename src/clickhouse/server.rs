@@ -43,7 +43,8 @@ pub trait Server {
     fn catch_up(&self, statement: &Statement) -> Result<Session, Error>;
 
     /// What the table holds of `stream` within the bounds of each of `expected`, in one query.
-    fn tally(&self, statement: &Statement, expected: &[(&str, Tally)]) -> Result<Vec<Tally>, Error>;
+    fn tally(&self, statement: &Statement, expected: &[(&str, Tally)])
+    -> Result<Vec<Tally>, Error>;
 
     /// How many copies the table holds of each row.
     fn count_identities(
@@ -70,10 +71,15 @@ pub trait Server {
     ) -> Result<bool, Error>;
 
     /// Whether a row policy applies to our looks. It may or may not hide rows of ours.
-    fn may_hide_rows(&self, statement: &Statement, session: Option<Session>) -> Result<bool, Error>;
+    fn may_hide_rows(&self, statement: &Statement, session: Option<Session>)
+    -> Result<bool, Error>;
 
     /// Dry run: the first of `rows` that the table would refuse, with the server's words.
-    fn first_refused(&self, table: &Table, rows: &[Row<'_>]) -> Result<Option<(usize, String)>, Error>;
+    fn first_refused(
+        &self,
+        table: &Table,
+        rows: &[Row<'_>],
+    ) -> Result<Option<(usize, String)>, Error>;
 
     /// Dry run: of which of `rows` the table's TTL keeps nothing.
     fn past_ttl(&self, table: &Table, rows: &[Row<'_>]) -> Result<Vec<bool>, Error>;

@@ -70,7 +70,10 @@ const CONVENIENT: Pins = &[
 
 /// With the first, a `query_id` would end the request that it asks about. With the second, a column that
 /// was dropped since would be skipped in silence. Either is worth a try, but not a pause.
-const CAUTIOUS: Pins = &[("replace_running_query", "0"), ("input_format_skip_unknown_fields", "0")];
+const CAUTIOUS: Pins = &[
+    ("replace_running_query", "0"),
+    ("input_format_skip_unknown_fields", "0"),
+];
 
 /// Switched off to read the profile, which hides what the profile says of them. So they are always sent.
 pub const OFF_WHILE_READING: [&str; 3] = ["limit", "offset", "use_query_cache"];
@@ -118,9 +121,25 @@ pub struct LockedSetting {
 impl Profile {
     /// Gives the rows that [`Self::parse`] takes.
     pub fn query() -> String {
-        let groups = [STORING, VIEWS, SHARDS, ASYNCHRONOUS, EVERY_ROW, LOOKING, CONVENIENT, CAUTIOUS];
-        let groups = groups.into_iter().chain([DEDUPLICATING, DEDUPLICATING_SELECT, DEDUPLICATING_VIEWS]);
-        let names = groups.chain([mapping::SETTINGS]).flatten().map(|(name, _)| name).chain(OTHERS);
+        let groups = [
+            STORING,
+            VIEWS,
+            SHARDS,
+            ASYNCHRONOUS,
+            EVERY_ROW,
+            LOOKING,
+            CONVENIENT,
+            CAUTIOUS,
+        ];
+        let groups =
+            groups
+                .into_iter()
+                .chain([DEDUPLICATING, DEDUPLICATING_SELECT, DEDUPLICATING_VIEWS]);
+        let names = groups
+            .chain([mapping::SETTINGS])
+            .flatten()
+            .map(|(name, _)| name)
+            .chain(OTHERS);
         format!(
             "SELECT [name,value,toString(readonly),ifNull(min,''),ifNull(max,'')] AS r FROM system.settings \
              WHERE name IN ({}) UNION ALL SELECT [currentUser(),version(),queryID(),timezone()]",
@@ -138,7 +157,15 @@ impl Profile {
                 }
                 [name, value, readonly, min, max] => {
                     let (locked, min, max) = (readonly != "0", min.parse().ok(), max.parse().ok());
-                    profile.settings.insert(name.clone(), Setting { value: value.clone(), locked, min, max });
+                    profile.settings.insert(
+                        name.clone(),
+                        Setting {
+                            value: value.clone(),
+                            locked,
+                            min,
+                            max,
+                        },
+                    );
                 }
                 _ => return None,
             }
@@ -147,12 +174,18 @@ impl Profile {
     }
 
     pub fn value(&self, name: &str) -> Option<&str> {
-        self.settings.get(name).map(|setting| setting.value.as_str())
+        self.settings
+            .get(name)
+            .map(|setting| setting.value.as_str())
     }
 
     /// Adds a setting, if the server has it and the profile allows the value.
     pub fn set(&self, parameters: &mut Parameters, name: &str, value: &str) {
-        if self.settings.get(name).is_some_and(|setting| setting.allows(value)) {
+        if self
+            .settings
+            .get(name)
+            .is_some_and(|setting| setting.allows(value))
+        {
             parameters.retain(|(earlier, _)| earlier != name);
             parameters.push((name.to_owned(), value.to_owned()));
         }
@@ -160,7 +193,15 @@ impl Profile {
 
     /// Every setting that we may pin, a token, a query id, and a value that no profile has by chance.
     pub fn for_gateway_probe(&self) -> Parameters {
-        let groups = [STORING, VIEWS, SHARDS, EVERY_ROW, LOOKING, CAUTIOUS, mapping::SETTINGS];
+        let groups = [
+            STORING,
+            VIEWS,
+            SHARDS,
+            EVERY_ROW,
+            LOOKING,
+            CAUTIOUS,
+            mapping::SETTINGS,
+        ];
         let deduplicating = [DEDUPLICATING, DEDUPLICATING_SELECT, DEDUPLICATING_VIEWS];
         let mut parameters = self.pin(self.pin(Parameters::new(), &groups), &deduplicating);
         let proof = format!("spool-proof-{:016x}", fastrand::u64(..));
@@ -172,12 +213,14 @@ impl Profile {
 
     /// For a profile that was read with `sent`: the first setting of those that has not arrived.
     pub fn lacks<'a>(&self, sent: &'a Parameters) -> Option<&'a str> {
-        let is_lacking = |(name, value): &&(String, String)| self.value(name).is_some_and(|got| got != value);
+        let is_lacking =
+            |(name, value): &&(String, String)| self.value(name).is_some_and(|got| got != value);
         sent.iter().find(is_lacking).map(|(name, _)| name.as_str())
     }
 
     pub fn has_query_id_of(&self, sent: &Parameters) -> bool {
-        sent.iter().any(|(name, value)| name == "query_id" && *value == self.query_id)
+        sent.iter()
+            .any(|(name, value)| name == "query_id" && *value == self.query_id)
     }
 
     /// For questions about the server and its tables, whose answers show it if they are cut short.
@@ -198,7 +241,9 @@ impl Profile {
 
     pub fn for_look(&self) -> Result<Parameters, Error> {
         match self.locked_for_look() {
-            Some(locked_setting) => Err(Error::operator(locked_setting.message, locked_setting.fix)),
+            Some(locked_setting) => {
+                Err(Error::operator(locked_setting.message, locked_setting.fix))
+            }
             None => Ok(self.pin(self.for_catalog(), &[EVERY_ROW, LOOKING, CAUTIOUS])),
         }
     }
@@ -227,7 +272,10 @@ impl Profile {
         // A view may have been created since the table was read.
         let wanted = [VIEWS, CAUTIOUS, DEDUPLICATING, DEDUPLICATING_VIEWS];
         let parameters = self.pin(self.pin(parameters, &wanted), &essential);
-        Ok(self.pin(parameters, &[only_if(insert.selects(), DEDUPLICATING_SELECT)]))
+        Ok(self.pin(
+            parameters,
+            &[only_if(insert.selects(), DEDUPLICATING_SELECT)],
+        ))
     }
 
     pub fn locked_for_look(&self) -> Option<LockedSetting> {
@@ -271,7 +319,8 @@ impl Profile {
 
 impl Setting {
     fn allows(&self, value: &str) -> bool {
-        let in_range = |number| (self.min.unwrap_or(0)..=self.max.unwrap_or(u64::MAX)).contains(&number);
+        let in_range =
+            |number| (self.min.unwrap_or(0)..=self.max.unwrap_or(u64::MAX)).contains(&number);
         let may_change_to = !self.locked && value.parse().ok().is_none_or(in_range);
         self.value == value || may_change_to
     }
@@ -296,13 +345,29 @@ mod tests {
 
     #[test]
     fn the_config_refuses_each_setting_that_an_insert_would_override() {
-        let groups = [STORING, VIEWS, SHARDS, ASYNCHRONOUS, EVERY_ROW, CAUTIOUS, mapping::SETTINGS];
+        let groups = [
+            STORING,
+            VIEWS,
+            SHARDS,
+            ASYNCHRONOUS,
+            EVERY_ROW,
+            CAUTIOUS,
+            mapping::SETTINGS,
+        ];
         let is_accepted = |name: &&str| {
-            let text = format!("nats: {{stream: S}}\nclickhouse: {{sink_table: t, settings: {{{name}: 1}}}}");
+            let text = format!(
+                "nats: {{stream: S}}\nclickhouse: {{sink_table: t, settings: {{{name}: 1}}}}"
+            );
             crate::config::parse(text.as_bytes(), std::path::Path::new("."), &|_| None).is_ok()
         };
-        let groups = groups.into_iter().chain([DEDUPLICATING, DEDUPLICATING_SELECT, DEDUPLICATING_VIEWS]);
-        let names = groups.flatten().map(|(name, _)| *name).chain(["max_threads"]);
+        let groups =
+            groups
+                .into_iter()
+                .chain([DEDUPLICATING, DEDUPLICATING_SELECT, DEDUPLICATING_VIEWS]);
+        let names = groups
+            .flatten()
+            .map(|(name, _)| *name)
+            .chain(["max_threads"]);
         assert_eq!(Vec::from_iter(names.filter(is_accepted)), ["max_threads"]);
     }
 }

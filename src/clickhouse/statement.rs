@@ -72,7 +72,8 @@ impl Statement {
 
     /// Whether both make the same request of the same messages.
     pub fn is_same_request(&self, other: &Self) -> bool {
-        (&self.sql, &self.fields, &self.conversion) == (&other.sql, &other.fields, &other.conversion)
+        (&self.sql, &self.fields, &self.conversion)
+            == (&other.sql, &other.fields, &other.conversion)
     }
 
     pub fn block_builder(&self) -> io::Result<BlockBuilder> {

@@ -17,13 +17,19 @@ pub struct Tally {
 
 /// The factor is odd, so no bit is lost, and 1 for a table that has no `nats_item`.
 pub fn row_hash(identity: Identity, item: u32) -> u64 {
-    let both = u128::from(identity.sequence.0) | u128::from(identity.timestamp_ns.cast_unsigned()) << 64;
+    let both =
+        u128::from(identity.sequence.0) | u128::from(identity.timestamp_ns.cast_unsigned()) << 64;
     xxh64(&both.to_le_bytes(), 0).wrapping_mul(2 * u64::from(item) + 1)
 }
 
 impl Tally {
     pub fn of_row(message: Identity, item: u32) -> Self {
-        Self { rows: 1, digest: row_hash(message, item), low: message, high: message }
+        Self {
+            rows: 1,
+            digest: row_hash(message, item),
+            low: message,
+            high: message,
+        }
     }
 
     pub fn and(self, other: Self) -> Self {
@@ -51,6 +57,9 @@ impl Tally {
 
 impl FromIterator<Identity> for Tally {
     fn from_iter<I: IntoIterator<Item = Identity>>(messages: I) -> Self {
-        messages.into_iter().map(|message| Self::of_row(message, 0)).fold(Self::default(), Self::and)
+        messages
+            .into_iter()
+            .map(|message| Self::of_row(message, 0))
+            .fold(Self::default(), Self::and)
     }
 }

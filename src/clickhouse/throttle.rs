@@ -16,13 +16,17 @@ pub struct Throttle {
 
 impl Throttle {
     pub fn new(bytes_per_second: Option<u64>) -> Self {
-        Self { bytes_per_second: bytes_per_second.filter(|&rate| rate > 0), free_at: Instant::now().into() }
+        Self {
+            bytes_per_second: bytes_per_second.filter(|&rate| rate > 0),
+            free_at: Instant::now().into(),
+        }
     }
 
     /// How much to send at a time: little enough that the server never waits long for the next piece.
     pub fn piece_bytes(&self) -> usize {
-        self.bytes_per_second.map_or(LARGEST_PIECE_BYTES, |rate| (rate / 20).clamp(1, LARGEST_PIECE_BYTES))
-            as usize
+        self.bytes_per_second.map_or(LARGEST_PIECE_BYTES, |rate| {
+            (rate / 20).clamp(1, LARGEST_PIECE_BYTES)
+        }) as usize
     }
 
     /// Books the link for `bytes`, and says when they may go. `None` if there is no limit.

@@ -38,18 +38,29 @@ impl Encoder {
         for line in lines.split(|&byte| byte == b'\n') {
             let text = line.strip_suffix(b"\r").unwrap_or(line);
             if let Some(colon) = text.iter().position(|&byte| byte == b':') {
-                let value = colon + if text[colon..].starts_with(b": ") { 2 } else { 1 };
-                self.headers.push((start..start + colon, start + value..start + text.len()));
+                let value = colon
+                    + if text[colon..].starts_with(b": ") {
+                        2
+                    } else {
+                        1
+                    };
+                self.headers
+                    .push((start..start + colon, start + value..start + text.len()));
             }
             start += line.len() + 1;
         }
         let text = |range: &Range<usize>| &lines[range.clone()];
-        self.headers.sort_unstable_by_key(|(name, _)| (text(name), name.start));
+        self.headers
+            .sort_unstable_by_key(|(name, _)| (text(name), name.start));
 
         let json = &mut self.json;
         json.clear();
         json.push(b'{');
-        for (index, values) in self.headers.chunk_by(|a, b| text(&a.0) == text(&b.0)).enumerate() {
+        for (index, values) in self
+            .headers
+            .chunk_by(|a, b| text(&a.0) == text(&b.0))
+            .enumerate()
+        {
             if index > 0 {
                 json.push(b',');
             }
@@ -81,12 +92,18 @@ mod tests {
 
     #[test]
     fn a_repeated_header_keeps_its_values_in_order() {
-        assert_eq!(json(b"B: 2\r\nA: x: y\r\nB: 1\r\n"), r#"{"A":["x: y"],"B":["2","1"]}"#);
+        assert_eq!(
+            json(b"B: 2\r\nA: x: y\r\nB: 1\r\n"),
+            r#"{"A":["x: y"],"B":["2","1"]}"#
+        );
     }
 
     #[test]
     fn any_bytes_give_valid_json() {
         assert_eq!(json(b""), "{}");
-        assert_eq!(json(b"no colon\r\nA:\r\n\"B: \\\xff"), "{\"\\\"B\":[\"\\\\\u{fffd}\"],\"A\":[\"\"]}");
+        assert_eq!(
+            json(b"no colon\r\nA:\r\n\"B: \\\xff"),
+            "{\"\\\"B\":[\"\\\\\u{fffd}\"],\"A\":[\"\"]}"
+        );
     }
 }

@@ -8,7 +8,8 @@ use super::field::is_word;
 use super::section::Section;
 use super::{CatchUp, ClickHouse, Columns, Decode, Error, OnFull, Proxy, keys, rows, units};
 
-pub const WRITE_A_TABLE: &str = "write table or database.table; if a name holds a dot, write it as '`a.b`'";
+pub const WRITE_A_TABLE: &str =
+    "write table or database.table; if a name holds a dot, write it as '`a.b`'";
 
 /// Settings that could make an insert lose, double or misread rows, or make a look-up miss them.
 const PINNED: &[&str] = &[
@@ -75,30 +76,48 @@ pub fn read(clickhouse: &Section, decode: Decode) -> Result<(ClickHouse, OnFull)
         table,
         settings: settings(clickhouse)?,
         max_bytes_per_second: clickhouse.parse("max_bytes_per_second", rate)?,
-        catch_up: clickhouse.parse("catch_up", catch_up)?.unwrap_or(server.catch_up),
+        catch_up: clickhouse
+            .parse("catch_up", catch_up)?
+            .unwrap_or(server.catch_up),
         batch_rows: batch_rows.map_or(server.batch_rows, |rows| rows as usize),
-        batch_interval: batch.parse("sink_batch_interval_ms", interval)?.unwrap_or(server.batch_interval),
+        batch_interval: batch
+            .parse("sink_batch_interval_ms", interval)?
+            .unwrap_or(server.batch_interval),
         columns: clickhouse
             .get("columns")
-            .map_or(Ok(Columns::Raw), |field| rows::columns(&field, &decode.split))?,
+            .map_or(Ok(Columns::Raw), |field| {
+                rows::columns(&field, &decode.split)
+            })?,
         decode,
         ..server
     };
-    Ok((resolved, batch.parse("on_full", on_full)?.unwrap_or(OnFull::Block)))
+    Ok((
+        resolved,
+        batch.parse("on_full", on_full)?.unwrap_or(OnFull::Block),
+    ))
 }
 
 /// The keys that say how to reach the server. It has no table yet, and all else is as by default.
 pub fn server(clickhouse: &Section) -> Result<ClickHouse, Error> {
     let tls = clickhouse.tls(keys::CLICKHOUSE_TLS)?;
-    let servers = Servers::read(clickhouse.get("url"), |text| address::clickhouse(text, tls.is_some()))?;
+    let servers = Servers::read(clickhouse.get("url"), |text| {
+        address::clickhouse(text, tls.is_some())
+    })?;
     if let Some(url) = clickhouse.get("url")
-        && servers.urls.iter().any(|url| matches!(url.port(), Some(9000 | 9440)))
+        && servers
+            .urls
+            .iter()
+            .any(|url| matches!(url.port(), Some(9000 | 9440)))
     {
-        url.notice("9000 and 9440 are ClickHouse's native ports; spool needs HTTP, usually 8123 or 8443");
+        url.notice(
+            "9000 and 9440 are ClickHouse's native ports; spool needs HTTP, usually 8123 or 8443",
+        );
     }
 
     let user = clickhouse.get("user");
-    let password = clickhouse.credential(&["password", "password_file"])?.map(|(_, field)| field);
+    let password = clickhouse
+        .credential(&["password", "password_file"])?
+        .map(|(_, field)| field);
     let in_url = servers.login(user.as_ref(), password.as_ref())?;
     let password = match in_url.as_ref().and_then(|login| login.secret()) {
         Some(secret) => Some(secret),
@@ -131,11 +150,17 @@ pub fn server(clickhouse: &Section) -> Result<ClickHouse, Error> {
     })
 }
 
-fn destination(clickhouse: &Section, database: &str, enabled: bool) -> Result<(String, String), Error> {
+fn destination(
+    clickhouse: &Section,
+    database: &str,
+    enabled: bool,
+) -> Result<(String, String), Error> {
     let Some(field) = clickhouse.get("sink_table") else {
         if enabled {
-            return Err(clickhouse
-                .missing("sink_table", "name the table to fill, or set enabled: false to only spool"));
+            return Err(clickhouse.missing(
+                "sink_table",
+                "name the table to fill, or set enabled: false to only spool",
+            ));
         }
         return Ok((database.to_owned(), String::new()));
     };
@@ -166,7 +191,11 @@ pub fn names(text: &str) -> Result<Vec<String>, String> {
         }
     }
     names.push(name);
-    if quote.is_some() || names.iter().any(|name| name.is_empty() || name.contains(char::is_control)) {
+    if quote.is_some()
+        || names
+            .iter()
+            .any(|name| name.is_empty() || name.contains(char::is_control))
+    {
         return Err("write a name on one line, with no stray dot or unclosed quote".into());
     }
     Ok(names)
@@ -178,8 +207,7 @@ fn settings(clickhouse: &Section) -> Result<BTreeMap<String, String>, Error> {
         for (name, field) in layer.entries()? {
             let lowercase = name.to_ascii_lowercase();
             if !is_word(name) {
-                let message =
-                    "a setting's name has only letters, digits and _, and a space follows its colon";
+                let message = "a setting's name has only letters, digits and _, and a space follows its colon";
                 return Err(field.error(message).for_key(&layer.key));
             }
             if PINNED.contains(&lowercase.as_str()) {
@@ -220,7 +248,11 @@ fn rate(text: &str) -> Result<u64, String> {
     if text.ends_with("b/s") {
         return Err("b/s may mean bits; write bytes, such as 32kB for a link of 256 kbit/s".into());
     }
-    match units::size(text.strip_suffix("/s").or(text.strip_suffix("/S")).unwrap_or(text))? {
+    match units::size(
+        text.strip_suffix("/s")
+            .or(text.strip_suffix("/S"))
+            .unwrap_or(text),
+    )? {
         ..1000 => Err("write at least 1kB, or remove the key for no limit".into()),
         bytes => Ok(bytes),
     }

@@ -14,16 +14,29 @@ pub(super) fn read(decode: &Section) -> Result<Decode, Error> {
         _ => Err("write json, ndjson, influx, sparkplug_b or protobuf".into()),
     })?;
     let format = match format.unwrap_or(Some(Format::Json)) {
-        Some(Format::Influx { .. }) => {
-            Format::Influx { tick_ns: decode.parse("precision", tick_ns)?.unwrap_or(1) }
-        }
+        Some(Format::Influx { .. }) => Format::Influx {
+            tick_ns: decode.parse("precision", tick_ns)?.unwrap_or(1),
+        },
         Some(format) => format,
         None => Format::Protobuf(schema(decode)?),
     };
-    for (key, owner) in [("precision", "influx"), ("descriptor_file", "protobuf"), ("message", "protobuf")] {
-        let is_inherited = |field: &_| decode.get("format").is_some_and(|format| format.overrides(field));
-        if let Some(field) = decode.get(key).filter(|field| format.name() != owner && !is_inherited(field)) {
-            return Err(field.error(format!("belongs to format: {owner}; set that, or remove this key")));
+    for (key, owner) in [
+        ("precision", "influx"),
+        ("descriptor_file", "protobuf"),
+        ("message", "protobuf"),
+    ] {
+        let is_inherited = |field: &_| {
+            decode
+                .get("format")
+                .is_some_and(|format| format.overrides(field))
+        };
+        if let Some(field) = decode
+            .get(key)
+            .filter(|field| format.name() != owner && !is_inherited(field))
+        {
+            return Err(field.error(format!(
+                "belongs to format: {owner}; set that, or remove this key"
+            )));
         }
     }
     let compression = decode.parse("compression", |text| {
@@ -34,7 +47,10 @@ pub(super) fn read(decode: &Section) -> Result<Decode, Error> {
     })?;
     let split = decode.get("split").map(|field| match rows::path(&field)? {
         path if path.last().is_some_and(|key| key == EACH) => Ok(path),
-        path => Err(field.error(format!("must end in * for each element, as in {}.*", path.join(".")))),
+        path => Err(field.error(format!(
+            "must end in * for each element, as in {}.*",
+            path.join(".")
+        ))),
     });
     Ok(Decode {
         format,
@@ -60,8 +76,10 @@ fn schema(decode: &Section) -> Result<Schema, Error> {
             "make one: protoc --include_imports --descriptor_set_out=FILE x.proto",
         )
     })?;
-    let message = decode.parse("message", |name| Ok(name.trim_start_matches('.').to_owned()))?;
-    let message =
-        message.ok_or_else(|| decode.missing("message", "write its full name, such as plant.Reading"))?;
+    let message = decode.parse("message", |name| {
+        Ok(name.trim_start_matches('.').to_owned())
+    })?;
+    let message = message
+        .ok_or_else(|| decode.missing("message", "write its full name, such as plant.Reading"))?;
     Ok(Schema::unloaded(message, file.path()?))
 }

@@ -21,7 +21,10 @@ enum Scope {
 
 impl Digest {
     pub(super) fn of(root: &Node) -> Self {
-        Self { whole: hash(root, "", Scope::Whole), shared: hash(root, "", Scope::Shared) }
+        Self {
+            whole: hash(root, "", Scope::Whole),
+            shared: hash(root, "", Scope::Shared),
+        }
     }
 
     /// What boxes are compared by.
@@ -32,7 +35,8 @@ impl Digest {
 
 /// `path` is the node's dotted key, with a leading dot.
 fn hash(node: &Node, path: &str, scope: Scope) -> u64 {
-    let ends_in = |keys: [&str; 2]| scope == Scope::Shared && keys.iter().any(|key| path.ends_with(key));
+    let ends_in =
+        |keys: [&str; 2]| scope == Scope::Shared && keys.iter().any(|key| path.ends_with(key));
     match &node.value {
         Value::Blank | Value::Null => 0,
         Value::Text(_) if ends_in([".password", ".token"]) => 1,
@@ -41,9 +45,9 @@ fn hash(node: &Node, path: &str, scope: Scope) -> u64 {
             xxh64(without_login.as_bytes(), 0)
         }
         Value::Text(text) => xxh64(text.as_bytes(), 0),
-        Value::List(items) => {
-            items.iter().fold(0, |before, item| xxh64(&hash(item, path, scope).to_le_bytes(), before))
-        }
+        Value::List(items) => items.iter().fold(0, |before, item| {
+            xxh64(&hash(item, path, scope).to_le_bytes(), before)
+        }),
         Value::Map(entries) => {
             let of_entry = |(key, value): &(String, Node)| {
                 let path = format!("{path}.{key}");
@@ -69,8 +73,14 @@ mod tests {
     #[test]
     fn layout_does_not_count_and_values_do() {
         let plain = digest("nats: {stream: A, subjects: [a, b]}");
-        assert_eq!(plain, digest("# ours\r\nnats:\r\n  subjects: ['a', b]\r\n  stream: \"A\"\r\n"));
-        assert_ne!(plain.shown(), digest("nats: {stream: B, subjects: [a, b]}").shown());
+        assert_eq!(
+            plain,
+            digest("# ours\r\nnats:\r\n  subjects: ['a', b]\r\n  stream: \"A\"\r\n")
+        );
+        assert_ne!(
+            plain.shown(),
+            digest("nats: {stream: B, subjects: [a, b]}").shown()
+        );
     }
 
     #[test]

@@ -15,20 +15,36 @@ pub struct Error {
 
 impl Error {
     pub(super) fn new(message: impl Into<String>) -> Self {
-        Self { file: None, line: None, key: String::new(), message: message.into(), is_unset_variable: false }
+        Self {
+            file: None,
+            line: None,
+            key: String::new(),
+            message: message.into(),
+            is_unset_variable: false,
+        }
     }
 
     pub(super) fn unset_variable(name: &str) -> Self {
-        let message =
-            format!("the environment variable {name} is not set; set it, or write $${{ for a literal ${{");
-        Self { is_unset_variable: true, ..Self::new(message) }
+        let message = format!(
+            "the environment variable {name} is not set; set it, or write $${{ for a literal ${{"
+        );
+        Self {
+            is_unset_variable: true,
+            ..Self::new(message)
+        }
     }
 
     /// The same error, for a `${NAME}` whose name may be part of a password.
     pub(super) fn without_variable_name(self) -> Self {
-        let message =
-            "holds a ${NAME} that is not set in the environment; set it, or write $${ for a literal ${";
-        if self.is_unset_variable { Self { message: message.into(), ..self } } else { self }
+        let message = "holds a ${NAME} that is not set in the environment; set it, or write $${ for a literal ${";
+        if self.is_unset_variable {
+            Self {
+                message: message.into(),
+                ..self
+            }
+        } else {
+            self
+        }
     }
 
     /// The file may then be right for a process with another environment.
@@ -37,15 +53,24 @@ impl Error {
     }
 
     pub(super) fn on_line(self, line: usize) -> Self {
-        Self { line: Some(line), ..self }
+        Self {
+            line: Some(line),
+            ..self
+        }
     }
 
     pub(super) fn for_key(self, key: &str) -> Self {
-        Self { key: key.to_owned(), ..self }
+        Self {
+            key: key.to_owned(),
+            ..self
+        }
     }
 
     pub(super) fn in_file(self, file: &Path) -> Self {
-        Self { file: Some(file.to_owned()), ..self }
+        Self {
+            file: Some(file.to_owned()),
+            ..self
+        }
     }
 }
 

@@ -18,7 +18,12 @@ pub struct Context<'a> {
 
 impl<'a> Context<'a> {
     pub fn new(base_dir: &'a Path, env: &'a dyn Fn(&str) -> Option<String>) -> Self {
-        Self { base_dir, env, notices: RefCell::default(), resolved_bytes: Cell::default() }
+        Self {
+            base_dir,
+            env,
+            notices: RefCell::default(),
+            resolved_bytes: Cell::default(),
+        }
     }
 }
 
@@ -32,11 +37,17 @@ pub struct Field<'a> {
 
 impl<'a> Field<'a> {
     pub fn root(node: &'a Node, context: &'a Context<'a>) -> Self {
-        Self { key: String::new(), node, context }
+        Self {
+            key: String::new(),
+            node,
+            context,
+        }
     }
 
     pub fn error(&self, message: impl Into<String>) -> Error {
-        Error::new(message).on_line(self.node.line).for_key(&self.key)
+        Error::new(message)
+            .on_line(self.node.line)
+            .for_key(&self.key)
     }
 
     /// Said once, however many pipelines inherit the key.
@@ -67,30 +78,51 @@ impl<'a> Field<'a> {
     }
 
     pub fn child(&self, name: &str) -> Option<Self> {
-        let Value::Map(entries) = &self.node.value else { return None };
-        entries.iter().find(|(key, _)| key == name).map(|(_, node)| self.descend(name, node))
+        let Value::Map(entries) = &self.node.value else {
+            return None;
+        };
+        entries
+            .iter()
+            .find(|(key, _)| key == name)
+            .map(|(_, node)| self.descend(name, node))
     }
 
     pub fn entries(&self) -> Result<Vec<(&'a str, Self)>, Error> {
         match &self.node.value {
             Value::Blank | Value::Null => Ok(Vec::new()),
-            Value::Map(entries) => {
-                Ok(entries.iter().map(|(key, node)| (&**key, self.descend(key, node))).collect())
-            }
-            _ => Err(self
-                .error("expected lines of `key: value`, with a space after the colon and no leading dash")),
+            Value::Map(entries) => Ok(entries
+                .iter()
+                .map(|(key, node)| (&**key, self.descend(key, node)))
+                .collect()),
+            _ => Err(self.error(
+                "expected lines of `key: value`, with a space after the colon and no leading dash",
+            )),
         }
     }
 
     fn descend(&self, name: &str, node: &'a Node) -> Self {
-        let key = if self.key.is_empty() { name.to_owned() } else { format!("{}.{name}", self.key) };
-        Self { key, node, context: self.context }
+        let key = if self.key.is_empty() {
+            name.to_owned()
+        } else {
+            format!("{}.{name}", self.key)
+        };
+        Self {
+            key,
+            node,
+            context: self.context,
+        }
     }
 
     /// The items of a list. A single value counts as a list of one.
     pub fn items(&self) -> Vec<Self> {
         match &self.node.value {
-            Value::List(items) => items.iter().map(|node| Self { node, ..self.clone() }).collect(),
+            Value::List(items) => items
+                .iter()
+                .map(|node| Self {
+                    node,
+                    ..self.clone()
+                })
+                .collect(),
             _ => vec![self.clone()],
         }
     }
@@ -108,10 +140,12 @@ impl<'a> Field<'a> {
                 }
                 Ok(text)
             }
-            Value::Blank | Value::Null => Err(self.error("has no value; give it one, or remove it")),
-            _ => {
-                Err(self.error("expected a single value; if it holds brackets or a colon, put it in quotes"))
+            Value::Blank | Value::Null => {
+                Err(self.error("has no value; give it one, or remove it"))
             }
+            _ => Err(self.error(
+                "expected a single value; if it holds brackets or a colon, put it in quotes",
+            )),
         }
     }
 
@@ -123,13 +157,15 @@ impl<'a> Field<'a> {
     pub fn path(&self) -> Result<PathBuf, Error> {
         self.parse(|text| match text.as_bytes() {
             [] => Err("is empty; give a path".into()),
-            [b'~'] | [b'~', b'/', ..] => Err("~ is not expanded; write ${HOME} or the full path".into()),
+            [b'~'] | [b'~', b'/', ..] => {
+                Err("~ is not expanded; write ${HOME} or the full path".into())
+            }
             [_, b':', b'\\' | b'/', ..] => {
                 Err("is a Windows path; give the path on the box that runs spool".into())
             }
-            _ if text.contains(char::is_control) => {
-                Err("holds a control character; put a path with backslashes in single quotes".into())
-            }
+            _ if text.contains(char::is_control) => Err(
+                "holds a control character; put a path with backslashes in single quotes".into(),
+            ),
             _ => Ok(self.context.base_dir.join(text).components().collect()),
         })
     }
@@ -139,15 +175,24 @@ impl<'a> Field<'a> {
         if self.key.ends_with("_file") {
             return self.path().map(Secret::File);
         }
-        let text = self
-            .text()
-            .map_err(|error| if self.is_one_variable() { error } else { error.without_variable_name() })?;
+        let text = self.text().map_err(|error| {
+            if self.is_one_variable() {
+                error
+            } else {
+                error.without_variable_name()
+            }
+        })?;
         Ok(Secret::Value(text.trim_end_matches(['\r', '\n']).into()))
     }
 
     fn is_one_variable(&self) -> bool {
-        let Value::Text(text) = &self.node.value else { return false };
-        text.trim().strip_prefix("${").and_then(|rest| rest.strip_suffix('}')).is_some_and(is_word)
+        let Value::Text(text) = &self.node.value else {
+            return false;
+        };
+        text.trim()
+            .strip_prefix("${")
+            .and_then(|rest| rest.strip_suffix('}'))
+            .is_some_and(is_word)
     }
 }
 
@@ -165,8 +210,9 @@ fn expand(text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<String, Er
             continue;
         }
         let (reference, after) = after.split_once('}').ok_or_else(|| Error::new(MALFORMED))?;
-        let (name, default) =
-            reference.split_once(":-").map_or((reference, None), |(name, or)| (name, Some(or)));
+        let (name, default) = reference
+            .split_once(":-")
+            .map_or((reference, None), |(name, or)| (name, Some(or)));
         if !is_word(name) || default.is_some_and(|default| default.contains("${")) {
             return Err(Error::new(MALFORMED));
         }
@@ -181,5 +227,8 @@ fn expand(text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<String, Er
 }
 
 pub fn is_word(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    !text.is_empty()
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }

@@ -21,7 +21,10 @@ mod tests {
     use crate::config::DropRule;
 
     fn rule(path: &str, equals: Value) -> DropRule {
-        DropRule::Field { path: path.split('.').map(str::to_owned).collect(), equals }
+        DropRule::Field {
+            path: path.split('.').map(str::to_owned).collect(),
+            equals,
+        }
     }
 
     #[test]
@@ -39,6 +42,9 @@ mod tests {
         let rules = vec![rule("a.b", json!("1")), DropRule::Subject("a.>".into())];
         let stored = r#"[{"field":{"path":["a","b"],"equals":"1"}},{"subject":"a.>"}]"#;
         assert_eq!(serde_json::to_string(&rules).unwrap(), stored);
-        assert_eq!(serde_json::from_str::<Vec<DropRule>>(stored).unwrap(), rules);
+        assert_eq!(
+            serde_json::from_str::<Vec<DropRule>>(stored).unwrap(),
+            rules
+        );
     }
 }

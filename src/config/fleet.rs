@@ -19,18 +19,27 @@ pub fn read(top: &Section) -> Result<Option<Fleet>, Error> {
         }
         return Ok(None);
     };
-    let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let host = || {
+        rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned()
+    };
     Ok(Some(Fleet {
         server,
         name: fleet.parse("box", short_text)?.unwrap_or_else(host),
-        every: fleet.parse("every", interval)?.unwrap_or(Duration::from_mins(1)),
+        every: fleet
+            .parse("every", interval)?
+            .unwrap_or(Duration::from_mins(1)),
         labels: labels(&fleet)?,
     }))
 }
 
 /// Where the reports go. That is the top-level server, or the first pipeline's if only pipelines name one.
 pub fn status_table(top: &Section) -> Result<Option<ClickHouse>, Error> {
-    let Some(table) = top.section("fleet", keys::FLEET)?.get("table") else { return Ok(None) };
+    let Some(table) = top.section("fleet", keys::FLEET)?.get("table") else {
+        return Ok(None);
+    };
     let mut section = top.section("clickhouse", keys::CLICKHOUSE)?;
     if section.get("url").is_none()
         && let Some((_, first)) = pipelines::named_sections(top)?.first()
@@ -48,7 +57,9 @@ pub fn status_table(top: &Section) -> Result<Option<ClickHouse>, Error> {
 
 fn short_text(text: &str) -> Result<String, String> {
     if text.is_empty() || text.len() > MAX_TEXT_BYTES || text.contains(char::is_control) {
-        return Err(format!("write 1 to {MAX_TEXT_BYTES} bytes of text, on one line"));
+        return Err(format!(
+            "write 1 to {MAX_TEXT_BYTES} bytes of text, on one line"
+        ));
     }
     Ok(text.to_owned())
 }
@@ -62,7 +73,9 @@ fn interval(text: &str) -> Result<Duration, String> {
 }
 
 fn labels(fleet: &Section) -> Result<BTreeMap<String, String>, Error> {
-    let Some(field) = fleet.get("labels") else { return Ok(BTreeMap::new()) };
+    let Some(field) = fleet.get("labels") else {
+        return Ok(BTreeMap::new());
+    };
     let mut labels = BTreeMap::new();
     for (name, value) in field.entries()? {
         if !is_word(&name.replace(['-', '.'], "_")) || name.len() > MAX_TEXT_BYTES {
@@ -75,7 +88,9 @@ fn labels(fleet: &Section) -> Result<BTreeMap<String, String>, Error> {
         }
     }
     if labels.len() > MAX_LABELS {
-        return Err(field.error(format!("has more than {MAX_LABELS} labels; keep those that you filter by")));
+        return Err(field.error(format!(
+            "has more than {MAX_LABELS} labels; keep those that you filter by"
+        )));
     }
     Ok(labels)
 }

@@ -91,7 +91,10 @@ impl Format {
 
     /// The nanoseconds in one unit of the time at `path`, if the format fixes that.
     pub fn tick_ns_at(&self, path: &[String]) -> Option<i128> {
-        match (self, Vec::from_iter(path.iter().map(String::as_str)).as_slice()) {
+        match (
+            self,
+            Vec::from_iter(path.iter().map(String::as_str)).as_slice(),
+        ) {
             (Self::Influx { .. }, ["timestamp"]) => Some(1),
             (Self::SparkplugB, ["timestamp"] | ["metrics", _, "timestamp"]) => Some(1_000_000),
             _ => None,
@@ -102,19 +105,32 @@ impl Format {
 impl Schema {
     /// Its descriptors are in the file at `path`, until [`Self::load`] reads that.
     pub(super) fn unloaded(message: String, path: PathBuf) -> Self {
-        Self { message, files: String::new(), path }
+        Self {
+            message,
+            files: String::new(),
+            path,
+        }
     }
 
     pub fn descriptor(&self) -> Result<MessageDescriptor, String> {
-        find_message(&BASE64_STANDARD.decode(&self.files).unwrap_or_default(), &self.message)
+        find_message(
+            &BASE64_STANDARD.decode(&self.files).unwrap_or_default(),
+            &self.message,
+        )
     }
 
     /// Reads the descriptor file.
     pub(super) fn load(&mut self) -> Result<(), Error> {
         let path = std::mem::take(&mut self.path);
-        let fail = |message: String| Error::new(message).for_key("decode.descriptor_file").in_file(&path);
+        let fail = |message: String| {
+            Error::new(message)
+                .for_key("decode.descriptor_file")
+                .in_file(&path)
+        };
         let bytes = std::fs::read(&path).map_err(|error| {
-            fail(format!("cannot read it: {error}. Check the path, and that spool's user may read it"))
+            fail(format!(
+                "cannot read it: {error}. Check the path, and that spool's user may read it"
+            ))
         })?;
         *self = Self::new(&self.message, &bytes).map_err(fail)?;
         Ok(())
@@ -125,11 +141,20 @@ impl Schema {
         let message = find_message(descriptor_set, message)?;
         let (mut needed, mut next) = (vec![message.parent_file()], 0);
         while let Some(file) = needed.get(next).cloned() {
-            needed.extend(Vec::from_iter(file.dependencies().filter(|import| !needed.contains(import))));
+            needed.extend(Vec::from_iter(
+                file.dependencies()
+                    .filter(|import| !needed.contains(import)),
+            ));
             next += 1;
         }
-        let mut file = Vec::from_iter(needed.iter().rev().map(|file| file.file_descriptor_proto().clone()));
-        file.iter_mut().for_each(|file| file.source_code_info = None);
+        let mut file = Vec::from_iter(
+            needed
+                .iter()
+                .rev()
+                .map(|file| file.file_descriptor_proto().clone()),
+        );
+        file.iter_mut()
+            .for_each(|file| file.source_code_info = None);
         let bytes = FileDescriptorSet { file }.encode_to_vec();
         if bytes.len() > MAX_DESCRIPTOR_BYTES {
             let most = MAX_DESCRIPTOR_BYTES >> 10;
@@ -150,8 +175,14 @@ fn find_message(descriptor_set: &[u8], name: &str) -> Result<MessageDescriptor, 
         format!("not a descriptor set ({error}). Make one: protoc --include_imports --descriptor_set_out=FILE x.proto")
     })?;
     pool.get_message_by_name(name).ok_or_else(|| {
-        let names =
-            Vec::from_iter(pool.all_messages().take(20).map(|message| message.full_name().to_owned()));
-        format!("it has no message {name:?}. Set decode.message to one of: {}", names.join(", "))
+        let names = Vec::from_iter(
+            pool.all_messages()
+                .take(20)
+                .map(|message| message.full_name().to_owned()),
+        );
+        format!(
+            "it has no message {name:?}. Set decode.message to one of: {}",
+            names.join(", ")
+        )
     })
 }

@@ -1,6 +1,15 @@
 //! The keys that each section knows.
 
-pub const TOP: &[&str] = &["nats", "spool", "clickhouse", "decode", "drop", "metrics", "fleet", "pipelines"];
+pub const TOP: &[&str] = &[
+    "nats",
+    "spool",
+    "clickhouse",
+    "decode",
+    "drop",
+    "metrics",
+    "fleet",
+    "pipelines",
+];
 pub const SPOOL: &[&str] = &["dir", "max_size", "sync_interval", "retain"];
 pub const METRICS: &[&str] = &["listen"];
 pub const PIPELINE: &[&str] = &["nats", "clickhouse", "decode", "drop", "max_size"];
@@ -38,6 +47,18 @@ pub const CLICKHOUSE: &[&str] = &[
     "columns",
 ];
 pub const CLICKHOUSE_TLS: &[&str] = &["ca_file", "cert_file", "key_file"];
-pub const BATCH: &[&str] = &["sink_batch_rows", "sink_batch_interval_ms", "on_full", "max_backlog_rows"];
-pub const DECODE: &[&str] = &["format", "compression", "split", "descriptor_file", "message", "precision"];
+pub const BATCH: &[&str] = &[
+    "sink_batch_rows",
+    "sink_batch_interval_ms",
+    "on_full",
+    "max_backlog_rows",
+];
+pub const DECODE: &[&str] = &[
+    "format",
+    "compression",
+    "split",
+    "descriptor_file",
+    "message",
+    "precision",
+];
 pub const FLEET: &[&str] = &["table", "box", "every", "labels"];

@@ -64,7 +64,9 @@ pub fn load(path: &Path) -> Result<Config, Error> {
 
 /// The table that boxes report to. Nothing else in the file needs to be there, or to have its variables set.
 pub fn load_status_table(path: &Path) -> Result<Option<ClickHouse>, Error> {
-    with_root(path, |root| fleet::status_table(&Section::open(root, keys::TOP)?))
+    with_root(path, |root| {
+        fleet::status_table(&Section::open(root, keys::TOP)?)
+    })
 }
 
 /// Of the file as it is now.
@@ -73,8 +75,15 @@ pub fn digest(path: &Path) -> Result<Digest, Error> {
 }
 
 /// Checks the contents of a config file, touching neither the disk nor the real environment.
-pub fn parse(bytes: &[u8], base_dir: &Path, env: &dyn Fn(&str) -> Option<String>) -> Result<Config, Error> {
-    resolve::config(Field::root(&yaml::read(bytes)?, &Context::new(base_dir, env)))
+pub fn parse(
+    bytes: &[u8],
+    base_dir: &Path,
+    env: &dyn Fn(&str) -> Option<String>,
+) -> Result<Config, Error> {
+    resolve::config(Field::root(
+        &yaml::read(bytes)?,
+        &Context::new(base_dir, env),
+    ))
 }
 
 /// Gives `read` the file's tree, with the real environment.
@@ -85,7 +94,9 @@ fn with_root<T>(path: &Path, read: impl FnOnce(Field) -> Result<T, Error>) -> Re
 }
 
 fn context_of(file: &Path) -> Context<'_> {
-    Context::new(file.parent().unwrap_or(file), &|name| std::env::var(name).ok())
+    Context::new(file.parent().unwrap_or(file), &|name| {
+        std::env::var(name).ok()
+    })
 }
 
 /// Its bytes, and its absolute path.
@@ -100,6 +111,8 @@ fn read_file(path: &Path) -> Result<(Vec<u8>, PathBuf), Error> {
 /// Reads at most one byte more than the limit, so that the caller can tell that it was passed.
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    File::open(path)?
+        .take(MAX_FILE_BYTES as u64 + 1)
+        .read_to_end(&mut bytes)?;
     Ok(bytes)
 }

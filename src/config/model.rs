@@ -31,12 +31,21 @@ impl Config {
 
     /// The pipeline of that name, or all of them.
     pub fn select(&self, name: Option<&str>) -> Result<Vec<&Pipeline>, Error> {
-        let Some(name) = name else { return Ok(self.pipelines.iter().collect()) };
+        let Some(name) = name else {
+            return Ok(self.pipelines.iter().collect());
+        };
         match self.pipeline(name) {
             Some(pipeline) => Ok(vec![pipeline]),
             None => {
-                let names: Vec<_> = self.pipelines.iter().map(|pipeline| pipeline.name.as_str()).collect();
-                Err(Error::new(format!("the config has no pipeline {name:?}; it has: {}", names.join(", "))))
+                let names: Vec<_> = self
+                    .pipelines
+                    .iter()
+                    .map(|pipeline| pipeline.name.as_str())
+                    .collect();
+                Err(Error::new(format!(
+                    "the config has no pipeline {name:?}; it has: {}",
+                    names.join(", ")
+                )))
             }
         }
     }

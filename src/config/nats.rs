@@ -4,7 +4,14 @@ use super::address::{self, Servers};
 use super::section::Section;
 use super::{Error, Nats, NatsLogin, Secret, Start, keys, units};
 
-const CREDENTIALS: &[&str] = &["password", "password_file", "token", "token_file", "nkey_file", "creds_file"];
+const CREDENTIALS: &[&str] = &[
+    "password",
+    "password_file",
+    "token",
+    "token_file",
+    "nkey_file",
+    "creds_file",
+];
 const MAX_SUBJECTS: usize = 256;
 
 pub fn read(nats: &Section, pipeline: &str) -> Result<Nats, Error> {
@@ -12,7 +19,8 @@ pub fn read(nats: &Section, pipeline: &str) -> Result<Nats, Error> {
     let servers = Servers::read(nats.get("url"), |text| address::nats(text, tls.is_some()))?;
     let stream = nats.parse("stream", name)?;
     Ok(Nats {
-        stream: stream.ok_or_else(|| nats.missing("stream", "name the JetStream stream to read"))?,
+        stream: stream
+            .ok_or_else(|| nats.missing("stream", "name the JetStream stream to read"))?,
         subjects: subjects(nats)?,
         consumer: consumer(nats, pipeline)?,
         start: nats.parse("start", start)?.unwrap_or(Start::All),
@@ -25,7 +33,9 @@ pub fn read(nats: &Section, pipeline: &str) -> Result<Nats, Error> {
 
 /// The name depends on no other pipeline, so adding one never moves an existing one to a new consumer.
 fn consumer(nats: &Section, pipeline: &str) -> Result<String, Error> {
-    let consumer = nats.parse("consumer", name)?.unwrap_or_else(|| "spool".into());
+    let consumer = nats
+        .parse("consumer", name)?
+        .unwrap_or_else(|| "spool".into());
     if pipeline == super::pipelines::DEFAULT_PIPELINE
         || nats.get("consumer").is_some_and(|field| field.is_own())
     {
@@ -45,7 +55,9 @@ fn name(text: &str) -> Result<String, String> {
 
 pub fn subject(text: &str) -> Result<String, String> {
     if text.len() > 1024 || text.contains(|c: char| c.is_whitespace() || c.is_control()) {
-        return Err("a subject has no spaces and at most 1024 bytes; write several as a list".into());
+        return Err(
+            "a subject has no spaces and at most 1024 bytes; write several as a list".into(),
+        );
     }
     let mut tokens = text.split('.').peekable();
     while let Some(token) = tokens.next() {
@@ -56,7 +68,10 @@ pub fn subject(text: &str) -> Result<String, String> {
             }
             "*" | ">" => {}
             _ if token.contains(['*', '>']) => {
-                return Err("* and > stand only for whole parts of a subject, as in plant.*.alarms.>".into());
+                return Err(
+                    "* and > stand only for whole parts of a subject, as in plant.*.alarms.>"
+                        .into(),
+                );
             }
             _ => {}
         }
@@ -66,12 +81,19 @@ pub fn subject(text: &str) -> Result<String, String> {
 
 fn subjects(nats: &Section) -> Result<Vec<String>, Error> {
     let mut subjects: Vec<String> = Vec::new();
-    for item in nats.get("subjects").map(|field| field.items()).unwrap_or_default() {
+    for item in nats
+        .get("subjects")
+        .map(|field| field.items())
+        .unwrap_or_default()
+    {
         let subject = item.parse(subject)?;
         if subject.contains(',') {
             return Err(item.error("has a comma; write several subjects as a list: [a.b, a.c]"));
         }
-        if let Some(index) = subjects.iter().position(|earlier| overlap(earlier, &subject)) {
+        if let Some(index) = subjects
+            .iter()
+            .position(|earlier| overlap(earlier, &subject))
+        {
             return Err(item.error(format!(
                 "items {} and {} can match the same message, which JetStream refuses; remove or narrow one",
                 index + 1,
@@ -117,11 +139,20 @@ fn login(nats: &Section, servers: &Servers) -> Result<NatsLogin, Error> {
     let in_url = servers.login(user_key.as_ref(), credential_key)?;
     let user = match &in_url {
         Some(login) => Some(login.user.clone()),
-        None => user_key.as_ref().map(|field| field.text()).transpose()?.filter(|user| !user.is_empty()),
+        None => user_key
+            .as_ref()
+            .map(|field| field.text())
+            .transpose()?
+            .filter(|user| !user.is_empty()),
     };
     if let Some(login) = in_url {
         match (login.secret(), credential_key) {
-            (Some(password), _) => return Ok(NatsLogin::Password { user: login.user, password }),
+            (Some(password), _) => {
+                return Ok(NatsLogin::Password {
+                    user: login.user,
+                    password,
+                });
+            }
             (None, None) => return Ok(NatsLogin::Token(Secret::Value(login.user.into()))),
             (None, Some(_)) => {}
         }
@@ -133,11 +164,14 @@ fn login(nats: &Section, servers: &Servers) -> Result<NatsLogin, Error> {
         };
     };
     match (kind, user) {
-        ("password" | "password_file", Some(user)) => {
-            Ok(NatsLogin::Password { user, password: field.secret()? })
-        }
+        ("password" | "password_file", Some(user)) => Ok(NatsLogin::Password {
+            user,
+            password: field.secret()?,
+        }),
         ("password", None) if field.text()?.is_empty() => Ok(NatsLogin::None),
-        ("password" | "password_file", None) => Err(nats.missing("user", "a password needs its user")),
+        ("password" | "password_file", None) => {
+            Err(nats.missing("user", "a password needs its user"))
+        }
         (_, Some(_)) if user_key.is_some_and(|user| !field.overrides(&user)) => {
             Err(field.error("cannot be used together with user; keep one way to log in"))
         }

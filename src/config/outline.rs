@@ -15,8 +15,15 @@ pub struct Outline {
 
 impl Outline {
     pub fn of(config: &Config) -> Self {
-        let pipelines = config.pipelines.iter().map(|pipeline| pipeline.name.clone()).collect();
-        Self { dir: config.dir.clone(), pipelines }
+        let pipelines = config
+            .pipelines
+            .iter()
+            .map(|pipeline| pipeline.name.clone())
+            .collect();
+        Self {
+            dir: config.dir.clone(),
+            pipelines,
+        }
     }
 }
 
@@ -24,15 +31,22 @@ impl Outline {
 pub fn outline(path: &Path) -> Result<Outline, Error> {
     with_root(path, |root| {
         let top = Section::open(root.clone(), keys::TOP)?;
-        let pipelines = named_sections(&top)?.iter().map(|(name, _)| (*name).to_owned()).collect();
-        Ok(Outline { dir: resolve::spool_dir(&root)?, pipelines })
+        let pipelines = named_sections(&top)?
+            .iter()
+            .map(|(name, _)| (*name).to_owned())
+            .collect();
+        Ok(Outline {
+            dir: resolve::spool_dir(&root)?,
+            pipelines,
+        })
     })
 }
 
 /// `spool.dir`, even if the lines outside the `spool` section are not YAML.
 pub fn spool_dir(path: &Path) -> Result<PathBuf, Error> {
     // The error of the whole file is the one with the right line.
-    with_root(path, |root| resolve::spool_dir(&root)).or_else(|error| dir_of_section(path).or(Err(error)))
+    with_root(path, |root| resolve::spool_dir(&root))
+        .or_else(|error| dir_of_section(path).or(Err(error)))
 }
 
 fn dir_of_section(path: &Path) -> Result<PathBuf, Error> {

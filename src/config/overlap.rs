@@ -12,7 +12,12 @@ pub fn store_same_messages(one: &Pipeline, other: &Pipeline) -> bool {
 }
 
 fn take_same_messages(one: &Nats, other: &Nats) -> bool {
-    let overlaps = |subject: &String| other.subjects.iter().any(|theirs| subjects_overlap(subject, theirs));
+    let overlaps = |subject: &String| {
+        other
+            .subjects
+            .iter()
+            .any(|theirs| subjects_overlap(subject, theirs))
+    };
     let share_a_subject =
         one.subjects.is_empty() || other.subjects.is_empty() || one.subjects.iter().any(overlaps);
     (&one.stream, &one.domain) == (&other.stream, &other.domain)
@@ -28,5 +33,6 @@ fn fill_same_table(one: &ClickHouse, other: &ClickHouse) -> bool {
 
 fn share_a_server(one: &[Url], other: &[Url]) -> bool {
     let address = |url: &Url| url.as_str().replacen("//localhost", "//127.0.0.1", 1);
-    one.iter().any(|url| other.iter().any(|theirs| address(theirs) == address(url)))
+    one.iter()
+        .any(|url| other.iter().any(|theirs| address(theirs) == address(url)))
 }

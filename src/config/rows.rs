@@ -22,7 +22,11 @@ pub fn columns(field: &Field, split: &[String]) -> Result<Columns, Error> {
         Ok((name.to_owned(), column_source(source, split)?))
     });
     let mapped = mapped.collect::<Result<Vec<_>, _>>()?;
-    Ok(if mapped.is_empty() { Columns::Raw } else { Columns::Mapped(mapped) })
+    Ok(if mapped.is_empty() {
+        Columns::Raw
+    } else {
+        Columns::Mapped(mapped)
+    })
 }
 
 const SOURCES: &[&str] = &["sql", "key", "value", "header", "subject"];
@@ -34,15 +38,23 @@ fn column_source(field: Field, split: &[String]) -> Result<ColumnSource, Error> 
     let source = Section::open(field.clone(), SOURCES)?;
     let entries = field.entries()?;
     let [(name, value)] = entries.as_slice() else {
-        return Err(field.error(format!("write a path, or exactly one of: {}", SOURCES.join(", "))));
+        return Err(field.error(format!(
+            "write a path, or exactly one of: {}",
+            SOURCES.join(", ")
+        )));
     };
     match *name {
         "key" => match path(value)? {
             keys if split.starts_with(&keys) && keys[keys.len() - 1] == EACH => {
                 Ok(ColumnSource::Key(keys.len()))
             }
-            _ if split.is_empty() => Err(value.error("needs decode.split, whose elements have the keys")),
-            _ => Err(value.error(format!("write decode.split, {}, as far as one of its *", split.join(".")))),
+            _ if split.is_empty() => {
+                Err(value.error("needs decode.split, whose elements have the keys"))
+            }
+            _ => Err(value.error(format!(
+                "write decode.split, {}, as far as one of its *",
+                split.join(".")
+            ))),
         },
         "value" => value.text().map(ColumnSource::Value),
         "header" => value.parse(|name| match name.is_empty() || name.contains([':', ' ']) {
@@ -54,9 +66,12 @@ fn column_source(field: Field, split: &[String]) -> Result<ColumnSource, Error> 
             Ok(position) => Ok(ColumnSource::Subject(position)),
         }),
         _ => {
-            let sql = source.parse("sql", |sql| Ok(sql.to_owned()))?.filter(|sql| !sql.is_empty());
-            sql.map(ColumnSource::Sql)
-                .ok_or_else(|| source.missing("sql", "write an expression over payload and subject"))
+            let sql = source
+                .parse("sql", |sql| Ok(sql.to_owned()))?
+                .filter(|sql| !sql.is_empty());
+            sql.map(ColumnSource::Sql).ok_or_else(|| {
+                source.missing("sql", "write an expression over payload and subject")
+            })
         }
     }
 }
@@ -64,10 +79,15 @@ fn column_source(field: Field, split: &[String]) -> Result<ColumnSource, Error> 
 /// With a split, `*` stands for the row's own element. Anywhere else it would never find anything.
 fn path_within(field: &Field, split: &[String]) -> Result<Vec<String>, Error> {
     let keys = path(field)?;
-    let last_each = keys.iter().rposition(|key| key == EACH).filter(|_| !split.is_empty());
+    let last_each = keys
+        .iter()
+        .rposition(|key| key == EACH)
+        .filter(|_| !split.is_empty());
     if last_each.is_some_and(|last| !split.starts_with(&keys[..=last])) {
         let split = split.join(".");
-        return Err(field.error(format!("a path with * must begin as decode.split does, which is {split}")));
+        return Err(field.error(format!(
+            "a path with * must begin as decode.split does, which is {split}"
+        )));
     }
     Ok(keys)
 }
@@ -75,11 +95,17 @@ fn path_within(field: &Field, split: &[String]) -> Result<Vec<String>, Error> {
 /// Dotted, or a list of keys that are taken literally.
 pub fn path(field: &Field) -> Result<Vec<String>, Error> {
     let steps = match field.node.value {
-        Value::List(_) => field.items().iter().map(Field::text).collect::<Result<_, _>>()?,
+        Value::List(_) => field
+            .items()
+            .iter()
+            .map(Field::text)
+            .collect::<Result<_, _>>()?,
         _ => field.parse(dotted)?,
     };
     if steps.is_empty() || steps.len() > MAX_PATH_STEPS {
-        return Err(field.error(format!("write a path of 1 to {MAX_PATH_STEPS} keys, such as machine.id")));
+        return Err(field.error(format!(
+            "write a path of 1 to {MAX_PATH_STEPS} keys, such as machine.id"
+        )));
     }
     Ok(steps)
 }
@@ -87,15 +113,21 @@ pub fn path(field: &Field) -> Result<Vec<String>, Error> {
 fn dotted(text: &str) -> Result<Vec<String>, String> {
     // Controllers do name their tags `Axis[0]`, so neither reading of brackets is safe to assume.
     if text.contains('[') || text.starts_with("$.") || text.split('.').any(str::is_empty) {
-        return Err("write a path such as machine.id, or axes.0 for an array's first item. For a key that \
+        return Err(
+            "write a path such as machine.id, or axes.0 for an array's first item. For a key that \
                     holds a dot or a bracket, write a list of keys: [tags, 'Axis[0]']"
-            .into());
+                .into(),
+        );
     }
     Ok(text.split('.').map(str::to_owned).collect())
 }
 
 pub fn drop_rules(field: &Field, split: &[String]) -> Result<Vec<DropRule>, Error> {
-    field.items().iter().map(|item| drop_rule(item, split)).collect()
+    field
+        .items()
+        .iter()
+        .map(|item| drop_rule(item, split))
+        .collect()
 }
 
 fn drop_rule(item: &Field, split: &[String]) -> Result<DropRule, Error> {
@@ -107,10 +139,13 @@ fn drop_rule(item: &Field, split: &[String]) -> Result<DropRule, Error> {
                 Value::Null => serde_json::Value::Null,
                 _ => equals.text()?.into(),
             };
-            Ok(DropRule::Field { path: path_within(&field, split)?, equals })
+            Ok(DropRule::Field {
+                path: path_within(&field, split)?,
+                equals,
+            })
         }
-        _ => {
-            Err(item.error("write each rule as {field: status.state, equals: OFFLINE} or {subject: 'a.*.b'}"))
-        }
+        _ => Err(item.error(
+            "write each rule as {field: status.state, equals: OFFLINE} or {subject: 'a.*.b'}",
+        )),
     }
 }

@@ -16,7 +16,9 @@ pub enum Secret {
 impl PartialEq for Secret {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Value(ours), Self::Value(theirs)) => ours.expose_secret() == theirs.expose_secret(),
+            (Self::Value(ours), Self::Value(theirs)) => {
+                ours.expose_secret() == theirs.expose_secret()
+            }
             (Self::File(ours), Self::File(theirs)) => ours == theirs,
             _ => false,
         }
@@ -32,7 +34,9 @@ impl Secret {
         };
         let text = read_secret_file(path)?;
         if text.expose_secret().contains(['\0', '\r', '\n']) {
-            return Err(Error::new("the file must hold only the secret, on one line").in_file(path));
+            return Err(
+                Error::new("the file must hold only the secret, on one line").in_file(path),
+            );
         }
         Ok(text)
     }
@@ -42,7 +46,9 @@ impl Secret {
 pub fn read_secret_file(path: &Path) -> Result<SecretString, Error> {
     let fail = |message: String| Error::new(message).in_file(path);
     let bytes = read_bounded(path).map_err(|error| {
-        fail(format!("cannot read the secret: {error}. Check the path, and that spool's user may read it"))
+        fail(format!(
+            "cannot read the secret: {error}. Check the path, and that spool's user may read it"
+        ))
     })?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed || bytes.len() > MAX_FILE_BYTES {

@@ -30,7 +30,10 @@ pub struct Section<'a> {
 impl<'a> Section<'a> {
     pub fn open(field: Field<'a>, known: Keys) -> Result<Self, Error> {
         check_keys(&field, known)?;
-        Ok(Self { key: field.key.clone(), layers: vec![field] })
+        Ok(Self {
+            key: field.key.clone(),
+            layers: vec![field],
+        })
     }
 
     pub fn over(mut self, shared: &Self) -> Self {
@@ -40,13 +43,20 @@ impl<'a> Section<'a> {
 
     pub fn section(&self, name: &str, known: Keys) -> Result<Self, Error> {
         let layers: Vec<_> = self.every(name).collect();
-        layers.iter().try_for_each(|layer| check_keys(layer, known))?;
-        Ok(Self { key: self.key_of(name), layers })
+        layers
+            .iter()
+            .try_for_each(|layer| check_keys(layer, known))?;
+        Ok(Self {
+            key: self.key_of(name),
+            layers,
+        })
     }
 
     /// The key in each layer that has it, the winner first.
     pub fn every(&self, name: &str) -> impl DoubleEndedIterator<Item = Field<'a>> {
-        self.layers.iter().filter_map(move |layer| layer.child(name))
+        self.layers
+            .iter()
+            .filter_map(move |layer| layer.child(name))
     }
 
     /// A key without a value is unset, so a pipeline can take back what it would inherit.
@@ -88,13 +98,17 @@ impl<'a> Section<'a> {
                 ([], None) => {}
                 ([], Some((_, field))) => {
                     if matches!(field.node.value, Value::Blank) {
-                        field.notice("has no value, so none is sent; one that begins with # needs quotes");
+                        field.notice(
+                            "has no value, so none is sent; one that begins with # needs quotes",
+                        );
                     }
                     return Ok(None);
                 }
                 ([only], _) => return Ok(Some(only.clone())),
                 ([(first, _), (_, second), ..], _) => {
-                    return Err(second.error(format!("cannot be used together with {first}; keep one")));
+                    return Err(
+                        second.error(format!("cannot be used together with {first}; keep one"))
+                    );
                 }
             }
         }
@@ -103,41 +117,75 @@ impl<'a> Section<'a> {
 
     /// `tls` is a group of files, or a plain true or false.
     pub fn tls(&self, known: Keys) -> Result<Option<Tls>, Error> {
-        let Some(winner) = self.get("tls") else { return Ok(None) };
+        let Some(winner) = self.get("tls") else {
+            return Ok(None);
+        };
         if winner.is_text() && !winner.parse(units::boolean)? {
             return Ok(None);
         }
         let layers: Vec<_> = self.every("tls").filter(|layer| !layer.is_text()).collect();
-        layers.iter().try_for_each(|layer| check_keys(layer, known))?;
-        let tls = Self { key: self.key_of("tls"), layers };
+        layers
+            .iter()
+            .try_for_each(|layer| check_keys(layer, known))?;
+        let tls = Self {
+            key: self.key_of("tls"),
+            layers,
+        };
         let path = |name| tls.get(name).map(|field| field.path()).transpose();
         let identity = match (path("cert_file")?, path("key_file")?) {
             (Some(cert), Some(key)) => Some((cert, key)),
             (None, None) => None,
-            (Some(_), None) => return Err(tls.missing("key_file", "cert_file needs its private key")),
-            (None, Some(_)) => return Err(tls.missing("cert_file", "key_file needs its certificate")),
+            (Some(_), None) => {
+                return Err(tls.missing("key_file", "cert_file needs its private key"));
+            }
+            (None, Some(_)) => {
+                return Err(tls.missing("cert_file", "key_file needs its certificate"));
+            }
         };
-        let handshake_first = tls.parse("handshake_first", units::boolean)?.unwrap_or(false);
-        Ok(Some(Tls { ca_file: path("ca_file")?, identity, handshake_first }))
+        let handshake_first = tls
+            .parse("handshake_first", units::boolean)?
+            .unwrap_or(false);
+        Ok(Some(Tls {
+            ca_file: path("ca_file")?,
+            identity,
+            handshake_first,
+        }))
     }
 
     fn key_of(&self, name: &str) -> String {
-        if self.key.is_empty() { name.to_owned() } else { format!("{}.{name}", self.key) }
+        if self.key.is_empty() {
+            name.to_owned()
+        } else {
+            format!("{}.{name}", self.key)
+        }
     }
 }
 
 fn check_keys(group: &Field, known: Keys) -> Result<(), Error> {
-    let Some((name, field)) = group.entries()?.into_iter().find(|(name, _)| !known.contains(name)) else {
+    let Some((name, field)) = group
+        .entries()?
+        .into_iter()
+        .find(|(name, _)| !known.contains(name))
+    else {
         return Ok(());
     };
     let all = known.join(", ");
-    let homes: Vec<_> =
-        HOMES.iter().filter(|(_, keys)| keys.contains(&name)).map(|(home, _)| *home).collect();
+    let homes: Vec<_> = HOMES
+        .iter()
+        .filter(|(_, keys)| keys.contains(&name))
+        .map(|(home, _)| *home)
+        .collect();
     let lowercase: String = name.to_lowercase().chars().take(64).collect();
     let distance = |key: &str| strsim::damerau_levenshtein(key, &lowercase);
-    let typo = known.iter().min_by_key(|key| distance(key)).filter(|key| distance(key) <= 1 + key.len() / 6);
+    let typo = known
+        .iter()
+        .min_by_key(|key| distance(key))
+        .filter(|key| distance(key) <= 1 + key.len() / 6);
     let likeness = |key: &str| strsim::sorensen_dice(key, &lowercase);
-    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
+    let nearest = known
+        .iter()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+        .unwrap_or(&"");
     Err(match typo {
         Some(key) => field.error(format!("unknown key; did you mean {key}?")),
         // `table` under clickhouse is its sink_table, and not the fleet's table.

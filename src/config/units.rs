@@ -24,9 +24,17 @@ pub fn keyword(text: &str) -> String {
 }
 
 pub fn count(text: &str, range: RangeInclusive<u64>) -> Result<u64, String> {
-    let number = text.replace('_', "").parse().ok().filter(|number| range.contains(number));
+    let number = text
+        .replace('_', "")
+        .parse()
+        .ok()
+        .filter(|number| range.contains(number));
     number.ok_or_else(|| {
-        format!("write a whole number from {} to {}, in digits only", range.start(), range.end())
+        format!(
+            "write a whole number from {} to {}, in digits only",
+            range.start(),
+            range.end()
+        )
     })
 }
 
@@ -55,12 +63,18 @@ pub fn in_mib(bytes: u64) -> String {
 }
 
 pub fn duration(text: &str, max: Duration) -> Result<Duration, String> {
-    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+    if text
+        .split(|c: char| !c.is_alphabetic())
+        .any(|unit| unit == "M")
+    {
         return Err("M is ambiguous, as it can mean months; write m or min for minutes".into());
     }
     match humantime::parse_duration(&text.to_lowercase()) {
         Ok(duration) if duration <= max => Ok(duration),
-        Ok(_) => Err(format!("is too long; write at most {}", humantime::format_duration(max))),
+        Ok(_) => Err(format!(
+            "is too long; write at most {}",
+            humantime::format_duration(max)
+        )),
         Err(_) => Err("write a duration with its unit, such as 200ms, 1s, 10m or 2h".into()),
     }
 }

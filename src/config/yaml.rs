@@ -30,23 +30,45 @@ pub enum Value {
 
 pub fn read(bytes: &[u8]) -> Result<Node, Error> {
     if bytes.len() > MAX_FILE_BYTES {
-        return Err(Error::new("the file is larger than 1MiB; check that it is the config"));
+        return Err(Error::new(
+            "the file is larger than 1MiB; check that it is the config",
+        ));
     }
     // Follows a byte-order mark. Bytes of another encoding become U+FFFD, which only comments may hold.
     let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\0') {
-        return Err(Error::new("the file holds zero bytes; save it as UTF-8 text"));
+        return Err(Error::new(
+            "the file holds zero bytes; save it as UTF-8 text",
+        ));
     }
-    let mut reader =
-        Reader { parser: Parser::new_from_str(&text), text: &text, anchors: HashMap::new(), tree_bytes: 0 };
-    let mut root = Node { line: 1, value: Value::Blank };
+    let mut reader = Reader {
+        parser: Parser::new_from_str(&text),
+        text: &text,
+        anchors: HashMap::new(),
+        tree_bytes: 0,
+    };
+    let mut root = Node {
+        line: 1,
+        value: Value::Blank,
+    };
     loop {
         match reader.next()? {
             (Event::StreamEnd { .. }, _) => return Ok(root),
             (event, line) if event.is_node() => match (reader.node(event, line, 0)?, &root.value) {
-                (Node { value: Value::Blank, .. }, _) => {}
+                (
+                    Node {
+                        value: Value::Blank,
+                        ..
+                    },
+                    _,
+                ) => {}
                 (node, Value::Blank) => root = node,
-                _ => return Err(fail(line, "a second YAML document begins; remove the `---` above it")),
+                _ => {
+                    return Err(fail(
+                        line,
+                        "a second YAML document begins; remove the `---` above it",
+                    ));
+                }
             },
             _ => {}
         }
@@ -64,7 +86,10 @@ impl<'a> Reader<'a> {
     /// The next event that shapes the tree, and its line.
     fn next(&mut self) -> Result<(Event<'a>, usize), Error> {
         loop {
-            let parsed = self.parser.next_event().ok_or_else(|| Error::new("the file ends too early"))?;
+            let parsed = self
+                .parser
+                .next_event()
+                .ok_or_else(|| Error::new("the file ends too early"))?;
             let (event, span) = parsed.map_err(|error| self.explain(&error))?;
             let ends = matches!(
                 event,
@@ -78,18 +103,24 @@ impl<'a> Reader<'a> {
 
     fn node(&mut self, event: Event<'a>, line: usize, depth: usize) -> Result<Node, Error> {
         if event.tag().is_some_and(|tag| !tag.is_yaml_core_schema()) {
-            return Err(fail(line, format!("YAML reads a leading ! as a tag; {QUOTE_IT}")));
+            return Err(fail(
+                line,
+                format!("YAML reads a leading ! as a tag; {QUOTE_IT}"),
+            ));
         }
         let anchor = event.anchor_id();
         let value = match event {
-            Event::Scalar { value, style, tag, .. } => {
+            Event::Scalar {
+                value, style, tag, ..
+            } => {
                 let bare = matches!(style, ScalarStyle::Plain { .. }) && tag.is_none();
                 scalar(&value, bare).map_err(|message| fail(line, message))?
             }
             Event::Alias { anchor_id, .. } => {
                 let target = self.anchors.get(&anchor_id).cloned();
-                let target =
-                    target.ok_or_else(|| fail(line, "an alias stands inside its own anchor; remove it"))?;
+                let target = target.ok_or_else(|| {
+                    fail(line, "an alias stands inside its own anchor; remove it")
+                })?;
                 self.charge_tree(&target.value, line, depth)?;
                 target.value
             }
@@ -100,7 +131,10 @@ impl<'a> Reader<'a> {
         let node = Node { line, value };
         if let Some(anchor) = anchor {
             if matches!(node.value, Value::Blank) {
-                return Err(fail(line, format!("YAML reads a leading & as an anchor; {QUOTE_IT}")));
+                return Err(fail(
+                    line,
+                    format!("YAML reads a leading & as an anchor; {QUOTE_IT}"),
+                ));
             }
             self.charge_tree(&node.value, line, depth)?;
             self.anchors.insert(anchor, node.clone());
@@ -129,10 +163,15 @@ impl<'a> Reader<'a> {
                 break;
             }
             let Value::Text(key) = self.node(event, line, depth + 1)?.value else {
-                return Err(fail(line, format!("a key must be a name; if this is a value, {QUOTE_IT}")));
+                return Err(fail(
+                    line,
+                    format!("a key must be a name; if this is a value, {QUOTE_IT}"),
+                ));
             };
             if let Some(first) = lines.insert(key.clone(), line) {
-                return Err(fail(line, format!("repeats the key on line {first}; keep one")).for_key(&key));
+                return Err(
+                    fail(line, format!("repeats the key on line {first}; keep one")).for_key(&key),
+                );
             }
             let (event, value_line) = self.next()?;
             let value = self.node(event, value_line, depth + 1)?.value;
@@ -144,20 +183,34 @@ impl<'a> Reader<'a> {
         }
         for Node { line, value } in merged {
             let Value::Map(more) = value else {
-                return Err(fail(line, "<< takes the alias of a group of keys, such as <<: *shared"));
+                return Err(fail(
+                    line,
+                    "<< takes the alias of a group of keys, such as <<: *shared",
+                ));
             };
-            entries.extend(more.into_iter().filter(|(key, _)| lines.insert(key.clone(), line).is_none()));
+            entries.extend(
+                more.into_iter()
+                    .filter(|(key, _)| lines.insert(key.clone(), line).is_none()),
+            );
         }
         Ok(Value::Map(entries))
     }
 
     fn charge(&mut self, value: &Value, line: usize, depth: usize) -> Result<(), Error> {
-        self.tree_bytes += size_of::<Node>() + if let Value::Text(text) = value { text.len() } else { 0 };
+        self.tree_bytes += size_of::<Node>()
+            + if let Value::Text(text) = value {
+                text.len()
+            } else {
+                0
+            };
         if depth > MAX_DEPTH {
             return Err(fail(line, too_deep()));
         }
         if self.tree_bytes > MAX_TREE_BYTES {
-            return Err(fail(line, "too many values once aliases are expanded; use fewer"));
+            return Err(fail(
+                line,
+                "too many values once aliases are expanded; use fewer",
+            ));
         }
         Ok(())
     }
@@ -165,9 +218,9 @@ impl<'a> Reader<'a> {
     fn charge_tree(&mut self, value: &Value, line: usize, depth: usize) -> Result<(), Error> {
         self.charge(value, line, depth)?;
         match value {
-            Value::List(items) => {
-                items.iter().try_for_each(|item| self.charge_tree(&item.value, line, depth + 1))
-            }
+            Value::List(items) => items
+                .iter()
+                .try_for_each(|item| self.charge_tree(&item.value, line, depth + 1)),
             Value::Map(entries) => entries.iter().try_for_each(|(key, node)| {
                 self.tree_bytes += key.len();
                 self.charge_tree(&node.value, line, depth + 1)
@@ -184,20 +237,35 @@ impl<'a> Reader<'a> {
             let tabbed = below.position(|text| text.trim_start_matches(' ').starts_with('\t'));
             line += tabbed.map_or(0, |index| index + 1);
         }
-        let source = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+        let source = self
+            .text
+            .lines()
+            .nth(line.saturating_sub(1))
+            .unwrap_or_default();
         let indent = &source[..source.len() - source.trim_start().len()];
         let message = match error.kind() {
-            _ if indent.contains('\t') => "indented with a tab, which YAML forbids; use spaces".into(),
-            _ if !indent.is_ascii() => "indented with a non-breaking space; use ordinary spaces".into(),
-            _ if source.starts_with("```") => "this ``` is Markdown, not YAML; remove the line".into(),
+            _ if indent.contains('\t') => {
+                "indented with a tab, which YAML forbids; use spaces".into()
+            }
+            _ if !indent.is_ascii() => {
+                "indented with a non-breaking space; use ordinary spaces".into()
+            }
+            _ if source.starts_with("```") => {
+                "this ``` is Markdown, not YAML; remove the line".into()
+            }
             ErrorKind::RecursionLimitExceeded => too_deep(),
             ErrorKind::UnknownAnchor | ErrorKind::MissingAnchorOrAliasName => {
                 format!("YAML reads a leading * as an alias and & as an anchor; {QUOTE_IT}")
             }
             // The parser's own words would show a character of the value.
-            ErrorKind::UnexpectedCharacter { .. } => format!("YAML reserves a character here; {QUOTE_IT}"),
+            ErrorKind::UnexpectedCharacter { .. } => {
+                format!("YAML reserves a character here; {QUOTE_IT}")
+            }
             _ if source.contains('\\') => {
-                format!("not valid YAML ({}); for a backslash, {QUOTE_IT}", error.info())
+                format!(
+                    "not valid YAML ({}); for a backslash, {QUOTE_IT}",
+                    error.info()
+                )
             }
             _ => format!(
                 "not valid YAML ({}). Check the indentation and the space after each colon, here and on the \

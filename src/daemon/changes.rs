@@ -4,23 +4,33 @@ use crate::config::{Config, Pipeline, Start, store_same_messages};
 
 /// Gives `new` the running values of the keys that only a restart can change. Returns those that differed.
 pub fn keep_what_needs_a_restart(running: &Config, new: &mut Config) -> Vec<String> {
-    let keys = [("spool.dir", running.dir != new.dir), ("metrics.listen", running.listen != new.listen)];
+    let keys = [
+        ("spool.dir", running.dir != new.dir),
+        ("metrics.listen", running.listen != new.listen),
+    ];
     new.listen = running.listen;
     new.dir.clone_from(&running.dir);
     for pipeline in &mut new.pipelines {
         pipeline.dir = running.dir.join(&pipeline.name);
     }
-    keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_owned()).collect()
+    keys.into_iter()
+        .filter(|(_, differs)| *differs)
+        .map(|(key, _)| key.to_owned())
+        .collect()
 }
 
 /// A pipeline under a new name has a new folder and consumer, and would store all of its stream again.
 pub fn check_none_is_renamed(old: &Config, new: &Config) -> Result<(), String> {
     let is_removed = |known: &&Pipeline| new.pipeline(&known.name).is_none();
-    let starts_afresh =
-        |pipeline: &&Pipeline| pipeline.nats.start == Start::All && !old.dir.join(&pipeline.name).exists();
+    let starts_afresh = |pipeline: &&Pipeline| {
+        pipeline.nats.start == Start::All && !old.dir.join(&pipeline.name).exists()
+    };
     for added in new.pipelines.iter().filter(starts_afresh) {
-        if let Some(removed) =
-            old.pipelines.iter().filter(is_removed).find(|known| store_same_messages(known, added))
+        if let Some(removed) = old
+            .pipelines
+            .iter()
+            .filter(is_removed)
+            .find(|known| store_same_messages(known, added))
         {
             let (added, removed) = (&added.name, &removed.name);
             return Err(format!(
@@ -39,9 +49,10 @@ pub fn describe(old: &Config, new: &Config) -> Vec<String> {
         match old.pipeline(name) {
             None => changes.push(format!("pipeline {name} is added")),
             Some(known) if known == pipeline => {}
-            Some(known) => {
-                changes.push(format!("pipeline {name} has changed: {}", keys(known, pipeline).join(", ")))
-            }
+            Some(known) => changes.push(format!(
+                "pipeline {name} has changed: {}",
+                keys(known, pipeline).join(", ")
+            )),
         }
     }
     for known in &old.pipelines {
@@ -59,18 +70,30 @@ fn keys(old: &Pipeline, new: &Pipeline) -> Vec<&'static str> {
     let (before, after) = (&old.clickhouse, &new.clickhouse);
     let keys = [
         ("nats", old.nats != new.nats),
-        ("its share of spool.max_size", old.share_bytes != new.share_bytes),
-        ("spool.sync_interval", old.sync_interval != new.sync_interval),
+        (
+            "its share of spool.max_size",
+            old.share_bytes != new.share_bytes,
+        ),
+        (
+            "spool.sync_interval",
+            old.sync_interval != new.sync_interval,
+        ),
         ("spool.retain", old.retain != new.retain),
         ("clickhouse.enabled", before.enabled != after.enabled),
         ("clickhouse.url", before.urls != after.urls),
-        ("clickhouse.sink_table", (&before.database, &before.table) != (&after.database, &after.table)),
+        (
+            "clickhouse.sink_table",
+            (&before.database, &before.table) != (&after.database, &after.table),
+        ),
         ("clickhouse.user", before.user != after.user),
         ("clickhouse.password", before.password != after.password),
         ("clickhouse.tls", before.tls != after.tls),
         ("clickhouse.proxy", before.proxy != after.proxy),
         ("clickhouse.settings", before.settings != after.settings),
-        ("clickhouse.max_bytes_per_second", before.max_bytes_per_second != after.max_bytes_per_second),
+        (
+            "clickhouse.max_bytes_per_second",
+            before.max_bytes_per_second != after.max_bytes_per_second,
+        ),
         ("clickhouse.catch_up", before.catch_up != after.catch_up),
         ("clickhouse.columns", before.columns != after.columns),
         (
@@ -81,5 +104,8 @@ fn keys(old: &Pipeline, new: &Pipeline) -> Vec<&'static str> {
         ("decode", before.decode != after.decode),
         ("drop", old.drop != new.drop),
     ];
-    keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()
+    keys.into_iter()
+        .filter(|(_, differs)| *differs)
+        .map(|(key, _)| key)
+        .collect()
 }

@@ -33,13 +33,26 @@ pub struct Daemon {
 
 impl Daemon {
     /// `config` is what `file` held. `take_over` holds for the pipelines that start now.
-    pub fn start(file: PathBuf, config: Config, take_over: bool, runtime: &Handle) -> anyhow::Result<Self> {
+    pub fn start(
+        file: PathBuf,
+        config: Config,
+        take_over: bool,
+        runtime: &Handle,
+    ) -> anyhow::Result<Self> {
         let board = Board::new(&config, &file, pipeline::history_bytes(&config));
         let reporter = Reporter::new(board.clone(), runtime.clone());
-        let mut daemon =
-            Self { file, config, pipelines: Arc::default(), board, reporter, runtime: runtime.clone() };
+        let mut daemon = Self {
+            file,
+            config,
+            pipelines: Arc::default(),
+            board,
+            reporter,
+            runtime: runtime.clone(),
+        };
         for wanted in &daemon.config.pipelines {
-            let started = daemon.start_pipeline(wanted, take_over).context("cannot start a thread")?;
+            let started = daemon
+                .start_pipeline(wanted, take_over)
+                .context("cannot start a thread")?;
             daemon.pipelines.lock().push(started);
         }
         daemon.show_orphans();
@@ -61,15 +74,23 @@ impl Daemon {
         let mut new = match self.read_config() {
             Ok(new) => new,
             Err(error) => {
-                tracing::error!("the reload is refused, and the config from before it runs: {error}");
+                tracing::error!(
+                    "the reload is refused, and the config from before it runs: {error}"
+                );
                 return self.board.refuse_config(error);
             }
         };
         let needs_restart = changes::keep_what_needs_a_restart(&self.config, &mut new);
         let changes = changes::describe(&self.config, &new);
-        new.notices.iter().for_each(|notice| tracing::info!("{notice}"));
-        changes.iter().for_each(|change| tracing::info!("reload: {change}"));
-        needs_restart.iter().for_each(|key| tracing::warn!("reload: the change to {key} needs a restart"));
+        new.notices
+            .iter()
+            .for_each(|notice| tracing::info!("{notice}"));
+        changes
+            .iter()
+            .for_each(|change| tracing::info!("reload: {change}"));
+        needs_restart
+            .iter()
+            .for_each(|key| tracing::warn!("reload: the change to {key} needs a restart"));
         if changes.is_empty() && needs_restart.is_empty() {
             tracing::info!("reload: nothing has changed");
         }
@@ -84,13 +105,19 @@ impl Daemon {
         self.reporter.follow(&self.config);
         self.show_config_findings();
         self.board.show_pending(self.pending());
-        self.board.accept_config(&self.config, pipeline::history_bytes(&self.config), changes, needs_restart);
+        self.board.accept_config(
+            &self.config,
+            pipeline::history_bytes(&self.config),
+            changes,
+            needs_restart,
+        );
     }
 
     /// Clears away the pipelines that have stopped, and starts those that are wanted. A folder has one writer,
     /// so none starts while its namesake still stops. Returns whether all is as the config says.
     pub fn follow_config(&mut self) -> anyhow::Result<bool> {
-        let has_stopped = |pipeline: &mut Pipeline| pipeline.is_stopping() && pipeline.has_stopped();
+        let has_stopped =
+            |pipeline: &mut Pipeline| pipeline.is_stopping() && pipeline.has_stopped();
         let stopped = Vec::from_iter(self.pipelines.lock().extract_if(.., has_stopped));
         for pipeline in &stopped {
             if self.config.pipeline(pipeline.name()).is_none() {
@@ -100,7 +127,9 @@ impl Daemon {
         let mut has_changed = !stopped.is_empty();
         for wanted in &self.config.pipelines {
             if !self.has(&wanted.name) {
-                let started = self.start_pipeline(wanted, false).context("cannot start a thread")?;
+                let started = self
+                    .start_pipeline(wanted, false)
+                    .context("cannot start a thread")?;
                 self.pipelines.lock().push(started);
                 has_changed = true;
             }
@@ -118,7 +147,8 @@ impl Daemon {
     pub fn stop(self) {
         self.pipelines.lock().iter().for_each(Pipeline::ask_to_stop);
         let deadline = Instant::now() + STOP_PATIENCE;
-        while !self.pipelines.lock().iter().all(Pipeline::has_stopped) && Instant::now() < deadline {
+        while !self.pipelines.lock().iter().all(Pipeline::has_stopped) && Instant::now() < deadline
+        {
             std::thread::sleep(Duration::from_millis(10));
         }
         status::stop(&self.board);
@@ -131,22 +161,38 @@ impl Daemon {
     }
 
     fn show_config_findings(&self) {
-        for wanted in self.config.pipelines.iter().filter(|wanted| self.has(&wanted.name)) {
+        for wanted in self
+            .config
+            .pipelines
+            .iter()
+            .filter(|wanted| self.has(&wanted.name))
+        {
             let findings = pipeline::doubling_pipelines(&self.config, wanted);
-            self.board.monitor(&wanted.name, wanted.share_bytes).show_config_findings(&findings);
+            self.board
+                .monitor(&wanted.name, wanted.share_bytes)
+                .show_config_findings(&findings);
         }
     }
 
     fn has(&self, name: &str) -> bool {
-        self.pipelines.lock().iter().any(|running| running.name() == name)
+        self.pipelines
+            .lock()
+            .iter()
+            .any(|running| running.name() == name)
     }
 
     /// The pipelines that are not yet as the config says.
     fn pending(&self) -> Vec<String> {
-        let wanted = self.config.pipelines.iter().map(|wanted| wanted.name.clone());
+        let wanted = self
+            .config
+            .pipelines
+            .iter()
+            .map(|wanted| wanted.name.clone());
         let mut names = Vec::from_iter(wanted.filter(|name| !self.has(name)));
         let pipelines = self.pipelines.lock();
-        let changing = pipelines.iter().filter(|running| running.is_stopping() || running.is_reconfiguring());
+        let changing = pipelines
+            .iter()
+            .filter(|running| running.is_stopping() || running.is_reconfiguring());
         names.extend(changing.map(|running| running.name().to_owned()));
         names
     }

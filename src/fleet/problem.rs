@@ -67,7 +67,11 @@ impl Problem {
 
     pub fn tone(self) -> Tone {
         // Among many boxes of one name, some are not shown.
-        if self <= Self::Restarting || self == Self::SharedName { Tone::Bad } else { Tone::Warning }
+        if self <= Self::Restarting || self == Self::SharedName {
+            Tone::Bad
+        } else {
+            Tone::Warning
+        }
     }
 }
 
@@ -76,12 +80,15 @@ pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
     let age_ms = |at_ms: i64| report.status.at_ms.saturating_sub(at_ms);
     let has_lost = pipeline.unwanted_loss_rows() > 0;
     // A kill can cost the history a loss's time. It was then no later than the daemon's start.
-    let uptime_ms =
-        i64::try_from(report.status.uptime_seconds.unwrap_or(0)).unwrap_or(i64::MAX).saturating_mul(1_000);
+    let uptime_ms = i64::try_from(report.status.uptime_seconds.unwrap_or(0))
+        .unwrap_or(i64::MAX)
+        .saturating_mul(1_000);
     let is_losing = has_lost && report.last_loss_at_ms.map_or(uptime_ms, age_ms) < LOSING_MS;
-    let is_paused =
-        matches!(pipeline.state, Overall::Paused | Overall::Unreadable) || pipeline.unreadable.is_some();
-    let is_filling = pipeline.time_to_full_seconds.is_some_and(|seconds| seconds < FILLING_SECONDS);
+    let is_paused = matches!(pipeline.state, Overall::Paused | Overall::Unreadable)
+        || pipeline.unreadable.is_some();
+    let is_filling = pipeline
+        .time_to_full_seconds
+        .is_some_and(|seconds| seconds < FILLING_SECONDS);
     let mut sides = pipeline.intake.iter().chain(&pipeline.flusher);
     let allowed_ms = report
         .every_ms
@@ -90,31 +97,52 @@ pub fn of_pipeline(report: &Report, pipeline: &PipelineStatus) -> Vec<Problem> {
         .saturating_add(report.batch_interval_ms);
     let is_late = |at_ms| u64::try_from(age_ms(at_ms)).is_ok_and(|age_ms| age_ms > allowed_ms);
     let is_behind = pipeline.facts.oldest_waiting_at_ms.is_some_and(is_late)
-        || pipeline.untaken_seconds.is_some_and(|seconds| seconds.saturating_mul(1_000) > allowed_ms);
+        || pipeline
+            .untaken_seconds
+            .is_some_and(|seconds| seconds.saturating_mul(1_000) > allowed_ms);
     let is_orphaned = pipeline.state == Overall::Orphaned;
     let problems = [
         (Problem::Losing, is_losing),
         (Problem::Paused, is_paused),
         (Problem::Stuck, pipeline.is_stuck() && !is_paused),
         (Problem::AtRisk, pipeline.is_expiring()),
-        (Problem::Filling, is_filling || pipeline.state == Overall::Full),
-        (Problem::CutOff, sides.any(|side| side.condition.state == State::CutOff)),
+        (
+            Problem::Filling,
+            is_filling || pipeline.state == Overall::Full,
+        ),
+        (
+            Problem::CutOff,
+            sides.any(|side| side.condition.state == State::CutOff),
+        ),
         (Problem::Behind, is_behind && !is_orphaned),
         (Problem::Uncertain, pipeline.is_uncertain()),
         (Problem::DeadLetters, pipeline.facts.dead_rows > 0),
         (Problem::Orphaned, is_orphaned),
         (Problem::LostEarlier, has_lost && !is_losing),
     ];
-    problems.into_iter().filter(|(_, applies)| *applies).map(|(problem, _)| problem).collect()
+    problems
+        .into_iter()
+        .filter(|(_, applies)| *applies)
+        .map(|(problem, _)| problem)
+        .collect()
 }
 
 /// A box's reports that come to the same text are no news.
 pub fn summary(reports: &[Report]) -> String {
     let of_report = |report: &Report| {
-        let config = report.status.config.as_ref().and_then(|config| config.trouble());
+        let config = report
+            .status
+            .config
+            .as_ref()
+            .and_then(|config| config.trouble());
         let pipelines = report.status.pipelines.iter();
-        let pipelines =
-            pipelines.map(|pipeline| (&pipeline.name, pipeline.state, of_pipeline(report, pipeline)));
+        let pipelines = pipelines.map(|pipeline| {
+            (
+                &pipeline.name,
+                pipeline.state,
+                of_pipeline(report, pipeline),
+            )
+        });
         format!("{config:?} {:?}", Vec::from_iter(pipelines))
     };
     reports.iter().map(of_report).collect()

@@ -54,13 +54,21 @@ impl Report {
         mut pipeline: PipelineStatus,
         batch_interval: Duration,
     ) -> Self {
-        let (last_loss_at_ms, counters) =
-            (pipeline.last_loss_at_ms(), std::mem::take(&mut pipeline.counters));
+        let (last_loss_at_ms, counters) = (
+            pipeline.last_loss_at_ms(),
+            std::mem::take(&mut pipeline.counters),
+        );
         shorten(&mut pipeline);
         let stream_clock_ahead_ms = pipeline.stream_clock_ahead_ms;
         shift_times(&mut pipeline, -stream_clock_ahead_ms);
-        let mut status = Status { pipelines: vec![pipeline], ..daemon.clone() };
-        status.config.iter_mut().for_each(|config| config.changes.clear());
+        let mut status = Status {
+            pipelines: vec![pipeline],
+            ..daemon.clone()
+        };
+        status
+            .config
+            .iter_mut()
+            .for_each(|config| config.changes.clear());
         Self {
             status,
             labels: fleet.labels.clone(),
@@ -76,7 +84,10 @@ impl Report {
         let shift_ms = at_ms.saturating_sub(self.status.at_ms);
         self.status.at_ms = at_ms;
         self.last_loss_at_ms = self.last_loss_at_ms.map(|ms| ms.saturating_add(shift_ms));
-        self.status.pipelines.iter_mut().for_each(|pipeline| shift_times(pipeline, shift_ms));
+        self.status
+            .pipelines
+            .iter_mut()
+            .for_each(|pipeline| shift_times(pipeline, shift_ms));
     }
 
     pub fn row(&self, name: &str, run: u64) -> Row {
@@ -87,7 +98,12 @@ impl Report {
             run,
             pipeline: pipeline.name.clone(),
             version: self.status.version.clone(),
-            config_hash: self.status.config.as_ref().map(|config| config.hash.clone()).unwrap_or_default(),
+            config_hash: self
+                .status
+                .config
+                .as_ref()
+                .map(|config| config.hash.clone())
+                .unwrap_or_default(),
             labels: self.labels.clone(),
             state: pipeline.state.name(),
             tone: pipeline.verdict.tone,
@@ -116,14 +132,19 @@ fn shorten(pipeline: &mut PipelineStatus) {
         finding.message = status::without_values(&finding.message);
     }
 
-    pipeline.subjects.sort_by_key(|subject| subject.last_seen_ms);
+    pipeline
+        .subjects
+        .sort_by_key(|subject| subject.last_seen_ms);
     pipeline.subjects_truncated |= pipeline.subjects.len() > KEPT_SUBJECTS;
     pipeline.subjects.truncate(KEPT_SUBJECTS);
 }
 
 /// Those that the stream has stamped.
 fn shift_times(pipeline: &mut PipelineStatus, shift_ms: i64) {
-    let subjects = pipeline.subjects.iter_mut().map(|subject| &mut subject.last_seen_ms);
+    let subjects = pipeline
+        .subjects
+        .iter_mut()
+        .map(|subject| &mut subject.last_seen_ms);
     for ms in subjects.chain(&mut pipeline.facts.oldest_waiting_at_ms) {
         *ms = ms.saturating_add(shift_ms);
     }

@@ -38,7 +38,12 @@ struct Settings {
 
 impl Reporter {
     pub fn new(board: Arc<Board>, runtime: Handle) -> Self {
-        Self { board, runtime, run: crate::pipeline::random().u64(1..), thread: None }
+        Self {
+            board,
+            runtime,
+            run: crate::pipeline::random().u64(1..),
+            thread: None,
+        }
     }
 
     /// Reports as `config` says from now on, or not at all.
@@ -47,8 +52,10 @@ impl Reporter {
             .pipelines
             .iter()
             .map(|pipeline| (pipeline.name.clone(), pipeline.clickhouse.batch_interval));
-        let settings =
-            config.fleet.clone().map(|fleet| Settings { fleet, batch_intervals: batch_intervals.collect() });
+        let settings = config.fleet.clone().map(|fleet| Settings {
+            fleet,
+            batch_intervals: batch_intervals.collect(),
+        });
         if self.thread.is_none() && settings.is_some() {
             let (sender, receiver) = mpsc::channel();
             let (board, runtime, run) = (self.board.clone(), self.runtime.clone(), self.run);
@@ -76,7 +83,9 @@ fn report(board: &Board, runtime: &Handle, run: u64, news: &Receiver<Option<Sett
             (Ok(Some(settings)), Some(running)) if running.settings.fleet == settings.fleet => {
                 running.settings = settings
             }
-            (Ok(settings), schedule) => *schedule = settings.map(|settings| Schedule::new(settings, runtime)),
+            (Ok(settings), schedule) => {
+                *schedule = settings.map(|settings| Schedule::new(settings, runtime))
+            }
             (Err(RecvTimeoutError::Timeout), Some(running)) => running.tick(board, run),
             (Err(RecvTimeoutError::Timeout), None) => {}
             (Err(RecvTimeoutError::Disconnected), _) => return,
@@ -114,7 +123,9 @@ impl Schedule {
     }
 
     fn wait(&self) -> Duration {
-        self.next_tick.min(self.due).saturating_duration_since(Instant::now())
+        self.next_tick
+            .min(self.due)
+            .saturating_duration_since(Instant::now())
     }
 
     fn tick(&mut self, board: &Board, run: u64) {
@@ -135,11 +146,17 @@ impl Schedule {
     }
 
     fn reports(&self, board: &Board) -> Vec<Report> {
-        let Settings { fleet, batch_intervals } = &self.settings;
+        let Settings {
+            fleet,
+            batch_intervals,
+        } = &self.settings;
         let mut daemon = board.status();
         let pipelines = std::mem::take(&mut daemon.pipelines).into_iter();
         let reports = pipelines.map(|pipeline| {
-            let batch_interval = batch_intervals.get(&pipeline.name).copied().unwrap_or_default();
+            let batch_interval = batch_intervals
+                .get(&pipeline.name)
+                .copied()
+                .unwrap_or_default();
             Report::new(fleet, &daemon, pipeline, batch_interval)
         });
         reports.collect()
@@ -147,8 +164,9 @@ impl Schedule {
 
     fn send(&mut self, reports: &[Report], run: u64, now: Instant) {
         let fleet = &self.settings.fleet;
-        let sent =
-            self.table.insert(&Vec::from_iter(reports.iter().map(|report| report.row(&fleet.name, run))));
+        let sent = self.table.insert(&Vec::from_iter(
+            reports.iter().map(|report| report.row(&fleet.name, run)),
+        ));
         match &sent {
             Err(error) if !self.is_failing => {
                 let fix = error.fix.as_deref().unwrap_or_default();
@@ -161,7 +179,11 @@ impl Schedule {
             _ => {}
         }
         self.is_failing = sent.is_err();
-        let wait = if self.is_failing { fleet.every / TRIES } else { fleet.every };
+        let wait = if self.is_failing {
+            fleet.every / TRIES
+        } else {
+            fleet.every
+        };
         // Boxes that got their power back together drift apart.
         self.due = now + wait.mul_f64(0.9 + fastrand::f64() / 10.0);
     }

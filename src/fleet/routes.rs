@@ -34,14 +34,24 @@ async fn answer(source: Arc<Mutex<Source>>, uri: Uri) -> Response {
         "/fleet.js" => ok(http::SCRIPT, include_str!("page/fleet.js")),
         "/healthz" => ok(http::TEXT, "ok\n"),
         "/fleet.json" => ask(source, |source| Ok(http::json(source.fleet()?))).await,
-        "/metrics" => ask(source, |source| Ok(ok(http::METRICS, metrics(source.fleet()?)))).await,
+        "/metrics" => {
+            ask(source, |source| {
+                Ok(ok(http::METRICS, metrics(source.fleet()?)))
+            })
+            .await
+        }
         "/day.json" => {
             let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-            let Some(name) = query.find(|(key, _)| key == "box").map(|(_, name)| name.into_owned()) else {
+            let Some(name) = query
+                .find(|(key, _)| key == "box")
+                .map(|(_, name)| name.into_owned())
+            else {
                 return http::not_found("Name a box: /day.json?box=NAME\n");
             };
             ask(source, move |source| {
-                Ok(http::json(&serde_json::json!({"steps": source.table.last_day(&name)?})))
+                Ok(http::json(
+                    &serde_json::json!({"steps": source.table.last_day(&name)?}),
+                ))
             })
             .await
         }
@@ -59,7 +69,10 @@ async fn ask(
     match tokio::task::spawn_blocking(move || draw(&mut source)).await {
         Ok(Ok(response)) => response,
         Ok(Err(error)) => http::unavailable(
-            printable(&format!("{error}. {}", error.fix.as_deref().unwrap_or_default())) + "\n",
+            printable(&format!(
+                "{error}. {}",
+                error.fix.as_deref().unwrap_or_default()
+            )) + "\n",
         ),
         Err(_) => http::unavailable("The reports could not be read.\n"),
     }
@@ -92,7 +105,12 @@ fn metrics(fleet: &Fleet) -> String {
             u8::from(is_silent).into(),
         );
         let last_seen = member.last_seen.as_millisecond() as f64 / 1e3;
-        scrape.add("box_last_seen_timestamp_seconds", "When its last report came.", &[own], last_seen);
+        scrape.add(
+            "box_last_seen_timestamp_seconds",
+            "When its last report came.",
+            &[own],
+            last_seen,
+        );
         for (label, value) in &member.labels {
             scrape.add(
                 "box_label",

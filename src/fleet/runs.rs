@@ -40,17 +40,28 @@ pub fn daemons(newest_first: Vec<Run>, now_ms: i64) -> Vec<Daemon> {
         }
         let is_renamed = !seen.insert(run.id);
         let namesakes = by_name.entry(run.name.clone()).or_default();
-        let later =
-            namesakes.iter_mut().filter(|later| run.last_ms <= later.first_ms.saturating_add(OVERLAP_MS));
+        let later = namesakes
+            .iter_mut()
+            .filter(|later| run.last_ms <= later.first_ms.saturating_add(OVERLAP_MS));
         match later.min_by_key(|later| later.first_ms) {
             Some(successor) => {
                 successor.first_ms = run.first_ms;
-                successor.recent_restarts += u32::from(now_ms.saturating_sub(run.last_ms) < LATELY_MS);
+                successor.recent_restarts +=
+                    u32::from(now_ms.saturating_sub(run.last_ms) < LATELY_MS);
             }
-            None => namesakes.push(Daemon { first_ms: run.first_ms, run, recent_restarts: 0, is_renamed }),
+            None => namesakes.push(Daemon {
+                first_ms: run.first_ms,
+                run,
+                recent_restarts: 0,
+                is_renamed,
+            }),
         }
     }
-    by_name.into_values().flatten().filter(|daemon| !daemon.is_renamed).collect()
+    by_name
+        .into_values()
+        .flatten()
+        .filter(|daemon| !daemon.is_renamed)
+        .collect()
 }
 
 #[cfg(test)]
@@ -61,39 +72,72 @@ mod tests {
 
     fn run(name: &str, id: u64, minutes_ago: [i64; 2]) -> Run {
         let [first_ms, last_ms] = minutes_ago.map(|minutes| NOW_MS - minutes * 60_000);
-        Run { name: name.into(), id, first_ms, last_ms }
+        Run {
+            name: name.into(),
+            id,
+            first_ms,
+            last_ms,
+        }
     }
 
     fn shown(runs: Vec<Run>) -> Vec<u64> {
-        daemons(runs, NOW_MS).iter().map(|daemon| daemon.run.id).collect()
+        daemons(runs, NOW_MS)
+            .iter()
+            .map(|daemon| daemon.run.id)
+            .collect()
     }
 
     #[test]
     fn a_restart_is_one_box_and_two_that_report_side_by_side_are_two() {
         assert_eq!(shown(vec![run("a", 2, [5, 0]), run("a", 1, [60, 6])]), [2]);
-        assert_eq!(shown(vec![run("a", 3, [5, 0]), run("a", 2, [60, 1]), run("a", 1, [60, 6])]), [3, 2]);
+        assert_eq!(
+            shown(vec![
+                run("a", 3, [5, 0]),
+                run("a", 2, [60, 1]),
+                run("a", 1, [60, 6])
+            ]),
+            [3, 2]
+        );
     }
 
     #[test]
     fn a_namesake_that_has_died_stays_though_the_other_restarts() {
-        assert_eq!(shown(vec![run("a", 3, [5, 0]), run("a", 2, [60, 6]), run("a", 1, [60, 30])]), [3, 1]);
+        assert_eq!(
+            shown(vec![
+                run("a", 3, [5, 0]),
+                run("a", 2, [60, 6]),
+                run("a", 1, [60, 30])
+            ]),
+            [3, 1]
+        );
     }
 
     #[test]
     fn a_box_that_is_renamed_by_a_reload_leaves_nothing_behind() {
-        assert_eq!(shown(vec![run("b", 2, [5, 0]), run("a", 2, [20, 6]), run("a", 1, [60, 21])]), [2]);
+        assert_eq!(
+            shown(vec![
+                run("b", 2, [5, 0]),
+                run("a", 2, [20, 6]),
+                run("a", 1, [60, 21])
+            ]),
+            [2]
+        );
     }
 
     #[test]
     fn a_forgotten_box_is_back_when_it_reports() {
         assert!(shown(vec![run("a", FORGOTTEN, [1, 1]), run("a", 1, [60, 6])]).is_empty());
-        assert_eq!(shown(vec![run("a", 1, [60, 0]), run("a", FORGOTTEN, [1, 1])]), [1]);
+        assert_eq!(
+            shown(vec![run("a", 1, [60, 0]), run("a", FORGOTTEN, [1, 1])]),
+            [1]
+        );
     }
 
     #[test]
     fn only_restarts_of_late_count() {
         let every = |minutes: i64| {
-            let runs = (1..=5).map(|id| run("a", id as u64, [id * minutes - 1, (id - 1) * minutes]));
+            let runs =
+                (1..=5).map(|id| run("a", id as u64, [id * minutes - 1, (id - 1) * minutes]));
             daemons(runs.collect(), NOW_MS)[0].keeps_restarting()
         };
         assert_eq!([every(2), every(60)], [true, false]);

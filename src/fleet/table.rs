@@ -96,7 +96,11 @@ impl StatusTable {
             clients: Client::new(server, runtime),
             current: AtomicUsize::new(0),
             name: format!("{}.{}", server.database, server.table),
-            quoted: format!("{}.{}", identifier(&server.database), identifier(&server.table)),
+            quoted: format!(
+                "{}.{}",
+                identifier(&server.database),
+                identifier(&server.table)
+            ),
         }
     }
 
@@ -105,7 +109,10 @@ impl StatusTable {
     }
 
     pub(super) fn insert(&self, rows: &[Row]) -> Result<(), Error> {
-        let lines = Vec::from_iter(rows.iter().map(|row| serde_json::to_string(row).unwrap_or_default()));
+        let lines = Vec::from_iter(
+            rows.iter()
+                .map(|row| serde_json::to_string(row).unwrap_or_default()),
+        );
         self.insert_lines(COLUMNS, &lines.join("\n"))
     }
 
@@ -116,12 +123,17 @@ impl StatusTable {
 
     /// Hides what `name` has reported so far.
     pub fn forget(&self, name: &str) -> Result<(), Error> {
-        self.insert_lines("box,run", &serde_json::json!({"box": name, "run": FORGOTTEN}).to_string())
+        self.insert_lines(
+            "box,run",
+            &serde_json::json!({"box": name, "run": FORGOTTEN}).to_string(),
+        )
     }
 
     fn insert_lines(&self, columns: &str, lines: &str) -> Result<(), Error> {
         let sql = format!("INSERT INTO {} ({columns}) FORMAT JSONEachRow", self.quoted);
-        self.ask("INSERT", |client| client.insert_plainly(&sql, lines.as_bytes()))
+        self.ask("INSERT", |client| {
+            client.insert_plainly(&sql, lines.as_bytes())
+        })
     }
 
     /// The newest runs of each box, newest first, and the server's time. A report from before that clock
@@ -144,8 +156,10 @@ impl StatusTable {
             };
             Some((run, now_ms.parse::<i64>().ok()?))
         })?;
-        let now_ms =
-            runs.first().map_or_else(|| jiff::Timestamp::now().as_millisecond(), |(_, now_ms)| *now_ms);
+        let now_ms = runs.first().map_or_else(
+            || jiff::Timestamp::now().as_millisecond(),
+            |(_, now_ms)| *now_ms,
+        );
         Ok((runs.into_iter().map(|(run, _)| run).collect(), now_ms))
     }
 
@@ -161,8 +175,9 @@ impl StatusTable {
                 list(|run| time(run.last_ms)),
                 list(|run| format!("({},{})", run.id, run.last_ms)),
             );
-            reports
-                .extend(self.select(&select, |[name, id, report]| Some(((name, id.parse().ok()?), report)))?);
+            reports.extend(self.select(&select, |[name, id, report]| {
+                Some(((name, id.parse().ok()?), report))
+            })?);
         }
         Ok(reports)
     }
@@ -181,10 +196,23 @@ impl StatusTable {
         );
         self.select(
             &select,
-            |[pipeline, step, tone, headline, state, backlog, at_ms, received, delivered]| {
+            |[
+                pipeline,
+                step,
+                tone,
+                headline,
+                state,
+                backlog,
+                at_ms,
+                received,
+                delivered,
+            ]| {
                 Some(Step {
                     pipeline,
-                    start_ms: step.parse::<i64>().ok()?.checked_mul(STEP_SECONDS * 1_000)?,
+                    start_ms: step
+                        .parse::<i64>()
+                        .ok()?
+                        .checked_mul(STEP_SECONDS * 1_000)?,
                     tone: serde_json::from_value(tone.into()).unwrap_or(Tone::Warning),
                     headline,
                     state,
@@ -218,7 +246,8 @@ impl StatusTable {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
-            self.current.store((current + 1) % self.clients.len(), Ordering::Relaxed);
+            self.current
+                .store((current + 1) % self.clients.len(), Ordering::Relaxed);
             tries_left -= 1;
             if tries_left == 0 {
                 let fix = match error.code {

@@ -11,14 +11,22 @@ const NAME_CHARS: usize = 32;
 const HEADLINE_CHARS: usize = 19;
 
 pub fn text(fleet: &Fleet, colour: bool) -> String {
-    let longest = fleet.boxes.iter().map(|member| printable(&member.name).chars().count()).max();
+    let longest = fleet
+        .boxes
+        .iter()
+        .map(|member| printable(&member.name).chars().count())
+        .max();
     let width = longest.unwrap_or(0).min(NAME_CHARS);
     let mut text = String::new();
     let mut troubled = BTreeMap::<_, u64>::new();
     for member in &fleet.boxes {
         let verdict = &member.verdict;
         let name = paint(colour, "1", &format!("{:width$}", printable(&member.name)));
-        let headline = paint(colour, verdict.tone.style(), &format!("{:HEADLINE_CHARS$}", verdict.headline));
+        let headline = paint(
+            colour,
+            verdict.tone.style(),
+            &format!("{:HEADLINE_CHARS$}", verdict.headline),
+        );
         let _ = writeln!(text, "{name}  {headline} {}", printable(&verdict.detail));
         if let Some(worst) = member.problems.first() {
             *troubled.entry(*worst).or_default() += 1;
@@ -38,8 +46,15 @@ pub fn text(fleet: &Fleet, colour: bool) -> String {
         .iter()
         .map(|(problem, boxes)| format!("{}: {boxes}", problem.headline().trim_end_matches('.')));
     let summary = Vec::from_iter(kinds.chain([format!("Fine: {fine}")])).join(". ");
-    let boxes = if fleet.boxes.len() == 1 { count(1, "box") } else { format!("{} boxes", fleet.boxes.len()) };
-    let place =
-        if troubled.is_empty() { "" } else { " Run `spool fleet` here, and other commands on the box." };
+    let boxes = if fleet.boxes.len() == 1 {
+        count(1, "box")
+    } else {
+        format!("{} boxes", fleet.boxes.len())
+    };
+    let place = if troubled.is_empty() {
+        ""
+    } else {
+        " Run `spool fleet` here, and other commands on the box."
+    };
     format!("{text}\n{boxes}. {summary}.{place}")
 }

@@ -52,7 +52,9 @@ impl Fleet {
             reports.entry(run).or_default().push(report);
         }
         let reports = daemons.into_iter().map(|daemon| {
-            let own = reports.remove(&(daemon.run.name.clone(), daemon.run.id)).unwrap_or_default();
+            let own = reports
+                .remove(&(daemon.run.name.clone(), daemon.run.id))
+                .unwrap_or_default();
             (daemon, own)
         });
         Ok(Self::of(reports.collect(), now_ms))
@@ -83,14 +85,23 @@ impl Fleet {
         mark_odd_ones(&mut boxes);
         // `None` would sort first.
         let rank = |member: &Member| {
-            (member.problems.is_empty(), member.problems.first().copied(), Reverse(member.verdict.tone))
+            (
+                member.problems.is_empty(),
+                member.problems.first().copied(),
+                Reverse(member.verdict.tone),
+            )
         };
         boxes.sort_by(|one, other| (rank(one), &one.name).cmp(&(rank(other), &other.name)));
-        Self { at_ms: now_ms, boxes }
+        Self {
+            at_ms: now_ms,
+            boxes,
+        }
     }
 
     pub fn needs_a_person(&self) -> bool {
-        self.boxes.iter().any(|member| member.verdict.tone == Tone::Bad)
+        self.boxes
+            .iter()
+            .any(|member| member.verdict.tone == Tone::Bad)
     }
 }
 
@@ -100,10 +111,17 @@ fn mark_namesakes(members: &mut [Member]) {
     }
     let hosts = BTreeSet::from_iter(members.iter().map(|member| member.status.host.as_str()));
     let hosts = Vec::from_iter(hosts).join(", ");
-    let what = format!("At least {} boxes have reported under this name, from {hosts}.", members.len());
+    let what = format!(
+        "At least {} boxes have reported under this name, from {hosts}.",
+        members.len()
+    );
     for (index, member) in members.iter_mut().enumerate() {
         member.place_in_name = index + 1;
-        member.add(Problem::SharedName, &what, "Give each its own fleet.box, and run `spool reload` there.");
+        member.add(
+            Problem::SharedName,
+            &what,
+            "Give each its own fleet.box, and run `spool reload` there.",
+        );
     }
 }
 
@@ -112,13 +130,29 @@ fn mark_odd_ones(boxes: &mut [Member]) {
         |member| Some(&*member.status.version).filter(|text| !text.is_empty());
     let hash: fn(&Member) -> Option<&str> = |member| Some(&member.status.config.as_ref()?.hash);
     let kinds = [
-        (Problem::OtherVersion, version, "version", "Install the release that the others run."),
-        (Problem::OtherConfig, hash, "config", "Compare its config file with another box's."),
+        (
+            Problem::OtherVersion,
+            version,
+            "version",
+            "Install the release that the others run.",
+        ),
+        (
+            Problem::OtherConfig,
+            hash,
+            "config",
+            "Compare its config file with another box's.",
+        ),
     ];
     for (problem, value_of, noun, next) in kinds {
         let mut counts = HashMap::<&str, usize>::new();
-        boxes.iter().filter_map(value_of).for_each(|value| *counts.entry(value).or_default() += 1);
-        let Some((usual, _)) = counts.into_iter().find(|(_, count)| count * 2 > boxes.len()) else {
+        boxes
+            .iter()
+            .filter_map(value_of)
+            .for_each(|value| *counts.entry(value).or_default() += 1);
+        let Some((usual, _)) = counts
+            .into_iter()
+            .find(|(_, count)| count * 2 > boxes.len())
+        else {
             continue;
         };
         let usual = usual.to_owned();
@@ -141,12 +175,21 @@ impl Member {
     }
 
     fn of(run: &Run, texts: &[String], now_ms: i64) -> Self {
-        let mut reports =
-            Vec::from_iter(texts.iter().filter_map(|text| serde_json::from_str::<Report>(text).ok()));
+        let mut reports = Vec::from_iter(
+            texts
+                .iter()
+                .filter_map(|text| serde_json::from_str::<Report>(text).ok()),
+        );
         reports.retain(|report| !report.status.pipelines.is_empty());
-        reports.iter_mut().for_each(|report| report.set_clock(run.last_ms));
+        reports
+            .iter_mut()
+            .for_each(|report| report.set_clock(run.last_ms));
         let first = reports.first().cloned().unwrap_or_default();
-        let every_ms = if first.every_ms == 0 { USUAL_INTERVAL_MS } else { first.every_ms };
+        let every_ms = if first.every_ms == 0 {
+            USUAL_INTERVAL_MS
+        } else {
+            first.every_ms
+        };
         let quiet_ms = u64::try_from(now_ms.saturating_sub(run.last_ms)).unwrap_or(0);
         let mut member = Self {
             name: run.name.clone(),
@@ -155,16 +198,31 @@ impl Member {
             every_ms,
             labels: first.labels,
             problems: Vec::new(),
-            verdict: Verdict { headline: "Safe.".into(), ..Verdict::default() },
-            status: Status { pipelines: Vec::new(), ..first.status },
+            verdict: Verdict {
+                headline: "Safe.".into(),
+                ..Verdict::default()
+            },
+            status: Status {
+                pipelines: Vec::new(),
+                ..first.status
+            },
             place_in_name: 1,
         };
         member.add_pipelines(&reports);
         if reports.is_empty() || reports.len() < texts.len() {
             let what = "Its report cannot be read: it may be of a later release.";
-            member.add(Problem::Unknown, what, "Run `spool fleet` from the newest release that any box has.");
+            member.add(
+                Problem::Unknown,
+                what,
+                "Run `spool fleet` from the newest release that any box has.",
+            );
         }
-        if let Some((what, next)) = member.status.config.as_ref().and_then(|config| config.trouble()) {
+        if let Some((what, next)) = member
+            .status
+            .config
+            .as_ref()
+            .and_then(|config| config.trouble())
+        {
             member.add(Problem::ConfigOutdated, &what, next);
         }
         if member.silent {
@@ -177,7 +235,10 @@ impl Member {
         let mut judged = Vec::new();
         for report in reports {
             for pipeline in &report.status.pipelines {
-                let mut pipeline = PipelineStatus { counters: report.counters.clone(), ..pipeline.clone() };
+                let mut pipeline = PipelineStatus {
+                    counters: report.counters.clone(),
+                    ..pipeline.clone()
+                };
                 // Worded again for its times, unless the box has seen trouble that this release does not know.
                 let verdict = status::verdict(&pipeline, report.status.at_ms);
                 if verdict.tone >= pipeline.verdict.tone {
@@ -202,12 +263,23 @@ impl Member {
                 self.verdict.headline.clone_from(&verdict.headline);
             }
             if index == 0 || !problems.is_empty() {
-                let name = if is_alone { String::new() } else { format!("{}: ", pipeline.name) };
+                let name = if is_alone {
+                    String::new()
+                } else {
+                    format!("{}: ", pipeline.name)
+                };
                 self.say(&format!("{name}{}", verdict.detail));
                 verdict.next.iter().for_each(|step| self.advise(step));
             }
-            if let Some(finding) = pipeline.findings.first().filter(|_| problems.is_empty() && index == 0) {
-                self.say(&format!("Warning: {}.", finding.message.trim_end_matches('.')));
+            if let Some(finding) = pipeline
+                .findings
+                .first()
+                .filter(|_| problems.is_empty() && index == 0)
+            {
+                self.say(&format!(
+                    "Warning: {}.",
+                    finding.message.trim_end_matches('.')
+                ));
             }
             if verdict.next.is_empty() && !problems.is_empty() {
                 self.advise(usual_step(problems[0]));
@@ -221,9 +293,16 @@ impl Member {
     /// What it last said is no longer known to hold, so none of it may read "Safe".
     fn fall_silent(&mut self, quiet_seconds: u64, now_ms: i64) {
         let since = status::time(self.last_seen.as_millisecond(), now_ms);
-        let lead = format!("No report for {}, since {since}.", status::duration(quiet_seconds));
+        let lead = format!(
+            "No report for {}, since {since}.",
+            status::duration(quiet_seconds)
+        );
         let next = "Check the box's power, its link to ClickHouse and its daemon. If it is retired, run `spool fleet --forget` with its name.";
-        let pipelines = self.status.pipelines.iter_mut().map(|pipeline| &mut pipeline.verdict);
+        let pipelines = self
+            .status
+            .pipelines
+            .iter_mut()
+            .map(|pipeline| &mut pipeline.verdict);
         for verdict in pipelines.chain([&mut self.verdict]) {
             *verdict = Verdict {
                 tone: Tone::Bad,
@@ -240,7 +319,9 @@ impl Member {
         self.problems.push(problem);
         self.rank();
         if self.problems[0] == problem {
-            self.verdict.detail = format!("{what} {}", self.verdict.detail).trim_end().to_owned();
+            self.verdict.detail = format!("{what} {}", self.verdict.detail)
+                .trim_end()
+                .to_owned();
         } else {
             self.say(what);
         }
@@ -257,7 +338,9 @@ impl Member {
     }
 
     fn say(&mut self, sentences: &str) {
-        self.verdict.detail = format!("{} {sentences}", self.verdict.detail).trim_start().to_owned();
+        self.verdict.detail = format!("{} {sentences}", self.verdict.detail)
+            .trim_start()
+            .to_owned();
     }
 
     fn advise(&mut self, step: &str) {
@@ -291,20 +374,44 @@ mod tests {
 
     /// From a box whose clock says `at_ms`.
     fn report(at_ms: i64, facts: Facts) -> String {
-        let pipelines = vec![PipelineStatus::from_files("default", Overall::Flowing, facts)];
-        let status = Status { at_ms, version: "1".into(), pipelines, ..Status::default() };
-        serde_json::to_string(&Report { status, every_ms: MINUTE_MS as u64, ..Report::default() }).unwrap()
+        let pipelines = vec![PipelineStatus::from_files(
+            "default",
+            Overall::Flowing,
+            facts,
+        )];
+        let status = Status {
+            at_ms,
+            version: "1".into(),
+            pipelines,
+            ..Status::default()
+        };
+        serde_json::to_string(&Report {
+            status,
+            every_ms: MINUTE_MS as u64,
+            ..Report::default()
+        })
+        .unwrap()
     }
 
     fn only_box(minutes_ago: i64, report: String) -> Member {
-        let run = Run { name: "a".into(), id: 1, first_ms: 0, last_ms: NOW_MS - minutes_ago * MINUTE_MS };
+        let run = Run {
+            name: "a".into(),
+            id: 1,
+            first_ms: 0,
+            last_ms: NOW_MS - minutes_ago * MINUTE_MS,
+        };
         let daemon = daemons(vec![run], NOW_MS).remove(0);
-        Fleet::of(vec![(daemon, vec![report])], NOW_MS).boxes.remove(0)
+        Fleet::of(vec![(daemon, vec![report])], NOW_MS)
+            .boxes
+            .remove(0)
     }
 
     #[test]
     fn a_loss_whose_time_is_not_known_is_news() {
-        let lost = Facts { expired_rows: 900, ..Facts::default() };
+        let lost = Facts {
+            expired_rows: 900,
+            ..Facts::default()
+        };
         assert_eq!(only_box(0, report(0, lost)).problems, [Problem::Losing]);
     }
 
@@ -318,14 +425,21 @@ mod tests {
         assert_eq!(only_box(0, report(0, waiting(1))).problems, []);
         let behind = only_box(0, report(0, waiting(60)));
         assert_eq!(behind.problems, [Problem::Behind]);
-        assert_eq!(behind.status.pipelines[0].facts.oldest_waiting_at_ms, Some(NOW_MS - 60 * MINUTE_MS));
+        assert_eq!(
+            behind.status.pipelines[0].facts.oldest_waiting_at_ms,
+            Some(NOW_MS - 60 * MINUTE_MS)
+        );
     }
 
     #[test]
     fn nothing_is_called_safe_of_a_box_that_is_silent_or_not_understood() {
         let silent = only_box(4, report(0, Facts::default()));
         assert!(silent.silent && !serde_json::to_string(&silent).unwrap().contains("Safe"));
-        for text in ["", "{}", r#"{"status":{"pipelines":[{"state":"unheard_of"}]}}"#] {
+        for text in [
+            "",
+            "{}",
+            r#"{"status":{"pipelines":[{"state":"unheard_of"}]}}"#,
+        ] {
             assert_eq!(only_box(0, text.into()).verdict.headline, "Not known.");
         }
     }

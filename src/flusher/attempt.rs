@@ -37,7 +37,10 @@ pub struct Ceiling {
 }
 
 impl Ceiling {
-    pub const NONE: Self = Self { rows: u64::MAX, payload_bytes: u64::MAX };
+    pub const NONE: Self = Self {
+        rows: u64::MAX,
+        payload_bytes: u64::MAX,
+    };
 }
 
 /// Whether to check the table for the rows before the first insert under a token. That is possible
@@ -107,10 +110,13 @@ impl Attempt {
     /// How long it must still wait.
     pub fn wait(&self, now: Instant, fingerprint: Option<u64>) -> Duration {
         let hold = self.tries.hold.filter(|(_, then)| *then == fingerprint);
-        hold.map_or(Duration::ZERO, |(until, _)| until.saturating_duration_since(now))
+        hold.map_or(Duration::ZERO, |(until, _)| {
+            until.saturating_duration_since(now)
+        })
     }
 
     pub fn is_stuck(&self, now: Instant) -> bool {
-        self.troubled_since.is_some_and(|since| now >= since + STUCK_AFTER)
+        self.troubled_since
+            .is_some_and(|since| now >= since + STUCK_AFTER)
     }
 }

@@ -60,24 +60,42 @@ struct Narrowing {
 
 /// Has every unsettled row looked for soon.
 pub fn bring_forward(store: &mut Store, now: Instant) {
-    let timers = store.ledger.receipts_mut().filter_map(|(_, _, receipt)| receipt.timer.as_mut());
+    let timers = store
+        .ledger
+        .receipts_mut()
+        .filter_map(|(_, _, receipt)| receipt.timer.as_mut());
     timers.for_each(|timer| timer.next_look = timer.next_look.min(now));
 }
 
 fn items(context: &Context, store: &Store) -> impl Iterator<Item = Item> {
     let (now, retain) = (context.clock.now(), context.settings.retain);
-    let all =
-        BOOKS.into_iter().flat_map(|book| store.ledger.map(book).receipts().map(move |sent| (book, sent)));
+    let all = BOOKS.into_iter().flat_map(|book| {
+        store
+            .ledger
+            .map(book)
+            .receipts()
+            .map(move |sent| (book, sent))
+    });
     all.filter_map(move |(book, (run, receipt))| {
         let timer = receipt.timer.filter(|timer| timer.next_look <= now)?;
         let is_due = timer.sent_at + retain <= now && !receipt.is_unanswered;
-        Some(Item { book, run: run.clone(), receipt: receipt.clone(), is_due })
+        Some(Item {
+            book,
+            run: run.clone(),
+            receipt: receipt.clone(),
+            is_due,
+        })
     })
 }
 
 impl Audit {
     pub fn new(now: Instant) -> Self {
-        Self { narrowing: None, not_before: now, failures: 0, is_mending: false }
+        Self {
+            narrowing: None,
+            not_before: now,
+            failures: 0,
+            is_mending: false,
+        }
     }
 
     /// Whether every look that is wanted now has been tried.
@@ -117,7 +135,9 @@ impl Audit {
         let now = context.clock.now();
         let is_urgent = self.is_mending || context.settings.is_draining;
         if !is_urgent || looked.is_err() {
-            self.not_before = self.not_before.max(now + (now - began) * REST_FOR_EACH_SECOND);
+            self.not_before = self
+                .not_before
+                .max(now + (now - began) * REST_FOR_EACH_SECOND);
         }
         match looked {
             Ok(()) => self.failures = 0,
@@ -131,10 +151,13 @@ impl Audit {
                 }
                 self.failures += 1;
                 if !was_told && store.ledger.unchecked_rows() > 0 {
-                    context.remark(&format!("delivered rows cannot be checked, and are kept: {trouble}"));
+                    context.remark(&format!(
+                        "delivered rows cannot be checked, and are kept: {trouble}"
+                    ));
                     store.ledger.must_save(Save::Cached);
                 }
-                if matches!(&trouble, Trouble::ClickHouse(error) if error.class == Class::Operator) {
+                if matches!(&trouble, Trouble::ClickHouse(error) if error.class == Class::Operator)
+                {
                     context.link.forget_table();
                 }
             }
@@ -149,16 +172,28 @@ impl Audit {
 }
 
 /// Deals with the items that need no look at single rows. Returns the narrowing of the first that does.
-fn compare(context: &mut Context, store: &mut Store, items: &[Item]) -> Result<Option<Narrowing>, Trouble> {
+fn compare(
+    context: &mut Context,
+    store: &mut Store,
+    items: &[Item],
+) -> Result<Option<Narrowing>, Trouble> {
     let statement = context.statement()?;
     let mut to_compare = Vec::new();
     for item in items {
-        let Receipt { home, server_run, proof, is_unanswered, .. } = &item.receipt;
+        let Receipt {
+            home,
+            server_run,
+            proof,
+            is_unanswered,
+            ..
+        } = &item.receipt;
         // A server's run says nothing of its replicas, so there rows count only if they are seen.
         let goes_by_run = store.ledger.hides_rows && !statement.replicated;
         let can_look = statement.can_look() && *proof != Proof::ServerRun && !goes_by_run;
         if context.settings.retain.is_zero() {
-            store.ledger.change(item.book, item.run.keys.clone(), Change::Settle(None));
+            store
+                .ledger
+                .change(item.book, item.run.keys.clone(), Change::Settle(None));
         } else if *home != statement.home {
             // Looking for them in this table would find them missing, and copy them here.
             unconfirm(context, store, item, Doubt::TableChanged, item.run.rows());
@@ -175,21 +210,46 @@ fn compare(context: &mut Context, store: &mut Store, items: &[Item]) -> Result<O
             to_compare.push(item);
         }
     }
-    let tally_of =
-        |item: &Item| if let Proof::Tally(tally) = item.receipt.proof { tally } else { Tally::default() };
-    let stream_of = |item: &Item| item.run.stretch.as_ref().map(|stretch| stretch.source.stream.clone());
-    let streams = Vec::from_iter(to_compare.iter().map(|item| stream_of(item).unwrap_or_default()));
-    let expected =
-        Vec::from_iter(to_compare.iter().zip(&streams).map(|(item, stream)| (&**stream, tally_of(item))));
-    let seen =
-        if expected.is_empty() { Vec::new() } else { context.link.server().tally(&statement, &expected)? };
+    let tally_of = |item: &Item| {
+        if let Proof::Tally(tally) = item.receipt.proof {
+            tally
+        } else {
+            Tally::default()
+        }
+    };
+    let stream_of = |item: &Item| {
+        item.run
+            .stretch
+            .as_ref()
+            .map(|stretch| stretch.source.stream.clone())
+    };
+    let streams = Vec::from_iter(
+        to_compare
+            .iter()
+            .map(|item| stream_of(item).unwrap_or_default()),
+    );
+    let expected = Vec::from_iter(
+        to_compare
+            .iter()
+            .zip(&streams)
+            .map(|(item, stream)| (&**stream, tally_of(item))),
+    );
+    let seen = if expected.is_empty() {
+        Vec::new()
+    } else {
+        context.link.server().tally(&statement, &expected)?
+    };
 
     let mut narrowing = None;
     for (item, seen) in to_compare.into_iter().zip(seen) {
         match item.receipt.proof {
-            Proof::Tally(tally) if tally.rows == 0 || tally.has_same_rows(seen) => pass(context, store, item),
+            Proof::Tally(tally) if tally.rows == 0 || tally.has_same_rows(seen) => {
+                pass(context, store, item)
+            }
             _ if store.ledger.hides_rows && !item.is_due => pass(context, store, item),
-            _ if store.ledger.hides_rows => unconfirm(context, store, item, Doubt::Missing, item.run.rows()),
+            _ if store.ledger.hides_rows => {
+                unconfirm(context, store, item, Doubt::Missing, item.run.rows())
+            }
             _ if narrowing.is_none() => narrowing = Some(Narrowing::new(item.clone(), seen)),
             _ => {}
         }
@@ -213,7 +273,10 @@ fn begin_wait(context: &mut Context, store: &mut Store, item: &Item) -> Result<(
     let now = context.clock.now();
     if let Some(receipt) = receipt_of(store, item) {
         receipt.is_unanswered = false;
-        receipt.timer.iter_mut().for_each(|timer| timer.sent_at = now);
+        receipt
+            .timer
+            .iter_mut()
+            .for_each(|timer| timer.sent_at = now);
     }
     Ok(())
 }
@@ -221,10 +284,15 @@ fn begin_wait(context: &mut Context, store: &mut Store, item: &Item) -> Result<(
 /// Nothing is amiss: the run settles, or waits until it is due.
 fn pass(context: &Context, store: &mut Store, item: &Item) {
     // It may have grown while it was narrowed, and is then not due.
-    let is_whole =
-        store.ledger.map(item.book).run_at(item.run.keys.start).is_some_and(|run| run.keys == item.run.keys);
+    let is_whole = store
+        .ledger
+        .map(item.book)
+        .run_at(item.run.keys.start)
+        .is_some_and(|run| run.keys == item.run.keys);
     if item.is_due && is_whole && receipt_of(store, item).is_some() {
-        return store.ledger.change(item.book, item.run.keys.clone(), Change::Settle(None));
+        return store
+            .ledger
+            .change(item.book, item.run.keys.clone(), Change::Settle(None));
     }
     if let Some(receipt) = receipt_of(store, item) {
         (receipt.is_unanswered, receipt.failing_ms) = (false, 0);
@@ -234,14 +302,25 @@ fn pass(context: &Context, store: &mut Store, item: &Item) {
 
 fn receipt_of<'a>(store: &'a mut Store, item: &Item) -> Option<&'a mut Receipt> {
     let is_it = |book, keys: &Range<u64>| book == item.book && keys.contains(&item.run.keys.start);
-    store.ledger.receipts_mut().find(|(book, keys, _)| is_it(*book, keys)).map(|(_, _, receipt)| receipt)
+    store
+        .ledger
+        .receipts_mut()
+        .find(|(book, keys, _)| is_it(*book, keys))
+        .map(|(_, _, receipt)| receipt)
 }
 
 /// A look that was only brought forward counts for nothing: a replica that restarts makes those fail.
 fn note_failure(context: &Context, store: &mut Store, item: &Item, until_next_look: Duration) {
-    let Some(receipt) = receipt_of(store, item) else { return };
-    if receipt.timer.is_some_and(|timer| context.clock.since(timer.sent_at) >= context.settings.retain) {
-        receipt.failing_ms = receipt.failing_ms.saturating_add(until_next_look.as_millis() as u64);
+    let Some(receipt) = receipt_of(store, item) else {
+        return;
+    };
+    if receipt
+        .timer
+        .is_some_and(|timer| context.clock.since(timer.sent_at) >= context.settings.retain)
+    {
+        receipt.failing_ms = receipt
+            .failing_ms
+            .saturating_add(until_next_look.as_millis() as u64);
     }
 }
 
@@ -253,10 +332,17 @@ fn look_again_at(store: &mut Store, item: &Item, when: impl FnOnce(Instant) -> I
 
 fn unconfirm(context: &Context, store: &mut Store, item: &Item, doubt: Doubt, rows: u64) {
     let run = store.ledger.map(item.book).run_at(item.run.keys.start);
-    let Some(run) = run.filter(|run| matches!(run.state, State::Sent(_))) else { return };
+    let Some(run) = run.filter(|run| matches!(run.state, State::Sent(_))) else {
+        return;
+    };
     // Rows that it has gained since are given up with it.
-    let (keys, rows) = (run.keys.clone(), rows + run.rows().saturating_sub(item.run.rows()));
-    store.ledger.change(item.book, keys, Change::Unconfirm(None, doubt, rows));
+    let (keys, rows) = (
+        run.keys.clone(),
+        rows + run.rows().saturating_sub(item.run.rows()),
+    );
+    store
+        .ledger
+        .change(item.book, keys, Change::Unconfirm(None, doubt, rows));
     context.remark(&format!(
         "{rows} delivered rows may be missing from the table, because {doubt}. Run `spool verify`"
     ));
@@ -265,27 +351,47 @@ fn unconfirm(context: &Context, store: &mut Store, item: &Item, doubt: Doubt, ro
 impl Narrowing {
     fn new(item: Item, seen: Tally) -> Self {
         let Run { keys, stretch, .. } = &item.run;
-        let rules = stretch.as_ref().map(|stretch| stretch.rules.clone()).unwrap_or_default();
-        let extent = item.receipt.elsewhere.clone().unwrap_or_else(|| match item.book {
-            Book::Letters => Extent::in_dead_letters(keys.clone(), &rules),
-            _ => Extent::in_log(keys.clone(), &rules),
-        });
+        let rules = stretch
+            .as_ref()
+            .map(|stretch| stretch.rules.clone())
+            .unwrap_or_default();
+        let extent = item
+            .receipt
+            .elsewhere
+            .clone()
+            .unwrap_or_else(|| match item.book {
+                Book::Letters => Extent::in_dead_letters(keys.clone(), &rules),
+                _ => Extent::in_log(keys.clone(), &rules),
+            });
         let mut survey = Survey::default();
         survey.add(extent, item.run.rows(), true, stretch.as_ref());
-        Self { item, survey, seen, absent: Tally::default(), missing: None, unknown_rows: 0 }
+        Self {
+            item,
+            survey,
+            seen,
+            absent: Tally::default(),
+            missing: None,
+            unknown_rows: 0,
+        }
     }
 
     /// Looks for the next rows, and plans a repair for those that ClickHouse has lost. `None` when it is done.
     fn step(mut self, context: &mut Context, store: &mut Store) -> Result<Option<Self>, Trouble> {
         let statement = context.statement()?;
-        if !statement.can_look() || statement.home != self.item.receipt.home || store.ledger.hides_rows {
+        if !statement.can_look()
+            || statement.home != self.item.receipt.home
+            || store.ledger.hides_rows
+        {
             // The next comparison knows what to do about that.
             return Ok(None);
         }
         let Some((extent, _)) = self.survey.next_extent() else {
             return self.conclude(context, store).map(|()| None);
         };
-        let limit = Limit { rows: NARROWING_ROWS, bytes: context.settings.batch.bytes };
+        let limit = Limit {
+            rows: NARROWING_ROWS,
+            bytes: context.settings.batch.bytes,
+        };
         let batch = match store.load(context, extent, Some(limit)) {
             Ok(batch) if !batch.may_be_newer(store.turn()) => batch,
             Err(trouble) if context.loader.has_stream() || !matches!(trouble, Trouble::Nats(_)) => {
@@ -297,15 +403,31 @@ impl Narrowing {
             }
         };
         let wanted = batch.wanted().without(&batch.repeats(&batch.wanted())?);
-        let mut look = Look { link: &mut context.link, statement: &statement, batch: &batch };
+        let mut look = Look {
+            link: &mut context.link,
+            statement: &statement,
+            batch: &batch,
+        };
         let mut absent = look.absent(&wanted)?;
-        let doubled_rows = if self.item.is_due { look.seen_twice(&wanted)?.count() } else { 0 };
+        let doubled_rows = if self.item.is_due {
+            look.seen_twice(&wanted)?.count()
+        } else {
+            0
+        };
         let left_out = store.left_out(&batch, &absent.keys)?;
-        absent.keys = absent.keys.without(&left_out.surely).without(&left_out.perhaps);
+        absent.keys = absent
+            .keys
+            .without(&left_out.surely)
+            .without(&left_out.perhaps);
         let missing = absent.despite_ttl(context.link.server(), context.table()?, &batch)?;
-        self.absent = self.absent.and(batch.lacking(&absent.present_items).tally(&absent.keys)?);
+        self.absent = self
+            .absent
+            .and(batch.lacking(&absent.present_items).tally(&absent.keys)?);
         self.unknown_rows += left_out.perhaps.count();
-        let extent = Extent { keys: batch.range.clone(), ..extent.clone() };
+        let extent = Extent {
+            keys: batch.range.clone(),
+            ..extent.clone()
+        };
         self.survey.advance(&batch)?;
         // Most were counted when they were sent again.
         let new_rows = doubled_rows.saturating_sub(store.ledger.totals.suspected_doubles());
@@ -314,14 +436,21 @@ impl Narrowing {
             return Ok(Some(self));
         }
         if let Some(doubt) = self.why_not_to_resend(context)? {
-            self.missing = Some((doubt, missing.count() + self.missing.map_or(0, |(_, rows)| rows)));
+            self.missing = Some((
+                doubt,
+                missing.count() + self.missing.map_or(0, |(_, rows)| rows),
+            ));
             // A row policy would look the same.
             context.next_visibility_test = Some(context.clock.now());
             return Ok(Some(self));
         }
         let rows = missing.count();
-        context.remark(&format!("ClickHouse has lost {rows} rows that it had confirmed: sending them again"));
-        let found_by = schedule::FoundBy::Audit { fingerprint: self.item.receipt.fingerprint };
+        context.remark(&format!(
+            "ClickHouse has lost {rows} rows that it had confirmed: sending them again"
+        ));
+        let found_by = schedule::FoundBy::Audit {
+            fingerprint: self.item.receipt.fingerprint,
+        };
         schedule::plan_repair(context, store, extent, &batch, &missing, found_by)?;
         Ok(Some(self))
     }
@@ -333,10 +462,18 @@ impl Narrowing {
             return Ok(Some(Doubt::Missing));
         }
         let may_be_resent = statement.replicated && self.item.book != Book::Repairs;
-        if may_be_resent || !context.link.is_still(self.item.receipt.server_run.as_ref())? {
+        if may_be_resent
+            || !context
+                .link
+                .is_still(self.item.receipt.server_run.as_ref())?
+        {
             return Ok(None);
         }
-        Ok(Some(if statement.replicated { Doubt::Missing } else { Doubt::Removed }))
+        Ok(Some(if statement.replicated {
+            Doubt::Missing
+        } else {
+            Doubt::Removed
+        }))
     }
 
     fn conclude(&self, context: &Context, store: &mut Store) -> Result<(), Trouble> {
@@ -358,9 +495,13 @@ impl Narrowing {
             }
         }
         match self.missing {
-            Some((doubt, rows)) => {
-                unconfirm(context, store, &self.item, doubt, rows.min(self.item.run.rows()))
-            }
+            Some((doubt, rows)) => unconfirm(
+                context,
+                store,
+                &self.item,
+                doubt,
+                rows.min(self.item.run.rows()),
+            ),
             None => pass(context, store, &self.item),
         }
         Ok(())

@@ -70,13 +70,23 @@ impl Gap {
     /// A gap with no frame after it is reported as ending where the read ended. This extends it to
     /// `end`.
     pub fn as_far_as(&self, end: u64) -> Self {
-        let keys = if self.next.is_some() { self.keys.clone() } else { self.keys.start..end };
-        Self { keys, next: self.next.clone() }
+        let keys = if self.next.is_some() {
+            self.keys.clone()
+        } else {
+            self.keys.start..end
+        };
+        Self {
+            keys,
+            next: self.next.clone(),
+        }
     }
 }
 
 fn malformed() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "a frame has a good checksum and malformed records")
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        "a frame has a good checksum and malformed records",
+    )
 }
 
 impl Part {
@@ -103,11 +113,30 @@ impl Part {
         if keys.is_empty() {
             return Ok(ControlFlow::Continue(()));
         }
-        let unpack = || if with_payloads { self.frame.unpack() } else { self.frame.unpack_envelopes() };
-        let unpacked = self.unpacked.clone().or_else(unpack).ok_or_else(malformed)?;
-        let keyed = (self.frame.offsets().start.0..).zip(unpacked.records()).map(|(offset, record)| {
-            (if self.is_by_sequence { record.identity.sequence.0 } else { offset }, record)
-        });
+        let unpack = || {
+            if with_payloads {
+                self.frame.unpack()
+            } else {
+                self.frame.unpack_envelopes()
+            }
+        };
+        let unpacked = self
+            .unpacked
+            .clone()
+            .or_else(unpack)
+            .ok_or_else(malformed)?;
+        let keyed = (self.frame.offsets().start.0..)
+            .zip(unpacked.records())
+            .map(|(offset, record)| {
+                (
+                    if self.is_by_sequence {
+                        record.identity.sequence.0
+                    } else {
+                        offset
+                    },
+                    record,
+                )
+            });
         // Both ascend.
         let mut runs = keys.runs().iter().peekable();
         let wanted = keyed.filter(|(key, _)| {
@@ -123,7 +152,11 @@ impl Part {
     pub fn ends(&self, range: &Range<u64>) -> io::Result<(Range<u64>, Identity, Identity)> {
         let own = self.keys();
         let keys = own.start.max(range.start)..own.end.min(range.end);
-        let last = if keys.end == own.end { self.frame.last() } else { self.first_from(keys.end - 1)? };
+        let last = if keys.end == own.end {
+            self.frame.last()
+        } else {
+            self.first_from(keys.end - 1)?
+        };
         Ok((keys, self.first_from(range.start)?, last))
     }
 
@@ -207,18 +240,34 @@ impl Batch {
     /// message can be among the dead letters twice.
     pub fn repeats(&self, keys: &Keys) -> io::Result<Keys> {
         let mut seen = HashSet::new();
-        let repeats =
-            self.collect(keys, false, |key, row| (!seen.insert(row.record.identity)).then_some(key))?;
+        let repeats = self.collect(keys, false, |key, row| {
+            (!seen.insert(row.record.identity)).then_some(key)
+        })?;
         Ok(repeats.into_iter().flatten().collect())
     }
 
     /// For a batch from the log: its keys, parted wherever the stream's order or the source changes.
-    pub fn stretches(&self, rules: &Rules, by_identity: bool) -> io::Result<Vec<(Range<u64>, Stretch)>> {
+    pub fn stretches(
+        &self,
+        rules: &Rules,
+        by_identity: bool,
+    ) -> io::Result<Vec<(Range<u64>, Stretch)>> {
         let mut all: Vec<(Range<u64>, Stretch)> = Vec::new();
         for part in &self.parts {
             let (keys, first, last) = part.ends(&self.range)?;
-            let (source, left, right) = ((*part.source).clone(), Edge::inside(first), Edge::inside(last));
-            let next = Stretch { source, turn: part.turn, left, right, rules: rules.clone(), by_identity };
+            let (source, left, right) = (
+                (*part.source).clone(),
+                Edge::inside(first),
+                Edge::inside(last),
+            );
+            let next = Stretch {
+                source,
+                turn: part.turn,
+                left,
+                right,
+                rules: rules.clone(),
+                by_identity,
+            };
             match all.last_mut() {
                 Some((earlier, stretch)) if stretch.is_continued_by(&next) => {
                     (earlier.end, stretch.right) = (keys.end, right);
@@ -233,20 +282,30 @@ impl Batch {
     pub fn tally(&self, keys: &Keys) -> io::Result<Tally> {
         let mut tally = Tally::default();
         self.collect(keys, false, |_, row| {
-            let rows = row.sought_items().iter().map(|item| Tally::of_row(row.record.identity, *item));
+            let rows = row
+                .sought_items()
+                .iter()
+                .map(|item| Tally::of_row(row.record.identity, *item));
             tally = rows.fold(tally, Tally::and);
         })?;
         Ok(tally)
     }
 
     fn tally_of_messages(&self, keys: &Keys) -> io::Result<Tally> {
-        Ok(self.collect(keys, false, |_, row| row.record.identity)?.into_iter().collect())
+        Ok(self
+            .collect(keys, false, |_, row| row.record.identity)?
+            .into_iter()
+            .collect())
     }
 
     /// No row lies outside these. Dead letters are in no order, so each of them is read.
     pub fn sequences(&self, is_in_order: bool) -> io::Result<Range<Sequence>> {
         let tally = match is_in_order {
-            true => self.parts.iter().flat_map(|part| [part.frame.first(), part.frame.last()]).collect(),
+            true => self
+                .parts
+                .iter()
+                .flat_map(|part| [part.frame.first(), part.frame.last()])
+                .collect(),
             false => self.tally_of_messages(&self.loaded)?,
         };
         Ok(tally.low.sequence..tally.high.sequence + 1)
@@ -254,7 +313,11 @@ impl Batch {
 
     /// What its frames take on disk, and what their payloads would uncompressed.
     pub fn stored_and_raw_bytes(&self) -> (u64, u64) {
-        let stored = self.parts.iter().map(|part| part.frame.stored_bytes() as u64).sum();
+        let stored = self
+            .parts
+            .iter()
+            .map(|part| part.frame.stored_bytes() as u64)
+            .sum();
         (stored, self.parts.iter().map(Part::payload_bytes).sum())
     }
 
@@ -267,7 +330,14 @@ impl Batch {
     ) -> io::Result<()> {
         for part in &self.parts {
             let mut with_items = |key, row: Row<'_>| {
-                visit(key, Row { items: self.items.get(&key).map(Vec::as_slice), ..row }, &part.source)
+                visit(
+                    key,
+                    Row {
+                        items: self.items.get(&key).map(Vec::as_slice),
+                        ..row
+                    },
+                    &part.source,
+                )
             };
             if part.visit(keys, with_payloads, &mut with_items)?.is_break() {
                 break;
@@ -324,7 +394,11 @@ impl Window {
     pub fn rows(&self) -> Vec<Row<'_>> {
         let messages = self.group.records().zip(&self.items);
         messages
-            .map(|(record, items)| Row { stream: &self.source.stream, record, items: items.as_deref() })
+            .map(|(record, items)| Row {
+                stream: &self.source.stream,
+                record,
+                items: items.as_deref(),
+            })
             .collect()
     }
 

@@ -32,12 +32,19 @@ pub fn cause_kind(words: &str) -> String {
     let mut unquoted = reason.split('\'').step_by(2).collect::<Vec<_>>().join("…");
     // Some parsers name their type, and then the value with no quotes.
     if let Some((before, after)) = unquoted.split_once("Cannot parse ")
-        && let Some((kind, _)) = after.split_once(' ').filter(|(_, rest)| !rest.starts_with('…'))
+        && let Some((kind, _)) = after
+            .split_once(' ')
+            .filter(|(_, rest)| !rest.starts_with('…'))
     {
         unquoted = format!("{before}Cannot parse {kind} …");
     }
-    let is_value = |word: &str| word.starts_with(|c: char| c.is_ascii_digit() || c == '{' || c == '[');
-    unquoted.split(' ').map(|word| if is_value(word) { "…" } else { word }).collect::<Vec<_>>().join(" ")
+    let is_value =
+        |word: &str| word.starts_with(|c: char| c.is_ascii_digit() || c == '{' || c == '[');
+    unquoted
+        .split(' ')
+        .map(|word| if is_value(word) { "…" } else { word })
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// Adds one dead letter, which the server refused with these `words`.
@@ -68,13 +75,22 @@ mod tests {
 
     #[test]
     fn values_are_no_part_of_a_cause() {
-        assert_eq!(cause_kind("column \"load\": not a UInt8: 300"), "column \"load\": not a UInt8");
+        assert_eq!(
+            cause_kind("column \"load\": not a UInt8: 300"),
+            "column \"load\": not a UInt8"
+        );
         assert_eq!(
             cause_kind("Cannot parse string 'x 1' as UInt8 at position 12"),
             "Cannot parse string … as UInt8 at position …"
         );
-        assert_eq!(cause_kind(r"Cannot parse string 'O\'Brien' as UInt8"), "Cannot parse string … as UInt8");
-        assert_eq!(cause_kind("Cannot parse IPv4 secret: bad"), "Cannot parse IPv4 …");
+        assert_eq!(
+            cause_kind(r"Cannot parse string 'O\'Brien' as UInt8"),
+            "Cannot parse string … as UInt8"
+        );
+        assert_eq!(
+            cause_kind("Cannot parse IPv4 secret: bad"),
+            "Cannot parse IPv4 …"
+        );
         assert_eq!(
             cause_kind("Constraint `c` is violated at row 7. Column values: x = 1"),
             "Constraint `c` is violated"

@@ -22,15 +22,27 @@ use crate::event::Event;
 use crate::facts::Doubt;
 
 /// Every row of the plan is in the table or accounted for elsewhere.
-pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -> Result<(), Trouble> {
+pub fn close(
+    context: &Context,
+    store: &mut Store,
+    plan: &Plan,
+    batch: &Batch,
+) -> Result<(), Trouble> {
     let mut plan = plan.clone();
     let resent = plan.resent.clone();
     report_doubles(store, &mut plan, &resent);
-    let stored = plan.stored.shared_with(&batch.wanted()).without(&plan.set_aside);
+    let stored = plan
+        .stored
+        .shared_with(&batch.wanted())
+        .without(&plan.set_aside);
     let deliver = |store: &mut Store, book, keys: Range<u64>, stretch, receipt| {
         let change = match plan.unsure_rows.min(keys.end - keys.start) {
             0 => delivered::sent(context, stretch, receipt),
-            rows => Change::Unconfirm(Some(stretch), delivered::doubt_for(&plan.extent.rules), rows),
+            rows => Change::Unconfirm(
+                Some(stretch),
+                delivered::doubt_for(&plan.extent.rules),
+                rows,
+            ),
         };
         store.ledger.change(book, keys, change);
     };
@@ -44,14 +56,28 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
         }
         Purpose::Retry => {
             // The same message can be among them twice, and is in the table once.
-            let receipt = receipt(context, &plan, batch, &stored.without(&batch.repeats(&stored)?))?;
-            deliver(store, Book::Letters, plan.extent.keys.clone(), stretch_of(&plan, batch), receipt);
+            let receipt = receipt(
+                context,
+                &plan,
+                batch,
+                &stored.without(&batch.repeats(&stored)?),
+            )?;
+            deliver(
+                store,
+                Book::Letters,
+                plan.extent.keys.clone(),
+                stretch_of(&plan, batch),
+                receipt,
+            );
             store.ledger.totals.filtered_rows += batch.filtered.count();
         }
         Purpose::Repair => {
             if !stored.is_empty() {
                 let elsewhere = Some(plan.extent.clone());
-                let receipt = Receipt { elsewhere, ..receipt(context, &plan, batch, &stored)? };
+                let receipt = Receipt {
+                    elsewhere,
+                    ..receipt(context, &plan, batch, &stored)?
+                };
                 let start = store.ledger.map(Book::Repairs).end();
                 deliver(
                     store,
@@ -73,7 +99,9 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
         }
     }
     if batch.empty_messages > 0 && plan.purpose != Purpose::Repair {
-        context.observer.observe(Event::Empty { messages: batch.empty_messages });
+        context.observer.observe(Event::Empty {
+            messages: batch.empty_messages,
+        });
     }
     // Not synced here: the next plan's sync covers it. A power cut before that only means that this
     // batch is checked or sent again under its token.
@@ -81,7 +109,12 @@ pub fn close(context: &Context, store: &mut Store, plan: &Plan, batch: &Batch) -
     Ok(store.commit()?)
 }
 
-fn receipt(context: &Context, plan: &Plan, batch: &Batch, stored: &Keys) -> Result<Receipt, Trouble> {
+fn receipt(
+    context: &Context,
+    plan: &Plan,
+    batch: &Batch,
+    stored: &Keys,
+) -> Result<Receipt, Trouble> {
     let statement = &plan.statement;
     let can_look = plan.by_identity && statement.can_look() && !context.settings.retain.is_zero();
     let is_unanswered = plan.is_unanswered && statement.replicated && can_look;
@@ -94,7 +127,11 @@ fn receipt(context: &Context, plan: &Plan, batch: &Batch, stored: &Keys) -> Resu
         home: plan.home.clone(),
         server_run: plan.server_run.clone(),
         fingerprint: plan.steady_fingerprint,
-        proof: if can_look { Proof::Tally(batch.tally(stored)?) } else { Proof::ServerRun },
+        proof: if can_look {
+            Proof::Tally(batch.tally(stored)?)
+        } else {
+            Proof::ServerRun
+        },
         is_unanswered,
         failing_ms: 0,
         elsewhere: None,
@@ -112,13 +149,35 @@ fn stretch_of(plan: &Plan, batch: &Batch) -> Stretch {
     if let Some([(_, stretch)]) = from_log.as_deref() {
         return stretch.clone();
     }
-    let source = batch.parts.first().map(|part| (*part.source).clone()).unwrap_or_default();
-    Stretch { source, by_identity: plan.by_identity, ..bounds(plan) }
+    let source = batch
+        .parts
+        .first()
+        .map(|part| (*part.source).clone())
+        .unwrap_or_default();
+    Stretch {
+        source,
+        by_identity: plan.by_identity,
+        ..bounds(plan)
+    }
 }
 
-fn bounds(Plan { sequences, extent: Extent { rules, .. }, .. }: &Plan) -> Stretch {
-    let (left, right) = (Edge::bound(sequences.start), Edge::bound(Sequence(sequences.end - Sequence(1))));
-    Stretch { left, right, rules: rules.clone(), ..Stretch::default() }
+fn bounds(
+    Plan {
+        sequences,
+        extent: Extent { rules, .. },
+        ..
+    }: &Plan,
+) -> Stretch {
+    let (left, right) = (
+        Edge::bound(sequences.start),
+        Edge::bound(Sequence(sequences.end - Sequence(1))),
+    );
+    Stretch {
+        left,
+        right,
+        rules: rules.clone(),
+        ..Stretch::default()
+    }
 }
 
 /// For a plan whose rows cannot be loaded. They wait again, and will be looked for when they can be.
@@ -129,13 +188,25 @@ pub fn abandon(store: &mut Store, plan: &Plan) -> Result<(), Trouble> {
     let ledger = &mut store.ledger;
     match plan.purpose {
         Purpose::Backlog | Purpose::Retry => {
-            let book = if plan.purpose == Purpose::Backlog { Book::Log } else { Book::Letters };
-            for keys in Vec::from_iter(ledger.planned(book, &plan.extent.keys).map(|run| run.keys.clone())) {
+            let book = if plan.purpose == Purpose::Backlog {
+                Book::Log
+            } else {
+                Book::Letters
+            };
+            for keys in Vec::from_iter(
+                ledger
+                    .planned(book, &plan.extent.keys)
+                    .map(|run| run.keys.clone()),
+            ) {
                 ledger.change(book, keys, Change::WaitAgain);
             }
             // A retry may have stored some of its letters as dead letters again, so those exist
             // twice.
-            let end = if book == Book::Letters { ledger.letters_tail.end.0 } else { plan.extent.keys.end };
+            let end = if book == Book::Letters {
+                ledger.letters_tail.end.0
+            } else {
+                plan.extent.keys.end
+            };
             ledger.doubt_until(book, end);
         }
         Purpose::Restore(start) => {
@@ -190,8 +261,14 @@ pub fn report_doubles(store: &mut Store, plan: &mut Plan, keys: &Keys) {
     if keys.is_empty() {
         return;
     }
-    let copies = keys.count().saturating_add(std::mem::take(&mut plan.further_copies));
-    store.report_doubles(copies, keys.without(&plan.reported).count(), plan.sequences.clone());
+    let copies = keys
+        .count()
+        .saturating_add(std::mem::take(&mut plan.further_copies));
+    store.report_doubles(
+        copies,
+        keys.without(&plan.reported).count(),
+        plan.sequences.clone(),
+    );
     plan.reported.add_all(keys);
     plan.resent = plan.resent.without(keys);
 }

@@ -44,7 +44,16 @@ pub struct Context {
 
 impl Context {
     pub fn new(settings: Settings, parts: Parts) -> Self {
-        let Parts { disk, handoff, servers, connector, spool_id, observer, clock, random } = parts;
+        let Parts {
+            disk,
+            handoff,
+            servers,
+            connector,
+            spool_id,
+            observer,
+            clock,
+            random,
+        } = parts;
         let dead_reader = spool_wal::Reader::new(disk.clone(), &super::dead::dir(&settings.dir));
         Self {
             rules: Rules::new(&settings.rules, &settings.decode),
@@ -67,7 +76,8 @@ impl Context {
     }
 
     pub fn report(&self, condition: &Condition) {
-        self.observer.observe(Event::Condition(Side::Flusher, condition));
+        self.observer
+            .observe(Event::Condition(Side::Flusher, condition));
     }
 
     pub fn remark(&self, sentence: &str) {
@@ -80,7 +90,9 @@ impl Context {
 
     /// The table as it was last read. Each step makes sure of that before it does anything else.
     pub fn table(&self) -> Result<&Table, Trouble> {
-        self.link.table().ok_or_else(|| std::io::Error::other("the table has not been read").into())
+        self.link
+            .table()
+            .ok_or_else(|| std::io::Error::other("the table has not been read").into())
     }
 
     /// How rows are sent to that table. The log must hold a row, or intake may not have chosen its id yet.
@@ -100,7 +112,10 @@ impl Context {
     }
 
     /// While the stream is away, what needs it waits and all else goes on.
-    pub fn unless_stream_is_away<T>(&mut self, result: Result<T, Trouble>) -> Result<Option<T>, Trouble> {
+    pub fn unless_stream_is_away<T>(
+        &mut self,
+        result: Result<T, Trouble>,
+    ) -> Result<Option<T>, Trouble> {
         match result {
             Err(Trouble::Nats(_)) => {
                 self.next_stream_try = self.clock.now() + STREAM_RETRY;

@@ -46,7 +46,11 @@ pub enum Sent {
 
 impl Sent {
     pub fn numbering(self) -> Numbering {
-        if let Self::Numbered(numbering) = self { numbering } else { ONE_ROW }
+        if let Self::Numbered(numbering) = self {
+            numbering
+        } else {
+            ONE_ROW
+        }
     }
 }
 
@@ -58,7 +62,8 @@ impl DeadLetterNote {
 
 /// Whether `frame` only holds the places of letters that did not fit. No message has an empty subject.
 pub fn has_only_identities(frame: &Frame) -> bool {
-    let has_no_subject = |unpacked: Unpacked| unpacked.records().any(|record| record.subject.is_empty());
+    let has_no_subject =
+        |unpacked: Unpacked| unpacked.records().any(|record| record.subject.is_empty());
     frame.payload_bytes().is_empty() && frame.unpack_envelopes().is_some_and(has_no_subject)
 }
 
@@ -82,16 +87,30 @@ pub fn visit<E: From<spool_wal::Error>>(
         return Ok(());
     }
     reader.seek(offsets.start)?;
-    while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start < offsets.end) {
+    while let Some(frame) = reader
+        .next_frame()?
+        .filter(|frame| frame.offsets().start < offsets.end)
+    {
         let (source, note) = (Source::decode(frame.source()), DeadLetterNote::of(&frame));
         let was_tried = note.as_ref().is_some_and(|note| note.tried.is_some());
         let causes = note.map(|note| note.causes);
-        let Some(unpacked) = frame.unpack() else { continue };
+        let Some(unpacked) = frame.unpack() else {
+            continue;
+        };
         for (index, record) in unpacked.records().enumerate() {
             let offset = frame.offsets().start + index as u64;
-            let cause = causes.as_ref().and_then(|causes| causes.get(index)).map_or("", String::as_str);
+            let cause = causes
+                .as_ref()
+                .and_then(|causes| causes.get(index))
+                .map_or("", String::as_str);
             if offsets.contains(&offset) {
-                visit(Letter { offset, source: &source, record, cause, was_tried })?;
+                visit(Letter {
+                    offset,
+                    source: &source,
+                    record,
+                    cause,
+                    was_tried,
+                })?;
             }
         }
     }
@@ -103,7 +122,11 @@ pub fn catch_up(ledger: &mut Ledger, reader: &mut Reader) -> Result<()> {
     reader.seek(ledger.letters_tail.end)?;
     while let Some(frame) = reader.next_frame()? {
         if let Some(note) = DeadLetterNote::of(&frame)
-            && let Some(mut plan) = ledger.plans().iter().find(|plan| plan.token == note.token).cloned()
+            && let Some(mut plan) = ledger
+                .plans()
+                .iter()
+                .find(|plan| plan.token == note.token)
+                .cloned()
         {
             plan.set_aside.add_all(&note.keys);
             ledger.put_plan(plan, Save::Later);
@@ -140,12 +163,17 @@ impl Evicted {
     pub fn sequences_at(&self, offsets: Range<u64>) -> Keys {
         let skipped = Offset(offsets.start) - self.first_offset;
         let count = Offset(offsets.end) - self.first_offset.max(Offset(offsets.start));
-        self.sequences.iter().skip(skipped as usize).take(count as usize).collect()
+        self.sequences
+            .iter()
+            .skip(skipped as usize)
+            .take(count as usize)
+            .collect()
     }
 
     fn offset_of(&self, message: Identity) -> Option<Offset> {
         let (first, last) = self.ends;
-        let is_of_our_time = (first.timestamp_ns..=last.timestamp_ns).contains(&message.timestamp_ns);
+        let is_of_our_time =
+            (first.timestamp_ns..=last.timestamp_ns).contains(&message.timestamp_ns);
         (is_of_our_time && self.sequences.contains(message.sequence.0))
             .then(|| self.first_offset + self.sequences.within(0..message.sequence.0).count())
     }
@@ -153,16 +181,24 @@ impl Evicted {
 
 impl Gone {
     pub fn is_evicted(&self, offset: Offset) -> bool {
-        self.evicted.iter().any(|letters| letters.offsets().contains(&offset.0))
+        self.evicted
+            .iter()
+            .any(|letters| letters.offsets().contains(&offset.0))
     }
 
     pub fn evict(&mut self, offset: Offset, source: &Source, message: Identity) {
-        let index = self.evicted.partition_point(|letters| letters.first_offset < offset);
-        let before = index.checked_sub(1).map(|before| &mut self.evicted[before]).filter(|before| {
-            let last = before.ends.1;
-            let is_later = last.sequence < message.sequence && last.timestamp_ns <= message.timestamp_ns;
-            before.offsets().end == offset.0 && before.source == *source && is_later
-        });
+        let index = self
+            .evicted
+            .partition_point(|letters| letters.first_offset < offset);
+        let before = index
+            .checked_sub(1)
+            .map(|before| &mut self.evicted[before])
+            .filter(|before| {
+                let last = before.ends.1;
+                let is_later =
+                    last.sequence < message.sequence && last.timestamp_ns <= message.timestamp_ns;
+                before.offsets().end == offset.0 && before.source == *source && is_later
+            });
         match before {
             Some(before) => {
                 before.sequences.add(message.sequence.0);
@@ -172,7 +208,12 @@ impl Gone {
                 let (sequences, source) = (Keys::from_iter([message.sequence.0]), source.clone());
                 self.evicted.insert(
                     index,
-                    Evicted { first_offset: offset, sequences, source, ends: (message, message) },
+                    Evicted {
+                        first_offset: offset,
+                        sequences,
+                        source,
+                        ends: (message, message),
+                    },
                 );
             }
         }
@@ -180,7 +221,10 @@ impl Gone {
 
     /// Whether it has grown too long for a checkpoint's slot.
     pub fn is_crowded(&self) -> bool {
-        self.evicted.iter().map(|letters| 16 + letters.sequences.runs().len()).sum::<usize>()
+        self.evicted
+            .iter()
+            .map(|letters| 16 + letters.sequences.runs().len())
+            .sum::<usize>()
             > MAX_EVICTED_RUNS
     }
 }
@@ -226,16 +270,29 @@ impl Discarded {
 
     /// Of these, only the sequences and the times of the first and the last are known.
     pub fn add_evicted(&mut self, letters: &Evicted, sequences: &Keys) {
-        let at = |sequence, end: Identity| Identity { sequence: Sequence(sequence), ..end };
+        let at = |sequence, end: Identity| Identity {
+            sequence: Sequence(sequence),
+            ..end
+        };
         for run in sequences.runs() {
-            self.add_run(at(run.start, letters.ends.0), at(run.end - 1, letters.ends.1));
+            self.add_run(
+                at(run.start, letters.ends.0),
+                at(run.end - 1, letters.ends.1),
+            );
         }
     }
 
     fn add_run(&mut self, first: Identity, last: Identity) {
-        self.0.push(Run { first, last, is_exact: true });
+        self.0.push(Run {
+            first,
+            last,
+            is_exact: true,
+        });
         if self.0.len() > MAX_DISCARDED_RUNS {
-            let unbroken = self.0.windows(2).position(|pair| pair[0].leads_to(&pair[1]));
+            let unbroken = self
+                .0
+                .windows(2)
+                .position(|pair| pair[0].leads_to(&pair[1]));
             let later = self.0.remove(unbroken.unwrap_or(0) + 1);
             let run = &mut self.0[unbroken.unwrap_or(0)];
             *run = Run {
@@ -264,9 +321,10 @@ pub fn left_out(
     reader: &mut Reader,
 ) -> Result<LeftOut> {
     let mut left_out = LeftOut::default();
-    let (Some(lowest), Some(highest)) =
-        (rows.iter().map(|row| row.1).min(), rows.iter().map(|row| row.1).max())
-    else {
+    let (Some(lowest), Some(highest)) = (
+        rows.iter().map(|row| row.1).min(),
+        rows.iter().map(|row| row.1).max(),
+    ) else {
         return Ok(left_out);
     };
     let mut dead = HashSet::new();
@@ -274,8 +332,8 @@ pub fn left_out(
         reader.seek(ledger.first_open(Book::Letters))?;
         while let Some(frame) = reader.next_frame()? {
             if let Some(unpacked) = frame.unpack_envelopes() {
-                let letters =
-                    (frame.offsets().start.0..).zip(unpacked.records().map(|record| record.identity));
+                let letters = (frame.offsets().start.0..)
+                    .zip(unpacked.records().map(|record| record.identity));
                 let live = letters.filter(|(offset, row)| {
                     (lowest..=highest).contains(row) && ledger.is_dead(Offset(*offset))
                 });
@@ -286,7 +344,9 @@ pub fn left_out(
     let (singles, near): (Vec<&Run>, Vec<_>) = discarded
         .0
         .iter()
-        .filter(|run| run.first.sequence <= highest.sequence && run.last.sequence >= lowest.sequence)
+        .filter(|run| {
+            run.first.sequence <= highest.sequence && run.last.sequence >= lowest.sequence
+        })
         .partition(|run| run.first == run.last);
     let has_hole = ledger.map(Book::Letters).holes().next().is_some();
     left_out.has_unread_letters = !reader.take_unread().is_empty() || has_hole;
@@ -311,11 +371,17 @@ mod tests {
     use super::*;
 
     fn row(sequence: u64, timestamp_ns: i64) -> Identity {
-        Identity { sequence: Sequence(sequence), timestamp_ns }
+        Identity {
+            sequence: Sequence(sequence),
+            timestamp_ns,
+        }
     }
 
     fn is_surely_discarded(discarded: &Discarded, row: Identity) -> bool {
-        discarded.0.iter().any(|run| run.is_exact && run.covers(row))
+        discarded
+            .0
+            .iter()
+            .any(|run| run.is_exact && run.covers(row))
     }
 
     #[test]

@@ -32,11 +32,21 @@ pub fn add(
     bad_rows: Vec<(usize, String)>,
     may_have_landed: bool,
 ) -> Result<()> {
-    assert!(bad_rows.is_sorted_by(|a, b| a.0 < b.0), "causes must be in the order of their keys");
+    assert!(
+        bad_rows.is_sorted_by(|a, b| a.0 < b.0),
+        "causes must be in the order of their keys"
+    );
     let (rows, mut group) = (window.rows(), Group::default());
-    bad_rows.iter().for_each(|(index, _)| group.push(&rows[*index].record));
-    let keys: Keys = bad_rows.iter().map(|(index, _)| window.keys[*index]).collect();
-    let was_tried = [&plan.resent, &plan.doubted].iter().any(|tried| !tried.shared_with(&keys).is_empty());
+    bad_rows
+        .iter()
+        .for_each(|(index, _)| group.push(&rows[*index].record));
+    let keys: Keys = bad_rows
+        .iter()
+        .map(|(index, _)| window.keys[*index])
+        .collect();
+    let was_tried = [&plan.resent, &plan.doubted]
+        .iter()
+        .any(|tried| !tried.shared_with(&keys).is_empty());
     let sent = match plan.extent.rules.numbering() {
         ONE_ROW if plan.by_identity => Sent::WithIdentity,
         ONE_ROW => Sent::WithoutIdentity,
@@ -50,8 +60,13 @@ pub fn add(
         causes,
     };
 
-    let is_kept = append(store, &group, &window.source, &note, plan.purpose == Purpose::Retry)?
-        || append_identities(store, &group, &window.source, &note)?;
+    let is_kept = append(
+        store,
+        &group,
+        &window.source,
+        &note,
+        plan.purpose == Purpose::Retry,
+    )? || append_identities(store, &group, &window.source, &note)?;
     share_room(store);
     store.ledger.letters_tail = store.dead_writer.tail().clone();
     plan.set_aside.add_all(&note.keys);
@@ -63,13 +78,23 @@ pub fn add(
     store.ledger.put_plan(plan.clone(), Save::Synced);
     if is_kept {
         let cause = note.causes.first().map_or("", String::as_str);
-        context.observer.observe(Event::DeadLettered { rows: note.keys.count(), cause });
+        context.observer.observe(Event::DeadLettered {
+            rows: note.keys.count(),
+            cause,
+        });
         return Ok(());
     }
     let messages = Vec::from_iter(group.records().map(|record| record.identity));
-    messages.iter().for_each(|message| store.gone.discarded.add(*message));
+    messages
+        .iter()
+        .for_each(|message| store.gone.discarded.add(*message));
     store.save_gone()?;
-    store.lose(loss(LossCause::DeadLettersFull, &window.source.stream, messages.len() as u64, &messages));
+    store.lose(loss(
+        LossCause::DeadLettersFull,
+        &window.source.stream,
+        messages.len() as u64,
+        &messages,
+    ));
     store.commit()
 }
 
@@ -83,17 +108,27 @@ fn append(
 ) -> Result<bool> {
     let source = spool_wal::encode(source);
     let encoded_note = spool_wal::encode(note);
-    let own = Limits { max_bytes: store.dead_bytes, ..store.dead.limits() };
-    let log = Limits { max_bytes: store.ledger.log_limit_bytes, ..store.log.limits() };
+    let own = Limits {
+        max_bytes: store.dead_bytes,
+        ..store.dead.limits()
+    };
+    let log = Limits {
+        max_bytes: store.ledger.log_limit_bytes,
+        ..store.log.limits()
+    };
     loop {
         // Intake appends concurrently, so lower the log's limit before using the room that this
         // frees.
         let for_log = (store.log.used_bytes() + 2 * log.segment_bytes).min(log.max_bytes);
         store.log.set_max_bytes(for_log.min(store.log.max_bytes()));
         // A letter that is refused again is appended before its first copy can be deleted.
-        let room = own.max_bytes.saturating_mul(1 + u64::from(is_retry)) + (log.max_bytes - for_log);
+        let room =
+            own.max_bytes.saturating_mul(1 + u64::from(is_retry)) + (log.max_bytes - for_log);
         store.dead.set_max_bytes(room);
-        match store.dead_writer.append(group, &source, |_| encoded_note.clone()) {
+        match store
+            .dead_writer
+            .append(group, &source, |_| encoded_note.clone())
+        {
             Err(error) if error.is_full() => {}
             appended => return appended.map(|_| true),
         }
@@ -122,10 +157,17 @@ fn append_identities(
     let (before, mut stubs) = (store.gone.clone(), Group::default());
     for (offset, record) in (store.dead_writer.tail().end.0..).zip(group.records()) {
         store.gone.evict(Offset(offset), source, record.identity);
-        stubs.push(&Record { identity: record.identity, ..Record::default() });
+        stubs.push(&Record {
+            identity: record.identity,
+            ..Record::default()
+        });
     }
     store.save_gone()?;
-    match store.dead_writer.append(&stubs, &spool_wal::encode(source), |_| spool_wal::encode(note)) {
+    match store
+        .dead_writer
+        .append(&stubs, &spool_wal::encode(source), |_| {
+            spool_wal::encode(note)
+        }) {
         Err(error) if error.is_full() => store.gone = before,
         appended => return appended.map(|_| true),
     }
@@ -144,46 +186,75 @@ pub fn borrowed_bytes(store: &Store) -> u64 {
 
 /// Leaves the log all of its room that the dead letters have not borrowed.
 pub fn share_room(store: &Store) {
-    store.log.set_max_bytes(store.ledger.log_limit_bytes.saturating_sub(borrowed_bytes(store)));
+    store.log.set_max_bytes(
+        store
+            .ledger
+            .log_limit_bytes
+            .saturating_sub(borrowed_bytes(store)),
+    );
 }
 
 fn dead_within(store: &Store, end: Offset) -> Vec<Range<u64>> {
-    store.ledger.map(Book::Letters).waiting(end.min(store.ledger.letters_tail.end).0).collect()
+    store
+        .ledger
+        .map(Book::Letters)
+        .waiting(end.min(store.ledger.letters_tail.end).0)
+        .collect()
 }
 
 /// Each readable letter within `offsets` that has not been evicted.
 fn read(store: &Store, offsets: &Range<u64>) -> Result<Vec<(Offset, Source, Identity)>> {
     let mut letters = Vec::new();
-    dead::visit(&mut store.dead.reader(), Offset(offsets.start)..Offset(offsets.end), |letter| {
-        if !store.gone.is_evicted(letter.offset) {
-            letters.push((letter.offset, letter.source.clone(), letter.record.identity));
-        }
-        Result::Ok(())
-    })?;
+    dead::visit(
+        &mut store.dead.reader(),
+        Offset(offsets.start)..Offset(offsets.end),
+        |letter| {
+            if !store.gone.is_evicted(letter.offset) {
+                letters.push((letter.offset, letter.source.clone(), letter.record.identity));
+            }
+            Result::Ok(())
+        },
+    )?;
     Ok(letters)
 }
 
 /// Deletes the oldest segment of dead letters that no plan needs. Returns whether there was one.
 pub fn evict_oldest(store: &mut Store) -> Result<bool> {
-    let Some(end) = store.dead.first_end(Offset(0)) else { return Ok(false) };
+    let Some(end) = store.dead.first_end(Offset(0)) else {
+        return Ok(false);
+    };
     let mut tried_until = Offset(0);
-    dead::visit(&mut store.dead.reader(), store.ledger.first_open(Book::Letters)..end, |letter| {
-        tried_until = if letter.was_tried { letter.offset + 1 } else { tried_until };
-        Result::Ok(())
-    })?;
+    dead::visit(
+        &mut store.dead.reader(),
+        store.ledger.first_open(Book::Letters)..end,
+        |letter| {
+            tried_until = if letter.was_tried {
+                letter.offset + 1
+            } else {
+                tried_until
+            };
+            Result::Ok(())
+        },
+    )?;
     keep_doubt(store, tried_until)?;
     for offsets in dead_within(store, end) {
         let mut unread = Keys::of(offsets.clone());
         for (offset, source, message) in read(store, &offsets)? {
             store.gone.evict(offset, &source, message);
         }
-        store.gone.evicted.iter().for_each(|letters| unread = unread.without(&Keys::of(letters.offsets())));
+        store
+            .gone
+            .evicted
+            .iter()
+            .for_each(|letters| unread = unread.without(&Keys::of(letters.offsets())));
         for offsets in unread.runs() {
             discard(store, offsets.clone(), LossCause::DeadLettersFull)?;
         }
     }
     while store.gone.is_crowded() {
-        let Some(oldest) = store.gone.evicted.first().map(dead::Evicted::offsets) else { break };
+        let Some(oldest) = store.gone.evicted.first().map(dead::Evicted::offsets) else {
+            break;
+        };
         discard_within(store, oldest, LossCause::DeadLettersFull)?;
         store.gone.evicted.remove(0);
     }
@@ -204,7 +275,10 @@ pub fn check_evicted(context: &mut Context, store: &mut Store) -> std::result::R
     }
     store.commit()?;
     let (ledger, count) = (&store.ledger, store.gone.evicted.len());
-    store.gone.evicted.retain(|letters| ledger.needs_letters(letters.offsets()));
+    store
+        .gone
+        .evicted
+        .retain(|letters| ledger.needs_letters(letters.offsets()));
     if store.gone.evicted.len() < count {
         store.save(Save::Twice)?;
         store.save_gone()?;
@@ -234,7 +308,10 @@ fn discard(store: &mut Store, offsets: Range<u64>, cause: LossCause) -> Result<(
         let sequences = letters.sequences_at(offsets.clone());
         store.gone.discarded.add_evicted(&letters, &sequences);
         let bounds = sequences.first().into_iter().chain(sequences.last());
-        ends.extend(bounds.map(|sequence| Identity { sequence: Sequence(sequence), timestamp_ns: 0 }));
+        ends.extend(bounds.map(|sequence| Identity {
+            sequence: Sequence(sequence),
+            timestamp_ns: 0,
+        }));
         if !sequences.is_empty() {
             (stream, named) = (letters.source.stream, named + sequences.count());
         }
@@ -242,23 +319,41 @@ fn discard(store: &mut Store, offsets: Range<u64>, cause: LossCause) -> Result<(
     let rows = offsets.end - offsets.start;
     if named < rows {
         // An unreadable letter could be any message received so far, so report the widest range.
-        let (tail, first) = (store.tail(), Identity { sequence: Sequence(1), timestamp_ns: 0 });
+        let (tail, first) = (
+            store.tail(),
+            Identity {
+                sequence: Sequence(1),
+                timestamp_ns: 0,
+            },
+        );
         let provenance = Provenance::decode(&tail.source);
-        ends.extend([first, tail.last, Identity { sequence: provenance.turn.highest, ..first }]);
+        ends.extend([
+            first,
+            tail.last,
+            Identity {
+                sequence: provenance.turn.highest,
+                ..first
+            },
+        ]);
         stream = provenance.source.stream;
     }
     store.save_gone()?;
     if cause == LossCause::DeadLettersDropped {
         store.ledger.totals.discarded_rows += rows;
     }
-    store.ledger.change(Book::Letters, offsets, Change::Lose(None, cause));
+    store
+        .ledger
+        .change(Book::Letters, offsets, Change::Lose(None, cause));
     store.lose(loss(cause, &stream, rows, &ends));
     Ok(())
 }
 
 /// Letters that were refused again lie out of order, so the first and the last are searched for.
 fn loss(cause: LossCause, stream: &str, rows: u64, messages: &[Identity]) -> Loss {
-    let (first, last) = (messages.iter().min().copied(), messages.iter().max().copied());
+    let (first, last) = (
+        messages.iter().min().copied(),
+        messages.iter().max().copied(),
+    );
     Loss {
         cause,
         rows,

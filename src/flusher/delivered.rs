@@ -21,10 +21,18 @@ pub fn sent(context: &Context, stretch: Stretch, receipt: Receipt) -> Change {
 /// For rows that were sent just now.
 pub fn timer(context: &Context) -> Timer {
     let (now, retain) = (context.clock.now(), context.settings.retain);
-    Timer { sent_at: now, next_look: now + retain, open_until: now + retain / RECEIPTS_IN_RETAIN }
+    Timer {
+        sent_at: now,
+        next_look: now + retain,
+        open_until: now + retain / RECEIPTS_IN_RETAIN,
+    }
 }
 
 /// See [`Plan::unsure_rows`](super::plan::Plan::unsure_rows).
 pub fn doubt_for(rules: &Rules) -> Doubt {
-    if rules.numbering() == ONE_ROW { Doubt::PayloadOnly } else { Doubt::Forgotten }
+    if rules.numbering() == ONE_ROW {
+        Doubt::PayloadOnly
+    } else {
+        Doubt::Forgotten
+    }
 }

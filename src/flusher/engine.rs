@@ -50,7 +50,13 @@ enum Turn {
     Retry,
 }
 
-const TURNS: [Turn; 5] = [Turn::Audit, Turn::Backlog, Turn::PassedPlan, Turn::Restore, Turn::Retry];
+const TURNS: [Turn; 5] = [
+    Turn::Audit,
+    Turn::Backlog,
+    Turn::PassedPlan,
+    Turn::Restore,
+    Turn::Retry,
+];
 
 impl Engine {
     pub fn new(store: Store, now: Instant) -> Self {
@@ -70,17 +76,25 @@ impl Engine {
     /// Brings the attempts in line with plans that were read, made or changed elsewhere.
     fn follow_plans(&mut self, now: Instant) {
         let ledger = &self.store.ledger;
-        self.attempts.retain(|attempt| ledger.plan(attempt.plan).is_some());
+        self.attempts
+            .retain(|attempt| ledger.plan(attempt.plan).is_some());
         for plan in ledger.plans() {
-            match self.attempts.iter_mut().find(|attempt| attempt.plan == plan.id) {
+            match self
+                .attempts
+                .iter_mut()
+                .find(|attempt| attempt.plan == plan.id)
+            {
                 Some(attempt)
-                    if plan.token_use == TokenUse::Spent && !matches!(attempt.stage, Stage::Ending(_)) =>
+                    if plan.token_use == TokenUse::Spent
+                        && !matches!(attempt.stage, Stage::Ending(_)) =>
                 {
                     // Another process may have used the token too.
                     attempt.stage = Stage::of_stored(TokenUse::Spent);
                     attempt.tries.hold = None;
                 }
-                Some(attempt) if plan.token_use == TokenUse::None => attempt.stage = Stage::Resolving,
+                Some(attempt) if plan.token_use == TokenUse::None => {
+                    attempt.stage = Stage::Resolving
+                }
                 Some(_) => {}
                 None => {
                     let mut attempt = Attempt::new(plan.id, Stage::of_stored(plan.token_use), None);
@@ -93,7 +107,9 @@ impl Engine {
 
     /// Whether the oldest plan may have landed without our knowing.
     pub fn is_in_doubt(&self) -> bool {
-        self.attempts.first().is_some_and(|attempt| attempt.stage.landed() == Some(Landed::Unknown))
+        self.attempts
+            .first()
+            .is_some_and(|attempt| attempt.stage.landed() == Some(Landed::Unknown))
     }
 
     pub fn is_stuck(&self, now: Instant) -> bool {
@@ -111,24 +127,45 @@ impl Engine {
     /// Later batches may pass a plan only if its rows can be looked for. Otherwise all rests on its token,
     /// and their inserts would push that out of the table's window.
     fn holds_up(&self, attempt: &Attempt) -> bool {
-        let Some(plan) = self.store.ledger.plan(attempt.plan) else { return false };
+        let Some(plan) = self.store.ledger.plan(attempt.plan) else {
+            return false;
+        };
         let can_look = plan.statement.can_look() && !self.store.ledger.hides_rows;
         let needs_token = !can_look && plan.token_use != TokenUse::Spent;
         // The stream may give a hole the same messages as the log gives a batch, and a look for one of the two
         // cannot see an insert of the other that still runs.
-        let may_have_twin = self.store.ledger.holes().next().is_some() && self.store.may_hold_repeats();
+        let may_have_twin =
+            self.store.ledger.holes().next().is_some() && self.store.may_hold_repeats();
         let may_race_twin = may_have_twin && attempt.tries.unanswered_at.is_some();
         !attempt.may_be_passed || needs_token || may_race_twin
     }
 
     fn may_plan(&self) -> bool {
-        self.attempts.len() < MAX_PLANS && !self.attempts.iter().any(|attempt| self.holds_up(attempt))
+        self.attempts.len() < MAX_PLANS
+            && !self.attempts.iter().any(|attempt| self.holds_up(attempt))
     }
 
-    pub fn serve(&mut self, context: &mut Context, id: u64, request: &Request) -> Result<bool, Trouble> {
-        let refusal = self.attempts.iter().find_map(|attempt| attempt.tries.refusal.as_ref());
-        let (may_plan, words) = (self.may_plan(), refusal.map(|refusal| refusal.message.clone()));
-        let is_done = request::serve(context, &mut self.store, (id, request), may_plan, words.as_deref());
+    pub fn serve(
+        &mut self,
+        context: &mut Context,
+        id: u64,
+        request: &Request,
+    ) -> Result<bool, Trouble> {
+        let refusal = self
+            .attempts
+            .iter()
+            .find_map(|attempt| attempt.tries.refusal.as_ref());
+        let (may_plan, words) = (
+            self.may_plan(),
+            refusal.map(|refusal| refusal.message.clone()),
+        );
+        let is_done = request::serve(
+            context,
+            &mut self.store,
+            (id, request),
+            may_plan,
+            words.as_deref(),
+        );
         self.follow_plans(context.clock.now());
         if matches!(request, Request::Release { .. }) {
             self.backlog.look_until(self.store.end());
@@ -142,8 +179,10 @@ impl Engine {
         self.watch(context, backlog_wait == Some(Duration::ZERO))?;
         let (now, fingerprint) = (context.clock.now(), context.link.fingerprint());
         let is_ready = |attempt: &Attempt| attempt.wait(now, fingerprint).is_zero();
-        if let Some(index) =
-            self.attempts.iter().position(|attempt| self.holds_up(attempt) && is_ready(attempt))
+        if let Some(index) = self
+            .attempts
+            .iter()
+            .position(|attempt| self.holds_up(attempt) && is_ready(attempt))
         {
             return self.execute(context, index).map(|()| Duration::ZERO);
         }
@@ -160,7 +199,8 @@ impl Engine {
                     None => false,
                 },
                 Turn::Backlog if may_plan && backlog_wait == Some(Duration::ZERO) => {
-                    self.attempts.extend(self.backlog.plan(context, &mut self.store)?);
+                    self.attempts
+                        .extend(self.backlog.plan(context, &mut self.store)?);
                     true
                 }
                 Turn::Restore if may_plan => {
@@ -175,8 +215,14 @@ impl Engine {
             }
         }
         context.loader.disconnect();
-        let waits = self.attempts.iter().map(|attempt| attempt.wait(now, fingerprint));
-        Ok(waits.chain(backlog_wait.filter(|_| may_plan)).min().unwrap_or(Duration::MAX))
+        let waits = self
+            .attempts
+            .iter()
+            .map(|attempt| attempt.wait(now, fingerprint));
+        Ok(waits
+            .chain(backlog_wait.filter(|_| may_plan))
+            .min()
+            .unwrap_or(Duration::MAX))
     }
 
     /// Returns whether `plan` has changed anything.
@@ -187,7 +233,8 @@ impl Engine {
     ) -> Result<bool, Trouble> {
         let first_letter = self.store.ledger.first_open(Book::Letters);
         let attempt = plan(context, &mut self.store)?;
-        let has_changed = attempt.is_some() || self.store.ledger.first_open(Book::Letters) != first_letter;
+        let has_changed =
+            attempt.is_some() || self.store.ledger.first_open(Book::Letters) != first_letter;
         self.attempts.extend(attempt);
         Ok(has_changed)
     }
@@ -208,7 +255,10 @@ impl Engine {
     /// Needs no ClickHouse.
     pub fn check_evicted(&mut self, context: &mut Context) -> Result<(), Trouble> {
         let now = context.clock.now();
-        if self.store.gone.evicted.is_empty() || now < self.next_evicted_check || !context.may_try_stream() {
+        if self.store.gone.evicted.is_empty()
+            || now < self.next_evicted_check
+            || !context.may_try_stream()
+        {
             return Ok(());
         }
         let checked = dead_store::check_evicted(context, &mut self.store);
@@ -223,9 +273,16 @@ impl Engine {
         let ledger = &self.store.ledger;
         let has_holes = ledger.holes().any(|(_, _, hole)| !hole.is_unread());
         let has_retry = ledger.first_open(Book::Letters) < ledger.retry_until;
-        let is_busy =
-            has_backlog || has_holes || has_retry || !self.attempts.is_empty() || ledger.has_unsettled();
-        context.link.watch(if is_busy { Activity::Busy } else { Activity::Idle })?;
+        let is_busy = has_backlog
+            || has_holes
+            || has_retry
+            || !self.attempts.is_empty()
+            || ledger.has_unsettled();
+        context.link.watch(if is_busy {
+            Activity::Busy
+        } else {
+            Activity::Idle
+        })?;
         if context.link.take_hint() {
             audit::bring_forward(&mut self.store, context.clock.now());
         }
@@ -236,31 +293,57 @@ impl Engine {
             message: "rows that spool has just stored cannot be seen in the table, so it cannot check whether an unanswered insert was stored".into(),
             fix: Some("Exempt spool's user from the table's row policies.".into()),
         }));
-        let waiting = self.attempts.iter().filter(|attempt| attempt.is_stuck(context.clock.now()));
-        findings.extend(waiting.filter_map(|attempt| attempt.waits_for.as_ref()).take(1).map(|error| {
-            Finding { warning: true, message: format!("a batch waits: {error}"), fix: error.fix.clone() }
-        }));
-        context.observer.observe(Event::Findings(Side::Flusher, &findings));
+        let waiting = self
+            .attempts
+            .iter()
+            .filter(|attempt| attempt.is_stuck(context.clock.now()));
+        findings.extend(
+            waiting
+                .filter_map(|attempt| attempt.waits_for.as_ref())
+                .take(1)
+                .map(|error| Finding {
+                    warning: true,
+                    message: format!("a batch waits: {error}"),
+                    fix: error.fix.clone(),
+                }),
+        );
+        context
+            .observer
+            .observe(Event::Findings(Side::Flusher, &findings));
         Ok(())
     }
 
     fn adopt_table(&mut self, context: &mut Context) -> Result<(), Trouble> {
         let statement = &context.table()?.statement;
         let name = format!("{}.{}", statement.database, statement.table);
-        let now = SeenTable { name, home: statement.home.clone(), level: statement.level };
+        let now = SeenTable {
+            name,
+            home: statement.home.clone(),
+            level: statement.level,
+        };
         let ledger = &mut self.store.ledger;
         let before = ledger.table.replace(now.clone());
         if before.as_ref() != Some(&now) {
             ledger.must_save(Save::Cached);
         }
-        let Some(before) = before.filter(|before| before.home != now.home) else { return Ok(()) };
-        context
-            .remark(&format!("rows now go to another table than before, on {}", context.link.server().url()));
+        let Some(before) = before.filter(|before| before.home != now.home) else {
+            return Ok(());
+        };
+        context.remark(&format!(
+            "rows now go to another table than before, on {}",
+            context.link.server().url()
+        ));
         context.next_visibility_test = Some(context.clock.now());
         if before.name == now.name && !context.link.has_other_servers() {
-            context
-                .remark(&format!("{} has been replaced: `spool verify` tells which rows it lacks", now.name));
-            let named = ledger.map(Book::Log).runs().iter().filter(|run| run.stretch.is_some());
+            context.remark(&format!(
+                "{} has been replaced: `spool verify` tells which rows it lacks",
+                now.name
+            ));
+            let named = ledger
+                .map(Book::Log)
+                .runs()
+                .iter()
+                .filter(|run| run.stretch.is_some());
             for run in Vec::from_iter(named.filter(|run| run.state == RunState::Settled).cloned()) {
                 ledger.change(
                     Book::Log,
@@ -304,8 +387,15 @@ impl Engine {
     ) -> Result<(), Trouble> {
         attempt.waits_for = Some(error.clone());
         attempt.waits += 1;
-        if attempt.wait(context.clock.now(), context.link.fingerprint()).is_zero() {
-            let wait = backoff(2 * (attempt.waits - 1), LONGEST_PLAN_WAIT, &mut context.random);
+        if attempt
+            .wait(context.clock.now(), context.link.fingerprint())
+            .is_zero()
+        {
+            let wait = backoff(
+                2 * (attempt.waits - 1),
+                LONGEST_PLAN_WAIT,
+                &mut context.random,
+            );
             attempt.tries.hold = Some((context.clock.now() + wait, context.link.fingerprint()));
         }
         if error.class != Class::Unsure {
@@ -319,14 +409,28 @@ impl Engine {
     }
 
     fn mark_stuck(&mut self, id: Token) -> Result<(), Trouble> {
-        if let Some(plan) = self.store.ledger.plan(id).filter(|plan| !plan.is_stuck).cloned() {
-            self.store.ledger.put_plan(Plan { is_stuck: true, ..plan }, Save::Cached);
+        if let Some(plan) = self
+            .store
+            .ledger
+            .plan(id)
+            .filter(|plan| !plan.is_stuck)
+            .cloned()
+        {
+            self.store.ledger.put_plan(
+                Plan {
+                    is_stuck: true,
+                    ..plan
+                },
+                Save::Cached,
+            );
         }
         Ok(self.store.commit()?)
     }
 
     fn run(&mut self, context: &mut Context, attempt: &mut Attempt) -> Result<(), Trouble> {
-        let Some(plan) = self.store.ledger.plan(attempt.plan).cloned() else { return Ok(()) };
+        let Some(plan) = self.store.ledger.plan(attempt.plan).cloned() else {
+            return Ok(());
+        };
         let batch = match attempt.batch.take() {
             Some(batch) => Some(batch),
             None => {
@@ -343,7 +447,15 @@ impl Engine {
             return close::abandon(&mut self.store, &plan);
         };
         let (store, prepared) = (&mut self.store, &mut self.backlog.prepared);
-        let outcome = Executor { context, store, attempt, batch: &batch, plan, prepared }.run();
+        let outcome = Executor {
+            context,
+            store,
+            attempt,
+            batch: &batch,
+            plan,
+            prepared,
+        }
+        .run();
         attempt.batch = Some(batch);
         outcome
     }

@@ -45,8 +45,8 @@ impl Executor<'_> {
     /// Goes on until the plan closes, must wait, or is about to send a second time.
     pub fn run(&mut self) -> Result<(), Trouble> {
         self.attempt.advance(Outcome::NotYet);
-        let is_first_try =
-            self.attempt.stage == Stage::Looking(Landed::Nothing) && self.attempt.tries.failures == 0;
+        let is_first_try = self.attempt.stage == Stage::Looking(Landed::Nothing)
+            && self.attempt.tries.failures == 0;
         if !is_first_try {
             // What a look finds means something only for the table as it is at that moment.
             self.context.link.refresh()?;
@@ -59,7 +59,9 @@ impl Executor<'_> {
                 Stage::Resolving => self.resolve()?,
                 // `decode` has changed since the plan was made, so its rows can no longer be
                 // produced.
-                Stage::Renewing if self.plan.extent.rules.numbering() != self.context.rules.numbering() => {
+                Stage::Renewing
+                    if self.plan.extent.rules.numbering() != self.context.rules.numbering() =>
+                {
                     return close::abandon(self.store, &self.plan);
                 }
                 Stage::Renewing => self.renew()?,
@@ -75,7 +77,9 @@ impl Executor<'_> {
                 Stage::Confirming => self.confirm()?,
                 Stage::Finishing => self.finish()?,
                 Stage::Ending(landed) => self.end(landed)?,
-                Stage::Closed => return close::close(self.context, self.store, &self.plan, self.batch),
+                Stage::Closed => {
+                    return close::close(self.context, self.store, &self.plan, self.batch);
+                }
             };
             self.attempt.advance(outcome);
         }
@@ -96,8 +100,14 @@ impl Executor<'_> {
 
     /// Gives the token up if it can no longer go to the table that the config names.
     fn follow_table(&mut self) -> Result<(), Trouble> {
-        let Some(landed) = self.attempt.stage.landed() else { return Ok(()) };
-        let (now, link, plan) = (self.context.statement()?, &self.context.link, &mut self.plan);
+        let Some(landed) = self.attempt.stage.landed() else {
+            return Ok(());
+        };
+        let (now, link, plan) = (
+            self.context.statement()?,
+            &self.context.link,
+            &mut self.plan,
+        );
         let url = link.server().url();
         let is_same_table = now.home == plan.statement.home || url == plan.server;
         let is_same_request = now.is_same_request(&plan.statement);
@@ -108,9 +118,14 @@ impl Executor<'_> {
             let is_same_place = url == plan.server && now.home == plan.statement.home;
             !(is_same_request && is_same_run && is_same_place)
         } else if !is_same_table && link.lists(&plan.server) {
-            let why =
-                format!("an insert to {} got no answer, and {url} does not share its table", plan.server);
-            let explain = |error: Error| Error { message: format!("{why}: {}", error.message), ..error };
+            let why = format!(
+                "an insert to {} got no answer, and {url} does not share its table",
+                plan.server
+            );
+            let explain = |error: Error| Error {
+                message: format!("{why}: {}", error.message),
+                ..error
+            };
             self.context.link.turn_to(&plan.server).map_err(explain)?;
             return self.follow_table();
         } else {
@@ -132,11 +147,18 @@ impl Executor<'_> {
     }
 
     fn resolve(&mut self) -> Result<Outcome, Trouble> {
-        let doubted = self.plan.owed(&self.batch.wanted()).shared_with(&self.plan.doubted);
+        let doubted = self
+            .plan
+            .owed(&self.batch.wanted())
+            .shared_with(&self.plan.doubted);
         if !doubted.is_empty() {
             let statement = &self.context.statement()?;
             let may_lack_identity = self.plan.may_lack_identity(self.context.link.fingerprint());
-            let mut look = Look { link: &mut self.context.link, statement, batch: self.batch };
+            let mut look = Look {
+                link: &mut self.context.link,
+                statement,
+                batch: self.batch,
+            };
             let mut resolution = look.resolve(&doubted, may_lack_identity)?;
             if self.plan.may_be_renumbered {
                 resolution.found.add_all(&resolution.in_part);
@@ -150,7 +172,9 @@ impl Executor<'_> {
             // These were found, so they are not inserted now, and the check for duplicates that
             // follows an insert will not see them.
             self.report_doubles(&resent_before.shared_with(&resolution.found));
-            self.plan.resent.add_all(&doubted.without(&resolution.found));
+            self.plan
+                .resent
+                .add_all(&doubted.without(&resolution.found));
             self.report_doubles(&resolution.suspects);
         }
         (self.plan.doubted, self.plan.may_be_renumbered) = (Keys::default(), false);
@@ -175,7 +199,8 @@ impl Executor<'_> {
     fn next_cut(&self) -> Result<u64, Trouble> {
         let limit = self.context.pace.limit();
         let (stored_bytes, raw_bytes) = self.batch.stored_and_raw_bytes();
-        let paced_bytes = (limit.bytes as f64 * raw_bytes as f64 / stored_bytes.max(1) as f64) as u64;
+        let paced_bytes =
+            (limit.bytes as f64 * raw_bytes as f64 / stored_bytes.max(1) as f64) as u64;
         let most_rows = limit.rows.min(self.attempt.ceiling.rows);
         let most_bytes = paced_bytes.min(self.attempt.ceiling.payload_bytes);
         let sizes = self.payload_sizes(&self.plan.owed(&self.batch.wanted()))?;
@@ -188,7 +213,9 @@ impl Executor<'_> {
     }
 
     fn payload_sizes(&self, keys: &Keys) -> Result<Vec<(u64, u64)>, Trouble> {
-        Ok(self.batch.collect(keys, true, |key, row| (key, row.record.payload.len() as u64))?)
+        Ok(self.batch.collect(keys, true, |key, row| {
+            (key, row.record.payload.len() as u64)
+        })?)
     }
 
     fn look(&mut self, landed: Landed) -> Result<Outcome, Trouble> {
@@ -204,11 +231,23 @@ impl Executor<'_> {
         // Only this look tells which rows are there of a message that has landed in part.
         let may_top_up = self.plan.resends() && self.plan.extent.rules.numbering() != ONE_ROW;
         let needs_proof = is_tried || may_top_up || self.attempt.first_look == FirstLook::Proved;
-        let mut look = Look { link: &mut self.context.link, statement, batch: self.batch };
-        let absent = if needs_proof { look.absent(&owed) } else { look.likely_unseen(&owed) };
-        let Some(absent) = self.unless_columns_are_gone(absent)? else { return Ok(Outcome::GiveUp) };
-        let is_altered =
-            self.plan.fingerprint.is_some_and(|then| Some(then) != self.context.link.fingerprint());
+        let mut look = Look {
+            link: &mut self.context.link,
+            statement,
+            batch: self.batch,
+        };
+        let absent = if needs_proof {
+            look.absent(&owed)
+        } else {
+            look.likely_unseen(&owed)
+        };
+        let Some(absent) = self.unless_columns_are_gone(absent)? else {
+            return Ok(Outcome::GiveUp);
+        };
+        let is_altered = self
+            .plan
+            .fingerprint
+            .is_some_and(|then| Some(then) != self.context.link.fingerprint());
         if is_tried && is_altered && !absent.keys.is_empty() {
             // An ALTER since the insert may have dropped the identity columns, so rows that seem
             // absent may be in the table.
@@ -227,7 +266,9 @@ impl Executor<'_> {
         let now = &self.context.table()?.statement;
         let is_outdated = now.sql != self.plan.statement.sql || !now.can_look();
         match looked {
-            Err(Trouble::ClickHouse(error)) if is_outdated && error.class == Class::Operator => Ok(None),
+            Err(Trouble::ClickHouse(error)) if is_outdated && error.class == Class::Operator => {
+                Ok(None)
+            }
             looked => looked.map(Some),
         }
     }
@@ -246,7 +287,10 @@ impl Executor<'_> {
             Made::Block(block, refused) => (block, refused),
             Made::TooLarge(fitting) => {
                 self.context.pace.filled(fitting.rows);
-                self.attempt.ceiling = Ceiling { rows: fitting.messages, ..Ceiling::NONE };
+                self.attempt.ceiling = Ceiling {
+                    rows: fitting.messages,
+                    ..Ceiling::NONE
+                };
                 return Ok(Outcome::Failed(Landed::Nothing, Remedy::SmallerBatch));
             }
         };
@@ -257,7 +301,10 @@ impl Executor<'_> {
         }
         let began = self.context.clock.now();
         let answer = self.insert(&block);
-        let may_have_landed = answer.as_ref().err().is_none_or(|error| error.landed == Landed::Unknown);
+        let may_have_landed = answer
+            .as_ref()
+            .err()
+            .is_none_or(|error| error.landed == Landed::Unknown);
         if is_unguarded(&self.plan.statement) && may_have_landed && landed == Landed::Unknown {
             self.report_doubles(&keys.without(&self.plan.reported));
             self.put(Save::Later)?;
@@ -266,10 +313,21 @@ impl Executor<'_> {
             let (took, wire_bytes) = (self.context.clock.since(began), block.len() as u64);
             self.context.pace.succeeded(wire_bytes, took);
             self.context.link.note_insert();
-            self.context.observer.observe(Event::Inserted { rows: keys.count(), wire_bytes, took });
-            let missing =
-                Vec::from_iter(block.lacks.iter().map(|(column, lack)| (column.as_str(), lack.rows)));
-            self.context.observer.observe(Event::TableRows { rows: block.rows as u64, missing: &missing });
+            self.context.observer.observe(Event::Inserted {
+                rows: keys.count(),
+                wire_bytes,
+                took,
+            });
+            let missing = Vec::from_iter(
+                block
+                    .lacks
+                    .iter()
+                    .map(|(column, lack)| (column.as_str(), lack.rows)),
+            );
+            self.context.observer.observe(Event::TableRows {
+                rows: block.rows as u64,
+                missing: &missing,
+            });
             self.context.report(&Condition::of(State::Flowing));
             self.attempt.tries.is_answered = true;
             return Ok(Outcome::AllDone);
@@ -295,8 +353,19 @@ impl Executor<'_> {
         let max_bytes = WINDOW_BYTES.min(self.context.settings.dead_limits.segment_bytes as usize);
         while !keys.is_empty() {
             let window = self.batch.window(&keys, usize::MAX, max_bytes)?;
-            let bad_rows = causes.by_ref().take(window.keys.len()).enumerate().collect();
-            dead_store::add(self.context, self.store, &mut self.plan, &window, bad_rows, false)?;
+            let bad_rows = causes
+                .by_ref()
+                .take(window.keys.len())
+                .enumerate()
+                .collect();
+            dead_store::add(
+                self.context,
+                self.store,
+                &mut self.plan,
+                &window,
+                bad_rows,
+                false,
+            )?;
             self.attempt.note_progress();
             keys = keys.within(window.end()..u64::MAX);
         }
@@ -305,12 +374,28 @@ impl Executor<'_> {
 
     /// While a batch that is at least half full is in flight, the next such one is read and compressed.
     fn insert(&mut self, block: &Block) -> Result<(), Error> {
-        let Context { link, loader, pace, rules, .. } = &mut *self.context;
+        let Context {
+            link,
+            loader,
+            pace,
+            rules,
+            ..
+        } = &mut *self.context;
         let (plan, limit, rows) = (&self.plan, pace.limit(), block.rows as u64);
-        let waiting = self.store.ledger.map(Book::Log).waiting(self.store.end().0).next().unwrap_or_default();
-        let is_full = rows * 2 >= limit.rows.min(limit.bytes * rows / (block.len() as u64).max(1));
+        let waiting = self
+            .store
+            .ledger
+            .map(Book::Log)
+            .waiting(self.store.end().0)
+            .next()
+            .unwrap_or_default();
+        let is_full = rows * 2
+            >= limit
+                .rows
+                .min(limit.bytes * rows / (block.len() as u64).max(1));
         let has_more = (waiting.end - waiting.start) * 2 >= limit.rows.min(rows * 2);
-        let wants_next = plan.purpose == Purpose::Backlog && is_full && has_more && self.prepared.is_none();
+        let wants_next =
+            plan.purpose == Purpose::Backlog && is_full && has_more && self.prepared.is_none();
         // One message can be larger than any batch should be, and the next may be like it.
         let is_outsized = rows == 1 && block.len() as u64 > limit.bytes;
         let mut prepare_next = || {
@@ -318,18 +403,30 @@ impl Executor<'_> {
                 return;
             }
             // Whatever goes wrong here goes wrong again when the batch is planned, and is dealt with there.
-            let batch = loader.load(&Extent::in_log(waiting.clone(), rules), Some(limit), &[]).ok();
-            *self.prepared = batch.filter(|batch| batch.gaps.is_empty()).and_then(|batch| {
-                let block = make::block(&batch, &batch.wanted(), &plan.statement).ok()?;
-                Some(Prepared { batch, statement: plan.statement.clone(), block })
-            });
+            let batch = loader
+                .load(&Extent::in_log(waiting.clone(), rules), Some(limit), &[])
+                .ok();
+            *self.prepared = batch
+                .filter(|batch| batch.gaps.is_empty())
+                .and_then(|batch| {
+                    let block = make::block(&batch, &batch.wanted(), &plan.statement).ok()?;
+                    Some(Prepared {
+                        batch,
+                        statement: plan.statement.clone(),
+                        block,
+                    })
+                });
         };
-        link.server().insert(&plan.statement, plan.token, block, &mut prepare_next)
+        link.server()
+            .insert(&plan.statement, plan.token, block, &mut prepare_next)
     }
 
     fn delay_next_try(&mut self, error: &Error) {
         let (tries, now) = (&mut self.attempt.tries, self.context.clock.now());
-        let is_refusal = !matches!(error.class, Class::Transient | Class::Unsure | Class::Strained);
+        let is_refusal = !matches!(
+            error.class,
+            Class::Transient | Class::Unsure | Class::Strained
+        );
         tries.refusal = is_refusal.then(|| error.clone());
         let has_ended = error.class == Class::Strained && error.code.is_some();
         if error.landed == Landed::Unknown && !has_ended {
@@ -341,7 +438,11 @@ impl Executor<'_> {
             // Each try of a failing view stores the rows again, so tries become rare.
             Class::Operator if stores_again => Duration::from_secs(1 << tries.failures.min(12)),
             Class::Row | Class::TooLarge if tries.screening.found_nothing == 0 => Duration::ZERO,
-            _ => backoff(3 * (tries.failures - 1), LONGEST_UPLOAD_WAIT, &mut self.context.random),
+            _ => backoff(
+                3 * (tries.failures - 1),
+                LONGEST_UPLOAD_WAIT,
+                &mut self.context.random,
+            ),
         };
         tries.hold = Some((now + wait, self.context.link.fingerprint()));
     }
@@ -369,7 +470,11 @@ impl Executor<'_> {
                 let can_find = statement.by_identity || statement.payload_column.is_some();
                 let can_check = can_find && !statement.feeds_views;
                 let is_safe_to_split = can_check || keys.count() == 1;
-                let max_strains = if is_safe_to_split { STRAINS } else { STRAINS_AT_A_RISK };
+                let max_strains = if is_safe_to_split {
+                    STRAINS
+                } else {
+                    STRAINS_AT_A_RISK
+                };
                 if self.attempt.tries.strains < max_strains {
                     return Ok(Remedy::TryAgain);
                 }
@@ -380,7 +485,10 @@ impl Executor<'_> {
         let raw_bytes: u64 = self.payload_sizes(keys)?.iter().map(|(_, size)| size).sum();
         let is_to_blame = error.class == Class::TooLarge || raw_bytes >= HEAVY_BYTES as u64;
         if keys.count() > 1 && (is_to_blame || self.context.pace.would_shrink(wire_bytes)) {
-            self.attempt.ceiling = Ceiling { rows: keys.count() / 2, payload_bytes: raw_bytes / 2 };
+            self.attempt.ceiling = Ceiling {
+                rows: keys.count() / 2,
+                payload_bytes: raw_bytes / 2,
+            };
             return Ok(Remedy::SmallerBatch);
         }
         if keys.count() == 1 && is_to_blame {
@@ -441,7 +549,9 @@ impl Executor<'_> {
             return Ok(Outcome::AllDone);
         }
         let missing = self.missing(&self.owed_now());
-        let Some(missing) = self.unless_columns_are_gone(missing)? else { return Ok(Outcome::GiveUp) };
+        let Some(missing) = self.unless_columns_are_gone(missing)? else {
+            return Ok(Outcome::GiveUp);
+        };
         self.attempt.tries.present = self.owed_now().without(&missing);
         if !missing.is_empty() {
             let rows = missing.count();
@@ -455,8 +565,17 @@ impl Executor<'_> {
     /// Those of `keys` that are absent, though the table's TTL would keep them.
     fn missing(&mut self, keys: &Keys) -> Result<Keys, Trouble> {
         let (link, statement) = (&mut self.context.link, &self.plan.statement);
-        let absent = Look { link, statement, batch: self.batch }.absent(keys)?;
-        absent.despite_ttl(self.context.link.server(), self.context.table()?, self.batch)
+        let absent = Look {
+            link,
+            statement,
+            batch: self.batch,
+        }
+        .absent(keys)?;
+        absent.despite_ttl(
+            self.context.link.server(),
+            self.context.table()?,
+            self.batch,
+        )
     }
 
     fn finish(&mut self) -> Result<Outcome, Trouble> {
@@ -465,8 +584,10 @@ impl Executor<'_> {
         if !resent.is_empty() {
             self.check_resent(&resent)?;
         }
-        let is_test_due =
-            self.context.next_visibility_test.is_some_and(|due| due <= self.context.clock.now());
+        let is_test_due = self
+            .context
+            .next_visibility_test
+            .is_some_and(|due| due <= self.context.clock.now());
         if is_test_due && self.attempt.tries.is_answered && self.plan.statement.can_look() {
             self.test_visibility(&keys)?;
         }
@@ -485,12 +606,18 @@ impl Executor<'_> {
 
     fn check_resent(&mut self, resent: &Keys) -> Result<(), Trouble> {
         let statement = &self.context.statement()?;
-        let doubtful = match (Look { link: &mut self.context.link, statement, batch: self.batch })
-            .not_once(resent)
+        let doubtful = match (Look {
+            link: &mut self.context.link,
+            statement,
+            batch: self.batch,
+        })
+        .not_once(resent)
         {
             // Report them all as possible duplicates. Waiting for an answer would hold up rows that
             // are already stored, only to make a warning more exact.
-            Err(Trouble::ClickHouse(error)) if !matches!(error.class, Class::Transient | Class::Strained) => {
+            Err(Trouble::ClickHouse(error))
+                if !matches!(error.class, Class::Transient | Class::Strained) =>
+            {
                 resent.clone()
             }
             doubtful => doubtful?,
@@ -515,7 +642,9 @@ impl Executor<'_> {
         });
         match is_hidden {
             // Someone may just have emptied the table. If so, the next batch will be seen.
-            Ok(Some(true)) if !self.store.ledger.hides_rows && !self.context.has_failed_visibility_test => {
+            Ok(Some(true))
+                if !self.store.ledger.hides_rows && !self.context.has_failed_visibility_test =>
+            {
                 self.context.has_failed_visibility_test = true;
             }
             Ok(Some(is_hidden)) => {
@@ -528,7 +657,8 @@ impl Executor<'_> {
             }
             // A later batch will do as well.
             Ok(None) | Err(Trouble::ClickHouse(_)) => {
-                self.context.next_visibility_test = Some(self.context.clock.now() + LONGEST_UPLOAD_WAIT);
+                self.context.next_visibility_test =
+                    Some(self.context.clock.now() + LONGEST_UPLOAD_WAIT);
             }
             Err(trouble) => return Err(trouble),
         }
@@ -555,7 +685,11 @@ impl Executor<'_> {
 }
 
 fn rows_left(keys: &Keys) -> Outcome {
-    if keys.is_empty() { Outcome::AllDone } else { Outcome::RowsLeft }
+    if keys.is_empty() {
+        Outcome::AllDone
+    } else {
+        Outcome::RowsLeft
+    }
 }
 
 /// Whether neither a token nor a look can keep a second try from storing the rows again.

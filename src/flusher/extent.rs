@@ -32,18 +32,37 @@ pub enum Origin {
 
 impl Extent {
     pub fn in_log(keys: Range<u64>, rules: &Rules) -> Self {
-        Self { origin: Origin::Log, keys, rules: rules.clone() }
+        Self {
+            origin: Origin::Log,
+            keys,
+            rules: rules.clone(),
+        }
     }
 
     /// They have passed the rules once, as messages. Only where they make many rows is there more to decide.
     pub fn in_dead_letters(keys: Range<u64>, rules: &Rules) -> Self {
-        let rules = if rules.numbering() == ONE_ROW { Rules::default() } else { rules.clone() };
-        Self { origin: Origin::DeadLetters, keys, rules }
+        let rules = if rules.numbering() == ONE_ROW {
+            Rules::default()
+        } else {
+            rules.clone()
+        };
+        Self {
+            origin: Origin::DeadLetters,
+            keys,
+            rules,
+        }
     }
 
     /// For rows that are about to be sent, which can only be as `today` takes messages apart.
     pub fn numbered_by(self, today: &Rules) -> Self {
-        if self.rules.numbering() == today.numbering() { self } else { Self { rules: today.clone(), ..self } }
+        if self.rules.numbering() == today.numbering() {
+            self
+        } else {
+            Self {
+                rules: today.clone(),
+                ..self
+            }
+        }
     }
 }
 
@@ -66,9 +85,10 @@ pub const ONE_ROW: Numbering = 0;
 impl Rules {
     pub fn new(drop: &[DropRule], decode: &Decode) -> Self {
         let json = match drop {
-            _ if *decode != Decode::default() => {
-                serde_json::to_string(&Parsed { drop: drop.to_vec(), decode: decode.clone() })
-            }
+            _ if *decode != Decode::default() => serde_json::to_string(&Parsed {
+                drop: drop.to_vec(),
+                decode: decode.clone(),
+            }),
             [] => Ok(String::new()),
             _ => serde_json::to_string(drop),
         };
@@ -78,9 +98,10 @@ impl Rules {
     fn parse(&self) -> Parsed {
         match self.0.as_bytes() {
             [] => Parsed::default(),
-            [b'[', ..] => {
-                Parsed { drop: serde_json::from_str(&self.0).unwrap_or_default(), ..Parsed::default() }
-            }
+            [b'[', ..] => Parsed {
+                drop: serde_json::from_str(&self.0).unwrap_or_default(),
+                ..Parsed::default()
+            },
             _ => serde_json::from_str(&self.0).unwrap_or_default(),
         }
     }
@@ -92,7 +113,9 @@ impl Rules {
 
     pub fn numbering(&self) -> Numbering {
         let decode = self.parse().decode;
-        let json = serde_json::to_vec(&decode).ok().filter(|_| decode.makes_many_rows());
+        let json = serde_json::to_vec(&decode)
+            .ok()
+            .filter(|_| decode.makes_many_rows());
         json.map_or(ONE_ROW, |json| xxhash_rust::xxh64::xxh64(&json, 0))
     }
 }

@@ -11,28 +11,43 @@ use super::{Ledger, Request, Snapshot, format, store};
 
 pub const LEDGER: Target = Target {
     samples: || {
-        let ledger = store::lost_ledger(Offset(2)..Offset(5), Offset(1)..Offset(1), &Gone::default());
+        let ledger =
+            store::lost_ledger(Offset(2)..Offset(5), Offset(1)..Offset(1), &Gone::default());
         // An empty ledger of version 1 is all zeros.
         vec![format::encode(&ledger), vec![0; 35]]
     },
     run: |bytes| {
         let read = |bytes: &[u8]| format::ledger(bytes, Path::new("log")).ok();
         let completed = || read(&format::encode(&complete::<Ledger>(bytes)?));
-        let Some(ledger) = read(bytes).or_else(completed) else { return };
+        let Some(ledger) = read(bytes).or_else(completed) else {
+            return;
+        };
         assert_eq!(read(&format::encode(&ledger)).as_ref(), Some(&ledger));
         for plan in ledger.plans() {
             plan.extent.rules.sieve();
         }
-        let facts = Snapshot::of(SimulatedDisk::new(0), Path::new("log"), ledger, None).facts().unwrap();
-        let parts =
-            [facts.delivered_rows, facts.backlog_rows, facts.filtered_rows, facts.dead_rows, facts.lost_rows];
+        let facts = Snapshot::of(SimulatedDisk::new(0), Path::new("log"), ledger, None)
+            .facts()
+            .unwrap();
+        let parts = [
+            facts.delivered_rows,
+            facts.backlog_rows,
+            facts.filtered_rows,
+            facts.dead_rows,
+            facts.lost_rows,
+        ];
         assert_eq!(facts.received_rows, parts.iter().sum::<u64>());
     },
 };
 
 /// Each input serves as a dead letter's note and source, and as the list of discarded letters.
 pub const DEAD_LETTERS: Target = Target {
-    samples: || vec![[&[9; 16][..], &[1, 0, 2, 0, 2, 1, b'a', 1, b'b']].concat(), vec![1, 1, 2, 2, 4, 1]],
+    samples: || {
+        vec![
+            [&[9; 16][..], &[1, 0, 2, 0, 2, 1, b'a', 1, b'b']].concat(),
+            vec![1, 1, 2, 2, 4, 1],
+        ]
+    },
     run: |bytes| {
         let note = complete::<DeadLetterNote>(bytes).map_or(bytes.to_vec(), |note| encode(&note));
         let (disk, dir, letters) = (SimulatedDisk::new(0), Path::new("log"), group(2));
@@ -46,9 +61,17 @@ pub const DEAD_LETTERS: Target = Target {
         };
         snapshot.dead_letters(Offset(0), visit).unwrap();
         assert_eq!(count, letters.len());
-        let rows: Vec<_> = (0..).zip(group(4).records().map(|record| record.identity)).collect();
+        let rows: Vec<_> = (0..)
+            .zip(group(4).records().map(|record| record.identity))
+            .collect();
         let gone = format::gone(bytes, dir).unwrap_or_default();
-        dead::left_out(&rows, &snapshot.ledger, &gone, &mut Reader::new(disk, &dead::dir(dir))).unwrap();
+        dead::left_out(
+            &rows,
+            &snapshot.ledger,
+            &gone,
+            &mut Reader::new(disk, &dead::dir(dir)),
+        )
+        .unwrap();
     },
 };
 

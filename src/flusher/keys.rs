@@ -30,9 +30,9 @@ impl Keys {
         }
         let from = self.0.partition_point(|known| known.end < run.start);
         let to = self.0.partition_point(|known| known.start <= run.end);
-        let merged = self.0[from..to]
-            .iter()
-            .fold(run, |all, known| all.start.min(known.start)..all.end.max(known.end));
+        let merged = self.0[from..to].iter().fold(run, |all, known| {
+            all.start.min(known.start)..all.end.max(known.end)
+        });
         self.0.splice(from..to, [merged]);
     }
 
@@ -45,7 +45,9 @@ impl Keys {
     }
 
     pub fn covers(&self, run: Range<u64>) -> bool {
-        self.overlapping(&run).first().is_some_and(|known| known.start <= run.start && run.end <= known.end)
+        self.overlapping(&run)
+            .first()
+            .is_some_and(|known| known.start <= run.start && run.end <= known.end)
     }
 
     fn overlapping(&self, run: &Range<u64>) -> &[Range<u64>] {
@@ -54,8 +56,10 @@ impl Keys {
     }
 
     pub fn within(&self, run: Range<u64>) -> Self {
-        let clipped =
-            self.overlapping(&run).iter().map(|known| known.start.max(run.start)..known.end.min(run.end));
+        let clipped = self
+            .overlapping(&run)
+            .iter()
+            .map(|known| known.start.max(run.start)..known.end.min(run.end));
         Self(clipped.filter(|run| !run.is_empty()).collect())
     }
 
@@ -94,7 +98,9 @@ impl Keys {
 
     /// The first that is `key` or above.
     pub fn first_from(&self, key: u64) -> Option<u64> {
-        self.overlapping(&(key..u64::MAX)).first().map(|run| run.start.max(key))
+        self.overlapping(&(key..u64::MAX))
+            .first()
+            .map(|run| run.start.max(key))
     }
 
     pub fn count(&self) -> u64 {
@@ -120,7 +126,12 @@ impl From<Keys> for Vec<(u64, u64)> {
         let mut end = 0;
         keys.0
             .iter()
-            .map(|run| (run.start - std::mem::replace(&mut end, run.end), run.end - run.start))
+            .map(|run| {
+                (
+                    run.start - std::mem::replace(&mut end, run.end),
+                    run.end - run.start,
+                )
+            })
             .collect()
     }
 }
@@ -159,8 +170,14 @@ mod tests {
             });
             assert_eq!(left.count(), left_set.len() as u64);
             assert!((0..50).all(|key| left.contains(key) == left_set.contains(&key)));
-            assert_eq!(left.without(&right), left_set.difference(&right_set).copied().collect());
-            assert_eq!(left.within(10..20), left_set.range(10..20).copied().collect());
+            assert_eq!(
+                left.without(&right),
+                left_set.difference(&right_set).copied().collect()
+            );
+            assert_eq!(
+                left.within(10..20),
+                left_set.range(10..20).copied().collect()
+            );
             assert_eq!(spool_wal::decode(&spool_wal::encode(&left)), Some(left));
         }
     }

@@ -67,7 +67,8 @@ pub struct Totals {
 
 impl Totals {
     pub fn suspected_doubles(&self) -> u64 {
-        self.possibly_doubled_rows.saturating_sub(self.cleared_doubles)
+        self.possibly_doubled_rows
+            .saturating_sub(self.cleared_doubles)
     }
 }
 
@@ -96,7 +97,10 @@ impl Ledger {
 
     pub fn receipts_mut(&mut self) -> impl Iterator<Item = (Book, &Range<u64>, &mut Receipt)> {
         let maps = BOOKS.into_iter().zip(&mut self.maps);
-        maps.flat_map(|(book, map)| map.receipts_mut().map(move |(keys, receipt)| (book, keys, receipt)))
+        maps.flat_map(|(book, map)| {
+            map.receipts_mut()
+                .map(move |(keys, receipt)| (book, keys, receipt))
+        })
     }
 
     pub fn must_save(&mut self, save: Save) {
@@ -157,20 +161,31 @@ impl Ledger {
     /// The planned runs that lie within `keys`.
     pub fn planned(&self, book: Book, keys: &Range<u64>) -> impl Iterator<Item = &Run> {
         let is_within = |run: &&Run| keys.start <= run.keys.start && run.keys.end <= keys.end;
-        self.map(book).runs().iter().filter(|run| run.state == State::Planned).filter(is_within)
+        self.map(book)
+            .runs()
+            .iter()
+            .filter(|run| run.state == State::Planned)
+            .filter(is_within)
     }
 
     pub fn hole_at(&self, book: Book, start: u64) -> Option<(&Run, &Hole)> {
-        self.map(book).holes().find(|(run, _)| run.keys.start == start)
+        self.map(book)
+            .holes()
+            .find(|(run, _)| run.keys.start == start)
     }
 
     pub fn holes(&self) -> impl Iterator<Item = (Book, &Run, &Hole)> {
-        BOOKS.into_iter().flat_map(|book| self.map(book).holes().map(move |(run, hole)| (book, run, hole)))
+        BOOKS.into_iter().flat_map(|book| {
+            self.map(book)
+                .holes()
+                .map(move |(run, hole)| (book, run, hole))
+        })
     }
 
     pub fn unconfirmed(&self) -> impl Iterator<Item = (Book, &Run, Doubt)> {
-        let runs =
-            BOOKS.into_iter().flat_map(|book| self.map(book).runs().iter().map(move |run| (book, run)));
+        let runs = BOOKS
+            .into_iter()
+            .flat_map(|book| self.map(book).runs().iter().map(move |run| (book, run)));
         runs.filter_map(|(book, run)| match run.state {
             State::Unconfirmed { doubt, .. } => Some((book, run, doubt)),
             _ => None,
@@ -182,7 +197,9 @@ impl Ledger {
     }
 
     fn plans_for(&self, purpose: Purpose) -> impl Iterator<Item = &Plan> {
-        self.plans.iter().filter(move |plan| plan.purpose == purpose)
+        self.plans
+            .iter()
+            .filter(move |plan| plan.purpose == purpose)
     }
 
     pub fn is_repairing(&self) -> bool {
@@ -195,16 +212,31 @@ impl Ledger {
 
     /// How many of `keys` are waiting, or planned and not yet done with.
     pub fn open_rows(&self, book: Book, keys: Range<u64>) -> u64 {
-        let overlap = |other: Range<u64>| other.end.min(keys.end).saturating_sub(other.start.max(keys.start));
+        let overlap = |other: Range<u64>| {
+            other
+                .end
+                .min(keys.end)
+                .saturating_sub(other.start.max(keys.start))
+        };
         let waiting: u64 = self.map(book).waiting(keys.end).map(overlap).sum();
-        let plans = self.plans_for(if book == Book::Log { Purpose::Backlog } else { Purpose::Retry });
-        let planned = plans.map(|plan| plan.owed(&Keys::of(plan.extent.keys.clone())).within(keys.clone()));
-        planned.map(|owed| owed.count()).fold(waiting, u64::saturating_add)
+        let plans = self.plans_for(if book == Book::Log {
+            Purpose::Backlog
+        } else {
+            Purpose::Retry
+        });
+        let planned = plans.map(|plan| {
+            plan.owed(&Keys::of(plan.extent.keys.clone()))
+                .within(keys.clone())
+        });
+        planned
+            .map(|owed| owed.count())
+            .fold(waiting, u64::saturating_add)
     }
 
     /// For a log that ends at `end`.
     pub fn backlog_rows(&self, end: Offset) -> u64 {
-        self.open_rows(Book::Log, 0..end.0).saturating_add(self.damaged_rows())
+        self.open_rows(Book::Log, 0..end.0)
+            .saturating_add(self.damaged_rows())
     }
 
     /// How many of `offsets` have yet to be sent from the log, and so must be in it.
@@ -241,57 +273,89 @@ impl Ledger {
     /// The first offset that is waiting or planned.
     pub fn first_open(&self, book: Book) -> Offset {
         let map = self.map(book);
-        let planned = map.runs().iter().find(|run| run.state == State::Planned).map(|run| run.keys.start);
+        let planned = map
+            .runs()
+            .iter()
+            .find(|run| run.state == State::Planned)
+            .map(|run| run.keys.start);
         let waiting = map.waiting(u64::MAX).next().map(|keys| keys.start);
         Offset(planned.into_iter().chain(waiting).min().unwrap_or(u64::MAX))
     }
 
     /// Every row before this has left the backlog.
     pub fn delivered_until(&self) -> Offset {
-        let first_hole = self.map(Book::Log).holes().next().map(|(run, _)| Offset(run.keys.start));
-        first_hole.into_iter().fold(self.first_open(Book::Log), Offset::min)
+        let first_hole = self
+            .map(Book::Log)
+            .holes()
+            .next()
+            .map(|(run, _)| Offset(run.keys.start));
+        first_hole
+            .into_iter()
+            .fold(self.first_open(Book::Log), Offset::min)
     }
 
     /// The sequence of the message before `offset`, if a run ends there.
     pub fn sequence_before(&self, offset: Offset) -> Option<Sequence> {
-        let run =
-            self.map(Book::Log).run_at(offset.0.checked_sub(1)?).filter(|run| run.keys.end == offset.0)?;
+        let run = self
+            .map(Book::Log)
+            .run_at(offset.0.checked_sub(1)?)
+            .filter(|run| run.keys.end == offset.0)?;
         let right = run.stretch.as_ref()?.right;
         right.is_inside.then_some(right.identity.sequence)
     }
 
     pub fn damaged_rows(&self) -> u64 {
-        let rows = self.holes().map(|(_, _, hole)| hole.rows).fold(0, u64::saturating_add);
-        let restoring = self.plans.iter().filter(|plan| matches!(plan.purpose, Purpose::Restore(_)));
-        restoring.map(|plan| plan.set_aside.count()).fold(rows, u64::saturating_sub)
+        let rows = self
+            .holes()
+            .map(|(_, _, hole)| hole.rows)
+            .fold(0, u64::saturating_add);
+        let restoring = self
+            .plans
+            .iter()
+            .filter(|plan| matches!(plan.purpose, Purpose::Restore(_)));
+        restoring
+            .map(|plan| plan.set_aside.count())
+            .fold(rows, u64::saturating_sub)
     }
 
     /// Those of them that wait for the disk.
     pub fn unread_rows(&self) -> u64 {
         let unread = self.holes().filter(|(_, _, hole)| hole.is_unread());
-        unread.map(|(_, _, hole)| hole.rows).fold(0, u64::saturating_add).min(self.damaged_rows())
+        unread
+            .map(|(_, _, hole)| hole.rows)
+            .fold(0, u64::saturating_add)
+            .min(self.damaged_rows())
     }
 
     pub fn unconfirmed_rows(&self) -> u64 {
-        self.unconfirmed().map(|(_, run, _)| run.unconfirmed_rows()).fold(0, u64::saturating_add)
+        self.unconfirmed()
+            .map(|(_, run, _)| run.unconfirmed_rows())
+            .fold(0, u64::saturating_add)
     }
 
     /// Rows that the audit keeps failing to look for. It goes on trying.
     pub fn unchecked_rows(&self) -> u64 {
         let receipts = BOOKS.into_iter().flat_map(|book| self.map(book).receipts());
         let unchecked = receipts.filter(|(_, receipt)| receipt.failing_ms >= FAILING_MS_TO_TELL);
-        unchecked.map(|(run, _)| run.rows()).fold(0, u64::saturating_add)
+        unchecked
+            .map(|(run, _)| run.rows())
+            .fold(0, u64::saturating_add)
     }
 
     /// Rows of the log that are sent, and are still kept.
     pub fn unsettled_rows(&self) -> u64 {
         let map = self.map(Book::Log);
         let sent = map.receipts().map(|(run, _)| run.rows());
-        sent.chain(map.runs().iter().map(Run::unconfirmed_rows)).fold(0, u64::saturating_add)
+        sent.chain(map.runs().iter().map(Run::unconfirmed_rows))
+            .fold(0, u64::saturating_add)
     }
 
     pub fn level(&self) -> Option<Level> {
-        let highest = if self.hides_rows { Level::Deduplicated } else { Level::ExactlyOnce };
+        let highest = if self.hides_rows {
+            Level::Deduplicated
+        } else {
+            Level::ExactlyOnce
+        };
         self.table.as_ref().map(|table| table.level.min(highest))
     }
 }

@@ -95,7 +95,11 @@ impl Link {
 
     /// Goes on with the server at `url`.
     pub fn turn_to(&mut self, url: &str) -> Result<(), Error> {
-        self.current = self.servers.iter().position(|server| server.url() == url).unwrap_or(self.current);
+        self.current = self
+            .servers
+            .iter()
+            .position(|server| server.url() == url)
+            .unwrap_or(self.current);
         self.refresh()
     }
 
@@ -115,7 +119,10 @@ impl Link {
     /// Keeps what is known fresh enough, with as few requests as that takes.
     pub fn watch(&mut self, activity: Activity) -> Result<(), Error> {
         let silence = self.clock.since(self.last_request);
-        let is_old = self.beat.as_ref().is_none_or(|beat| self.clock.since(beat.asked) >= PULSE_INTERVAL);
+        let is_old = self
+            .beat
+            .as_ref()
+            .is_none_or(|beat| self.clock.since(beat.asked) >= PULSE_INTERVAL);
         let is_due = activity == Activity::Busy && (is_old || silence >= LONGEST_SILENCE);
         if is_due || self.needs_pulse || self.table.is_none() {
             return self.refresh();
@@ -130,7 +137,11 @@ impl Link {
     /// Takes the pulse now, and reads the table again if that has changed.
     pub fn refresh(&mut self) -> Result<(), Error> {
         self.pulse()?;
-        if self.table.as_ref().is_none_or(|(_, read)| self.clock.since(*read) >= DESCRIBE_INTERVAL) {
+        if self
+            .table
+            .as_ref()
+            .is_none_or(|(_, read)| self.clock.since(*read) >= DESCRIBE_INTERVAL)
+        {
             self.table = None;
             self.table = Some((self.server().describe()?, self.clock.now()));
         }
@@ -141,7 +152,10 @@ impl Link {
         let (before, asked) = (self.beat.take(), self.clock.now());
         self.needs_pulse = true;
         let pulse = self.server().pulse()?;
-        let mut run = ServerRun { host: pulse.host, started_at: pulse.started_at };
+        let mut run = ServerRun {
+            host: pulse.host,
+            started_at: pulse.started_at,
+        };
         let before = before.filter(|before| before.server == self.current);
         if let Some(before) = before.as_ref().filter(|before| before.run.host == run.host) {
             // It was up at the last pulse already, whatever has happened to its clock since.
@@ -159,7 +173,12 @@ impl Link {
             self.known_runs.insert(0, run.clone());
         }
         let run = known.unwrap_or(run);
-        self.beat = Some(Beat { server: self.current, run, fingerprint: pulse.fingerprint, asked });
+        self.beat = Some(Beat {
+            server: self.current,
+            run,
+            fingerprint: pulse.fingerprint,
+            asked,
+        });
         (self.needs_pulse, self.last_request) = (false, self.clock.now());
         Ok(())
     }
@@ -175,27 +194,37 @@ impl Link {
 
     /// Whether `run` has not ended. Call it just after [`Self::refresh`].
     pub fn is_still(&self, run: Option<&ServerRun>) -> Result<bool, Error> {
-        let Some((run, now)) = run.zip(self.run()) else { return Ok(false) };
+        let Some((run, now)) = run.zip(self.run()) else {
+            return Ok(false);
+        };
         let mut now = now.clone();
         for _ in 0..PULSES_FOR_A_HOST {
             if now.host == run.host || self.has_other_servers() {
                 break;
             }
             let pulse = self.server().pulse()?;
-            now = ServerRun { host: pulse.host, started_at: pulse.started_at };
+            now = ServerRun {
+                host: pulse.host,
+                started_at: pulse.started_at,
+            };
         }
         Ok(now.is(run))
     }
 
     /// See [`Server::catch_up`].
     pub fn catch_up(&mut self, statement: &Statement) -> Result<Session, Error> {
-        if let Some((_, error)) =
-            self.failed_sync.as_ref().filter(|(at, _)| self.clock.since(*at) < SYNC_RETRY)
+        if let Some((_, error)) = self
+            .failed_sync
+            .as_ref()
+            .filter(|(at, _)| self.clock.since(*at) < SYNC_RETRY)
         {
             return Err(error.clone());
         }
         let session = self.server().catch_up(statement);
-        let lag = session.as_ref().err().filter(|error| error.class == Class::Unsure);
+        let lag = session
+            .as_ref()
+            .err()
+            .filter(|error| error.class == Class::Unsure);
         self.failed_sync = lag.map(|error| (self.clock.now(), error.clone()));
         session
     }

@@ -30,7 +30,10 @@ pub struct LiveFirst {
 
 impl LiveFirst {
     pub fn new() -> Self {
-        Self { live_batches_in_a_row: 0, row_bytes: 64 }
+        Self {
+            live_batches_in_a_row: 0,
+            row_bytes: 64,
+        }
     }
 
     /// The waiting rows that go next, if those are not the oldest.
@@ -41,7 +44,9 @@ impl LiveFirst {
 
         let live = live_rows(context, &waiting, store.end(), batch_rows);
         // After a skip, the rows that were passed over have done the waiting.
-        let is_due = waiting.last().is_some_and(|newest| has_waited(context, newest, Duration::ZERO));
+        let is_due = waiting
+            .last()
+            .is_some_and(|newest| has_waited(context, newest, Duration::ZERO));
         if let Some(live) = live.filter(|live| self.is_turn_of(live, batch_rows, is_due)) {
             self.live_batches_in_a_row += 1;
             return Some(live);
@@ -70,7 +75,12 @@ impl LiveFirst {
 }
 
 /// Those of the `waiting` rows that are live, if any others wait.
-fn live_rows(context: &Context, waiting: &[Range<u64>], end: Offset, batch_rows: u64) -> Option<Range<u64>> {
+fn live_rows(
+    context: &Context,
+    waiting: &[Range<u64>],
+    end: Offset,
+    batch_rows: u64,
+) -> Option<Range<u64>> {
     let newest = waiting.last().filter(|rows| rows.end == end.0)?;
     let has_fallen_behind =
         newest.end - newest.start > 2 * batch_rows && has_waited(context, newest, OVERDUE);
@@ -85,5 +95,7 @@ fn live_rows(context: &Context, waiting: &[Range<u64>], end: Offset, batch_rows:
 /// Whether the first of `rows` has waited for the batch interval, and `longer`.
 fn has_waited(context: &Context, rows: &Range<u64>, longer: Duration) -> bool {
     let arrival = context.handoff.arrival(Offset(rows.start));
-    arrival.is_none_or(|arrived| context.clock.since(arrived) >= context.settings.batch_interval + longer)
+    arrival.is_none_or(|arrived| {
+        context.clock.since(arrived) >= context.settings.batch_interval + longer
+    })
 }

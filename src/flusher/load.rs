@@ -37,8 +37,14 @@ struct Cursor {
 impl Loader {
     pub fn new(log: Reader, dead: Reader, connector: Option<Connector>) -> Self {
         Self {
-            log: Cursor { reader: log, last: None },
-            dead: Cursor { reader: dead, last: None },
+            log: Cursor {
+                reader: log,
+                last: None,
+            },
+            dead: Cursor {
+                reader: dead,
+                last: None,
+            },
             connector,
             link: None,
         }
@@ -64,7 +70,9 @@ impl Loader {
     pub fn disconnect(&mut self) {
         self.link = None;
         for cursor in [&mut self.log, &mut self.dead] {
-            cursor.last.take_if(|last| last.payload_bytes() > IDLE_FRAME_BYTES);
+            cursor
+                .last
+                .take_if(|last| last.payload_bytes() > IDLE_FRAME_BYTES);
         }
     }
 
@@ -79,16 +87,31 @@ impl Loader {
         let keys = extent.keys.clone();
         let mut batch = match &extent.origin {
             Origin::Log => self.log.load(keys, limit)?,
-            Origin::DeadLetters => match evicted.iter().find(|letters| letters.offsets().end > keys.start) {
+            Origin::DeadLetters => match evicted
+                .iter()
+                .find(|letters| letters.offsets().end > keys.start)
+            {
                 Some(letters) if letters.first_offset.0 <= keys.start => {
                     self.load_evicted(letters, keys, limit)?
                 }
-                Some(later) => self.dead.load(keys.start..keys.end.min(later.first_offset.0), limit)?,
+                Some(later) => self
+                    .dead
+                    .load(keys.start..keys.end.min(later.first_offset.0), limit)?,
                 None => self.dead.load(keys, limit)?,
             },
-            Origin::Stream { source, left, right } => {
+            Origin::Stream {
+                source,
+                left,
+                right,
+            } => {
                 let mut batch = self.with_stream(|link| {
-                    fetch(link, source, (*left, *right), &Keys::of(keys.clone()), limit)
+                    fetch(
+                        link,
+                        source,
+                        (*left, *right),
+                        &Keys::of(keys.clone()),
+                        limit,
+                    )
                 })?;
                 batch.range = if keys.is_empty() { keys } else { batch.range };
                 batch
@@ -127,34 +150,64 @@ impl Loader {
         limit: Option<Limit>,
     ) -> Result<Batch, Trouble> {
         let wanted = letters.sequences_at(keys.clone());
-        let fetched = self.with_stream(|link| fetch(link, &letters.source, letters.ends, &wanted, limit))?;
+        let fetched =
+            self.with_stream(|link| fetch(link, &letters.source, letters.ends, &wanted, limit))?;
         let asked = wanted.within(0..fetched.range.end);
         // Where the stream has gone back among them, newer messages would pass for ours and hide the loss.
         let has = |sequence| fetched.loaded.contains(sequence) && !fetched.is_forked;
         let is_there = asked.first().is_some_and(has);
-        let alike: Keys = asked.iter().take_while(|sequence| has(*sequence) == is_there).collect();
+        let alike: Keys = asked
+            .iter()
+            .take_while(|sequence| has(*sequence) == is_there)
+            .collect();
         let range = keys.start..keys.start + alike.count();
         if !is_there {
             return Ok(Batch {
-                gaps: vec![Gap { keys: range.clone(), next: None }],
+                gaps: vec![Gap {
+                    keys: range.clone(),
+                    next: None,
+                }],
                 range,
                 ..Batch::default()
             });
         }
         let mut group = Group::default();
         fetched.collect(&alike, true, |_, row| group.push(&row.record))?;
-        let frame = Frame::pack(&group, &[], &Tail { end: Offset(range.start), ..Tail::default() })?;
+        let frame = Frame::pack(
+            &group,
+            &[],
+            &Tail {
+                end: Offset(range.start),
+                ..Tail::default()
+            },
+        )?;
         let source = Arc::new(letters.source.clone());
-        let part = Part { frame, source, turn: Turn::default(), is_by_sequence: false, unpacked: None };
-        Ok(Batch { parts: vec![part], loaded: Keys::of(range.clone()), range, ..Batch::default() })
+        let part = Part {
+            frame,
+            source,
+            turn: Turn::default(),
+            is_by_sequence: false,
+            unpacked: None,
+        };
+        Ok(Batch {
+            parts: vec![part],
+            loaded: Keys::of(range.clone()),
+            range,
+            ..Batch::default()
+        })
     }
 }
 
 impl Cursor {
     fn load(&mut self, keys: Range<u64>, limit: Option<Limit>) -> spool_wal::Result<Batch> {
-        let mut batch = Batch { range: keys.start..keys.start, ..Batch::default() };
-        let mut last =
-            self.last.take().filter(|last| (last.keys().start..=last.keys().end).contains(&keys.start));
+        let mut batch = Batch {
+            range: keys.start..keys.start,
+            ..Batch::default()
+        };
+        let mut last = self
+            .last
+            .take()
+            .filter(|last| (last.keys().start..=last.keys().end).contains(&keys.start));
         match last {
             Some(_) => self.reader.refresh(),
             None => self.reader.seek(Offset(keys.start))?,
@@ -168,8 +221,12 @@ impl Cursor {
             let at = batch.range.end;
             while last.as_ref().is_none_or(|last| last.keys().end <= at) {
                 // The earlier frame may be large, so it goes before the next is read.
-                let earlier = last.take().map(|part| (part.frame.source().to_vec(), part.source, part.turn));
-                let Some(frame) = self.reader.next_frame()? else { break };
+                let earlier = last
+                    .take()
+                    .map(|part| (part.frame.source().to_vec(), part.source, part.turn));
+                let Some(frame) = self.reader.next_frame()? else {
+                    break;
+                };
                 if dead::has_only_identities(&frame) {
                     continue;
                 }
@@ -180,18 +237,30 @@ impl Cursor {
                         (Arc::new(source), turn)
                     }
                 };
-                last = Some(Part { frame, source, turn, is_by_sequence: false, unpacked: None });
+                last = Some(Part {
+                    frame,
+                    source,
+                    turn,
+                    is_by_sequence: false,
+                    unpacked: None,
+                });
             }
             let Some(part) = last.as_mut().filter(|part| part.keys().start <= at) else {
                 if limit.is_none() || batch.parts.is_empty() {
                     let end = last.as_ref().map_or(keys.end, |next| next.keys().start);
                     let next = last.as_ref().map(|next| Beyond {
                         // A frame with no records repeats the last record before it.
-                        edge: Edge { identity: next.frame.first(), is_inside: next.frame.count() == 0 },
+                        edge: Edge {
+                            identity: next.frame.first(),
+                            is_inside: next.frame.count() == 0,
+                        },
                         source: (*next.source).clone(),
                         turn: next.turn,
                     });
-                    batch.gaps.push(Gap { keys: at..end, next });
+                    batch.gaps.push(Gap {
+                        keys: at..end,
+                        next,
+                    });
                     batch.range.end = end.min(keys.end);
                 }
                 if limit.is_none() && batch.range.end < keys.end {
@@ -205,8 +274,15 @@ impl Cursor {
             let row_bytes = (part.frame.stored_bytes() as u64).div_ceil(part.frame.count());
             let room = limit.map_or(available, |limit| {
                 let by_bytes = limit.bytes.saturating_sub(stored_bytes) / row_bytes;
-                let room = limit.rows.saturating_sub(batch.loaded.count()).min(by_bytes);
-                if raw_bytes < MAX_RAW_BYTES { room.max(batch.parts.is_empty().into()) } else { 0 }
+                let room = limit
+                    .rows
+                    .saturating_sub(batch.loaded.count())
+                    .min(by_bytes);
+                if raw_bytes < MAX_RAW_BYTES {
+                    room.max(batch.parts.is_empty().into())
+                } else {
+                    0
+                }
             });
             // A frame that is split must be unpacked and compressed again, so a good batch rather ends early.
             let splits_for_little = room < available && room < batch.loaded.count() / 4;

@@ -8,7 +8,9 @@ use super::batch::{Batch, HEAVY_BYTES, Items};
 use super::keys::Keys;
 use super::link::Link;
 use super::trouble::Trouble;
-use crate::clickhouse::{Among, Class, Error, Server, Session, Sought, Statement, Table, payload_hash};
+use crate::clickhouse::{
+    Among, Class, Error, Server, Session, Sought, Statement, Table, payload_hash,
+};
 
 pub const WINDOW_ROWS: usize = 2000;
 pub const WINDOW_BYTES: usize = 2 << 20;
@@ -53,26 +55,43 @@ impl Presence {
         let mut sought = Vec::new();
         let messages = batch.collect(keys, with_payloads, |key, row| {
             let (start, first) = (sought.len(), Sought::from(row));
-            sought.extend(row.sought_items().iter().map(|&item| Sought { item, ..first }));
+            sought.extend(
+                row.sought_items()
+                    .iter()
+                    .map(|&item| Sought { item, ..first }),
+            );
             (key, start..sought.len())
         })?;
-        let counts = if sought.is_empty() { Vec::new() } else { count(&sought)? };
+        let counts = if sought.is_empty() {
+            Vec::new()
+        } else {
+            count(&sought)?
+        };
         let mut presence = Self::default();
         for (key, rows) in messages {
             let most = counts[rows.clone()].iter().max();
             let is_whole = !counts[rows.clone()].contains(&0);
-            presence.copies.push((key, most.copied().filter(|_| is_whole).unwrap_or(0)));
+            presence
+                .copies
+                .push((key, most.copied().filter(|_| is_whole).unwrap_or(0)));
             if !is_whole && most > Some(&0) {
-                presence
-                    .items
-                    .insert(key, rows.filter(|row| counts[*row] > 0).map(|row| sought[row].item).collect());
+                presence.items.insert(
+                    key,
+                    rows.filter(|row| counts[*row] > 0)
+                        .map(|row| sought[row].item)
+                        .collect(),
+                );
             }
         }
         Ok(presence)
     }
 
     fn with(&self, has_copies: fn(u32) -> bool) -> Keys {
-        self.copies.iter().filter(|(_, copies)| has_copies(*copies)).map(|(key, _)| *key).collect()
+        self.copies
+            .iter()
+            .filter(|(_, copies)| has_copies(*copies))
+            .map(|(key, _)| *key)
+            .collect()
     }
 }
 
@@ -86,14 +105,27 @@ pub struct Absent {
 
 impl From<Presence> for Absent {
     fn from(presence: Presence) -> Self {
-        Self { keys: presence.with(|copies| copies == 0), present_items: presence.items }
+        Self {
+            keys: presence.with(|copies| copies == 0),
+            present_items: presence.items,
+        }
     }
 }
 
 impl Absent {
     /// Those that the table's TTL would have kept.
-    pub fn despite_ttl(&self, server: &dyn Server, table: &Table, batch: &Batch) -> Result<Keys, Trouble> {
-        Ok(self.keys.without(&past_ttl(server, table, &batch.lacking(&self.present_items), &self.keys)?))
+    pub fn despite_ttl(
+        &self,
+        server: &dyn Server,
+        table: &Table,
+        batch: &Batch,
+    ) -> Result<Keys, Trouble> {
+        Ok(self.keys.without(&past_ttl(
+            server,
+            table,
+            &batch.lacking(&self.present_items),
+            &self.keys,
+        )?))
     }
 }
 
@@ -106,9 +138,15 @@ impl Look<'_> {
     /// The same, for rows that are most likely all absent. That can be told without unpacking their payloads.
     pub fn likely_unseen(&self, keys: &Keys) -> Result<Absent, Trouble> {
         if self.statement.compares_payloads() && !self.statement.names_spool() && !keys.is_empty() {
-            let seen = self.link.server().tally(self.statement, &[("", self.batch.tally(keys)?)])?;
+            let seen = self
+                .link
+                .server()
+                .tally(self.statement, &[("", self.batch.tally(keys)?)])?;
             if seen.iter().all(|tally| tally.rows == 0) {
-                return Ok(Absent { keys: keys.clone(), ..Absent::default() });
+                return Ok(Absent {
+                    keys: keys.clone(),
+                    ..Absent::default()
+                });
             }
         }
         self.unseen(keys)
@@ -132,11 +170,20 @@ impl Look<'_> {
     pub fn resolve(&mut self, keys: &Keys, may_lack_identity: bool) -> Result<Resolution, Trouble> {
         // Send them again: a duplicate is better than a loss.
         if self.cannot_tell() {
-            return Ok(Resolution { suspects: keys.clone(), ..Resolution::default() });
+            return Ok(Resolution {
+                suspects: keys.clone(),
+                ..Resolution::default()
+            });
         }
-        let Absent { keys: rest, present_items } = match self.statement.by_identity {
+        let Absent {
+            keys: rest,
+            present_items,
+        } = match self.statement.by_identity {
             true => self.absent(keys)?,
-            false => Absent { keys: keys.clone(), ..Absent::default() },
+            false => Absent {
+                keys: keys.clone(),
+                ..Absent::default()
+            },
         };
         let mut resolution = Resolution {
             found: keys.without(&rest),
@@ -151,13 +198,26 @@ impl Look<'_> {
             // Payloads repeat, so one that is found may be another message's. Only all of the rest, each
             // payload as often as expected, is taken as a sign that they have landed.
             let payloads = self.by_payload(&rest, session)?;
-            if payloads.iter().all(|payload| payload.stored == payload.expected) {
-                return Ok(Resolution { found: keys.clone(), unsure_rows: rest.count(), ..resolution });
+            if payloads
+                .iter()
+                .all(|payload| payload.stored == payload.expected)
+            {
+                return Ok(Resolution {
+                    found: keys.clone(),
+                    unsure_rows: rest.count(),
+                    ..resolution
+                });
             }
-            resolution.suspects =
-                payloads.iter().filter(|payload| payload.stored > 0).map(|payload| payload.key).collect();
+            resolution.suspects = payloads
+                .iter()
+                .filter(|payload| payload.stored > 0)
+                .map(|payload| payload.key)
+                .collect();
         } else if may_lack_identity
-            && self.link.server().has_rows_without_identity(self.statement, session)?
+            && self
+                .link
+                .server()
+                .has_rows_without_identity(self.statement, session)?
         {
             // With no payload to compare, any of those rows may be one of these.
             resolution.suspects = rest.clone();
@@ -172,7 +232,11 @@ impl Look<'_> {
 
     /// Those of `keys` that cannot be shown to be in the table exactly once.
     pub fn not_once(&mut self, keys: &Keys) -> Result<Keys, Trouble> {
-        let Statement { by_identity, payload_column, .. } = self.statement;
+        let Statement {
+            by_identity,
+            payload_column,
+            ..
+        } = self.statement;
         if self.cannot_tell() {
             return Ok(keys.clone());
         }
@@ -195,29 +259,59 @@ impl Look<'_> {
     /// Whether no query can show that the rows were stored. With views, a row in the table says
     /// nothing of the views' targets.
     fn cannot_tell(&self) -> bool {
-        let Statement { by_identity, payload_column, feeds_views, .. } = self.statement;
+        let Statement {
+            by_identity,
+            payload_column,
+            feeds_views,
+            ..
+        } = self.statement;
         let can_find_rows = *by_identity || payload_column.is_some();
         *feeds_views || !can_find_rows
     }
 
     fn session(&mut self) -> Result<Option<Session>, Trouble> {
-        Ok(self.statement.replicated.then(|| self.link.catch_up(self.statement)).transpose()?)
+        Ok(self
+            .statement
+            .replicated
+            .then(|| self.link.catch_up(self.statement))
+            .transpose()?)
     }
 
     fn by_identity(&self, keys: &Keys, session: Option<Session>) -> Result<Presence, Trouble> {
-        Presence::of(self.batch, keys, self.statement.compares_payloads(), |sought| {
-            self.link.server().count_identities(self.statement, sought, session)
-        })
+        Presence::of(
+            self.batch,
+            keys,
+            self.statement.compares_payloads(),
+            |sought| {
+                self.link
+                    .server()
+                    .count_identities(self.statement, sought, session)
+            },
+        )
     }
 
     fn by_payload(&self, keys: &Keys, session: Option<Session>) -> Result<Vec<Payload>, Trouble> {
-        let rows = self.batch.collect(keys, true, |key, row| (key, payload_hash(row.record.payload)))?;
+        let rows = self.batch.collect(keys, true, |key, row| {
+            (key, payload_hash(row.record.payload))
+        })?;
         let mut expected = HashMap::<u64, u32>::new();
-        rows.iter().for_each(|(_, hash)| *expected.entry(*hash).or_default() += 1);
+        rows.iter()
+            .for_each(|(_, hash)| *expected.entry(*hash).or_default() += 1);
         let hashes = Vec::from_iter(rows.iter().map(|(_, hash)| *hash));
-        let among = if self.statement.by_identity { Among::RowsWithoutIdentity } else { Among::AllRows };
-        let stored = self.link.server().count_payloads(self.statement, &hashes, among, session)?;
-        let payload = |((key, hash), stored)| Payload { key, expected: expected[&hash], stored };
+        let among = if self.statement.by_identity {
+            Among::RowsWithoutIdentity
+        } else {
+            Among::AllRows
+        };
+        let stored = self
+            .link
+            .server()
+            .count_payloads(self.statement, &hashes, among, session)?;
+        let payload = |((key, hash), stored)| Payload {
+            key,
+            expected: expected[&hash],
+            stored,
+        };
         Ok(rows.into_iter().zip(stored).map(payload).collect())
     }
 }
@@ -230,19 +324,32 @@ struct Payload {
 }
 
 /// Those of `keys` that the table's TTL does not keep, and that are therefore not missing.
-pub fn past_ttl(server: &dyn Server, table: &Table, batch: &Batch, keys: &Keys) -> Result<Keys, Trouble> {
+pub fn past_ttl(
+    server: &dyn Server,
+    table: &Table,
+    batch: &Batch,
+    keys: &Keys,
+) -> Result<Keys, Trouble> {
     let (mut expired, mut rest) = (Keys::default(), keys.clone());
     while !rest.is_empty() && table.has_ttl {
         let mut window = batch.window(&rest, 10 * WINDOW_ROWS, WINDOW_BYTES)?;
         // A heavy row may break the request, so it goes alone.
-        if let Some(heavy) = window.rows().iter().position(|row| row.record.payload.len() >= HEAVY_BYTES) {
+        if let Some(heavy) = window
+            .rows()
+            .iter()
+            .position(|row| row.record.payload.len() >= HEAVY_BYTES)
+        {
             window = batch.window(&rest, heavy.max(1), WINDOW_BYTES)?;
         }
         let verdicts = match server.past_ttl(table, &window.rows()) {
             Err(error) if window.is_one_heavy_row() && error.class != Class::Operator => Vec::new(),
             verdicts => verdicts?,
         };
-        let past = window.keys.iter().zip(verdicts).filter(|(_, is_past)| *is_past);
+        let past = window
+            .keys
+            .iter()
+            .zip(verdicts)
+            .filter(|(_, is_past)| *is_past);
         past.for_each(|(key, _)| expired.add(*key));
         rest = rest.within(window.end()..u64::MAX);
     }

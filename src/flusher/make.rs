@@ -43,9 +43,13 @@ pub fn block(batch: &Batch, keys: &Keys, statement: &Statement) -> io::Result<Ma
     let (earlier, later) = batch.parts.split_at(batch.parts.len() / 2);
     thread::scope(|scope| {
         let make_rest = || Piece::of(statement.block_builder()?, batch, later, keys);
-        let helper = thread::Builder::new().name("convert".into()).spawn_scoped(scope, make_rest)?;
+        let helper = thread::Builder::new()
+            .name("convert".into())
+            .spawn_scoped(scope, make_rest)?;
         let mut first = Piece::of(builder, batch, earlier, keys)?;
-        let rest = helper.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?;
+        let rest = helper
+            .join()
+            .unwrap_or_else(|cause| panic::resume_unwind(cause))?;
         if let Some(short) = [&first, &rest].into_iter().find(|piece| piece.is_cut_short) {
             return Ok(Made::TooLarge(short.taken));
         }
@@ -57,7 +61,12 @@ pub fn block(batch: &Batch, keys: &Keys, statement: &Statement) -> io::Result<Ma
 
 impl Piece {
     fn of(builder: BlockBuilder, batch: &Batch, parts: &[Part], keys: &Keys) -> io::Result<Self> {
-        let mut piece = Self { builder, refused: Vec::new(), taken: Amount::default(), is_cut_short: false };
+        let mut piece = Self {
+            builder,
+            refused: Vec::new(),
+            taken: Amount::default(),
+            is_cut_short: false,
+        };
         for part in parts {
             piece.add_part(batch, part, keys)?;
             if piece.is_cut_short {
@@ -69,8 +78,9 @@ impl Piece {
 
     /// A whole frame's payloads go in as they lie on disk, if nothing is made of them.
     fn add_part(&mut self, batch: &Batch, part: &Part, keys: &Keys) -> io::Result<()> {
-        let is_whole =
-            part.payload_bytes() >= SPLICE_BYTES && !part.is_by_sequence && keys.covers(part.keys());
+        let is_whole = part.payload_bytes() >= SPLICE_BYTES
+            && !part.is_by_sequence
+            && keys.covers(part.keys());
         let is_spliced = is_whole && self.builder.takes_packed_payloads();
         if is_spliced {
             self.builder.push_packed_payloads(&part.frame)?;
@@ -80,8 +90,15 @@ impl Piece {
         }
         let mut pushed = Ok(());
         let _ = part.visit(keys, !is_spliced, &mut |key, row| {
-            let row = Row { items: batch.items.get(&key).map(Vec::as_slice), ..row };
-            pushed = if is_spliced { self.builder.push_without_payload(&row) } else { self.add(key, &row) };
+            let row = Row {
+                items: batch.items.get(&key).map(Vec::as_slice),
+                ..row
+            };
+            pushed = if is_spliced {
+                self.builder.push_without_payload(&row)
+            } else {
+                self.add(key, &row)
+            };
             if pushed.is_err() || self.is_cut_short {
                 ControlFlow::Break(())
             } else {

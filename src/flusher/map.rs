@@ -74,9 +74,14 @@ impl Map {
 
     /// For a log that ends at `end`, oldest first.
     pub fn waiting(&self, end: u64) -> impl Iterator<Item = Range<u64>> {
-        let starts = [0].into_iter().chain(self.runs.iter().map(|run| run.keys.end));
+        let starts = [0]
+            .into_iter()
+            .chain(self.runs.iter().map(|run| run.keys.end));
         let ends = self.runs.iter().map(|run| run.keys.start).chain([end]);
-        starts.zip(ends).map(move |(start, next)| start..next.min(end)).filter(|keys| !keys.is_empty())
+        starts
+            .zip(ends)
+            .map(move |(start, next)| start..next.min(end))
+            .filter(|keys| !keys.is_empty())
     }
 
     pub fn holes(&self) -> impl Iterator<Item = (&Run, &Hole)> {
@@ -114,7 +119,10 @@ impl Map {
     /// Whether it could have come about by [`Self::apply`], as far as that relies on it.
     pub fn is_sound(&self) -> bool {
         self.runs.iter().all(|run| !run.keys.is_empty())
-            && self.runs.windows(2).all(|pair| pair[0].keys.end <= pair[1].keys.start)
+            && self
+                .runs
+                .windows(2)
+                .all(|pair| pair[0].keys.end <= pair[1].keys.start)
     }
 
     /// `keys` must all be waiting, or all lie in one run.
@@ -126,9 +134,10 @@ impl Map {
             (None, Change::Plan(_)) => Save::Synced,
             (Some(State::Planned | State::Damaged(_)), Change::WaitAgain) => Save::Twice,
             (None | Some(State::Damaged(_)), Change::Damage(..) | Change::Lose(..)) => Save::Twice,
-            (Some(State::Planned), Change::Send(..) | Change::Settle(_) | Change::Unconfirm(..)) => {
-                Save::Cached
-            }
+            (
+                Some(State::Planned),
+                Change::Send(..) | Change::Settle(_) | Change::Unconfirm(..),
+            ) => Save::Cached,
             (Some(State::Sent(_)), Change::Settle(_)) => Save::Later,
             (Some(State::Sent(_)), Change::Unconfirm(..)) => Save::Cached,
             (Some(State::Settled), Change::Unconfirm(..)) => Save::Twice,
@@ -146,10 +155,19 @@ impl Map {
             Change::Damage(stretch, hole) => (stretch, State::Damaged(hole)),
             Change::Send(stretch, receipt) => (stretch, State::Sent(receipt)),
             Change::Settle(stretch) => (stretch, State::Settled),
-            Change::Unconfirm(stretch, doubt, rows) => (stretch, State::Unconfirmed { doubt, rows }),
+            Change::Unconfirm(stretch, doubt, rows) => {
+                (stretch, State::Unconfirmed { doubt, rows })
+            }
             Change::Lose(stretch, cause) => (stretch, State::Lost(cause)),
         };
-        self.runs.insert(index, Run { keys, state, stretch: stretch.or(old_stretch.flatten()) });
+        self.runs.insert(
+            index,
+            Run {
+                keys,
+                state,
+                stretch: stretch.or(old_stretch.flatten()),
+            },
+        );
         self.forget_oldest();
         self.runs.dedup_by(|later, run| run.absorb(later));
         save
@@ -158,16 +176,33 @@ impl Map {
     /// Takes `keys` out of the map. Returns their place in `runs`, and the run that they were in.
     fn take(&mut self, keys: &Range<u64>) -> (usize, Option<Run>) {
         let index = self.runs.partition_point(|run| run.keys.end <= keys.start);
-        if self.runs.get(index).is_none_or(|run| keys.end <= run.keys.start) {
+        if self
+            .runs
+            .get(index)
+            .is_none_or(|run| keys.end <= run.keys.start)
+        {
             return (index, None);
         }
         let run = self.runs.remove(index);
-        assert!(run.keys.start <= keys.start && keys.end <= run.keys.end, "{keys:?} reach beyond {run:?}");
+        assert!(
+            run.keys.start <= keys.start && keys.end <= run.keys.end,
+            "{keys:?} reach beyond {run:?}"
+        );
         let can_be_split = matches!(run.state, State::Planned | State::Damaged(_));
-        assert!(can_be_split || run.keys == *keys, "{keys:?} are only a part of {run:?}");
-        let rest =
-            [run.keys.start..keys.start, keys.end..run.keys.end].into_iter().filter(|rest| !rest.is_empty());
-        self.runs.splice(index..index, rest.map(|keys| Run { keys, ..run.clone() }));
+        assert!(
+            can_be_split || run.keys == *keys,
+            "{keys:?} are only a part of {run:?}"
+        );
+        let rest = [run.keys.start..keys.start, keys.end..run.keys.end]
+            .into_iter()
+            .filter(|rest| !rest.is_empty());
+        self.runs.splice(
+            index..index,
+            rest.map(|keys| Run {
+                keys,
+                ..run.clone()
+            }),
+        );
         (index + usize::from(run.keys.start < keys.start), Some(run))
     }
 
@@ -184,12 +219,20 @@ impl Map {
             return;
         }
         let named = (0..self.runs.len()).filter(|index| rank(&self.runs[*index]).is_some());
-        let oldest = named.min_by_key(|index| (self.borders_on_gap(*index), rank(&self.runs[*index])));
-        let Some(run) = oldest.map(|index| &mut self.runs[index]) else { return };
+        let oldest =
+            named.min_by_key(|index| (self.borders_on_gap(*index), rank(&self.runs[*index])));
+        let Some(run) = oldest.map(|index| &mut self.runs[index]) else {
+            return;
+        };
         run.stretch = None;
         match run.state {
             State::Lost(_) => run.state = State::Settled,
-            State::Sent(_) => run.state = State::Unconfirmed { doubt: Doubt::Forgotten, rows: run.rows() },
+            State::Sent(_) => {
+                run.state = State::Unconfirmed {
+                    doubt: Doubt::Forgotten,
+                    rows: run.rows(),
+                }
+            }
             _ => {}
         }
     }
@@ -198,7 +241,9 @@ impl Map {
     /// which messages they were.
     fn borders_on_gap(&self, index: usize) -> bool {
         let with_neighbours = &self.runs[index.saturating_sub(1)..self.runs.len().min(index + 2)];
-        with_neighbours.windows(2).any(|pair| pair[0].keys.end < pair[1].keys.start)
+        with_neighbours
+            .windows(2)
+            .any(|pair| pair[0].keys.end < pair[1].keys.start)
     }
 }
 
@@ -208,18 +253,25 @@ impl Run {
     }
 
     pub fn unconfirmed_rows(&self) -> u64 {
-        if let State::Unconfirmed { rows, .. } = self.state { rows } else { 0 }
+        if let State::Unconfirmed { rows, .. } = self.state {
+            rows
+        } else {
+            0
+        }
     }
 
     /// Grows by `later`, if that is its neighbour and alike.
     fn absorb(&mut self, later: &Self) -> bool {
         let is_forgotten = self.stretch.is_none() && later.stretch.is_none();
         let stretches = self.stretch.as_ref().zip(later.stretch.as_ref());
-        let continues = is_forgotten || stretches.is_some_and(|(ours, theirs)| ours.is_continued_by(theirs));
+        let continues =
+            is_forgotten || stretches.is_some_and(|(ours, theirs)| ours.is_continued_by(theirs));
         if self.keys.end != later.keys.start || !continues {
             return false;
         }
-        let rows = self.unconfirmed_rows().saturating_add(later.unconfirmed_rows());
+        let rows = self
+            .unconfirmed_rows()
+            .saturating_add(later.unconfirmed_rows());
         self.state = match (&self.state, &later.state) {
             (State::Settled, State::Settled) => State::Settled,
             (State::Lost(ours), State::Lost(theirs)) if ours == theirs => State::Lost(*ours),
@@ -229,14 +281,20 @@ impl Run {
             (State::Unconfirmed { doubt, .. }, State::Unconfirmed { doubt: theirs, .. })
                 if doubt == theirs || is_forgotten =>
             {
-                State::Unconfirmed { doubt: *doubt, rows }
+                State::Unconfirmed {
+                    doubt: *doubt,
+                    rows,
+                }
             }
             // Merged, or runs in these two states could alternate and grow the map without bound.
             (State::Unconfirmed { doubt, .. }, State::Settled)
             | (State::Settled, State::Unconfirmed { doubt, .. })
                 if is_forgotten =>
             {
-                State::Unconfirmed { doubt: *doubt, rows }
+                State::Unconfirmed {
+                    doubt: *doubt,
+                    rows,
+                }
             }
             _ => return false,
         };
@@ -257,7 +315,11 @@ mod tests {
 
     fn stretch(first: u64, last: u64) -> Option<Stretch> {
         let [left, right] = [first, last].map(|sequence| Edge::bound(Sequence(sequence)));
-        Some(Stretch { left, right, ..Stretch::default() })
+        Some(Stretch {
+            left,
+            right,
+            ..Stretch::default()
+        })
     }
 
     #[test]
@@ -265,7 +327,10 @@ mod tests {
         let mut map = Map::default();
         assert_eq!(map.apply(0..10, Change::Plan(None)), Save::Synced);
         map.apply(10..20, Change::Plan(None));
-        assert_eq!(Vec::from_iter(map.waiting(25)), Vec::from_iter(std::iter::once(20..25)));
+        assert_eq!(
+            Vec::from_iter(map.waiting(25)),
+            Vec::from_iter(std::iter::once(20..25))
+        );
         map.apply(0..10, Change::WaitAgain);
         assert_eq!(Vec::from_iter(map.waiting(25)), [0..10, 20..25]);
     }
@@ -276,7 +341,10 @@ mod tests {
         for (keys, first, last) in [(0..5, 1, 5), (5..9, 8, 11), (9..12, 3, 5)] {
             map.apply(keys, Change::Settle(stretch(first, last)));
         }
-        assert_eq!(Vec::from_iter(map.runs().iter().map(|run| run.keys.clone())), [0..9, 9..12]);
+        assert_eq!(
+            Vec::from_iter(map.runs().iter().map(|run| run.keys.clone())),
+            [0..9, 9..12]
+        );
         assert_eq!(map.runs()[0].stretch, stretch(1, 11));
     }
 
@@ -301,6 +369,9 @@ mod tests {
             map.apply(key..key + 1, change);
         }
         assert!(map.is_sound() && map.runs().len() <= 2 * MAX_NAMED_RUNS + 1);
-        assert_eq!(map.runs().iter().map(Run::unconfirmed_rows).sum::<u64>(), 1000);
+        assert_eq!(
+            map.runs().iter().map(Run::unconfirmed_rows).sum::<u64>(),
+            1000
+        );
     }
 }

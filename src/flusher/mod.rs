@@ -143,9 +143,18 @@ impl Flusher {
     }
 
     pub fn progress(&self) -> Progress {
-        let Some(engine) = &self.engine else { return Progress { is_in_doubt: true, is_stuck: false } };
-        let is_stuck = self.context.link.is_answering() && engine.is_stuck(self.context.clock.now());
-        Progress { is_in_doubt: engine.is_in_doubt(), is_stuck }
+        let Some(engine) = &self.engine else {
+            return Progress {
+                is_in_doubt: true,
+                is_stuck: false,
+            };
+        };
+        let is_stuck =
+            self.context.link.is_answering() && engine.is_stuck(self.context.clock.now());
+        Progress {
+            is_in_doubt: engine.is_in_doubt(),
+            is_stuck,
+        }
     }
 
     /// Whether it is paused by a read error, which waiting ends one way or the other.
@@ -155,7 +164,9 @@ impl Flusher {
 
     /// Whether nothing is left that can be done without the stream.
     pub fn is_drained(&self) -> bool {
-        self.engine.as_ref().is_some_and(|engine| engine.is_drained(&self.context))
+        self.engine
+            .as_ref()
+            .is_some_and(|engine| engine.is_drained(&self.context))
     }
 
     /// Does a little work, and returns how long it has nothing to do unless more rows come.
@@ -166,12 +177,17 @@ impl Flusher {
             (Err(Trouble::Disk(_)), _) | (_, None) => Ok(()),
             (_, Some(engine)) => engine.store.commit().map_err(Trouble::from),
         };
-        committed.and(stepped).unwrap_or_else(|trouble| self.fail(&trouble)).min(IDLE_WAIT)
+        committed
+            .and(stepped)
+            .unwrap_or_else(|trouble| self.fail(&trouble))
+            .min(IDLE_WAIT)
     }
 
     /// Acts on a request from another process. Call it between steps until it returns true.
     pub fn serve(&mut self, id: u64, request: &Request) -> bool {
-        let Some(engine) = &mut self.engine else { return false };
+        let Some(engine) = &mut self.engine else {
+            return false;
+        };
         match engine.serve(&mut self.context, id, request) {
             Ok(is_done) => {
                 if is_done {
@@ -204,7 +220,8 @@ impl Flusher {
                 if context.handoff.log.tail().is_none() {
                     return Ok(IDLE_WAIT);
                 }
-                self.read_retry.check(&*context.disk, now, &*context.observer)?;
+                self.read_retry
+                    .check(&*context.disk, now, &*context.observer)?;
                 none.insert(Engine::new(Store::open(context)?, now))
             }
         };
@@ -229,7 +246,11 @@ impl Flusher {
             Trouble::ClickHouse(error) => {
                 // With a list, the next try goes to another server, which may well be fine.
                 let is_cheap = !context.link.is_answering() || context.link.has_other_servers();
-                longest = if is_cheap { LONGEST_PULSE_WAIT } else { LONGEST_WAIT };
+                longest = if is_cheap {
+                    LONGEST_PULSE_WAIT
+                } else {
+                    LONGEST_WAIT
+                };
                 context.link.note_failure(error);
                 context.pace.link_failed();
             }

@@ -40,7 +40,10 @@ impl Pace {
 
     pub fn limit(&self) -> Limit {
         let ceiling = self.ceiling.map_or(self.most, |(ceiling, _)| ceiling);
-        Limit { rows: self.most.rows.min(ceiling.rows), bytes: self.bytes.min(ceiling.bytes) }
+        Limit {
+            rows: self.most.rows.min(ceiling.rows),
+            bytes: self.bytes.min(ceiling.bytes),
+        }
     }
 
     pub fn succeeded(&mut self, bytes: u64, took: Duration) {
@@ -48,7 +51,9 @@ impl Pace {
         let fitting = |bytes: u64| (bytes as f64 * growth) as u64;
         self.bytes = match self.is_live_first {
             // A server that is slow whatever the size must not bring batches down to nothing.
-            true if growth < 0.8 => fitting(bytes.min(self.bytes)).max(self.bytes.min(FIRST_BYTES / 2)),
+            true if growth < 0.8 => {
+                fitting(bytes.min(self.bytes)).max(self.bytes.min(FIRST_BYTES / 2))
+            }
             true => self.bytes.max(fitting(bytes.min(self.bytes))),
             false => self.bytes.max(fitting(bytes)),
         };
@@ -77,12 +82,26 @@ impl Pace {
     }
 
     pub fn refused(&mut self, rows: u64, bytes: u64) {
-        self.ceiling = Some((Limit { rows: (rows / 2).max(1), bytes: (bytes * 3 / 4).max(1) }, 0));
+        self.ceiling = Some((
+            Limit {
+                rows: (rows / 2).max(1),
+                bytes: (bytes * 3 / 4).max(1),
+            },
+            0,
+        ));
     }
 
     /// So many rows have filled a block.
     pub fn filled(&mut self, rows: u64) {
-        let bytes = self.ceiling.map_or(self.most.bytes, |(ceiling, _)| ceiling.bytes);
-        self.ceiling = Some((Limit { rows: (rows * 3 / 4).max(1), bytes }, 0));
+        let bytes = self
+            .ceiling
+            .map_or(self.most.bytes, |(ceiling, _)| ceiling.bytes);
+        self.ceiling = Some((
+            Limit {
+                rows: (rows * 3 / 4).max(1),
+                bytes,
+            },
+            0,
+        ));
     }
 }

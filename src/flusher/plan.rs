@@ -88,7 +88,8 @@ pub struct Plan {
 impl Plan {
     /// From now on its rows go under `token`, to the server that `link` talks to.
     pub fn address(&mut self, token: Token, statement: Statement, link: &Link) {
-        (self.token, self.token_use, self.fingerprint) = (token, TokenUse::Open, link.fingerprint());
+        (self.token, self.token_use, self.fingerprint) =
+            (token, TokenUse::Open, link.fingerprint());
         self.by_identity &= statement.by_identity;
         self.statement = statement;
         self.move_to(link.server().url());
@@ -112,7 +113,10 @@ impl Plan {
     /// stream has no gaps: messages that are gone are simply left out.
     pub fn can_go_on_with(&self, batch: &Batch) -> bool {
         let mut lacking = Keys::default();
-        batch.gaps.iter().for_each(|gap| lacking.add_run(gap.keys.clone()));
+        batch
+            .gaps
+            .iter()
+            .for_each(|gap| lacking.add_run(gap.keys.clone()));
         lacking.add_run(batch.range.end..self.extent.keys.end);
         let lacking = lacking.within(self.extent.keys.clone());
         if self.purpose == Purpose::Repair {

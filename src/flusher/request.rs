@@ -94,17 +94,39 @@ pub fn serve(
             dead_store::discard_within(store, 0..until.0, LossCause::DeadLettersDropped)?
         }
         Request::Skip { token } => {
-            if let Some(plan) = ledger.plans().iter().find(|plan| plan.token == *token).cloned() {
-                skip(context, store, plan, refusal.unwrap_or("no reason is known"))?;
+            if let Some(plan) = ledger
+                .plans()
+                .iter()
+                .find(|plan| plan.token == *token)
+                .cloned()
+            {
+                skip(
+                    context,
+                    store,
+                    plan,
+                    refusal.unwrap_or("no reason is known"),
+                )?;
             }
         }
         // Until it has been recovered, the log may seem shorter than it is.
         Request::Release { .. } if !is_recovered => return Ok(false),
         Request::Release { until, sequence } => release(context, store, *until, *sequence)?,
         Request::Confirm { until } => {
-            let runs = ledger.unconfirmed().map(|(book, run, _)| (book, run.keys.clone()));
-            let runs = runs.filter(|(book, keys)| *book == Book::Log && keys.end <= until.0).collect();
-            confirm(context, store, &Verified { runs, seen_in: None, cleared_doubles: 0 });
+            let runs = ledger
+                .unconfirmed()
+                .map(|(book, run, _)| (book, run.keys.clone()));
+            let runs = runs
+                .filter(|(book, keys)| *book == Book::Log && keys.end <= until.0)
+                .collect();
+            confirm(
+                context,
+                store,
+                &Verified {
+                    runs,
+                    seen_in: None,
+                    cleared_doubles: 0,
+                },
+            );
         }
         Request::Verified(verified) => confirm(context, store, verified),
         Request::Repair { extent, missing } if ledger.last_repair < id => {
@@ -112,7 +134,14 @@ pub fn serve(
                 let loaded = store.load(context, extent, None);
                 if let Some(batch) = context.unless_stream_is_away(loaded)? {
                     store.ledger.last_repair = id;
-                    schedule::plan_repair(context, store, extent.clone(), &batch, missing, FoundBy::Verify)?;
+                    schedule::plan_repair(
+                        context,
+                        store,
+                        extent.clone(),
+                        &batch,
+                        missing,
+                        FoundBy::Verify,
+                    )?;
                 }
             }
             return Ok(false);
@@ -130,21 +159,36 @@ pub fn serve(
 }
 
 /// It needs no server. The plan stays open, with no rows, until its request is known to have ended.
-fn skip(context: &mut Context, store: &mut Store, mut plan: Plan, refusal: &str) -> Result<(), Trouble> {
+fn skip(
+    context: &mut Context,
+    store: &mut Store,
+    mut plan: Plan,
+    refusal: &str,
+) -> Result<(), Trouble> {
     let loaded = store.load(context, &plan.extent, None);
     let Some(batch) = context.unless_stream_is_away(loaded)? else {
         // Only the stream has its rows, so they stay owed.
-        give_up_token(store, Plan { is_stuck: false, ..plan });
+        give_up_token(
+            store,
+            Plan {
+                is_stuck: false,
+                ..plan
+            },
+        );
         return Ok(());
     };
-    let (cause, bytes) =
-        (format!("skipped by an operator: {refusal}"), store.dead.limits().segment_bytes as usize);
+    let (cause, bytes) = (
+        format!("skipped by an operator: {refusal}"),
+        store.dead.limits().segment_bytes as usize,
+    );
     loop {
         let window = batch.window(&plan.owed_now(&batch.wanted()), WINDOW_ROWS, bytes)?;
         if window.keys.is_empty() {
             break;
         }
-        let bad_rows = (0..window.keys.len()).map(|index| (index, cause.clone())).collect();
+        let bad_rows = (0..window.keys.len())
+            .map(|index| (index, cause.clone()))
+            .collect();
         dead_store::add(context, store, &mut plan, &window, bad_rows, true)?;
     }
     plan.is_stuck = false;
@@ -166,41 +210,81 @@ fn release(
     sequence: Option<Sequence>,
 ) -> Result<(), Trouble> {
     // The copy has the same dead letters, and may have sent them again.
-    store.ledger.doubt_until(Book::Letters, store.ledger.letters_tail.end.0);
+    store
+        .ledger
+        .doubt_until(Book::Letters, store.ledger.letters_tail.end.0);
     if until > store.end() || !holds(context, store, until, sequence)? {
         // The log has lost its end since it was copied, and has used those offsets again.
-        store.ledger.doubt_until(Book::Log, until.max(store.end()).0);
+        store
+            .ledger
+            .doubt_until(Book::Log, until.max(store.end()).0);
         let plans = store.ledger.plans().to_vec();
-        return plans.into_iter().try_for_each(|plan| release_plan(store, plan, Offset(0)));
+        return plans
+            .into_iter()
+            .try_for_each(|plan| release_plan(store, plan, Offset(0)));
     }
     for plan in store.ledger.plans().to_vec() {
         release_plan(store, plan, until)?;
     }
     while let Some(waiting) = room::first_waiting(store, until) {
         let extent = Extent::in_log(waiting.start..waiting.end.min(until.0), &Default::default());
-        let batch = store.load(context, &extent, Some(Limit { rows: u64::MAX, ..context.settings.batch }))?;
+        let batch = store.load(
+            context,
+            &extent,
+            Some(Limit {
+                rows: u64::MAX,
+                ..context.settings.batch
+            }),
+        )?;
         if let Some(gap) = batch.gaps.first() {
             holes::open(context, store, &gap.as_far_as(waiting.end), waiting.end);
         }
         // How the copy sent them is not known, so `verify` falls back on their payloads.
         for (keys, stretch) in batch.stretches(&context.rules, false)? {
-            store.ledger.change(Book::Log, keys, Change::Settle(Some(stretch)));
+            store
+                .ledger
+                .change(Book::Log, keys, Change::Settle(Some(stretch)));
         }
     }
     // The copy may have had the same damage, so these rows do not count as delivered.
-    let holes = holes::free_holes(store).filter(|(book, run)| *book == Book::Log && run.keys.end <= until.0);
+    let holes = holes::free_holes(store)
+        .filter(|(book, run)| *book == Book::Log && run.keys.end <= until.0);
     for start in Vec::from_iter(holes.map(|(_, run)| run.keys.start)) {
         holes::close(context, store, Book::Log, start);
     }
     // If the copy's rows end at damage, it has delivered those after that as well.
     let next = Extent::in_log(until.0..store.end().0, &Default::default());
-    let is_at_gap = !store.load(context, &next, Some(Limit { rows: 1, bytes: u64::MAX }))?.gaps.is_empty();
+    let is_at_gap = !store
+        .load(
+            context,
+            &next,
+            Some(Limit {
+                rows: 1,
+                bytes: u64::MAX,
+            }),
+        )?
+        .gaps
+        .is_empty();
     if is_at_gap || store.ledger.map(Book::Log).holes().next().is_some() {
         store.ledger.doubt_until(Book::Log, store.end().0);
-        for (run, hole) in
-            Vec::from_iter(store.ledger.map(Book::Log).holes().map(|(run, hole)| (run.clone(), hole.clone())))
-        {
-            store.ledger.change(Book::Log, run.keys, Change::Damage(None, Hole { is_doubted: true, ..hole }));
+        for (run, hole) in Vec::from_iter(
+            store
+                .ledger
+                .map(Book::Log)
+                .holes()
+                .map(|(run, hole)| (run.clone(), hole.clone())),
+        ) {
+            store.ledger.change(
+                Book::Log,
+                run.keys,
+                Change::Damage(
+                    None,
+                    Hole {
+                        is_doubted: true,
+                        ..hole
+                    },
+                ),
+            );
         }
     }
     Ok(())
@@ -227,8 +311,13 @@ fn release_plan(store: &mut Store, mut plan: Plan, until: Offset) -> Result<(), 
             let resent = plan.resent.clone();
             close::report_doubles(store, &mut plan, &resent);
             for run in Vec::from_iter(store.ledger.planned(Book::Log, &keys).cloned()) {
-                let stretch = run.stretch.map(|stretch| Stretch { by_identity: false, ..stretch });
-                store.ledger.change(Book::Log, run.keys, Change::Settle(stretch));
+                let stretch = run.stretch.map(|stretch| Stretch {
+                    by_identity: false,
+                    ..stretch
+                });
+                store
+                    .ledger
+                    .change(Book::Log, run.keys, Change::Settle(stretch));
             }
             store.ledger.remove_plan(plan.id);
             return Ok(());
@@ -248,13 +337,23 @@ fn release_plan(store: &mut Store, mut plan: Plan, until: Offset) -> Result<(), 
 fn confirm(context: &Context, store: &mut Store, verified: &Verified) {
     for (book, keys) in &verified.runs {
         // One that has grown since has rows that `verify` did not see.
-        let run = store.ledger.map(*book).run_at(keys.start).filter(|run| run.keys == *keys);
-        let Some(run) = run.filter(|run| matches!(run.state, State::Unconfirmed { .. })) else { continue };
+        let run = store
+            .ledger
+            .map(*book)
+            .run_at(keys.start)
+            .filter(|run| run.keys == *keys);
+        let Some(run) = run.filter(|run| matches!(run.state, State::Unconfirmed { .. })) else {
+            continue;
+        };
         let change = match verified.seen_in.clone().zip(run.stretch.clone()) {
             Some(((home, server_run), stretch)) => {
                 let (server_run, timer) = (Some(server_run), Some(delivered::timer(context)));
                 let can_look = *book == Book::Log && stretch.by_identity;
-                let proof = if can_look { Proof::Rows } else { Proof::ServerRun };
+                let proof = if can_look {
+                    Proof::Rows
+                } else {
+                    Proof::ServerRun
+                };
                 let receipt = Receipt {
                     home,
                     server_run,
@@ -272,6 +371,8 @@ fn confirm(context: &Context, store: &mut Store, verified: &Verified) {
         store.ledger.change(*book, keys.clone(), change);
     }
     let totals = &mut store.ledger.totals;
-    totals.cleared_doubles =
-        totals.cleared_doubles.max(verified.cleared_doubles).min(totals.possibly_doubled_rows);
+    totals.cleared_doubles = totals
+        .cleared_doubles
+        .max(verified.cleared_doubles)
+        .min(totals.possibly_doubled_rows);
 }

@@ -26,7 +26,11 @@ pub fn is_short(store: &Store) -> bool {
 pub fn make(context: &mut Context, store: &mut Store) -> Result<(), Trouble> {
     let (log, dead) = (store.log.clone(), store.dead.clone());
     for (log, book) in [(&log, Book::Log), (&dead, Book::Letters)] {
-        for keys in runs_where(store, book, |state| matches!(state, State::Settled | State::Lost(_))).runs() {
+        for keys in runs_where(store, book, |state| {
+            matches!(state, State::Settled | State::Lost(_))
+        })
+        .runs()
+        {
             store.remove(log, Offset(keys.start)..Offset(keys.end))?;
         }
     }
@@ -57,7 +61,12 @@ pub fn make(context: &mut Context, store: &mut Store) -> Result<(), Trouble> {
 
 fn runs_where(store: &Store, book: Book, includes: fn(&State) -> bool) -> Keys {
     let mut keys = Keys::default();
-    let runs = store.ledger.map(book).runs().iter().filter(|run| includes(&run.state));
+    let runs = store
+        .ledger
+        .map(book)
+        .runs()
+        .iter()
+        .filter(|run| includes(&run.state));
     runs.for_each(|run| keys.add_run(run.keys.clone()));
     keys
 }
@@ -66,7 +75,10 @@ fn runs_where(store: &Store, book: Book, includes: fn(&State) -> bool) -> Keys {
 fn remove_oldest_sent(store: &mut Store) -> Result<bool, Trouble> {
     let log = store.log.clone();
     for keys in runs_where(store, Book::Log, |_| true).runs() {
-        if let Some(end) = log.first_end(Offset(keys.start)).filter(|end| end.0 <= keys.end) {
+        if let Some(end) = log
+            .first_end(Offset(keys.start))
+            .filter(|end| end.0 <= keys.end)
+        {
             return Ok(store.remove(&log, Offset(keys.start)..end)?);
         }
     }
@@ -75,10 +87,19 @@ fn remove_oldest_sent(store: &mut Store) -> Result<bool, Trouble> {
 
 /// Drops the waiting rows up to the end of the oldest segment that nothing keeps.
 fn drop_oldest(context: &mut Context, store: &mut Store) -> Result<(), Trouble> {
-    let Some(end) = store.log.first_end(Offset(0)) else { return Ok(()) };
+    let Some(end) = store.log.first_end(Offset(0)) else {
+        return Ok(());
+    };
     while let Some(waiting) = first_waiting(store, end) {
         let extent = Extent::in_log(waiting.start..waiting.end.min(end.0), &Default::default());
-        let batch = store.load(context, &extent, Some(Limit { rows: u64::MAX, ..context.settings.batch }))?;
+        let batch = store.load(
+            context,
+            &extent,
+            Some(Limit {
+                rows: u64::MAX,
+                ..context.settings.batch
+            }),
+        )?;
         let mut dropped = Vec::new();
         if let Some(gap) = batch.gaps.first() {
             let located = holes::locate_gap(store, &gap.as_far_as(waiting.end), waiting.end);
@@ -88,7 +109,11 @@ fn drop_oldest(context: &mut Context, store: &mut Store) -> Result<(), Trouble> 
         dropped.extend(stretches.map(|(keys, stretch)| (keys, stretch.sequences(), stretch)));
         for (keys, sequences, stretch) in dropped {
             store.lose(stretch.loss(LossCause::DropOldest, keys.end - keys.start, sequences));
-            store.ledger.change(Book::Log, keys, Change::Lose(Some(stretch), LossCause::DropOldest));
+            store.ledger.change(
+                Book::Log,
+                keys,
+                Change::Lose(Some(stretch), LossCause::DropOldest),
+            );
         }
     }
     store.remove(&store.log.clone(), Offset(0)..end)?;
@@ -97,5 +122,10 @@ fn drop_oldest(context: &mut Context, store: &mut Store) -> Result<(), Trouble> 
 
 /// The first waiting rows, if they begin before `end`.
 pub fn first_waiting(store: &Store, end: Offset) -> Option<Range<u64>> {
-    store.ledger.map(Book::Log).waiting(store.end().0).next().filter(|waiting| waiting.start < end.0)
+    store
+        .ledger
+        .map(Book::Log)
+        .waiting(store.end().0)
+        .next()
+        .filter(|waiting| waiting.start < end.0)
 }

@@ -57,20 +57,35 @@ impl Backlog {
     pub fn wait(&self, context: &Context, store: &Store) -> Option<Duration> {
         let waiting = room::first_waiting(store, store.end())?;
         let (start, interval) = (Offset(waiting.start), context.settings.batch_interval);
-        let arrival = context.handoff.arrival(start).filter(|_| waiting.end == store.end().0);
-        let wait = arrival.map_or(Duration::ZERO, |arrived| context.clock.until(arrived + interval));
+        let arrival = context
+            .handoff
+            .arrival(start)
+            .filter(|_| waiting.end == store.end().0);
+        let wait = arrival.map_or(Duration::ZERO, |arrived| {
+            context.clock.until(arrived + interval)
+        });
         let is_full = waiting.end - waiting.start >= context.pace.limit().rows;
         // The tail of a burst does not wait, but bursts cannot make more than one small insert an interval.
         let burst_end = context.handoff.burst_end();
         let may_send_early =
             |(at, end): (Instant, Offset)| end == burst_end || context.clock.since(at) >= interval;
         let is_early = start < burst_end && self.last_early_send.is_none_or(may_send_early);
-        Some(if is_full || is_early || room::is_short(store) { Duration::ZERO } else { wait })
+        Some(if is_full || is_early || room::is_short(store) {
+            Duration::ZERO
+        } else {
+            wait
+        })
     }
 
     /// Returns `None` if it has found a hole instead.
-    pub fn plan(&mut self, context: &mut Context, store: &mut Store) -> Result<Option<Attempt>, Trouble> {
-        let Some(waiting) = room::first_waiting(store, store.end()) else { return Ok(None) };
+    pub fn plan(
+        &mut self,
+        context: &mut Context,
+        store: &mut Store,
+    ) -> Result<Option<Attempt>, Trouble> {
+        let Some(waiting) = room::first_waiting(store, store.end()) else {
+            return Ok(None);
+        };
         context.planned_until = context.planned_until.max(store.end());
         if waiting.start < context.handoff.burst_end().0 {
             self.last_early_send = Some((context.clock.now(), context.handoff.burst_end()));
@@ -78,16 +93,26 @@ impl Backlog {
         if let Some(batch) = self.load_out_of_turn(context, store, &waiting)? {
             return self.plan_batch(context, store, batch).map(Some);
         }
-        let extent = Extent::in_log(first_alike(store, Book::Log, waiting.clone()), &context.rules);
+        let extent = Extent::in_log(
+            first_alike(store, Book::Log, waiting.clone()),
+            &context.rules,
+        );
         let now = &context.table()?.statement;
-        let prepared = self.prepared.take().filter(|Prepared { batch, statement, .. }| {
-            batch.range.start == extent.keys.start
-                && batch.range.end <= extent.keys.end
-                && statement.is_same_request(now)
-        });
+        let prepared = self.prepared.take().filter(
+            |Prepared {
+                 batch, statement, ..
+             }| {
+                batch.range.start == extent.keys.start
+                    && batch.range.end <= extent.keys.end
+                    && statement.is_same_request(now)
+            },
+        );
         let (batch, block) = match prepared {
             Some(prepared) => (prepared.batch, Some(prepared.block)),
-            None => (store.load(context, &extent, Some(context.pace.limit()))?, None),
+            None => (
+                store.load(context, &extent, Some(context.pace.limit()))?,
+                None,
+            ),
         };
         if let Some(gap) = batch.gaps.first() {
             holes::open(context, store, &gap.as_far_as(waiting.end), waiting.end);
@@ -119,7 +144,11 @@ impl Backlog {
         if context.settings.catch_up == CatchUp::OldestFirst || context.settings.is_draining {
             return Ok(None);
         }
-        let Some(rows) = self.live_first.next_rows(context, store).filter(|rows| rows != oldest) else {
+        let Some(rows) = self
+            .live_first
+            .next_rows(context, store)
+            .filter(|rows| rows != oldest)
+        else {
             return Ok(None);
         };
         let extent = Extent::in_log(first_alike(store, Book::Log, rows), &context.rules);
@@ -145,7 +174,12 @@ impl Backlog {
         let mut plan = draft(context, Purpose::Backlog, extent, &batch)?;
         // Where the stream has gone back, rows may have been fetched from it already. And intake takes a
         // message again if it remembered it only in frames that damage has destroyed.
-        let highest = batch.parts.iter().map(|part| part.turn.highest).max().unwrap_or_default();
+        let highest = batch
+            .parts
+            .iter()
+            .map(|part| part.turn.highest)
+            .max()
+            .unwrap_or_default();
         let goes_back = plan.sequences.start <= highest;
         let is_doubted = batch.range.start < store.ledger.map(Book::Log).doubted_until();
         let may_be_repeats = goes_back && store.may_hold_repeats();
@@ -167,9 +201,14 @@ impl Backlog {
             store.ledger.must_save(Save::Twice);
         }
         for (keys, stretch) in batch.stretches(&plan.extent.rules, plan.by_identity)? {
-            store.ledger.change(Book::Log, keys, Change::Plan(Some(stretch)));
+            store
+                .ledger
+                .change(Book::Log, keys, Change::Plan(Some(stretch)));
         }
-        Ok(Attempt { first_look, ..open(store, plan, batch)? })
+        Ok(Attempt {
+            first_look,
+            ..open(store, plan, batch)?
+        })
     }
 }
 
@@ -187,15 +226,26 @@ fn is_all_unsent(
         return Ok(false);
     }
     let bounds = batch.tally(&wanted)?.and(Tally::from_iter([tail.last]));
-    let seen = context.link.server().tally(statement, &[(&source.stream, bounds)])?;
-    let look = Look { link: &mut context.link, statement, batch };
+    let seen = context
+        .link
+        .server()
+        .tally(statement, &[(&source.stream, bounds)])?;
+    let look = Look {
+        link: &mut context.link,
+        statement,
+        batch,
+    };
     Ok(seen.iter().all(|tally| tally.rows == 0) && look.likely_unseen(&wanted)?.keys == wanted)
 }
 
 /// The beginning of `waiting`, as far as its rows are all doubted or all not.
 fn first_alike(store: &Store, book: Book, waiting: Range<u64>) -> Range<u64> {
     let doubted_until = store.ledger.map(book).doubted_until();
-    if waiting.start < doubted_until { waiting.start..waiting.end.min(doubted_until) } else { waiting }
+    if waiting.start < doubted_until {
+        waiting.start..waiting.end.min(doubted_until)
+    } else {
+        waiting
+    }
 }
 
 /// Those rows of `batch` that an earlier plan has moved to the dead letters.
@@ -203,24 +253,35 @@ fn dead_letters_among(store: &mut Store, batch: &Batch) -> Result<Keys, Trouble>
     let left_out = store.left_out(batch, &batch.wanted())?;
     if left_out.has_unread_letters {
         // A row that is sent now may have a letter that reads again later.
-        store.ledger.doubt_until(Book::Letters, store.ledger.letters_tail.end.0);
+        store
+            .ledger
+            .doubt_until(Book::Letters, store.ledger.letters_tail.end.0);
     }
     Ok(left_out.surely)
 }
 
 /// Plans the next rows of a hole, from the stream.
 pub fn plan_restore(context: &mut Context, store: &mut Store) -> Result<Option<Attempt>, Trouble> {
-    let is_restoring = store.ledger.plans().iter().any(|plan| matches!(plan.purpose, Purpose::Restore(_)));
+    let is_restoring = store
+        .ledger
+        .plans()
+        .iter()
+        .any(|plan| matches!(plan.purpose, Purpose::Restore(_)));
     let mut holes = store.ledger.map(Book::Log).holes();
-    let next =
-        holes.find_map(|(run, hole)| Some((Offset(run.keys.start), hole.rest.clone()?, hole.is_doubted)));
+    let next = holes.find_map(|(run, hole)| {
+        Some((Offset(run.keys.start), hole.rest.clone()?, hole.is_doubted))
+    });
     drop(holes);
-    let Some((start, extent, is_doubted)) = next.filter(|_| !is_restoring && context.may_try_stream()) else {
+    let Some((start, extent, is_doubted)) =
+        next.filter(|_| !is_restoring && context.may_try_stream())
+    else {
         return Ok(None);
     };
     let extent = extent.numbered_by(&context.rules);
     let loaded = store.load(context, &extent, Some(context.pace.limit()));
-    let Some(batch) = context.unless_stream_is_away(loaded)? else { return Ok(None) };
+    let Some(batch) = context.unless_stream_is_away(loaded)? else {
+        return Ok(None);
+    };
     let mut plan = draft(context, Purpose::Restore(start), extent, &batch)?;
     // These are dead letters already. They count as restored, but are not sent.
     plan.stored = dead_letters_among(store, &batch)?;
@@ -236,19 +297,30 @@ pub fn plan_restore(context: &mut Context, store: &mut Store) -> Result<Option<A
 /// Plans the next dead letters that are to be sent again.
 pub fn plan_retry(context: &mut Context, store: &mut Store) -> Result<Option<Attempt>, Trouble> {
     let ledger = &store.ledger;
-    let waiting = ledger.map(Book::Letters).waiting(ledger.retry_until.min(ledger.letters_tail.end).0).next();
+    let waiting = ledger
+        .map(Book::Letters)
+        .waiting(ledger.retry_until.min(ledger.letters_tail.end).0)
+        .next();
     // A skipped batch may still be running, and is a plan until it has ended.
-    let must_wait =
-        ledger.is_retrying() || ledger.plans().iter().any(|plan| plan.token_use == TokenUse::Spent);
-    let Some(waiting) = waiting.filter(|_| !must_wait) else { return Ok(None) };
+    let must_wait = ledger.is_retrying()
+        || ledger
+            .plans()
+            .iter()
+            .any(|plan| plan.token_use == TokenUse::Spent);
+    let Some(waiting) = waiting.filter(|_| !must_wait) else {
+        return Ok(None);
+    };
     if store.gone.is_evicted(Offset(waiting.start)) && !context.may_try_stream() {
         return Ok(None);
     }
-    let extent = Extent::in_dead_letters(first_alike(store, Book::Letters, waiting), &context.rules);
+    let extent =
+        Extent::in_dead_letters(first_alike(store, Book::Letters, waiting), &context.rules);
     let mut limit = context.pace.limit();
     limit.bytes = limit.bytes.min(store.dead.limits().segment_bytes / 2);
     let loaded = store.load(context, &extent, Some(limit));
-    let Some(batch) = context.unless_stream_is_away(loaded)? else { return Ok(None) };
+    let Some(batch) = context.unless_stream_is_away(loaded)? else {
+        return Ok(None);
+    };
     if !batch.gaps.is_empty() {
         holes::open_among_letters(context, store, batch.range)?;
         return Ok(None);
@@ -265,7 +337,9 @@ pub fn plan_retry(context: &mut Context, store: &mut Store) -> Result<Option<Att
                 is_doubted || tried.map(Sent::numbering) != Some(context.rules.numbering());
         }
     }
-    store.ledger.change(Book::Letters, batch.range.clone(), Change::Plan(None));
+    store
+        .ledger
+        .change(Book::Letters, batch.range.clone(), Change::Plan(None));
     open(store, plan, batch).map(Some)
 }
 
@@ -293,7 +367,9 @@ pub fn plan_repair(
     plan.set_aside = Keys::of(plan.extent.keys.clone()).without(missing);
     match found_by {
         _ if is_renumbered => (plan.doubted, plan.may_be_renumbered) = (missing.clone(), true),
-        FoundBy::Audit { fingerprint } => (plan.doubted, plan.fingerprint) = (missing.clone(), fingerprint),
+        FoundBy::Audit { fingerprint } => {
+            (plan.doubted, plan.fingerprint) = (missing.clone(), fingerprint)
+        }
         // It has counted payloads already, and knows better than a look at these rows alone.
         FoundBy::Verify if plan.statement.payload_column.is_some() => {
             plan.resent = missing.shared_with(&batch.wanted());
@@ -306,13 +382,21 @@ pub fn plan_repair(
 }
 
 /// A plan for `batch`, the beginning of `extent`, under a token of its own.
-fn draft(context: &mut Context, purpose: Purpose, extent: Extent, batch: &Batch) -> Result<Plan, Trouble> {
+fn draft(
+    context: &mut Context,
+    purpose: Purpose,
+    extent: Extent,
+    batch: &Batch,
+) -> Result<Plan, Trouble> {
     let (statement, token, link) = (context.statement()?, context.new_token(), &context.link);
     Ok(Plan {
         id: token,
         purpose,
         sequences: batch.sequences(extent.origin != Origin::DeadLetters)?,
-        extent: Extent { keys: batch.range.clone(), ..extent },
+        extent: Extent {
+            keys: batch.range.clone(),
+            ..extent
+        },
         set_aside: Keys::default(),
         stored: Keys::default(),
         doubted: Keys::default(),
@@ -338,14 +422,21 @@ fn draft(context: &mut Context, purpose: Purpose, extent: Extent, batch: &Batch)
 
 /// Makes `plan` durable.
 fn open(store: &mut Store, mut plan: Plan, batch: Batch) -> Result<Attempt, Trouble> {
-    assert_eq!(plan.extent.keys, batch.range, "a new plan covers exactly its batch");
+    assert_eq!(
+        plan.extent.keys, batch.range,
+        "a new plan covers exactly its batch"
+    );
     if !plan.doubted.is_empty() {
         plan.token_use = TokenUse::None;
     }
     let attempt = Attempt::new(plan.id, Stage::of_new(plan.token_use), Some(batch));
     // If one checkpoint slot is damaged, the next start assumes a forgotten plan only for backlog.
     // Any other plan must be in both slots.
-    let save = if plan.purpose == Purpose::Backlog { Save::Synced } else { Save::Twice };
+    let save = if plan.purpose == Purpose::Backlog {
+        Save::Synced
+    } else {
+        Save::Twice
+    };
     store.ledger.put_plan(plan, save);
     store.commit()?;
     Ok(attempt)

@@ -50,8 +50,11 @@ pub fn step(
     keys: &Keys,
 ) -> Result<Step, Trouble> {
     let max_bytes = context.settings.dead_limits.segment_bytes as usize;
-    let window =
-        batch.window(&keys.within(screening.from..u64::MAX), WINDOW_ROWS, WINDOW_BYTES.min(max_bytes))?;
+    let window = batch.window(
+        &keys.within(screening.from..u64::MAX),
+        WINDOW_ROWS,
+        WINDOW_BYTES.min(max_bytes),
+    )?;
     let (server, table, rows) = (context.link.server(), context.table()?, window.rows());
     let (mut bad_rows, mut at, mut outcome) = (Vec::new(), 0, Ok(()));
     let deadline = context.clock.now() + STEP;
@@ -60,7 +63,11 @@ pub fn step(
         && bad_rows.len() < BAD_ROWS_PER_STEP
         && context.clock.now() <= deadline
     {
-        let count = if screening.rows == 0 { WINDOW_ROWS } else { screening.rows };
+        let count = if screening.rows == 0 {
+            WINDOW_ROWS
+        } else {
+            screening.rows
+        };
         let slice = &rows[at..rows.len().min(at + count)];
         let mut refused = server.first_refused(table, slice);
         if let (Err(error), [row]) = (&refused, slice) {
@@ -92,9 +99,17 @@ pub fn step(
     screening.has_found |= !bad_rows.is_empty();
     let is_done = outcome.map(|()| keys.within(screening.from..u64::MAX).is_empty());
     if matches!(is_done, Ok(true)) {
-        screening.found_nothing = if screening.has_found { 0 } else { screening.found_nothing + 1 };
+        screening.found_nothing = if screening.has_found {
+            0
+        } else {
+            screening.found_nothing + 1
+        };
     }
-    Ok(Step { window, bad_rows, is_done })
+    Ok(Step {
+        window,
+        bad_rows,
+        is_done,
+    })
 }
 
 /// For a batch that was refused as if for a row, though each of its rows passes.

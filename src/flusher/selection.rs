@@ -12,10 +12,14 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub const ALL: Self = Self { sequences: Sequence(0)..Sequence(u64::MAX), times: i128::MIN..i128::MAX };
+    pub const ALL: Self = Self {
+        sequences: Sequence(0)..Sequence(u64::MAX),
+        times: i128::MIN..i128::MAX,
+    };
 
     pub fn contains(&self, message: Identity) -> bool {
-        self.sequences.contains(&message.sequence) && self.times.contains(&i128::from(message.timestamp_ns))
+        self.sequences.contains(&message.sequence)
+            && self.times.contains(&i128::from(message.timestamp_ns))
     }
 
     pub fn may_overlap(&self, sequences: &Range<Sequence>) -> bool {

@@ -26,7 +26,9 @@ pub struct Snapshot {
 impl Snapshot {
     /// The checkpoint alone, which may lag behind both logs.
     pub fn read_ledger(disk: &dyn Disk, dir: &Path) -> Result<Option<Ledger>> {
-        Checkpoint::read(disk, dir)?.map(|bytes| format::ledger(&bytes, dir)).transpose()
+        Checkpoint::read(disk, dir)?
+            .map(|bytes| format::ledger(&bytes, dir))
+            .transpose()
     }
 
     /// The dead letters whose bytes are gone. Read afresh each time, since letters may be discarded meanwhile.
@@ -37,7 +39,9 @@ impl Snapshot {
     /// The sequences of the dead letters that only the stream still has, oldest first.
     pub fn evicted_letters(&self) -> Result<Vec<Sequence>> {
         let evicted = self.gone()?.evicted;
-        let all = evicted.iter().flat_map(|letters| letters.offsets().zip(letters.sequences.iter()));
+        let all = evicted
+            .iter()
+            .flat_map(|letters| letters.offsets().zip(letters.sequences.iter()));
         Ok(all
             .filter(|(offset, _)| self.ledger.is_dead(Offset(*offset)))
             .map(|(_, at)| Sequence(at))
@@ -52,12 +56,18 @@ impl Snapshot {
     /// The same past any page of that segment that fails to read. Also returns whether there was one.
     pub fn salvage(disk: Arc<dyn Disk>, dir: &Path) -> Result<(Self, bool)> {
         let mut log = Reader::new(disk.clone(), dir).past_read_errors();
-        Ok((Self::read_with(&mut log, disk, dir)?, !log.take_unread().is_empty()))
+        Ok((
+            Self::read_with(&mut log, disk, dir)?,
+            !log.take_unread().is_empty(),
+        ))
     }
 
     fn read_with(log: &mut Reader, disk: Arc<dyn Disk>, dir: &Path) -> Result<Self> {
         let start = |dir: &Path| {
-            Ok(Segment::list(&*disk, dir)?.first().map(|first| first.first_offset).unwrap_or_default())
+            Ok(Segment::list(&*disk, dir)?
+                .first()
+                .map(|first| first.first_offset)
+                .unwrap_or_default())
         };
         let mut ledger = match Self::read_ledger(&*disk, dir)? {
             Some(ledger) => ledger,
@@ -73,8 +83,15 @@ impl Snapshot {
 
     /// From what a running pipeline holds in memory. `tail` must have been read after `ledger`.
     pub fn of(disk: Arc<dyn Disk>, dir: &Path, ledger: Ledger, tail: Option<Tail>) -> Self {
-        let tail = tail.filter(|tail| tail.end >= ledger.tail.end).unwrap_or_else(|| ledger.tail.clone());
-        Self { ledger, tail, disk, dir: dir.to_owned() }
+        let tail = tail
+            .filter(|tail| tail.end >= ledger.tail.end)
+            .unwrap_or_else(|| ledger.tail.clone());
+        Self {
+            ledger,
+            tail,
+            disk,
+            dir: dir.to_owned(),
+        }
     }
 
     /// About how much of the log the batch of `plan` takes. Zero for a batch from elsewhere.
@@ -85,8 +102,13 @@ impl Snapshot {
         let rows = plan.owed_now(&Keys::of(plan.extent.keys.clone()));
         let (mut reader, mut bytes) = (Reader::new(self.disk.clone(), &self.dir), 0);
         reader.seek(Offset(plan.extent.keys.start))?;
-        while let Some(frame) = reader.next_frame()?.filter(|frame| frame.offsets().start.0 < plan.cut) {
-            let ours = rows.within(frame.offsets().start.0..frame.offsets().end.0).count();
+        while let Some(frame) = reader
+            .next_frame()?
+            .filter(|frame| frame.offsets().start.0 < plan.cut)
+        {
+            let ours = rows
+                .within(frame.offsets().start.0..frame.offsets().end.0)
+                .count();
             bytes += frame.stored_bytes() as u64 * ours / frame.count().max(1);
         }
         Ok(bytes)
@@ -106,7 +128,11 @@ impl Snapshot {
         let offsets = ledger.first_open(Book::Letters).max(from)..ledger.letters_tail.end;
         dead::visit(&mut self.dead_reader(), offsets, |letter| {
             let is_evicted = gone.is_evicted(letter.offset) || letter.record.subject.is_empty();
-            if ledger.is_dead(letter.offset) && !is_evicted { visit(letter) } else { Ok(()) }
+            if ledger.is_dead(letter.offset) && !is_evicted {
+                visit(letter)
+            } else {
+                Ok(())
+            }
         })
     }
 
@@ -118,8 +144,11 @@ impl Snapshot {
             Result::Ok(())
         })?;
         let evicted = self.evicted_letters()?;
-        if let (Some(&first_sequence), Some(&last_sequence)) = (evicted.iter().min(), evicted.iter().max()) {
-            let cause = "deleted to make room: `spool dead retry` fetches them from JetStream".to_owned();
+        if let (Some(&first_sequence), Some(&last_sequence)) =
+            (evicted.iter().min(), evicted.iter().max())
+        {
+            let cause =
+                "deleted to make room: `spool dead retry` fetches them from JetStream".to_owned();
             causes.push(Cause {
                 example: cause.clone(),
                 cause,
@@ -135,7 +164,10 @@ impl Snapshot {
     /// So many dead letters were deleted for room, and only the stream has them.
     pub fn evicted_rows(&self) -> Result<u64> {
         let evicted = self.gone()?.evicted;
-        Ok(evicted.iter().map(|letters| self.ledger.open_rows(Book::Letters, letters.offsets())).sum())
+        Ok(evicted
+            .iter()
+            .map(|letters| self.ledger.open_rows(Book::Letters, letters.offsets()))
+            .sum())
     }
 
     /// All but what intake knows, and the size of the folder.
@@ -144,22 +176,35 @@ impl Snapshot {
         let (totals, first_open) = (&ledger.totals, ledger.first_open(Book::Log));
         let mut rest = received_rows;
         // Clamped, so that the sum holds even while an old checkpoint catches up with the dead letters.
-        let [lost_rows, filtered_rows, dead_rows, backlog_rows] =
-            [totals.lost_rows, totals.filtered_rows, ledger.dead_rows(), ledger.backlog_rows(self.tail.end)]
-                .map(|rows| {
-                    let rows = rows.min(rest);
-                    rest -= rows;
-                    rows
-                });
+        let [lost_rows, filtered_rows, dead_rows, backlog_rows] = [
+            totals.lost_rows,
+            totals.filtered_rows,
+            ledger.dead_rows(),
+            ledger.backlog_rows(self.tail.end),
+        ]
+        .map(|rows| {
+            let rows = rows.min(rest);
+            rest -= rows;
+            rows
+        });
         let mut reader = Reader::new(self.disk.clone(), &self.dir);
         let segments = reader.segments()?.to_vec();
-        let owed_rows = reader.owed().into_iter().map(|sequences| sequences.end - sequences.start);
-        let first_needed =
-            segments.partition_point(|segment| segment.first_offset <= first_open).saturating_sub(1);
-        let head = if first_open < self.tail.end { head(&mut reader, first_open)? } else { None };
+        let owed_rows = reader
+            .owed()
+            .into_iter()
+            .map(|sequences| sequences.end - sequences.start);
+        let first_needed = segments
+            .partition_point(|segment| segment.first_offset <= first_open)
+            .saturating_sub(1);
+        let head = if first_open < self.tail.end {
+            head(&mut reader, first_open)?
+        } else {
+            None
+        };
         let logged_rows = self.tail.end - first_open;
-        let logged_bytes =
-            head.map_or(0, |(_, bytes_before)| self.tail.payload_bytes.saturating_sub(bytes_before));
+        let logged_bytes = head.map_or(0, |(_, bytes_before)| {
+            self.tail.payload_bytes.saturating_sub(bytes_before)
+        });
         let unchecked_rows = ledger.unchecked_rows();
         let mut causes = BTreeSet::from_iter(ledger.unconfirmed().map(|(.., doubt)| doubt));
         causes.extend((unchecked_rows > 0).then_some(Doubt::Unchecked));
@@ -178,16 +223,23 @@ impl Snapshot {
             unread_rows: owed_rows.fold(ledger.unread_rows(), u64::saturating_add),
             has_unread_end: reader.ends_in_cut(),
             unsettled_rows: ledger.unsettled_rows().min(rest),
-            unconfirmed_rows: ledger.unconfirmed_rows().saturating_add(unchecked_rows).min(received_rows),
+            unconfirmed_rows: ledger
+                .unconfirmed_rows()
+                .saturating_add(unchecked_rows)
+                .min(received_rows),
             unconfirmed_causes: causes.into_iter().collect(),
             possibly_doubled_rows: totals.possibly_doubled_rows,
             suspected_double_rows: totals.suspected_doubles(),
             discarded_rows: totals.discarded_rows,
             losses: totals.losses.clone(),
             segments: segments.len() as u64,
-            backlog_disk_bytes: segments[first_needed..].iter().map(|segment| segment.bytes).sum(),
+            backlog_disk_bytes: segments[first_needed..]
+                .iter()
+                .map(|segment| segment.bytes)
+                .sum(),
             backlog_limit_bytes: Some(ledger.log_limit_bytes).filter(|bytes| *bytes > 0),
-            stream: Some(Source::decode(&self.tail.source).stream).filter(|stream| !stream.is_empty()),
+            stream: Some(Source::decode(&self.tail.source).stream)
+                .filter(|stream| !stream.is_empty()),
             table: ledger.table.as_ref().map(|table| table.name.clone()),
             guarantee: ledger.level(),
             batch: ledger.plans().first().map(|plan| BatchFacts {
@@ -204,19 +256,30 @@ impl Snapshot {
 
 fn read_gone(disk: &dyn Disk, pipeline_dir: &Path) -> Result<Gone> {
     let dir = dead::dir(pipeline_dir);
-    Ok(Checkpoint::read(disk, &dir)?.map(|bytes| format::gone(&bytes, &dir)).transpose()?.unwrap_or_default())
+    Ok(Checkpoint::read(disk, &dir)?
+        .map(|bytes| format::gone(&bytes, &dir))
+        .transpose()?
+        .unwrap_or_default())
 }
 
 /// The timestamp of the first readable record from `offset` on, and the log's payload bytes before it.
 fn head(reader: &mut Reader, offset: Offset) -> Result<Option<(i64, u64)>> {
     reader.seek(offset)?;
-    let Some(frame) = reader.next_frame()? else { return Ok(None) };
+    let Some(frame) = reader.next_frame()? else {
+        return Ok(None);
+    };
     let (mut timestamp_ns, mut bytes) = (frame.first().timestamp_ns, frame.payload_bytes().start);
     let passed = (offset - frame.offsets().start) as usize;
     if let Some(unpacked) = (passed > 0).then(|| frame.unpack()).flatten() {
-        bytes += unpacked.records().take(passed).map(|record| record.payload.len() as u64).sum::<u64>();
-        timestamp_ns =
-            unpacked.records().nth(passed).map_or(timestamp_ns, |record| record.identity.timestamp_ns);
+        bytes += unpacked
+            .records()
+            .take(passed)
+            .map(|record| record.payload.len() as u64)
+            .sum::<u64>();
+        timestamp_ns = unpacked
+            .records()
+            .nth(passed)
+            .map_or(timestamp_ns, |record| record.identity.timestamp_ns);
     }
     Ok(Some((timestamp_ns, bytes)))
 }

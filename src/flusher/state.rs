@@ -88,8 +88,11 @@ impl ServerRun {
 
 impl Receipt {
     pub fn can_share_with(&self, later: &Self) -> bool {
-        let Some((ours, theirs)) = self.timer.zip(later.timer) else { return false };
-        let is_same_proof = std::mem::discriminant(&self.proof) == std::mem::discriminant(&later.proof);
+        let Some((ours, theirs)) = self.timer.zip(later.timer) else {
+            return false;
+        };
+        let is_same_proof =
+            std::mem::discriminant(&self.proof) == std::mem::discriminant(&later.proof);
         (&self.home, &self.server_run, self.is_unanswered)
             == (&later.home, &later.server_run, later.is_unanswered)
             && is_same_proof
@@ -110,8 +113,12 @@ impl Receipt {
             open_until: ours.open_until,
         });
         Self {
-            server_run: self.server_run.filter(|run| Some(run) == later.server_run.as_ref()),
-            fingerprint: self.fingerprint.filter(|_| self.fingerprint == later.fingerprint),
+            server_run: self
+                .server_run
+                .filter(|run| Some(run) == later.server_run.as_ref()),
+            fingerprint: self
+                .fingerprint
+                .filter(|_| self.fingerprint == later.fingerprint),
             is_unanswered: self.is_unanswered || later.is_unanswered,
             proof,
             timer: timer.or(later.timer),

@@ -41,11 +41,19 @@ pub fn lost_ledger(log: Range<Offset>, letters: Range<Offset>, gone: &Gone) -> L
     let mut ledger = Ledger::default();
     if log.start.0 > 0 {
         // Some may have been deleted before they were settled.
-        ledger.change(Book::Log, 0..log.start.0, Change::Unconfirm(None, Doubt::Forgotten, log.start.0));
+        ledger.change(
+            Book::Log,
+            0..log.start.0,
+            Change::Unconfirm(None, Doubt::Forgotten, log.start.0),
+        );
     }
     let mut done = Keys::of(0..letters.start.0);
-    gone.evicted.iter().for_each(|evicted| done = done.without(&Keys::of(evicted.offsets())));
-    done.runs().iter().for_each(|keys| ledger.change(Book::Letters, keys.clone(), Change::Settle(None)));
+    gone.evicted
+        .iter()
+        .for_each(|evicted| done = done.without(&Keys::of(evicted.offsets())));
+    done.runs()
+        .iter()
+        .for_each(|keys| ledger.change(Book::Letters, keys.clone(), Change::Settle(None)));
     ledger.doubt_until(Book::Log, log.end.0);
     ledger.doubt_until(Book::Letters, letters.end.0);
     ledger
@@ -54,7 +62,11 @@ pub fn lost_ledger(log: Range<Offset>, letters: Range<Offset>, gone: &Gone) -> L
 impl Store {
     /// Recovery must have found the log's end.
     pub fn open(context: &Context) -> Result<Self> {
-        let (disk, dir, log) = (&context.disk, &context.settings.dir, context.handoff.log.clone());
+        let (disk, dir, log) = (
+            &context.disk,
+            &context.settings.dir,
+            context.handoff.log.clone(),
+        );
         let dead_dir = dead::dir(dir);
         let (mut checkpoint, mut stored) = Checkpoint::open(disk.clone(), dir)?;
         let mut may_be_old = stored.is_some() && !checkpoint.had_both_slots();
@@ -64,29 +76,59 @@ impl Store {
             (0..2).try_for_each(|_| checkpoint.store(&value, Durability::Synced))?;
             stored = Some(value.into());
         }
-        let is_current = stored.as_ref().is_some_and(|bytes| format::is_current(bytes));
-        let stored = stored.map(|bytes| format::ledger(&bytes, dir)).transpose()?;
+        let is_current = stored
+            .as_ref()
+            .is_some_and(|bytes| format::is_current(bytes));
+        let stored = stored
+            .map(|bytes| format::ledger(&bytes, dir))
+            .transpose()?;
         // Nothing is sent before the dead letters' folder has been made.
         may_be_old = may_be_old && !is_first_start(context, &dead_dir)?;
 
         let (gone_file, gone) = Checkpoint::open(disk.clone(), &dead_dir)?;
-        let gone = gone.map(|bytes| format::gone(&bytes, &dead_dir)).transpose()?.unwrap_or_default();
+        let gone = gone
+            .map(|bytes| format::gone(&bytes, &dead_dir))
+            .transpose()?
+            .unwrap_or_default();
         let dead = Log::new(disk.clone(), &dead_dir, context.settings.dead_limits);
-        let named = stored.as_ref().map(|ledger| ledger.letters_tail.clone()).unwrap_or_default();
+        let named = stored
+            .as_ref()
+            .map(|ledger| ledger.letters_tail.clone())
+            .unwrap_or_default();
         let dead_writer = Writer::open(dead.clone(), &named)?;
         let may_be_sent_until = log.found_end().max(context.planned_until);
         let ledger = stored.unwrap_or_else(|| {
             let letters = dead.start().unwrap_or_default()..dead_writer.tail().end;
-            lost_ledger(log.start().unwrap_or_default()..may_be_sent_until, letters, &gone)
+            lost_ledger(
+                log.start().unwrap_or_default()..may_be_sent_until,
+                letters,
+                &gone,
+            )
         });
         let observer = context.observer.clone();
-        let mut store =
-            Self { ledger, log, dead, dead_writer, dead_bytes: 0, gone, checkpoint, gone_file, observer };
+        let mut store = Self {
+            ledger,
+            log,
+            dead,
+            dead_writer,
+            dead_bytes: 0,
+            gone,
+            checkpoint,
+            gone_file,
+            observer,
+        };
         store.catch_up(context)?;
         if may_be_old {
             // The slot that is gone may have held one more plan, for the first rows that wait.
-            let waiting = store.ledger.map(Book::Log).waiting(may_be_sent_until.0).next().unwrap_or_default();
-            store.ledger.doubt_until(Book::Log, waiting.end.min(waiting.start + MAX_BATCH_ROWS));
+            let waiting = store
+                .ledger
+                .map(Book::Log)
+                .waiting(may_be_sent_until.0)
+                .next()
+                .unwrap_or_default();
+            store
+                .ledger
+                .doubt_until(Book::Log, waiting.end.min(waiting.start + MAX_BATCH_ROWS));
         }
         store.set_room(&context.settings);
         if !is_current || may_be_old {
@@ -109,9 +151,19 @@ impl Store {
     fn catch_up(&mut self, context: &Context) -> Result<()> {
         dead::catch_up(&mut self.ledger, &mut self.dead.reader())?;
         let end = self.dead_writer.tail().end.0;
-        if self.gone.evicted.iter().any(|letters| letters.offsets().end > end) {
-            self.gone.evicted.iter_mut().for_each(|letters| letters.sequences = letters.sequences_at(0..end));
-            self.gone.evicted.retain(|letters| !letters.sequences.is_empty());
+        if self
+            .gone
+            .evicted
+            .iter()
+            .any(|letters| letters.offsets().end > end)
+        {
+            self.gone
+                .evicted
+                .iter_mut()
+                .for_each(|letters| letters.sequences = letters.sequences_at(0..end));
+            self.gone
+                .evicted
+                .retain(|letters| !letters.sequences.is_empty());
             // Other letters will get those offsets, and must never pass for these.
             self.save_gone()?;
         }
@@ -121,7 +173,11 @@ impl Store {
         self.dead.release_cuts()?;
         let now = context.clock.now();
         for (_, _, receipt) in self.ledger.receipts_mut() {
-            receipt.timer = Some(Timer { sent_at: now, next_look: now, open_until: now });
+            receipt.timer = Some(Timer {
+                sent_at: now,
+                next_look: now,
+                open_until: now,
+            });
         }
         Ok(())
     }
@@ -131,7 +187,10 @@ impl Store {
         if self.dead.start().is_some() {
             return Ok(());
         }
-        match self.dead_writer.append(&Group::default(), &[], |_| Vec::new()) {
+        match self
+            .dead_writer
+            .append(&Group::default(), &[], |_| Vec::new())
+        {
             Err(error) if !error.is_full() => Err(error),
             _ => Ok(()),
         }
@@ -169,7 +228,9 @@ impl Store {
         };
         self.ledger.tail = self.tail();
         let value = format::encode(&self.ledger);
-        writes.iter().try_for_each(|durability| self.checkpoint.store(&value, *durability))?;
+        writes
+            .iter()
+            .try_for_each(|durability| self.checkpoint.store(&value, *durability))?;
         self.keep_segments();
         Ok(())
     }
@@ -181,20 +242,31 @@ impl Store {
 
     /// A plan needs its segments. So does a hole, whose segment may be unreadable rather than damaged.
     fn keep_segments(&self) {
-        for (log, book, origin) in
-            [(&self.log, Book::Log, Origin::Log), (&self.dead, Book::Letters, Origin::DeadLetters)]
-        {
+        for (log, book, origin) in [
+            (&self.log, Book::Log, Origin::Log),
+            (&self.dead, Book::Letters, Origin::DeadLetters),
+        ] {
             let holes = self.ledger.map(book).holes().map(|(run, _)| &run.keys);
             let extents = self.ledger.plans().iter().map(|plan| &plan.extent);
-            let planned = extents.filter(|extent| extent.origin == origin).map(|extent| &extent.keys);
-            log.keep(holes.chain(planned).map(|keys| Offset(keys.start)..Offset(keys.end)).collect());
+            let planned = extents
+                .filter(|extent| extent.origin == origin)
+                .map(|extent| &extent.keys);
+            log.keep(
+                holes
+                    .chain(planned)
+                    .map(|keys| Offset(keys.start)..Offset(keys.end))
+                    .collect(),
+            );
         }
     }
 
     /// Deletes the segments of `log` that lie within `offsets`, which the ledger must have given up.
     /// Returns whether there were any.
     pub fn remove(&mut self, log: &Arc<Log>, offsets: Range<Offset>) -> Result<bool> {
-        if log.first_end(offsets.start).is_none_or(|end| end > offsets.end) {
+        if log
+            .first_end(offsets.start)
+            .is_none_or(|end| end > offsets.end)
+        {
             return Ok(false);
         }
         // Both slots, or damage to one would bring back a map that points at deleted rows.
@@ -219,7 +291,8 @@ impl Store {
     pub fn report_doubles(&mut self, rows: u64, new_rows: u64, sequences: Range<Sequence>) {
         if rows > 0 {
             let sequences = sequences.start..=Sequence(sequences.end - Sequence(1));
-            self.observer.observe(Event::PossiblyDoubled { rows, sequences });
+            self.observer
+                .observe(Event::PossiblyDoubled { rows, sequences });
             self.ledger.totals.possibly_doubled_rows += new_rows;
             self.ledger.must_save(Save::Twice);
         }
@@ -232,7 +305,11 @@ impl Store {
         limit: Option<Limit>,
     ) -> std::result::Result<Batch, Trouble> {
         let batch = context.loader.load(extent, limit, &self.gone.evicted);
-        context.loader.take_damage().iter().for_each(|damage| self.log.keep_evidence(damage));
+        context
+            .loader
+            .take_damage()
+            .iter()
+            .for_each(|damage| self.log.keep_evidence(damage));
         batch
     }
 
@@ -242,12 +319,21 @@ impl Store {
             return Ok(LeftOut::default());
         }
         let rows = batch.collect(keys, false, |key, row| (key, row.record.identity))?;
-        Ok(dead::left_out(&rows, &self.ledger, &self.gone, &mut self.dead.reader())?)
+        Ok(dead::left_out(
+            &rows,
+            &self.ledger,
+            &self.gone,
+            &mut self.dead.reader(),
+        )?)
     }
 }
 
 fn is_first_start(context: &Context, dead_dir: &Path) -> Result<bool> {
-    let unlisted = |cause| spool_wal::Error::Io { action: "list", path: PathBuf::from(dead_dir), cause };
+    let unlisted = |cause| spool_wal::Error::Io {
+        action: "list",
+        path: PathBuf::from(dead_dir),
+        cause,
+    };
     let has_dead_files = !context.disk.list(dead_dir).map_err(unlisted)?.is_empty();
     Ok(!has_dead_files && context.handoff.log.start().unwrap_or_default() == Offset(0))
 }

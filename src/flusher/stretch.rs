@@ -32,20 +32,32 @@ pub struct Edge {
 
 impl Edge {
     pub fn inside(identity: Identity) -> Self {
-        Self { identity, is_inside: true }
+        Self {
+            identity,
+            is_inside: true,
+        }
     }
 
     pub fn outside(identity: Identity) -> Self {
-        Self { identity, is_inside: false }
+        Self {
+            identity,
+            is_inside: false,
+        }
     }
 
     pub fn bound(sequence: Sequence) -> Self {
-        Self::inside(Identity { sequence, timestamp_ns: 0 })
+        Self::inside(Identity {
+            sequence,
+            timestamp_ns: 0,
+        })
     }
 
     /// The same edge, as the neighbouring rows have it.
     pub fn flipped(self) -> Self {
-        Self { is_inside: !self.is_inside, ..self }
+        Self {
+            is_inside: !self.is_inside,
+            ..self
+        }
     }
 
     /// As a left edge: the lowest sequence that it allows.
@@ -69,7 +81,11 @@ impl Stretch {
         let (source, left, right) = (self.source.clone(), self.left.identity, self.right.identity);
         let Range { start, end } = self.sequences();
         Extent {
-            origin: Origin::Stream { source, left, right },
+            origin: Origin::Stream {
+                source,
+                left,
+                right,
+            },
             keys: start.0..end.0,
             rules: self.rules.clone(),
         }
@@ -84,7 +100,10 @@ impl Stretch {
 
     /// The loss of `rows` of its rows, which lie among `sequences`.
     pub fn loss(&self, cause: LossCause, rows: u64, sequences: Range<Sequence>) -> Loss {
-        let mut loss = Loss { rows, ..Loss::of_sequences(cause, &self.source.stream, sequences) };
+        let mut loss = Loss {
+            rows,
+            ..Loss::of_sequences(cause, &self.source.stream, sequences)
+        };
         for (end, edge) in [(&mut loss.first, self.left), (&mut loss.last, self.right)] {
             if end.sequence == edge.identity.sequence {
                 *end = edge.identity;
@@ -113,7 +132,11 @@ pub struct Located {
 
 /// Names the rows of `gap` by their neighbours, as far as the first turn in it.
 pub fn locate(gap: Range<u64>, before: Option<&Stretch>, beyond: Beyond) -> Located {
-    let Beyond { edge: right, source, turn } = beyond;
+    let Beyond {
+        edge: right,
+        source,
+        turn,
+    } = beyond;
     let is_same_stream = before.is_none_or(|before| before.source.stream == source.stream);
     let left = match before {
         Some(before) => Some(before.right.flipped()),
@@ -121,7 +144,16 @@ pub fn locate(gap: Range<u64>, before: Option<&Stretch>, beyond: Beyond) -> Loca
     };
     if gap.start < turn.offset.0 {
         let source = before.map_or(source, |before| before.source.clone());
-        return before_turn(gap, left, Stretch { source, turn, ..Stretch::default() }, is_same_stream);
+        return before_turn(
+            gap,
+            left,
+            Stretch {
+                source,
+                turn,
+                ..Stretch::default()
+            },
+            is_same_stream,
+        );
     }
     let left = match left {
         _ if gap.start == turn.offset.0 && gap.start > 0 => Some(Edge::inside(turn.first)),
@@ -131,12 +163,27 @@ pub fn locate(gap: Range<u64>, before: Option<&Stretch>, beyond: Beyond) -> Loca
     // With no left edge, as many sequences are fetched as there are rows, and a loss is named widely.
     let counted_back = Edge::bound(Sequence(right.end() - Sequence(gap.end - gap.start)));
     let lowest = left.map_or(turn.first.sequence.max(Sequence(1)), Edge::start);
-    let stretch = Stretch { source, turn, left: left.unwrap_or(counted_back), right, ..Stretch::default() };
-    Located { offsets: gap, sequences: lowest.min(stretch.left.start())..right.end(), stretch }
+    let stretch = Stretch {
+        source,
+        turn,
+        left: left.unwrap_or(counted_back),
+        right,
+        ..Stretch::default()
+    };
+    Located {
+        offsets: gap,
+        sequences: lowest.min(stretch.left.start())..right.end(),
+        stretch,
+    }
 }
 
 /// For the rows of `gap` that lie before `stretch.turn`.
-fn before_turn(gap: Range<u64>, left: Option<Edge>, mut stretch: Stretch, is_same_stream: bool) -> Located {
+fn before_turn(
+    gap: Range<u64>,
+    left: Option<Edge>,
+    mut stretch: Stretch,
+    is_same_stream: bool,
+) -> Located {
     let (turn, start) = (stretch.turn, Offset(gap.start));
     let is_only_turn = turn.previous == Offset(0) || turn.previous < start;
     let left = left.filter(|_| is_only_turn);
@@ -145,7 +192,12 @@ fn before_turn(gap: Range<u64>, left: Option<Edge>, mut stretch: Stretch, is_sam
     if let Some(left) = left.filter(|_| went_back) {
         (stretch.left, stretch.right) = (left, Edge::outside(turn.first));
     }
-    stretch.turn = Turn { offset: start, previous: start, highest: turn.highest, first: Identity::default() };
+    stretch.turn = Turn {
+        offset: start,
+        previous: start,
+        highest: turn.highest,
+        first: Identity::default(),
+    };
     Located {
         offsets: gap.start..gap.end.min(turn.offset.0),
         sequences: left.map_or(Sequence(1), Edge::start)..turn.highest + 1,
@@ -158,15 +210,34 @@ mod tests {
     use super::*;
 
     fn at(sequence: u64) -> Identity {
-        Identity { sequence: Sequence(sequence), timestamp_ns: 1 }
+        Identity {
+            sequence: Sequence(sequence),
+            timestamp_ns: 1,
+        }
     }
 
     /// For offsets 10 to 30, between messages 10 and `next`: the offsets, what is fetched and what is named.
     fn located(next: u64, turn: Turn) -> [Range<u64>; 3] {
-        let before = Stretch { left: Edge::inside(at(1)), right: Edge::inside(at(10)), ..Stretch::default() };
-        let beyond = Beyond { edge: Edge::outside(at(next)), source: Source::default(), turn };
-        let Located { offsets, stretch, sequences } = locate(10..30, Some(&before), beyond);
-        [offsets, stretch.in_stream().keys, sequences.start.0..sequences.end.0]
+        let before = Stretch {
+            left: Edge::inside(at(1)),
+            right: Edge::inside(at(10)),
+            ..Stretch::default()
+        };
+        let beyond = Beyond {
+            edge: Edge::outside(at(next)),
+            source: Source::default(),
+            turn,
+        };
+        let Located {
+            offsets,
+            stretch,
+            sequences,
+        } = locate(10..30, Some(&before), beyond);
+        [
+            offsets,
+            stretch.in_stream().keys,
+            sequences.start.0..sequences.end.0,
+        ]
     }
 
     #[test]
@@ -176,13 +247,23 @@ mod tests {
 
     #[test]
     fn rows_before_a_turn_are_named_up_to_the_highest_and_fetched_up_to_the_fork() {
-        let turn = Turn { offset: Offset(25), first: at(14), highest: Sequence(25), previous: Offset(0) };
+        let turn = Turn {
+            offset: Offset(25),
+            first: at(14),
+            highest: Sequence(25),
+            previous: Offset(0),
+        };
         assert_eq!(located(19, turn), [10..25, 11..14, 11..26]);
     }
 
     #[test]
     fn nothing_is_fetched_from_between_two_turns() {
-        let turn = Turn { offset: Offset(25), first: at(14), highest: Sequence(25), previous: Offset(12) };
+        let turn = Turn {
+            offset: Offset(25),
+            first: at(14),
+            highest: Sequence(25),
+            previous: Offset(12),
+        };
         let [offsets, fetched, named] = located(19, turn);
         assert_eq!((offsets, fetched.count(), named), (10..25, 0, 1..26));
     }

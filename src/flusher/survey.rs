@@ -34,11 +34,18 @@ impl Survey {
     /// Also walks `extent`, of which there are `rows`. With a stretch, the stream makes up for what the log lacks.
     pub fn add(&mut self, extent: Extent, rows: u64, by_identity: bool, stretch: Option<&Stretch>) {
         let fallback = match (&extent.origin, stretch) {
-            (Origin::Stream { .. }, _) => Fallback::IsStream { offsets: Range::default(), rows_left: rows },
+            (Origin::Stream { .. }, _) => Fallback::IsStream {
+                offsets: Range::default(),
+                rows_left: rows,
+            },
             (Origin::Log, Some(stretch)) => Fallback::Stream(stretch.clone()),
             _ => Fallback::None,
         };
-        self.legs.push_back(Leg { extent, by_identity, fallback });
+        self.legs.push_back(Leg {
+            extent,
+            by_identity,
+            fallback,
+        });
     }
 
     /// What is to be loaded next, and whether those rows were sent with their identity.
@@ -48,21 +55,33 @@ impl Survey {
 
     /// Whether the next rows can only come from the stream. Those are left for last.
     pub fn needs_stream(&self) -> bool {
-        matches!(self.legs.front(), Some(Leg { fallback: Fallback::IsStream { .. }, .. }))
+        matches!(
+            self.legs.front(),
+            Some(Leg {
+                fallback: Fallback::IsStream { .. },
+                ..
+            })
+        )
     }
 
     /// Gives up on the rest of the next extent.
     pub fn skip(&mut self) {
         let lacking = self.legs.pop_front().map(|leg| match leg.fallback {
             Fallback::IsStream { offsets, rows_left } => (offsets, rows_left),
-            _ => (leg.extent.keys.clone(), leg.extent.keys.end.saturating_sub(leg.extent.keys.start)),
+            _ => (
+                leg.extent.keys.clone(),
+                leg.extent.keys.end.saturating_sub(leg.extent.keys.start),
+            ),
         });
-        self.unreachable.extend(lacking.filter(|(_, rows)| *rows > 0));
+        self.unreachable
+            .extend(lacking.filter(|(_, rows)| *rows > 0));
     }
 
     /// Moves on past `batch`, which was loaded from the beginning of the next extent.
     pub fn advance(&mut self, batch: &Batch) -> std::io::Result<()> {
-        let Some(leg) = self.legs.front_mut() else { return Ok(()) };
+        let Some(leg) = self.legs.front_mut() else {
+            return Ok(());
+        };
         leg.extent.keys.start = batch.range.end;
         let (offsets, gap) = (batch.range.clone(), batch.gaps.first());
         let rows = offsets.end.saturating_sub(offsets.start);
@@ -70,11 +89,25 @@ impl Survey {
         match &mut leg.fallback {
             Fallback::Stream(stretch) => {
                 if let Some(gap) = gap {
-                    let next = gap.next.as_ref().filter(|_| gap.keys.end < leg.extent.keys.end);
+                    let next = gap
+                        .next
+                        .as_ref()
+                        .filter(|_| gap.keys.end < leg.extent.keys.end);
                     let right = next.map_or(stretch.right, |next| next.edge);
-                    let extent = Stretch { right, ..stretch.clone() }.in_stream();
-                    let fallback = Fallback::IsStream { offsets, rows_left: rows };
-                    detour = Some(Leg { extent, by_identity: leg.by_identity, fallback });
+                    let extent = Stretch {
+                        right,
+                        ..stretch.clone()
+                    }
+                    .in_stream();
+                    let fallback = Fallback::IsStream {
+                        offsets,
+                        rows_left: rows,
+                    };
+                    detour = Some(Leg {
+                        extent,
+                        by_identity: leg.by_identity,
+                        fallback,
+                    });
                     stretch.left = right.flipped();
                 }
                 if let Some(part) = batch.parts.last() {

@@ -24,21 +24,32 @@ impl Trouble {
                     (Condition::because(State::CutOff, error), Failure::Transient)
                 }
                 Class::Unsure => (
-                    Condition { fix: error.fix.clone(), ..Condition::because(State::CutOff, error) },
+                    Condition {
+                        fix: error.fix.clone(),
+                        ..Condition::because(State::CutOff, error)
+                    },
                     Failure::Transient,
                 ),
                 Class::TooLarge | Class::Operator | Class::Row => (
-                    Condition { fix: error.fix.clone(), ..Condition::because(State::Paused, error) },
+                    Condition {
+                        fix: error.fix.clone(),
+                        ..Condition::because(State::Paused, error)
+                    },
                     Failure::Operator,
                 ),
             },
             Self::Nats(error) => (error.condition(), Failure::Nats),
-            Self::Disk(error) => {
-                (Condition { state: State::Paused, ..Condition::of_disk(error) }, Failure::Disk)
-            }
-            Self::Rows(error) => {
-                (Condition::paused(error, "Keep a copy of the spool, and report this."), Failure::Disk)
-            }
+            Self::Disk(error) => (
+                Condition {
+                    state: State::Paused,
+                    ..Condition::of_disk(error)
+                },
+                Failure::Disk,
+            ),
+            Self::Rows(error) => (
+                Condition::paused(error, "Keep a copy of the spool, and report this."),
+                Failure::Disk,
+            ),
         }
     }
 }

@@ -21,7 +21,13 @@ pub struct Burst {
 
 impl Burst {
     pub fn new(now: Instant) -> Self {
-        Self { weight: 0, new_weight: 0, last_arrival: now, has_more: false, had_more: false }
+        Self {
+            weight: 0,
+            new_weight: 0,
+            last_arrival: now,
+            has_more: false,
+            had_more: false,
+        }
     }
 
     pub fn add(&mut self, delivery: &Delivery<'_>) {
@@ -36,7 +42,9 @@ impl Burst {
         if has_paused && self.weight < WEIGHT {
             self.weight = 0;
         }
-        self.weight = self.weight.saturating_add(std::mem::take(&mut self.new_weight));
+        self.weight = self
+            .weight
+            .saturating_add(std::mem::take(&mut self.new_weight));
         self.last_arrival = now;
     }
 
@@ -71,7 +79,10 @@ mod tests {
         let mut now = Instant::now();
         let mut burst = Burst::new(now);
         for (bytes, has_more) in messages {
-            let record = Record { payload: &vec![0; bytes], ..Record::default() };
+            let record = Record {
+                payload: &vec![0; bytes],
+                ..Record::default()
+            };
             burst.add(&Delivery {
                 record,
                 number: 1,
@@ -88,7 +99,10 @@ mod tests {
     #[test]
     fn a_backlog_is_a_burst_however_slowly_it_comes_and_a_trickle_never() {
         assert!(is_burst((0..WEIGHT).rev().map(|left| (300, left > 0))));
-        assert!(!is_burst((0..WEIGHT).map(|_| (300, true))), "it is not over");
+        assert!(
+            !is_burst((0..WEIGHT).map(|_| (300, true))),
+            "it is not over"
+        );
         assert!(!is_burst((0..2 * WEIGHT).map(|_| (300, false))));
     }
 

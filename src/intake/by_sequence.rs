@@ -29,7 +29,11 @@ impl BySequence<'_> {
     /// that come next, and returns whether there were any.
     pub fn take_undeliverable(&mut self, replay: &Replay) -> Result<bool, Trouble> {
         let newest = self.journal.state().position.newest();
-        let mut from = if replay.is_forked { replay.start } else { newest.sequence.max(replay.start) };
+        let mut from = if replay.is_forked {
+            replay.start
+        } else {
+            newest.sequence.max(replay.start)
+        };
         let mut took_any = false;
         while let Some(message) = next_of_ours(self.link, self.nats, self.stream, from)?
             .filter(|next| next.is_undeliverable || next.identity == newest)
@@ -42,7 +46,8 @@ impl BySequence<'_> {
             self.add(&message, &mut group, &mut replay);
             let synced = self.commit(&mut group, &replay)?;
             if self.stream.config.retention == Retention::WorkQueue {
-                self.link.delete_message(&synced, &self.nats.stream, message.identity.sequence)?;
+                self.link
+                    .delete_message(&synced, &self.nats.stream, message.identity.sequence)?;
             }
             took_any = true;
         }
@@ -71,17 +76,30 @@ impl BySequence<'_> {
     }
 
     fn add(&mut self, message: &Stored, group: &mut Group, replay: &mut Replay) {
-        if self.journal.state().position.holds(message.identity, replay) {
+        if self
+            .journal
+            .state()
+            .position
+            .holds(message.identity, replay)
+        {
             self.accountant.pass(message.identity.sequence);
         } else {
-            self.accountant.take(message.identity, self.stream.state.last_seq - message.identity.sequence);
+            self.accountant.take(
+                message.identity,
+                self.stream.state.last_seq - message.identity.sequence,
+            );
             group.push(&message.record());
         }
     }
 
     fn commit(&mut self, group: &mut Group, replay: &Replay) -> Result<Synced, Trouble> {
         judge_gaps(self.link, self.accountant, self.nats, self.stream)?;
-        let synced = commit(self.journal, self.accountant, (group, replay), self.observer)?;
+        let synced = commit(
+            self.journal,
+            self.accountant,
+            (group, replay),
+            self.observer,
+        )?;
         group.clear();
         Ok(synced)
     }
@@ -96,9 +114,17 @@ pub fn next_of_ours(
 ) -> jetstream::Result<Option<Stored>> {
     let from = from.max(stream.state.first_seq).max(Sequence(1));
     let mut first: Option<Stored> = None;
-    for subject in nats.subjects.iter().map(String::as_str).chain(nats.subjects.is_empty().then_some(">")) {
+    for subject in nats
+        .subjects
+        .iter()
+        .map(String::as_str)
+        .chain(nats.subjects.is_empty().then_some(">"))
+    {
         let next = link.next_message(&nats.stream, from, subject)?;
-        first = first.into_iter().chain(next).min_by_key(|message| message.identity);
+        first = first
+            .into_iter()
+            .chain(next)
+            .min_by_key(|message| message.identity);
     }
     Ok(first)
 }

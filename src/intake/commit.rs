@@ -35,10 +35,15 @@ pub fn commit(
     observer: &dyn Observer,
 ) -> spool_wal::Result<Synced> {
     let newest = journal.state().position.newest();
-    let first = group.envelopes().next().map(|record| record.identity.sequence);
+    let first = group
+        .envelopes()
+        .next()
+        .map(|record| record.identity.sequence);
     if let Some(fork) = first.filter(|first| *first <= newest.sequence) {
         let position = &journal.state().position;
-        journal.may_repeat |= group.envelopes().any(|record| position.may_have_forgotten(record.identity));
+        journal.may_repeat |= group
+            .envelopes()
+            .any(|record| position.may_have_forgotten(record.identity));
         journal.state_mut().position.shorten_span(replay, fork);
         if fork <= journal.missed().accounted {
             // In a frame of its own. If the group's is torn later, its loss is counted from the watermark.
@@ -47,6 +52,9 @@ pub fn commit(
         }
     }
     let synced = journal.commit_counted(group, accountant.missed(), accountant.needs_saving())?;
-    accountant.saved().iter().for_each(|loss| observer.observe(Event::Loss(loss)));
+    accountant
+        .saved()
+        .iter()
+        .for_each(|loss| observer.observe(Event::Loss(loss)));
     Ok(synced)
 }

@@ -38,7 +38,12 @@ struct Awaited {
 }
 
 impl Connection {
-    pub fn new(link: Box<dyn JetStream>, rewound: Rewound, settings: &Settings, now: Instant) -> Self {
+    pub fn new(
+        link: Box<dyn JetStream>,
+        rewound: Rewound,
+        settings: &Settings,
+        now: Instant,
+    ) -> Self {
         let stream = rewound.stream.clone();
         Self {
             link,
@@ -60,7 +65,12 @@ impl Connection {
         had_messages && !self.run.has_taken_any()
     }
 
-    pub fn step(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<(), Trouble> {
+    pub fn step(
+        &mut self,
+        journal: &mut Journal,
+        settings: &Settings,
+        parts: &Parts,
+    ) -> Result<(), Trouble> {
         if let Err(error) = self.listen(journal, settings, parts) {
             return match self.keep_prefix(journal, settings, parts) {
                 Err(Trouble::Disk(error)) if !error.is_full() => Err(error.into()),
@@ -72,7 +82,10 @@ impl Connection {
             let has_burst_ended =
                 !self.run.is_full() && self.run.burst.ends().is_some_and(|end| end <= clock.now());
             self.commit(journal, settings, parts)?;
-            parts.observer.observe(Event::Condition(Side::Intake, &Condition::of(State::Flowing)));
+            parts.observer.observe(Event::Condition(
+                Side::Intake,
+                &Condition::of(State::Flowing),
+            ));
             if has_burst_ended {
                 self.run.burst.end();
                 parts.handoff.end_burst(journal.next_offset());
@@ -103,14 +116,25 @@ impl Connection {
         }
     }
 
-    fn listen(&mut self, journal: &Journal, settings: &Settings, parts: &Parts) -> jetstream::Result<()> {
+    fn listen(
+        &mut self,
+        journal: &Journal,
+        settings: &Settings,
+        parts: &Parts,
+    ) -> jetstream::Result<()> {
         let clock = &parts.clock;
         let is_due = self.is_due(settings, clock);
         // Receiving comes first: a stream at its limit removes messages while we ask questions.
         if !is_due {
-            let due = self.run.due(settings.sync_interval).unwrap_or(self.next_review);
+            let due = self
+                .run
+                .due(settings.sync_interval)
+                .unwrap_or(self.next_review);
             let (wait, before) = (clock.until(due).min(STEP_WAIT), self.run.last_number());
-            self.run.receive(&mut *self.link, &journal.state().position, wait, || clock.now())?;
+            self.run
+                .receive(&mut *self.link, &journal.state().position, wait, || {
+                    clock.now()
+                })?;
             if let Some(awaited) = &mut self.awaited {
                 awaited.was_silent = self.run.last_number() == before && !wait.is_zero();
             }
@@ -128,10 +152,13 @@ impl Connection {
     /// counts from the moment when all that was sent before has come.
     fn tell_accountant(&mut self) {
         let last_number = self.run.last_number();
-        if let Some(awaited) =
-            self.awaited.take_if(|awaited| awaited.consumer.delivered.consumer_seq <= last_number)
+        if let Some(awaited) = self
+            .awaited
+            .take_if(|awaited| awaited.consumer.delivered.consumer_seq <= last_number)
         {
-            self.run.accountant.note_stream(&self.stream, awaited.consumer.num_pending);
+            self.run
+                .accountant
+                .note_stream(&self.stream, awaited.consumer.num_pending);
         }
     }
 
@@ -152,12 +179,22 @@ impl Connection {
         }
     }
 
-    fn commit(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<(), Trouble> {
+    fn commit(
+        &mut self,
+        journal: &mut Journal,
+        settings: &Settings,
+        parts: &Parts,
+    ) -> Result<(), Trouble> {
         let synced = self.sync(journal, settings, parts)?;
         Ok(self.run.acknowledge(&mut *self.link, &synced)?)
     }
 
-    fn sync(&mut self, journal: &mut Journal, settings: &Settings, parts: &Parts) -> Result<Synced, Trouble> {
+    fn sync(
+        &mut self,
+        journal: &mut Journal,
+        settings: &Settings,
+        parts: &Parts,
+    ) -> Result<Synced, Trouble> {
         self.check_none_is_ours(self.run.skipped.clone(), settings)?;
         self.run.skipped = Range::default();
         if self.run.is_suspect {
@@ -166,7 +203,15 @@ impl Connection {
         }
         let should_receive_ahead = self.run.should_receive_ahead();
         let next_group = self.run.full_group();
-        let Run { accountant, group, replay, arrived, burst, pull, .. } = &mut self.run;
+        let Run {
+            accountant,
+            group,
+            replay,
+            arrived,
+            burst,
+            pull,
+            ..
+        } = &mut self.run;
         judge_gaps(&mut *self.link, accountant, &settings.nats, &self.stream)?;
         if accountant.needs_saving() {
             // Shown even if the log has no room to store it.
@@ -174,7 +219,14 @@ impl Connection {
         }
         let (first, began) = (journal.next_offset(), parts.clock.now());
         let mut outcome = None;
-        let mut write = || outcome = Some(commit(journal, accountant, (group, replay), &*parts.observer));
+        let mut write = || {
+            outcome = Some(commit(
+                journal,
+                accountant,
+                (group, replay),
+                &*parts.observer,
+            ))
+        };
         if should_receive_ahead {
             self.link.receive_during(pull, next_group, &mut write);
         } else {
@@ -183,14 +235,20 @@ impl Connection {
         let synced = outcome.expect("the group has been written, or refused")?;
         if !group.is_empty() {
             let took = parts.clock.since(began);
-            parts.handoff.appended(first, arrived.unwrap_or(began), burst.goes_on());
+            parts
+                .handoff
+                .appended(first, arrived.unwrap_or(began), burst.goes_on());
             parts.observer.observe(Event::Synced { group, took });
             self.run.note_sync(took);
         }
         Ok(synced)
     }
 
-    fn check_none_is_ours(&mut self, skipped: Range<Sequence>, settings: &Settings) -> jetstream::Result<()> {
+    fn check_none_is_ours(
+        &mut self,
+        skipped: Range<Sequence>,
+        settings: &Settings,
+    ) -> jetstream::Result<()> {
         if skipped.start.max(self.stream.state.first_seq) >= skipped.end {
             return Ok(());
         }
@@ -218,8 +276,17 @@ impl Connection {
 
     /// Looks for what deliveries do not tell: a consumer that was changed, moved or paused, and messages
     /// that expire with none to follow them.
-    fn review(&mut self, journal: &Journal, settings: &Settings, parts: &Parts) -> jetstream::Result<()> {
-        if self.awaited.as_ref().is_some_and(|awaited| awaited.was_silent) {
+    fn review(
+        &mut self,
+        journal: &Journal,
+        settings: &Settings,
+        parts: &Parts,
+    ) -> jetstream::Result<()> {
+        if self
+            .awaited
+            .as_ref()
+            .is_some_and(|awaited| awaited.was_silent)
+        {
             return Err(jetstream::Error::passing("a delivery went missing"));
         }
         let nats = &settings.nats;
@@ -229,26 +296,53 @@ impl Connection {
         let consumer = self.check_consumer()?;
         consumer::check_unpaused(&nats.stream, &consumer)?;
         if consumer.num_ack_pending == 0 {
-            self.check_none_is_ours(self.run.next_sequence()..consumer.delivered.stream_seq + 1, settings)?;
+            self.check_none_is_ours(
+                self.run.next_sequence()..consumer.delivered.stream_seq + 1,
+                settings,
+            )?;
         }
 
         let log_bytes = parts.handoff.log.max_bytes();
         let mut findings = findings(nats, &self.stream, self.link.server(), log_bytes);
-        findings.extend(consumer.config.mem_storage.then(|| findings::torn_consumer(nats)));
-        parts.observer.observe(Event::Findings(Side::Intake, &findings));
+        findings.extend(
+            consumer
+                .config
+                .mem_storage
+                .then(|| findings::torn_consumer(nats)),
+        );
+        parts
+            .observer
+            .observe(Event::Findings(Side::Intake, &findings));
 
-        let pending = consumer.num_pending.saturating_add(consumer.num_ack_pending);
-        let oldest_ns = if pending > 0 { self.oldest_untaken_ns(journal, settings)? } else { None };
+        let pending = consumer
+            .num_pending
+            .saturating_add(consumer.num_ack_pending);
+        let oldest_ns = if pending > 0 {
+            self.oldest_untaken_ns(journal, settings)?
+        } else {
+            None
+        };
         let expiry_ratio = findings::expiry_ratio(&self.stream, pending, oldest_ns);
-        let view = StreamView { pending_messages: pending, expiry_ratio, now_ns: self.stream.now_ns };
+        let view = StreamView {
+            pending_messages: pending,
+            expiry_ratio,
+            now_ns: self.stream.now_ns,
+        };
         parts.observer.observe(Event::Stream(view));
 
         // While the log is full the awaited deliveries stay unread, and the operator must not wait for them.
         if self.run.is_full() || consumer.delivered.consumer_seq > self.run.last_number() {
             let delivered = consumer.delivered.stream_seq;
-            (parts.on_missed)(&self.run.accountant.preview(&self.stream, delivered, consumer.num_pending));
+            (parts.on_missed)(&self.run.accountant.preview(
+                &self.stream,
+                delivered,
+                consumer.num_pending,
+            ));
         }
-        self.awaited = Some(Awaited { consumer, was_silent: false });
+        self.awaited = Some(Awaited {
+            consumer,
+            was_silent: false,
+        });
         Ok(())
     }
 
@@ -261,7 +355,9 @@ impl Connection {
         let (first, max_age_ns) = (self.stream.state.first(), self.stream.config.max_age_ns);
         let next = journal.missed().accounted + 1;
         // It is no older than this. Only if that is old is it worth fetching a message to know.
-        let earliest_ns = first.timestamp_ns.max(journal.state().position.newest().timestamp_ns);
+        let earliest_ns = first
+            .timestamp_ns
+            .max(journal.state().position.newest().timestamp_ns);
         let is_young = self.stream.now_ns.saturating_sub(earliest_ns) < max_age_ns / 2;
         Ok(match max_age_ns {
             ..=0 => None,

@@ -6,7 +6,8 @@ use spool_wal::Sequence;
 
 use super::Settings;
 use crate::jetstream::{
-    AckPolicy, ConsumerConfig, ConsumerInfo, DeliverPolicy, Error, JetStream, Result, Retention, StreamInfo,
+    AckPolicy, ConsumerConfig, ConsumerInfo, DeliverPolicy, Error, JetStream, Result, Retention,
+    StreamInfo,
 };
 
 fn description(id: u64, place: &str) -> String {
@@ -19,7 +20,10 @@ pub fn was_made_at(config: &ConsumerConfig, place: &str) -> bool {
 }
 
 fn owner(config: &ConsumerConfig) -> Option<(u64, &str)> {
-    let (id, place) = config.description.strip_prefix("spool ")?.split_once(" at ")?;
+    let (id, place) = config
+        .description
+        .strip_prefix("spool ")?
+        .split_once(" at ")?;
     Some((u64::from_str_radix(id, 16).ok()?, place))
 }
 
@@ -41,8 +45,12 @@ pub fn guard_name(consumer: &str) -> String {
 
 /// How many more consumers the stream's own limit allows.
 pub fn free_slots(stream: &StreamInfo) -> u64 {
-    let limit = u64::try_from(stream.config.max_consumers).ok().filter(|limit| *limit > 0);
-    limit.map_or(u64::MAX, |limit| limit.saturating_sub(stream.state.consumer_count))
+    let limit = u64::try_from(stream.config.max_consumers)
+        .ok()
+        .filter(|limit| *limit > 0);
+    limit.map_or(u64::MAX, |limit| {
+        limit.saturating_sub(stream.state.consumer_count)
+    })
 }
 
 pub fn no_room(stream: &str, consumer: &str) -> Error {
@@ -56,10 +64,15 @@ pub fn no_room(stream: &str, consumer: &str) -> Error {
 /// box may be renamed and a directory may be wiped.
 pub fn check_owner(config: &ConsumerConfig, id: u64, place: &str) -> Result<()> {
     match owner(config) {
-        Some((other_id, other_place)) if other_id != id && other_place != place => Err(Error::lasting(
-            format!("consumer {} belongs to the spool at {other_place:.200}", config.durable_name),
-            "Give this spool a nats.consumer of its own or, if the other is gone for good, run `spool run --take-over`.",
-        )),
+        Some((other_id, other_place)) if other_id != id && other_place != place => {
+            Err(Error::lasting(
+                format!(
+                    "consumer {} belongs to the spool at {other_place:.200}",
+                    config.durable_name
+                ),
+                "Give this spool a nats.consumer of its own or, if the other is gone for good, run `spool run --take-over`.",
+            ))
+        }
         _ => Ok(()),
     }
 }
@@ -70,23 +83,44 @@ fn ack_wait(sync_interval: Duration) -> Duration {
     sync_interval * 2 + Duration::from_secs(60)
 }
 
-pub fn wanted(settings: &Settings, id: u64, stream: &StreamInfo, start: Sequence) -> ConsumerConfig {
+pub fn wanted(
+    settings: &Settings,
+    id: u64,
+    stream: &StreamInfo,
+    start: Sequence,
+) -> ConsumerConfig {
     let is_work_queue = stream.config.retention == Retention::WorkQueue;
     let subjects = &settings.nats.subjects;
     let from_beginning = start <= Sequence(1);
     ConsumerConfig {
         durable_name: settings.nats.consumer.clone(),
         description: description(id, &settings.place),
-        deliver_policy: if from_beginning { DeliverPolicy::All } else { DeliverPolicy::ByStartSequence },
+        deliver_policy: if from_beginning {
+            DeliverPolicy::All
+        } else {
+            DeliverPolicy::ByStartSequence
+        },
         opt_start_seq: if from_beginning { Sequence(0) } else { start },
-        ack_policy: if is_work_queue { AckPolicy::Explicit } else { AckPolicy::All },
+        ack_policy: if is_work_queue {
+            AckPolicy::Explicit
+        } else {
+            AckPolicy::All
+        },
         ack_wait_ns: ack_wait(settings.sync_interval).as_nanos() as u64,
         max_deliver: -1,
         // All that is unacknowledged may come again, and must be recognised exactly.
         max_ack_pending: settings.remembered_messages as i64,
         // Servers before 2.10 know only the singular.
-        filter_subject: if subjects.len() == 1 { subjects[0].clone() } else { String::new() },
-        filter_subjects: if subjects.len() > 1 { subjects.clone() } else { Vec::new() },
+        filter_subject: if subjects.len() == 1 {
+            subjects[0].clone()
+        } else {
+            String::new()
+        },
+        filter_subjects: if subjects.len() > 1 {
+            subjects.clone()
+        } else {
+            Vec::new()
+        },
         ..ConsumerConfig::default()
     }
 }
@@ -101,7 +135,11 @@ fn is_reusable(
     // The server lowers these two to its own limits, and each run keeps within what it finds.
     let is_lowered = (1..wanted.max_ack_pending).contains(&existing.max_ack_pending);
     let as_wanted = ConsumerConfig {
-        max_ack_pending: if is_lowered { existing.max_ack_pending } else { wanted.max_ack_pending },
+        max_ack_pending: if is_lowered {
+            existing.max_ack_pending
+        } else {
+            wanted.max_ack_pending
+        },
         max_batch: existing.max_batch,
         deliver_policy: existing.deliver_policy,
         opt_start_seq: existing.opt_start_seq,
@@ -148,10 +186,12 @@ pub fn put(
         {
             config.clone()
         }
-        _ if is_interest => match replace_guarded(link, stream_name, stream, existing.is_some(), wanted)? {
-            Some(config) => config,
-            None => return Ok(None),
-        },
+        _ if is_interest => {
+            match replace_guarded(link, stream_name, stream, existing.is_some(), wanted)? {
+                Some(config) => config,
+                None => return Ok(None),
+            }
+        }
         _ => replace(link, stream_name, wanted)?.ok_or_else(|| no_room(stream_name, name))?,
     };
     // A consumer in memory goes when the server restarts, so its guard stays.
@@ -170,7 +210,11 @@ pub fn put_unguarded(
     let name = &wanted.durable_name;
     link.delete_consumer(stream, &guard_name(name))?;
     link.delete_consumer(stream, name)?;
-    check_filter(link.create_consumer(stream, wanted)?.ok_or_else(|| no_room(stream, name))?, wanted)
+    check_filter(
+        link.create_consumer(stream, wanted)?
+            .ok_or_else(|| no_room(stream, name))?,
+        wanted,
+    )
 }
 
 fn check_filter(config: ConsumerConfig, wanted: &ConsumerConfig) -> Result<ConsumerConfig> {

@@ -46,11 +46,15 @@ pub fn limits_reach(stream: &StreamInfo, sequence: Sequence, since_ns: i64) -> b
     let later = state.last_seq - sequence;
     let by_count = config.max_msgs > 0 && later >= config.max_msgs as u64;
     // Sizes vary, hence the margin. An empty stream says nothing of them.
-    let later_bytes = state.bytes.checked_div(state.messages).map(|bytes| bytes.saturating_mul(later));
+    let later_bytes = state
+        .bytes
+        .checked_div(state.messages)
+        .map(|bytes| bytes.saturating_mul(later));
     let by_bytes = config.max_bytes > 0
-        && later_bytes.map_or(later >= config.max_bytes as u64 / LARGE_MESSAGE_BYTES, |bytes| {
-            bytes >= config.max_bytes as u64 / 2
-        });
+        && later_bytes.map_or(
+            later >= config.max_bytes as u64 / LARGE_MESSAGE_BYTES,
+            |bytes| bytes >= config.max_bytes as u64 / 2,
+        );
     by_count || by_bytes
 }
 
@@ -64,7 +68,11 @@ pub fn kept_in(
 ) -> Result<Vec<Sequence>> {
     // What lies beyond its end has not expired: the stream has gone back since it delivered.
     let beyond_end = stream.state.last_seq + 1;
-    let mut kept = Vec::from_iter(gaps.iter().map(|gap| gap.start).filter(|start| *start >= beyond_end));
+    let mut kept = Vec::from_iter(
+        gaps.iter()
+            .map(|gap| gap.start)
+            .filter(|start| *start >= beyond_end),
+    );
     // A limit for each subject leaves gaps by the thousand, and one question spares asking about each.
     let holds_only_ours = gaps.len() > 1 && link.holds_only(&nats.stream, &nats.subjects)?;
     if gaps.is_empty() || holds_only_ours {
@@ -75,10 +83,23 @@ pub fn kept_in(
         let (mut single, mut wider) = (Vec::new(), Vec::new());
         for gap in gaps {
             let start = gap.start.max(stream.state.first_seq);
-            if start + 1 == gap.end { single.push(start) } else { wider.push(start) }
+            if start + 1 == gap.end {
+                single.push(start)
+            } else {
+                wider.push(start)
+            }
         }
-        let answers = [link.messages(&nats.stream, &single)?, link.next_messages(&nats.stream, &wider, ">")?];
-        kept.extend(answers.iter().flatten().flatten().map(|message| message.identity.sequence));
+        let answers = [
+            link.messages(&nats.stream, &single)?,
+            link.next_messages(&nats.stream, &wider, ">")?,
+        ];
+        kept.extend(
+            answers
+                .iter()
+                .flatten()
+                .flatten()
+                .map(|message| message.identity.sequence),
+        );
     }
     kept.sort_unstable();
     Ok(kept)
@@ -90,12 +111,22 @@ mod tests {
 
     #[test]
     fn a_pattern_covers_another_if_it_matches_all_of_its_subjects() {
-        for (ours, theirs) in [("a.*", "a.b"), ("a.*", "a.*"), ("a.>", "a.*.c"), ("a.>", "a.>"), (">", "a.>")]
-        {
+        for (ours, theirs) in [
+            ("a.*", "a.b"),
+            ("a.*", "a.*"),
+            ("a.>", "a.*.c"),
+            ("a.>", "a.>"),
+            (">", "a.>"),
+        ] {
             assert!(covers(ours, theirs), "{ours} covers {theirs}");
         }
-        for (ours, theirs) in [("a.b", "a.*"), ("a.*", "a.>"), ("a.*.>", "a.>"), ("a.>", "a"), ("a.>", "*.b")]
-        {
+        for (ours, theirs) in [
+            ("a.b", "a.*"),
+            ("a.*", "a.>"),
+            ("a.*.>", "a.>"),
+            ("a.>", "a"),
+            ("a.>", "*.b"),
+        ] {
             assert!(!covers(ours, theirs), "{ours} does not cover {theirs}");
         }
     }

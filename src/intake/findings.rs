@@ -21,7 +21,11 @@ pub fn findings(
     let (name, config) = (&nats.stream, &stream.config);
     let mut findings = Vec::new();
     let mut add = |warning, message: String, fix: &str| {
-        findings.push(Finding { warning, message, fix: Some(fix.into()) })
+        findings.push(Finding {
+            warning,
+            message,
+            fix: Some(fix.into()),
+        })
     };
     if config.storage == "memory" {
         add(
@@ -33,10 +37,17 @@ pub fn findings(
         );
     }
     if let Some(patterns) = config.stored_subjects() {
-        for ours in nats.subjects.iter().filter(|ours| !overlaps_any(ours, &patterns)) {
+        for ours in nats
+            .subjects
+            .iter()
+            .filter(|ours| !overlaps_any(ours, &patterns))
+        {
             add(
                 true,
-                format!("stream {name} has no subject like {ours}; it has: {}", patterns.join(", ")),
+                format!(
+                    "stream {name} has no subject like {ours}; it has: {}",
+                    patterns.join(", ")
+                ),
                 "Correct nats.subjects.",
             );
         }
@@ -46,7 +57,8 @@ pub fn findings(
     let limits = [
         (!max_age.is_zero() && max_age < SHORT_RETENTION)
             .then(|| format!("after {}", humantime::format_duration(max_age))),
-        (drops_oldest && config.max_msgs > 0).then(|| format!("beyond {} messages", config.max_msgs)),
+        (drops_oldest && config.max_msgs > 0)
+            .then(|| format!("beyond {} messages", config.max_msgs)),
         (drops_oldest && config.max_bytes > 0)
             .then(|| format!("beyond {}", bytesize::ByteSize(config.max_bytes as u64))),
         (config.max_msgs_per_subject > 0)
@@ -101,7 +113,9 @@ pub fn findings(
             "Use limits retention to keep a second copy.",
         );
     }
-    let largest = u64::try_from(config.max_msg_size).unwrap_or(u64::MAX).min(server.max_payload_bytes as u64);
+    let largest = u64::try_from(config.max_msg_size)
+        .unwrap_or(u64::MAX)
+        .min(server.max_payload_bytes as u64);
     // The newest segment is never deleted, and may hold one such message already.
     if largest.saturating_mul(5) / 2 > log_bytes {
         add(
@@ -121,7 +135,9 @@ pub fn findings(
 }
 
 fn overlaps_any(ours: &str, patterns: &[String]) -> bool {
-    patterns.iter().any(|theirs| config::subjects_overlap(ours, theirs))
+    patterns
+        .iter()
+        .any(|theirs| config::subjects_overlap(ours, theirs))
 }
 
 /// Patterns that the stream's settings allow, and that none of its messages matches.
@@ -137,12 +153,24 @@ pub fn unmatched_subjects(
     }
     let patterns = stream.config.stored_subjects();
     for ours in &nats.subjects {
-        let is_allowed = patterns.as_ref().is_none_or(|patterns| overlaps_any(ours, patterns));
-        if is_allowed && link.next_message(&nats.stream, Sequence(1), ours)?.is_none() {
+        let is_allowed = patterns
+            .as_ref()
+            .is_none_or(|patterns| overlaps_any(ours, patterns));
+        if is_allowed
+            && link
+                .next_message(&nats.stream, Sequence(1), ours)?
+                .is_none()
+        {
             findings.push(Finding {
                 warning: true,
-                message: format!("no message in stream {} has a subject like {ours}", nats.stream),
-                fix: Some(format!("Compare nats.subjects with `nats stream subjects {}`.", nats.stream)),
+                message: format!(
+                    "no message in stream {} has a subject like {ours}",
+                    nats.stream
+                ),
+                fix: Some(format!(
+                    "Compare nats.subjects with `nats stream subjects {}`.",
+                    nats.stream
+                )),
             });
         }
     }
@@ -161,13 +189,17 @@ pub fn check_consumer(
     let is_interest = stream.config.retention == Retention::Interest;
     let has_guard = is_full
         && is_interest
-        && link.consumer(&nats.stream, &consumer::guard_name(&nats.consumer))?.is_some();
+        && link
+            .consumer(&nats.stream, &consumer::guard_name(&nats.consumer))?
+            .is_some();
     match existing {
         Some(existing) => {
             consumer::check_owner(&existing.config, id, place)?;
             consumer::check_unpaused(&nats.stream, existing)?;
         }
-        None if is_full && !has_guard => return Err(consumer::no_room(&nats.stream, &nats.consumer)),
+        None if is_full && !has_guard => {
+            return Err(consumer::no_room(&nats.stream, &nats.consumer));
+        }
         None => {}
     }
     let is_ours = existing.is_some_and(|existing| consumer::was_made_at(&existing.config, place));
@@ -185,10 +217,14 @@ pub fn check_consumer(
 
 /// For a consumer that had to be made in memory.
 pub fn torn_consumer(nats: &config::Nats) -> Finding {
-    let config::Nats { stream, consumer, .. } = nats;
+    let config::Nats {
+        stream, consumer, ..
+    } = nats;
     Finding {
         warning: true,
-        message: format!("NATS cannot use the files of consumer {consumer}, so it is kept in memory"),
+        message: format!(
+            "NATS cannot use the files of consumer {consumer}, so it is kept in memory"
+        ),
         fix: Some(format!(
             "Delete streams/{stream}/obs/{consumer} in the server's store, and restart spool."
         )),
@@ -200,8 +236,16 @@ pub fn expiry_ratio(stream: &StreamInfo, pending: u64, oldest_ns: Option<i64>) -
     let (config, state) = (&stream.config, &stream.state);
     let part = |used: f64, limit: i64| if limit > 0 { used / limit as f64 } else { 0.0 };
     let now_ns = stream.now_ns as f64;
-    let by_age = oldest_ns.map_or(0.0, |oldest| part(now_ns - oldest as f64, config.max_age_ns));
+    let by_age = oldest_ns.map_or(0.0, |oldest| {
+        part(now_ns - oldest as f64, config.max_age_ns)
+    });
     let bytes = pending as f64 * state.bytes as f64 / state.messages.max(1) as f64;
     let by_size = part(pending as f64, config.max_msgs).max(part(bytes, config.max_bytes));
-    by_age.max(if config.discard == "new" { 0.0 } else { by_size }).clamp(0.0, 1.0)
+    by_age
+        .max(if config.discard == "new" {
+            0.0
+        } else {
+            by_size
+        })
+        .clamp(0.0, 1.0)
 }

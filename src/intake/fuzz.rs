@@ -23,12 +23,26 @@ pub const NOTE: Target = Target {
     samples: || {
         let mut state = State::default();
         for sequence in (1..12).chain(10..13) {
-            state
-                .position
-                .push(Identity { sequence: Sequence(sequence), timestamp_ns: sequence as i64 }, CAPACITY);
+            state.position.push(
+                Identity {
+                    sequence: Sequence(sequence),
+                    timestamp_ns: sequence as i64,
+                },
+                CAPACITY,
+            );
         }
-        let losses = vec![Loss::of_sequences(LossCause::Expired, "S", Sequence(1)..Sequence(3))];
-        vec![spool_wal::encode(&(Missed { losses, ..Missed::default() }, Some(state)))]
+        let losses = vec![Loss::of_sequences(
+            LossCause::Expired,
+            "S",
+            Sequence(1)..Sequence(3),
+        )];
+        vec![spool_wal::encode(&(
+            Missed {
+                losses,
+                ..Missed::default()
+            },
+            Some(state),
+        ))]
     },
     run: |bytes| {
         let note = complete::<(Missed, Option<State>)>(bytes)
@@ -40,15 +54,27 @@ pub const NOTE: Target = Target {
             .unwrap();
 
         let mut journal = Journal::open(&log, &Tail::default(), CAPACITY).unwrap();
-        let testimonies = [Lookup::Same, Lookup::Different, Lookup::BeforeStart, Lookup::Missing];
+        let testimonies = [
+            Lookup::Same,
+            Lookup::Different,
+            Lookup::BeforeStart,
+            Lookup::Missing,
+        ];
         let ask = |known: Identity| Ok::<_, ()>(testimonies[known.sequence.0 as usize % 4]);
-        let mut replay = journal.state().position.replay(bytes.len() % 2 == 0, Sequence(9), ask).unwrap();
+        let mut replay = journal
+            .state()
+            .position
+            .replay(bytes.len() % 2 == 0, Sequence(9), ask)
+            .unwrap();
         let messages = group(CAPACITY as u64);
         for record in messages.records() {
             journal.state().position.holds(record.identity, &mut replay);
         }
         journal.commit(&messages).unwrap();
-        assert_eq!(journal.state().position.newest().sequence, Sequence(CAPACITY as u64));
+        assert_eq!(
+            journal.state().position.newest().sequence,
+            Sequence(CAPACITY as u64)
+        );
     },
 };
 
@@ -59,10 +85,15 @@ pub const STREAM: Target = Target {
             "mirror":{"filter_subject":"a.b","subject_transforms":[{"src":"a.*","dest":"b.{{wildcard(1)}}"}]},
             "consumer_limits":{"inactive_threshold":9}},"ts":"2026-01-02T03:04:05Z","state":{"messages":1,"bytes":9,
             "first_seq":1,"first_ts":"0001-01-01T00:00:00Z","last_seq":2,"last_ts":"2026-01-02T03:04:05.678Z"}}"#;
-        vec![info.into(), r#"{"error":{"code":503,"err_code":10008,"description":"unavailable"}}"#.into()]
+        vec![
+            info.into(),
+            r#"{"error":{"code":503,"err_code":10008,"description":"unavailable"}}"#.into(),
+        ]
     },
     run: |bytes| {
-        let Some(stream) = answer::<StreamInfo>(bytes) else { return };
+        let Some(stream) = answer::<StreamInfo>(bytes) else {
+            return;
+        };
         let nats = config::Nats {
             urls: Vec::new(),
             stream: "S".into(),
@@ -80,7 +111,8 @@ pub const STREAM: Target = Target {
             max_payload_bytes: usize::MAX,
         };
         findings(&nats, &stream, server, 1 << 20);
-        let mut accountant = Accountant::new(&nats, &Missed::default(), Identity::default(), &stream);
+        let mut accountant =
+            Accountant::new(&nats, &Missed::default(), Identity::default(), &stream);
         accountant.take(stream.state.last(), stream.state.messages);
         accountant.preview(&stream, stream.state.first_seq, 0);
         let ratio = findings::expiry_ratio(

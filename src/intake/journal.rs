@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Frame, Group, Identity, Log, Offset, Reader, Result, Sequence, Synced, Tail, Writer};
+use spool_wal::{
+    Frame, Group, Identity, Log, Offset, Reader, Result, Sequence, Synced, Tail, Writer,
+};
 
 use super::missed::Missed;
 use super::position::Position;
@@ -60,7 +62,9 @@ impl Missed {
     /// From the files alone.
     pub fn read(reader: &mut Reader) -> Result<Self> {
         let mut missed = Self::default();
-        replay(reader, |_, note| missed = note.map_or_else(|| std::mem::take(&mut missed), |note| note.0))?;
+        replay(reader, |_, note| {
+            missed = note.map_or_else(|| std::mem::take(&mut missed), |note| note.0)
+        })?;
         Ok(missed)
     }
 }
@@ -69,7 +73,9 @@ impl State {
     /// As it was last written whole. The position may have moved on since.
     pub fn read(reader: &mut Reader) -> Result<Self> {
         let mut last = None;
-        replay(reader, |_, note| last = note.and_then(|(_, state)| state).or(last.take()))?;
+        replay(reader, |_, note| {
+            last = note.and_then(|(_, state)| state).or(last.take())
+        })?;
         Ok(last.unwrap_or_default())
     }
 }
@@ -90,7 +96,11 @@ fn replay(reader: &mut Reader, mut visit: impl FnMut(&Frame, Option<Note>)) -> R
         reader.seek_segment(segment);
         let first = reader.next_frame()?;
         reader.seek_segment(segment);
-        if first.as_ref().and_then(note).is_some_and(|(_, state)| state.is_some()) {
+        if first
+            .as_ref()
+            .and_then(note)
+            .is_some_and(|(_, state)| state.is_some())
+        {
             break;
         }
     }
@@ -106,10 +116,24 @@ impl Journal {
         let tail = writer.tail().clone();
         let mut is_torn = writer.cut_tail();
         let (state, missed) = Default::default();
-        let Provenance { turn, unseen_until, may_repeat, .. } = Provenance::decode(&tail.source);
+        let Provenance {
+            turn,
+            unseen_until,
+            may_repeat,
+            ..
+        } = Provenance::decode(&tail.source);
         let (unsaved, end) = (Unsaved::Nothing, LogEnd::Whole);
-        let mut journal =
-            Self { writer, state, missed, capacity, unsaved, turn, unseen_until, may_repeat, end };
+        let mut journal = Self {
+            writer,
+            state,
+            missed,
+            capacity,
+            unsaved,
+            turn,
+            unseen_until,
+            may_repeat,
+            end,
+        };
         let mut end = Offset(0);
         let mut reader = log.reader();
         replay(&mut reader, |frame, note| {
@@ -118,13 +142,20 @@ impl Journal {
                 Some(state) => journal.state = state,
                 None => {
                     let start = frame.offsets().start;
-                    journal.follow(frame.source(), (start > end).then(|| (start, frame.first())));
+                    journal.follow(
+                        frame.source(),
+                        (start > end).then(|| (start, frame.first())),
+                    );
                 }
             }
             if let Some(missed) = missed {
                 journal.missed = missed;
             }
-            for record in frame.unpack_envelopes().iter().flat_map(|unpacked| unpacked.records()) {
+            for record in frame
+                .unpack_envelopes()
+                .iter()
+                .flat_map(|unpacked| unpacked.records())
+            {
                 journal.remember(record.identity);
             }
             end = frame.offsets().end;
@@ -148,7 +179,10 @@ impl Journal {
     fn follow(&mut self, source: &[u8], after_gap: Option<(Offset, Identity)>) {
         let source = Source::decode(source);
         if source.stream != self.state.source.stream {
-            let before = Identity { sequence: Sequence(source.start - Sequence(1)), timestamp_ns: 0 };
+            let before = Identity {
+                sequence: Sequence(source.start - Sequence(1)),
+                timestamp_ns: 0,
+            };
             self.state.position = Position::after(before, before);
         }
         self.state.source = source;
@@ -165,7 +199,11 @@ impl Journal {
         }
         let went_back = message.sequence <= self.state.position.newest().sequence;
         let accounted = &mut self.missed.accounted;
-        *accounted = if went_back { message.sequence } else { message.sequence.max(*accounted) };
+        *accounted = if went_back {
+            message.sequence
+        } else {
+            message.sequence.max(*accounted)
+        };
         self.state.position.push(message, self.capacity);
     }
 
@@ -205,8 +243,16 @@ impl Journal {
 
     /// Commits `group` with the count that holds after it: both or neither. Unless it `is_news`, the
     /// count is worth no bytes, and a restart finds it from the records.
-    pub fn commit_counted(&mut self, group: &Group, missed: &Missed, is_news: bool) -> Result<Synced> {
-        let before = (std::mem::replace(&mut self.missed, missed.clone()), self.unsaved);
+    pub fn commit_counted(
+        &mut self,
+        group: &Group,
+        missed: &Missed,
+        is_news: bool,
+    ) -> Result<Synced> {
+        let before = (
+            std::mem::replace(&mut self.missed, missed.clone()),
+            self.unsaved,
+        );
         if is_news {
             self.missed_mut();
         }
@@ -221,9 +267,15 @@ impl Journal {
     /// Commits messages that are older than the newest, without going back to them.
     pub fn commit_out_of_turn(&mut self, group: &Group) -> Result<Synced> {
         let before = self.state.position.clone();
-        let (messages, capacity) = (group.envelopes().map(|record| record.identity), self.capacity);
-        self.state_mut().position.add_out_of_turn(messages, capacity);
-        self.commit(group).inspect_err(|_| self.state.position = before)
+        let (messages, capacity) = (
+            group.envelopes().map(|record| record.identity),
+            self.capacity,
+        );
+        self.state_mut()
+            .position
+            .add_out_of_turn(messages, capacity);
+        self.commit(group)
+            .inspect_err(|_| self.state.position = before)
     }
 
     /// Makes `group` durable, with every change since the last commit.
@@ -232,13 +284,23 @@ impl Journal {
             return self.writer.synced();
         }
         // A stream can go back behind our start, and damaged first frames are named from there on.
-        let first = group.envelopes().next().map(|record| record.identity.sequence);
+        let first = group
+            .envelopes()
+            .next()
+            .map(|record| record.identity.sequence);
         if let Some(first) = first.filter(|first| *first < self.state.source.start) {
             self.state_mut().source.start = first;
         }
-        let note = |opens_segment| match if opens_segment { Unsaved::State } else { self.unsaved } {
+        let note = |opens_segment| match if opens_segment {
+            Unsaved::State
+        } else {
+            self.unsaved
+        } {
             Unsaved::Nothing => Vec::new(),
-            unsaved => spool_wal::encode(&(&self.missed, (unsaved == Unsaved::State).then_some(&self.state))),
+            unsaved => spool_wal::encode(&(
+                &self.missed,
+                (unsaved == Unsaved::State).then_some(&self.state),
+            )),
         };
         let turn = self.turn_for(group);
         let provenance = Provenance {
@@ -249,14 +311,18 @@ impl Journal {
         };
         let synced = self.writer.append(group, &provenance.encode(), note)?;
         (self.unsaved, self.turn) = (Unsaved::Nothing, turn);
-        group.envelopes().for_each(|record| self.remember(record.identity));
+        group
+            .envelopes()
+            .for_each(|record| self.remember(record.identity));
         Ok(synced)
     }
 
     /// The turn that holds for `group`: a new one, unless it follows the log's last record in the stream.
     fn turn_for(&self, group: &Group) -> Turn {
         let tail = self.writer.tail();
-        let Some(first) = group.envelopes().next().map(|record| record.identity) else { return self.turn };
+        let Some(first) = group.envelopes().next().map(|record| record.identity) else {
+            return self.turn;
+        };
         let position = &self.state.position;
         let is_next = tail.last.sequence < first.sequence
             && !position.holds_out_of_turn(first)
@@ -265,6 +331,11 @@ impl Journal {
             return self.turn;
         }
         let highest = self.turn.highest.max(tail.last.sequence);
-        Turn { offset: tail.end, first, highest, previous: self.turn.offset }
+        Turn {
+            offset: tail.end,
+            first,
+            highest,
+            previous: self.turn.offset,
+        }
     }
 }

@@ -46,25 +46,54 @@ struct Stored {
 
 impl From<Missed> for Stored {
     fn from(missed: Missed) -> Self {
-        let Missed { expired_rows, possibly_expired_rows, mut losses, accounted, vacant } = missed;
+        let Missed {
+            expired_rows,
+            possibly_expired_rows,
+            mut losses,
+            accounted,
+            vacant,
+        } = missed;
         if let Some(Vacant { count, until }) = vacant {
             let first = Sequence((until + 1) - Sequence(count));
-            losses.push(Loss { rows: 0, ..Loss::of_sequences(LossCause::Expired, "", first..until + 1) });
+            losses.push(Loss {
+                rows: 0,
+                ..Loss::of_sequences(LossCause::Expired, "", first..until + 1)
+            });
         }
-        Self { expired_rows, possibly_expired_rows, losses, accounted }
+        Self {
+            expired_rows,
+            possibly_expired_rows,
+            losses,
+            accounted,
+        }
     }
 }
 
 impl From<Stored> for Missed {
-    fn from(Stored { expired_rows, possibly_expired_rows, losses, accounted }: Stored) -> Self {
-        let mut missed = Self { expired_rows, possibly_expired_rows, accounted, ..Self::default() };
+    fn from(
+        Stored {
+            expired_rows,
+            possibly_expired_rows,
+            losses,
+            accounted,
+        }: Stored,
+    ) -> Self {
+        let mut missed = Self {
+            expired_rows,
+            possibly_expired_rows,
+            accounted,
+            ..Self::default()
+        };
         for loss in losses {
             if loss.rows > 0 {
                 missed.losses.push(loss);
                 continue;
             }
             let until = loss.last.sequence;
-            missed.vacant = Some(Vacant { count: (until + 1) - loss.first.sequence, until });
+            missed.vacant = Some(Vacant {
+                count: (until + 1) - loss.first.sequence,
+                until,
+            });
         }
         missed
     }
@@ -77,10 +106,22 @@ mod tests {
     #[test]
     fn vacancies_survive_being_stored_and_are_no_loss() {
         for count in [0, 7] {
-            let mut missed =
-                Missed { vacant: Some(Vacant { count, until: Sequence(90) }), ..Missed::default() };
-            missed.add(Loss::of_sequences(LossCause::Expired, "S", Sequence(1)..Sequence(4)));
-            assert_eq!(spool_wal::decode(&spool_wal::encode(&missed)).as_ref(), Some(&missed));
+            let mut missed = Missed {
+                vacant: Some(Vacant {
+                    count,
+                    until: Sequence(90),
+                }),
+                ..Missed::default()
+            };
+            missed.add(Loss::of_sequences(
+                LossCause::Expired,
+                "S",
+                Sequence(1)..Sequence(4),
+            ));
+            assert_eq!(
+                spool_wal::decode(&spool_wal::encode(&missed)).as_ref(),
+                Some(&missed)
+            );
             assert_eq!((missed.expired_rows, missed.losses.len()), (3, 1));
         }
     }

@@ -119,17 +119,25 @@ impl Intake {
                     format!("a message is too large: {error}"),
                     "Raise spool.max_size, or delete the message from the stream.",
                 );
-                self.parts.observer.observe(Event::Condition(Side::Intake, &condition));
+                self.parts
+                    .observer
+                    .observe(Event::Condition(Side::Intake, &condition));
                 self.connection = None;
                 return REVIEW_INTERVAL;
             }
             Trouble::Disk(error) if error.is_full() => {
                 self.parts.handoff.starve();
-                self.parts.observer.observe(Event::Condition(Side::Intake, &Condition::of_disk(error)));
+                self.parts
+                    .observer
+                    .observe(Event::Condition(Side::Intake, &Condition::of_disk(error)));
                 // Each try compresses the group again, which an outage of days should not pay for.
                 self.refusals = self.refusals.saturating_add(1);
                 let wait = (ROOM_POLL * self.refusals).min(LONGEST_RETRY);
-                return if self.connection.is_some() { wait } else { LONGEST_RETRY };
+                return if self.connection.is_some() {
+                    wait
+                } else {
+                    LONGEST_RETRY
+                };
             }
             Trouble::Disk(error) => {
                 self.journal = None;
@@ -140,15 +148,24 @@ impl Intake {
         };
         self.parts.observer.observe(Event::Failed(failure));
         // A connection that has worked is simply made again. Only if that fails is there news.
-        if let Some(connection) = self.connection.take().filter(|_| condition.state == State::CutOff) {
-            tracing::debug!("connecting again: {}", condition.reason.as_deref().unwrap_or_default());
+        if let Some(connection) = self
+            .connection
+            .take()
+            .filter(|_| condition.state == State::CutOff)
+        {
+            tracing::debug!(
+                "connecting again: {}",
+                condition.reason.as_deref().unwrap_or_default()
+            );
             self.suspects_undeliverable |= connection.may_have_met_undeliverable();
             if connection.has_worked(&self.parts.clock) {
                 self.failures = 0;
                 return RECONNECT_PAUSE;
             }
         }
-        self.parts.observer.observe(Event::Condition(Side::Intake, &condition));
+        self.parts
+            .observer
+            .observe(Event::Condition(Side::Intake, &condition));
         self.failures += 1;
         backoff(self.failures - 1, LONGEST_RETRY, &mut self.parts.random)
     }
@@ -156,7 +173,9 @@ impl Intake {
     /// Goes on with other settings. The connection is kept unless the consumer would have to be another.
     pub fn reconfigure(&mut self, settings: Settings, connector: Connector) {
         // The consumer's wait for acknowledgements follows from the interval, and must outlast it.
-        if settings.nats != self.settings.nats || settings.sync_interval > self.settings.sync_interval {
+        if settings.nats != self.settings.nats
+            || settings.sync_interval > self.settings.sync_interval
+        {
             self.stop();
             self.connection = None;
             self.parts.connector = connector;
@@ -168,7 +187,9 @@ impl Intake {
 
     /// Syncs and acknowledges what has been received.
     pub fn stop(&mut self) {
-        let (Some(journal), Some(connection)) = (&mut self.journal, &mut self.connection) else { return };
+        let (Some(journal), Some(connection)) = (&mut self.journal, &mut self.connection) else {
+            return;
+        };
         match connection.finish(journal, &self.settings, &self.parts) {
             // The log must be recovered before anything more is appended.
             Err(Trouble::Disk(error)) if !error.is_full() => self.journal = None,
@@ -177,8 +198,10 @@ impl Intake {
     }
 
     fn try_step(&mut self) -> Result<(), Trouble> {
-        let (handoff, clock, observer) = (&self.parts.handoff, &self.parts.clock, &self.parts.observer);
-        self.read_retry.check(handoff.log.disk(), clock.now(), &**observer)?;
+        let (handoff, clock, observer) =
+            (&self.parts.handoff, &self.parts.clock, &self.parts.observer);
+        self.read_retry
+            .check(handoff.log.disk(), clock.now(), &**observer)?;
         let Some(journal) = &mut self.journal else {
             let named = (self.parts.named_tail)()?;
             let opened = Journal::open(&handoff.log, &named, self.settings.remembered_messages);
@@ -228,7 +251,10 @@ impl Intake {
         self.suspects_undeliverable = rewound.found_undeliverable;
         self.connection = Some(Connection::new(link, rewound, &self.settings, clock.now()));
         self.settings.take_over = false;
-        observer.observe(Event::Condition(Side::Intake, &Condition::of(State::Flowing)));
+        observer.observe(Event::Condition(
+            Side::Intake,
+            &Condition::of(State::Flowing),
+        ));
         Ok(())
     }
 }

@@ -71,7 +71,12 @@ pub struct Replay {
 impl Span {
     fn between(first: Identity, last: Identity) -> Self {
         let (a, b) = (first.timestamp_ns, last.timestamp_ns);
-        Self { first, last, earliest_ns: a.min(b), latest_ns: a.max(b) }
+        Self {
+            first,
+            last,
+            earliest_ns: a.min(b),
+            latest_ns: a.max(b),
+        }
     }
 
     fn join(self, later: Self) -> Self {
@@ -96,7 +101,11 @@ impl Position {
         // be checked.
         let is_any = Sequence(0) < first.sequence && first.sequence <= before.sequence;
         let spans = Vec::from_iter(is_any.then(|| Span::between(first, before)));
-        Self { newest: before, spans, ..Self::default() }
+        Self {
+            newest: before,
+            spans,
+            ..Self::default()
+        }
     }
 
     pub fn newest(&self) -> Identity {
@@ -126,15 +135,22 @@ impl Position {
     /// rolled back into the middle of a span, the part before the fork stays valid, and a second
     /// rollback may need it.
     pub fn shorten_span(&mut self, replay: &Replay, fork: Sequence) {
-        let Some(last) = replay.last_in_span else { return };
-        for span in self.spans.iter_mut().filter(|span| span.covers(last) && fork <= span.last.sequence) {
+        let Some(last) = replay.last_in_span else {
+            return;
+        };
+        for span in self
+            .spans
+            .iter_mut()
+            .filter(|span| span.covers(last) && fork <= span.last.sequence)
+        {
             span.last = last;
         }
     }
 
     /// Notes messages that are about to be appended though newer ones were appended before them.
     pub fn add_out_of_turn(&mut self, messages: impl Iterator<Item = Identity>, capacity: usize) {
-        self.superseded.drain(..self.superseded.len().saturating_sub(capacity));
+        self.superseded
+            .drain(..self.superseded.len().saturating_sub(capacity));
         self.superseded.extend(messages);
         self.superseded.make_contiguous().sort_unstable();
     }
@@ -155,7 +171,9 @@ impl Position {
 
     /// The same, but for a span that stands for the log's first frames, and so covers any time at all.
     pub fn is_within_known_span(&self, message: Identity) -> bool {
-        self.spans.iter().any(|span| span.first.timestamp_ns != 0 && span.covers(message))
+        self.spans
+            .iter()
+            .any(|span| span.first.timestamp_ns != 0 && span.covers(message))
     }
 
     /// On a work queue, a widened filter finds old messages that lie in our spans and are not ours yet.
@@ -164,20 +182,40 @@ impl Position {
     }
 
     fn go_back_to(&mut self, sequence: Sequence, capacity: usize) {
-        let kept = self.recent.partition_point(|known| known.sequence < sequence);
-        let older = self.superseded.len().min(capacity.saturating_sub(self.recent.len() - kept));
+        let kept = self
+            .recent
+            .partition_point(|known| known.sequence < sequence);
+        let older = self
+            .superseded
+            .len()
+            .min(capacity.saturating_sub(self.recent.len() - kept));
         self.superseded.truncate(older);
         self.superseded.extend(self.recent.drain(kept..));
         self.superseded.make_contiguous().sort_unstable();
         self.spans.retain(|span| span.first.sequence < sequence);
-        for span in self.spans.iter_mut().filter(|span| span.last.sequence >= sequence) {
-            span.last = self.recent.back().copied().filter(|known| span.covers(*known)).unwrap_or(span.first);
+        for span in self
+            .spans
+            .iter_mut()
+            .filter(|span| span.last.sequence >= sequence)
+        {
+            span.last = self
+                .recent
+                .back()
+                .copied()
+                .filter(|known| span.covers(*known))
+                .unwrap_or(span.first);
         }
     }
 
     fn forget_oldest(&mut self, capacity: usize) {
-        let Some(oldest) = self.recent.pop_front() else { return };
-        if self.superseded.back().is_some_and(|last| last.sequence <= oldest.sequence) {
+        let Some(oldest) = self.recent.pop_front() else {
+            return;
+        };
+        if self
+            .superseded
+            .back()
+            .is_some_and(|last| last.sequence <= oldest.sequence)
+        {
             self.superseded = VecDeque::new();
         }
         let single = Span::between(oldest, oldest);
@@ -220,7 +258,10 @@ impl Position {
             ..Replay::default()
         };
         if !is_work_queue && matches!(newest, Lookup::Same | Lookup::BeforeStart) {
-            return Ok(Replay { start: self.newest.sequence + 1, ..replay });
+            return Ok(Replay {
+                start: self.newest.sequence + 1,
+                ..replay
+            });
         }
         if let Some(&oldest) = self.recent.front().filter(|_| !is_work_queue)
             && ask(oldest)? == Lookup::Same
@@ -231,7 +272,10 @@ impl Position {
             if span.last.sequence < replay.start {
                 continue;
             }
-            let is_bridge = self.recent.front().is_some_and(|oldest| oldest.sequence <= span.last.sequence);
+            let is_bridge = self
+                .recent
+                .front()
+                .is_some_and(|oldest| oldest.sequence <= span.last.sequence);
             match ask(span.last)? {
                 Lookup::Same if !is_work_queue => replay.start = span.last.sequence + 1,
                 // This span stands for damaged frames among the recent messages, so even a short
@@ -245,7 +289,10 @@ impl Position {
                 Lookup::Different => {
                     replay.previous_ns = Some(i64::MIN);
 
-                    let last = Identity { sequence: span.last.sequence.min(stream_end), ..span.last };
+                    let last = Identity {
+                        sequence: span.last.sequence.min(stream_end),
+                        ..span.last
+                    };
                     replay.trusted_spans.push(Span { last, ..*span });
                 }
                 Lookup::Missing if replay.is_forked => {}
@@ -261,11 +308,14 @@ impl Position {
         if message.sequence < replay.start || self.remembers(message) {
             return true;
         }
-        let stepped_back = replay.previous_ns.is_some_and(|previous| message.timestamp_ns < previous);
+        let stepped_back = replay
+            .previous_ns
+            .is_some_and(|previous| message.timestamp_ns < previous);
         replay.previous_ns = replay.previous_ns.map(|_| message.timestamp_ns);
         // A jump of the clock that we have seen before began a span of its own, unless spans were
         // joined since. So a step back at the first message of a span is no rollback.
-        let is_in_span = |span: &Span| span.first == message || (!stepped_back && span.covers(message));
+        let is_in_span =
+            |span: &Span| span.first == message || (!stepped_back && span.covers(message));
         let is_held = replay.trusted_spans.iter().any(is_in_span);
         if is_held {
             replay.last_in_span = Some(message);
@@ -302,14 +352,19 @@ mod deltas {
         }))
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<VecDeque<Identity>, D::Error> {
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<VecDeque<Identity>, D::Error> {
         let mut identity = Identity::default();
         let add = |(sequences, nanoseconds): (u64, i64)| {
             identity.sequence.0 = identity.sequence.0.wrapping_add(sequences);
             identity.timestamp_ns = identity.timestamp_ns.wrapping_add(nanoseconds);
             identity
         };
-        Ok(Vec::deserialize(deserializer)?.into_iter().map(add).collect())
+        Ok(Vec::deserialize(deserializer)?
+            .into_iter()
+            .map(add)
+            .collect())
     }
 }
 
@@ -322,21 +377,28 @@ mod tests {
     fn stream(timestamps: impl IntoIterator<Item = i64>) -> Vec<Identity> {
         (1..)
             .zip(timestamps)
-            .map(|(sequence, timestamp_ns)| Identity { sequence: Sequence(sequence), timestamp_ns })
+            .map(|(sequence, timestamp_ns)| Identity {
+                sequence: Sequence(sequence),
+                timestamp_ns,
+            })
             .collect()
     }
 
     /// Connects to `stream`, and returns the sequences that are taken from it.
     fn take(position: &mut Position, stream: &[Identity]) -> Vec<u64> {
         let ask = |known: Identity| {
-            let found = stream.iter().find(|message| message.sequence == known.sequence);
+            let found = stream
+                .iter()
+                .find(|message| message.sequence == known.sequence);
             Ok::<_, ()>(match found {
                 _ if known.sequence == Sequence(0) => Lookup::BeforeStart,
                 Some(&message) if message == known => Lookup::Same,
                 _ => Lookup::Different,
             })
         };
-        let mut replay = position.replay(false, Sequence(stream.len() as u64), ask).unwrap();
+        let mut replay = position
+            .replay(false, Sequence(stream.len() as u64), ask)
+            .unwrap();
         let mut taken = Vec::new();
         for &message in &stream[replay.start.0 as usize - 1..] {
             if !position.holds(message, &mut replay) {
@@ -371,7 +433,10 @@ mod tests {
     fn a_stream_made_again_under_a_clock_that_repeats_itself_is_all_new() {
         let mut position = Position::default();
         take(&mut position, &stream((0..100).map(|tick| tick * 10)));
-        assert_eq!(take(&mut position, &stream((0..100).map(|tick| tick * 10 + 1))).len(), 100);
+        assert_eq!(
+            take(&mut position, &stream((0..100).map(|tick| tick * 10 + 1))).len(),
+            100
+        );
     }
 
     #[test]
@@ -392,21 +457,33 @@ mod tests {
             stream
         };
         take(&mut position, &ours((1..31).collect()));
-        assert_eq!(take(&mut position, &ours((1..6).chain(5000..5003).collect())), [9, 10, 11]);
+        assert_eq!(
+            take(&mut position, &ours((1..6).chain(5000..5003).collect())),
+            [9, 10, 11]
+        );
     }
 
     #[test]
     fn a_second_rollback_into_what_the_first_one_left_of_a_span_takes_only_what_is_new() {
         let mut position = Position::default();
         take(&mut position, &stream(1000..1050));
-        assert_eq!(take(&mut position, &stream((1000..1007).chain(5000..5002))), [8, 9]);
-        assert_eq!(take(&mut position, &stream((1000..1003).chain(7000..7002))), [4, 5]);
+        assert_eq!(
+            take(&mut position, &stream((1000..1007).chain(5000..5002))),
+            [8, 9]
+        );
+        assert_eq!(
+            take(&mut position, &stream((1000..1003).chain(7000..7002))),
+            [4, 5]
+        );
     }
 
     #[test]
     fn a_takeover_followed_by_a_rollback_takes_nothing_from_before_its_start() {
         let old = stream(1000..2000);
         let mut position = Position::after(old[0], old[999]);
-        assert_eq!(take(&mut position, &stream((1000..1900).chain(5000..5002))), [901, 902]);
+        assert_eq!(
+            take(&mut position, &stream((1000..1900).chain(5000..5002))),
+            [901, 902]
+        );
     }
 }

@@ -13,7 +13,8 @@ use super::trouble::Trouble;
 use super::{Settings, consumer, expiry, findings, start};
 use crate::event::{Event, Loss, LossCause, Observer, StreamView};
 use crate::jetstream::{
-    self, ConsumerConfig, ConsumerInfo, ConsumerPosition, JetStream, Retention, StreamInfo, delivery,
+    self, ConsumerConfig, ConsumerInfo, ConsumerPosition, JetStream, Retention, StreamInfo,
+    delivery,
 };
 use crate::source::Source;
 
@@ -50,7 +51,11 @@ impl Rewind<'_> {
         let existing = self.link.consumer(&nats.stream, &nats.consumer)?;
         if let Some(existing) = &existing {
             if !self.settings.take_over {
-                consumer::check_owner(&existing.config, self.journal.state().id, &self.settings.place)?;
+                consumer::check_owner(
+                    &existing.config,
+                    self.journal.state().id,
+                    &self.settings.place,
+                )?;
             }
             consumer::check_unpaused(&nats.stream, existing)
                 .inspect_err(|_| self.watch_while_paused(&stream, existing))?;
@@ -86,23 +91,47 @@ impl Rewind<'_> {
             accountant.note_newest_removed(&stream);
         }
         let found_undeliverable = self.suspects_undeliverable
-            && self.by_sequence(&stream, &mut accountant).take_undeliverable(&replay)?;
+            && self
+                .by_sequence(&stream, &mut accountant)
+                .take_undeliverable(&replay)?;
         if found_undeliverable {
             replay = self.replay(&stream)?;
         }
 
-        let mut wanted = consumer::wanted(self.settings, self.journal.state().id, &stream, replay.start);
-        let unenforced_filter =
-            self.can_spare_filter(&stream, &replay)?.then(|| std::mem::take(&mut wanted.filter_subject));
-        let put = consumer::put(self.link, &nats.stream, &stream, existing.as_ref(), &wanted, replay.start)?;
+        let mut wanted = consumer::wanted(
+            self.settings,
+            self.journal.state().id,
+            &stream,
+            replay.start,
+        );
+        let unenforced_filter = self
+            .can_spare_filter(&stream, &replay)?
+            .then(|| std::mem::take(&mut wanted.filter_subject));
+        let put = consumer::put(
+            self.link,
+            &nats.stream,
+            &stream,
+            existing.as_ref(),
+            &wanted,
+            replay.start,
+        )?;
         let (consumer, delivered) = match put {
             Some(config) => (config, ConsumerPosition::before(replay.start)),
-            None => self.put_without_guard(&stream, existing, &wanted, &mut replay, &mut accountant)?,
+            None => {
+                self.put_without_guard(&stream, existing, &wanted, &mut replay, &mut accountant)?
+            }
         };
-        if is_first_start && self.journal.state().source.start <= stream.state.first_seq.max(Sequence(1)) {
+        if is_first_start
+            && self.journal.state().source.start <= stream.state.first_seq.max(Sequence(1))
+        {
             // A stream at its limit has removed some more while we got ready.
             let state = self.link.existing_stream(&nats.stream)?.state;
-            accountant.begin_by(stream.state.last_seq.max(Sequence(state.first_seq - Sequence(1))));
+            accountant.begin_by(
+                stream
+                    .state
+                    .last_seq
+                    .max(Sequence(state.first_seq - Sequence(1))),
+            );
         } else if is_new && stream.state.num_deleted > 0 {
             self.recount_vacancies(replay.start, &mut accountant)?;
         }
@@ -121,10 +150,17 @@ impl Rewind<'_> {
     fn watch_while_paused(&mut self, stream: &StreamInfo, consumer: &ConsumerInfo) {
         let (nats, state) = (&self.settings.nats, self.journal.state());
         let newest = state.position.newest();
-        let pending = consumer.num_pending.saturating_add(consumer.num_ack_pending);
-        let oldest_ns = (pending > 0).then(|| stream.state.first().timestamp_ns.max(newest.timestamp_ns));
+        let pending = consumer
+            .num_pending
+            .saturating_add(consumer.num_ack_pending);
+        let oldest_ns =
+            (pending > 0).then(|| stream.state.first().timestamp_ns.max(newest.timestamp_ns));
         let expiry_ratio = findings::expiry_ratio(stream, pending, oldest_ns);
-        let view = StreamView { pending_messages: pending, expiry_ratio, now_ns: stream.now_ns };
+        let view = StreamView {
+            pending_messages: pending,
+            expiry_ratio,
+            now_ns: stream.now_ns,
+        };
         self.observer.observe(Event::Stream(view));
         if state.source.stream == nats.stream {
             let accountant = Accountant::new(nats, self.journal.missed(), newest, stream);
@@ -133,7 +169,11 @@ impl Rewind<'_> {
     }
 
     /// The stream tells only how many gaps it has in all, and those before our start must hide no loss.
-    fn recount_vacancies(&mut self, start: Sequence, accountant: &mut Accountant) -> jetstream::Result<()> {
+    fn recount_vacancies(
+        &mut self,
+        start: Sequence,
+        accountant: &mut Accountant,
+    ) -> jetstream::Result<()> {
         let nats = &self.settings.nats;
         if let Some(ours) = self.link.consumer(&nats.stream, &nats.consumer)? {
             let sequences = self.link.existing_stream(&nats.stream)?.state.last_seq + 1 - start;
@@ -150,7 +190,15 @@ impl Rewind<'_> {
     ) -> BySequence<'a> {
         let (nats, observer) = (&self.settings.nats, self.observer);
         let group_bytes = self.settings.group_bytes;
-        BySequence { link: self.link, journal: self.journal, accountant, stream, nats, observer, group_bytes }
+        BySequence {
+            link: self.link,
+            journal: self.journal,
+            accountant,
+            stream,
+            nats,
+            observer,
+            group_bytes,
+        }
     }
 
     /// For an interest stream that has room for one consumer only, and would drop its messages with it.
@@ -165,8 +213,15 @@ impl Rewind<'_> {
     ) -> Result<(ConsumerConfig, ConsumerPosition), Trouble> {
         let nats = &self.settings.nats;
         let usable = existing.filter(|existing| consumer::can_go_on(existing, wanted, stream));
-        let Some(ConsumerInfo { config, delivered, num_ack_pending, .. }) = usable else {
-            self.by_sequence(stream, accountant).take_until(Sequence(u64::MAX), replay)?;
+        let Some(ConsumerInfo {
+            config,
+            delivered,
+            num_ack_pending,
+            ..
+        }) = usable
+        else {
+            self.by_sequence(stream, accountant)
+                .take_until(Sequence(u64::MAX), replay)?;
             let config = consumer::put_unguarded(self.link, &nats.stream, wanted)?;
             if !expiry::takes_whole_stream(&nats.subjects, stream) {
                 let now = self.link.existing_stream(&nats.stream)?;
@@ -174,10 +229,13 @@ impl Rewind<'_> {
             }
             return Ok((config, ConsumerPosition::before(replay.start)));
         };
-        let synced = self.by_sequence(stream, accountant).take_until(delivered.stream_seq, replay)?;
+        let synced = self
+            .by_sequence(stream, accountant)
+            .take_until(delivered.stream_seq, replay)?;
         if num_ack_pending > 0 {
             let reply = delivery::ack_subject(&nats.stream, &nats.consumer, delivered);
-            self.link.acknowledge(&synced, &mut std::iter::once(reply.as_str()))?;
+            self.link
+                .acknowledge(&synced, &mut std::iter::once(reply.as_str()))?;
         }
         Ok((config, delivered))
     }
@@ -186,7 +244,11 @@ impl Rewind<'_> {
     ///
     /// A message of another subject ends such a connection. The first to come must therefore be one
     /// that we will store, or each connection would end at the same place.
-    fn can_spare_filter(&mut self, stream: &StreamInfo, replay: &Replay) -> jetstream::Result<bool> {
+    fn can_spare_filter(
+        &mut self,
+        stream: &StreamInfo,
+        replay: &Replay,
+    ) -> jetstream::Result<bool> {
         let (nats, state) = (&self.settings.nats, self.journal.state());
         let is_needless = nats.subjects.len() == 1
             && stream.config.retention == Retention::Limits
@@ -194,10 +256,13 @@ impl Rewind<'_> {
         if !is_needless || !self.link.server().is_slow_to_filter {
             return Ok(false);
         }
-        Ok(self.link.next_message(&nats.stream, replay.start, ">")?.is_none_or(|first| {
-            state.source.takes(first.subject.as_bytes())
-                && !state.position.holds(first.identity, &mut replay.clone())
-        }))
+        Ok(self
+            .link
+            .next_message(&nats.stream, replay.start, ">")?
+            .is_none_or(|first| {
+                state.source.takes(first.subject.as_bytes())
+                    && !state.position.holds(first.identity, &mut replay.clone())
+            }))
     }
 
     /// Decides, once for each connection, whether the stream has forked, and where to start.
@@ -214,26 +279,36 @@ impl Rewind<'_> {
             if known == state.first() || known == state.last() {
                 return Ok(Lookup::Same);
             }
-            Ok(match link.messages(name, &[known.sequence])?.pop().flatten() {
-                Some(message) if message.identity == known => Lookup::Same,
-                Some(_) => Lookup::Different,
-                None => Lookup::Missing,
-            })
+            Ok(
+                match link.messages(name, &[known.sequence])?.pop().flatten() {
+                    Some(message) if message.identity == known => Lookup::Same,
+                    Some(_) => Lookup::Different,
+                    None => Lookup::Missing,
+                },
+            )
         };
         let is_work_queue = stream.config.retention == Retention::WorkQueue;
-        self.journal.state().position.replay(is_work_queue, state.last_seq, ask)
+        self.journal
+            .state()
+            .position
+            .replay(is_work_queue, state.last_seq, ask)
     }
 
     /// Chooses where to begin on a stream that this spool has not read before.
-    fn begin(&mut self, stream: &StreamInfo, existing: Option<&ConsumerInfo>) -> Result<(), Trouble> {
+    fn begin(
+        &mut self,
+        stream: &StreamInfo,
+        existing: Option<&ConsumerInfo>,
+    ) -> Result<(), Trouble> {
         let (nats, state) = (&self.settings.nats, &stream.state);
         let end = state.last_seq + 1;
         // We create the consumer only after our first frame is durable. So if it exists, this log
         // is not new.
-        let was_ours =
-            existing.is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
-        let has_unread_start =
-            was_ours && self.journal.end == LogEnd::Unread && stream.config.retention != Retention::WorkQueue;
+        let was_ours = existing
+            .is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
+        let has_unread_start = was_ours
+            && self.journal.end == LogEnd::Unread
+            && stream.config.retention != Retention::WorkQueue;
         let start = match existing {
             // Our first frames cannot be read, and the stream may have gone back behind the consumer since.
             Some(consumer) if has_unread_start => consumer.config.opt_start_seq,
@@ -243,28 +318,50 @@ impl Rewind<'_> {
         let start = start.max(state.first_seq).max(Sequence(1)).min(end);
         let sequence = Sequence(start - Sequence(1));
         let stored = if sequence.0 > 0 {
-            self.link.messages(&nats.stream, &[sequence])?.pop().flatten()
+            self.link
+                .messages(&nats.stream, &[sequence])?
+                .pop()
+                .flatten()
         } else {
             None
         };
         // Its time must be no earlier than those that we pass over, and else no later than those that we take.
-        let timestamp_ns = if start > state.first_seq { state.last().timestamp_ns } else { 0 };
-        let before = stored.map_or(Identity { sequence, timestamp_ns }, |message| message.identity);
+        let timestamp_ns = if start > state.first_seq {
+            state.last().timestamp_ns
+        } else {
+            0
+        };
+        let before = stored.map_or(
+            Identity {
+                sequence,
+                timestamp_ns,
+            },
+            |message| message.identity,
+        );
         let has_read_another = !self.journal.state().source.stream.is_empty();
         if has_read_another {
             self.give_up_owed(LossCause::CutTail)?;
         }
         let journal = self.journal.state_mut();
-        journal.source = Source { stream: nats.stream.clone(), subjects: nats.subjects.clone(), start };
+        journal.source = Source {
+            stream: nats.stream.clone(),
+            subjects: nats.subjects.clone(),
+            start,
+        };
         journal.position = Position::after(state.first(), before);
 
         match self.journal.end {
-            LogEnd::Unread if !has_read_another => self.note_gone_with_log_end(Sequence(1)..start)?,
+            LogEnd::Unread if !has_read_another => {
+                self.note_gone_with_log_end(Sequence(1)..start)?
+            }
             LogEnd::Torn if !has_read_another && was_ours => {
                 self.note_gone_with_log_end(Sequence(1)..start)?
             }
             // Only our consumer is left of an earlier log, and the stream has moved on from where it stands.
-            _ if was_ours && expiry::has_no_gaps_of_its_own(stream) && !removed_meanwhile.is_empty() => {
+            _ if was_ours
+                && expiry::has_no_gaps_of_its_own(stream)
+                && !removed_meanwhile.is_empty() =>
+            {
                 self.journal.end = LogEnd::Whole;
                 self.lose(LossCause::PossiblyExpired, removed_meanwhile);
             }
@@ -275,7 +372,10 @@ impl Rewind<'_> {
         // Gaps that the stream had before we came are not ours to report. Our own consumer shows that we
         // came before this log began, and nothing tells which gaps are older.
         let count = state.num_deleted.min(end - start);
-        missed.vacant = (start < end && !was_ours).then_some(Vacant { count, until: state.last_seq });
+        missed.vacant = (start < end && !was_ours).then_some(Vacant {
+            count,
+            until: state.last_seq,
+        });
         Ok(())
     }
 
@@ -288,7 +388,8 @@ impl Rewind<'_> {
         let nats = &self.settings.nats;
         let next = self.journal.missed().accounted + 1;
         let is_queue = stream.config.retention != Retention::Limits;
-        let is_all_ours = nats.subjects.is_empty() && expiry::takes_whole_stream(&nats.subjects, stream);
+        let is_all_ours =
+            nats.subjects.is_empty() && expiry::takes_whole_stream(&nats.subjects, stream);
         match self.journal.end {
             LogEnd::Torn | LogEnd::Unread if is_queue => {
                 let lacking = self.lacking(stream)?;
@@ -318,7 +419,9 @@ impl Rewind<'_> {
     fn acknowledged_before_start(&self, consumer: Option<&ConsumerInfo>) -> Range<Sequence> {
         let start = self.journal.state().source.start;
         let used = consumer.filter(|consumer| consumer.delivered.consumer_seq > 0);
-        let end = used.map(|consumer| consumer.ack_floor.stream_seq + 1).filter(|end| *end < start);
+        let end = used
+            .map(|consumer| consumer.ack_floor.stream_seq + 1)
+            .filter(|end| *end < start);
         Sequence(1)..end.unwrap_or_default()
     }
 
@@ -328,7 +431,10 @@ impl Rewind<'_> {
         let nats = &self.settings.nats;
         if stream.config.retention != Retention::Interest
             || expiry::takes_whole_stream(&nats.subjects, stream)
-            || self.link.consumer(&nats.stream, &consumer::guard_name(&nats.consumer))?.is_some()
+            || self
+                .link
+                .consumer(&nats.stream, &consumer::guard_name(&nats.consumer))?
+                .is_some()
         {
             return Ok(());
         }
@@ -344,7 +450,11 @@ impl Rewind<'_> {
     fn lacking(&mut self, stream: &StreamInfo) -> jetstream::Result<Range<Sequence>> {
         let next = self.journal.missed().accounted + 1;
         let first_kept = next_of_ours(self.link, &self.settings.nats, stream, next)?;
-        Ok(next..first_kept.map_or(stream.state.last_seq + 1, |message| message.identity.sequence))
+        Ok(
+            next..first_kept.map_or(stream.state.last_seq + 1, |message| {
+                message.identity.sequence
+            }),
+        )
     }
 
     /// The stream lacks `sequences`, and we may have acknowledged them.
@@ -355,7 +465,8 @@ impl Rewind<'_> {
         let last = Sequence(sequences.end - Sequence(1));
         if self.journal.end == LogEnd::Unread {
             let first = sequences.start;
-            self.log.set_owed(&[self.log.owed()?, vec![sequences]].concat())?;
+            self.log
+                .set_owed(&[self.log.owed()?, vec![sequences]].concat())?;
             self.observer.observe(Event::Damage(&format!(
                 "sequences {first} to {last} have left the stream, and may lie in bytes that cannot be read"
             )));
@@ -376,15 +487,23 @@ impl Rewind<'_> {
         }
         let mut missed = self.journal.missed().clone();
         let stream = &self.journal.state().source.stream;
-        let mut losses =
-            Vec::from_iter(owed.into_iter().map(|range| Loss::of_sequences(cause, stream, range)));
+        let mut losses = Vec::from_iter(
+            owed.into_iter()
+                .map(|range| Loss::of_sequences(cause, stream, range)),
+        );
         // A crash can come between counting them and clearing the list.
         losses.retain(|loss| {
-            missed.losses.iter().all(|told| (told.first, told.last) != (loss.first, loss.last))
+            missed
+                .losses
+                .iter()
+                .all(|told| (told.first, told.last) != (loss.first, loss.last))
         });
         losses.iter().for_each(|loss| missed.add(loss.clone()));
-        self.journal.commit_counted(&Group::default(), &missed, true)?;
-        losses.iter().for_each(|loss| self.observer.observe(Event::Loss(loss)));
+        self.journal
+            .commit_counted(&Group::default(), &missed, true)?;
+        losses
+            .iter()
+            .for_each(|loss| self.observer.observe(Event::Loss(loss)));
         self.log.set_owed(&[])
     }
 

@@ -11,7 +11,9 @@ use super::burst::{self, Burst};
 use super::position::{Position, Replay};
 use super::rewind::Rewound;
 use crate::config::filter::subject_matches;
-use crate::jetstream::{AckPolicy, Amount, ConsumerConfig, Delivery, Error, JetStream, Pull, Result};
+use crate::jetstream::{
+    AckPolicy, Amount, ConsumerConfig, Delivery, Error, JetStream, Pull, Result,
+};
 
 const PULL_MESSAGES: usize = 5000;
 const PULL_EXPIRES: Duration = Duration::from_secs(2);
@@ -51,9 +53,19 @@ pub struct Run {
 
 impl Run {
     pub fn new(rewound: Rewound, settings: &Settings, now: Instant) -> Self {
-        let Rewound { consumer, delivered, replay, accountant, unenforced_filter, .. } = rewound;
+        let Rewound {
+            consumer,
+            delivered,
+            replay,
+            accountant,
+            unenforced_filter,
+            ..
+        } = rewound;
         let limited = |ours: usize, theirs: usize| if theirs > 0 { ours.min(theirs) } else { ours };
-        let window = limited(settings.remembered_messages, consumer.max_ack_pending.max(0) as usize);
+        let window = limited(
+            settings.remembered_messages,
+            consumer.max_ack_pending.max(0) as usize,
+        );
         Self {
             pull: Pull {
                 stream: settings.nats.stream.clone(),
@@ -126,9 +138,15 @@ impl Run {
         let is_repeat = sequence <= self.last_sequence;
         let has_gone_back = is_repeat && !delivery.is_redelivery;
         if delivery.number != self.next_number || has_gone_back {
-            return Err(Error::passing("a delivery went missing, or someone else moved the consumer"));
+            return Err(Error::passing(
+                "a delivery went missing, or someone else moved the consumer",
+            ));
         }
-        if self.unenforced_filter.as_ref().is_some_and(|ours| !subject_matches(ours, record.subject)) {
+        if self
+            .unenforced_filter
+            .as_ref()
+            .is_some_and(|ours| !subject_matches(ours, record.subject))
+        {
             return Err(Error::passing(
                 "the stream has messages of other subjects, so the consumer needs a filter",
             ));
@@ -179,7 +197,11 @@ impl Run {
     }
 
     pub fn full_group(&self) -> Amount {
-        if self.was_sync_slow { self.large_group } else { self.usual_group }
+        if self.was_sync_slow {
+            self.large_group
+        } else {
+            self.usual_group
+        }
     }
 
     pub fn note_sync(&mut self, took: Duration) {
@@ -192,8 +214,16 @@ impl Run {
 
     /// When the group must be synced, full or not. A connection's first has waited long enough already.
     pub fn due(&self, sync_interval: Duration) -> Option<Instant> {
-        let wait = if self.is_first_group { sync_interval.min(burst::PAUSE) } else { sync_interval };
-        self.arrived.map(|arrived| arrived + wait).into_iter().chain(self.burst.ends()).min()
+        let wait = if self.is_first_group {
+            sync_interval.min(burst::PAUSE)
+        } else {
+            sync_interval
+        };
+        self.arrived
+            .map(|arrived| arrived + wait)
+            .into_iter()
+            .chain(self.burst.ends())
+            .min()
     }
 
     /// The sequence after the last delivery.

@@ -17,7 +17,9 @@ pub fn first_sequence(
         // Whatever a work queue still holds, nobody has acknowledged.
         _ if stream.config.retention == Retention::WorkQueue => state.first_seq,
         (Some(consumer), _) if consumer.num_ack_pending == 0 => consumer.delivered.stream_seq + 1,
-        (Some(consumer), _) => (consumer.ack_floor.stream_seq + 1).max(consumer.config.opt_start_seq),
+        (Some(consumer), _) => {
+            (consumer.ack_floor.stream_seq + 1).max(consumer.config.opt_start_seq)
+        }
         (None, Start::All) => state.first_seq,
         (None, Start::New) => state.last_seq + 1,
         (None, Start::Sequence(sequence)) => Sequence(sequence),

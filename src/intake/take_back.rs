@@ -48,7 +48,10 @@ impl MissingRecords {
 
     fn includes(&self, journal: &Journal, message: Identity) -> bool {
         let position = &journal.state().position;
-        let is_owed = self.owed.iter().any(|range| range.contains(&message.sequence));
+        let is_owed = self
+            .owed
+            .iter()
+            .any(|range| range.contains(&message.sequence));
         // Appending it would move our place in the stream past the frames that were not read.
         let would_jump = !self.is_unbroken && message.sequence > position.newest().sequence;
         let is_unknown = self.is_recent && !position.is_within_known_span(message) && !would_jump;
@@ -57,9 +60,17 @@ impl MissingRecords {
 
     fn clear_owed(&mut self, log: &Log, sequences: &Range<Sequence>) -> Result<()> {
         let around = |range: &Range<Sequence>| {
-            [range.start..range.end.min(sequences.start), range.start.max(sequences.end)..range.end]
+            [
+                range.start..range.end.min(sequences.start),
+                range.start.max(sequences.end)..range.end,
+            ]
         };
-        let rest: Vec<_> = self.owed.iter().flat_map(around).filter(|range| !range.is_empty()).collect();
+        let rest: Vec<_> = self
+            .owed
+            .iter()
+            .flat_map(around)
+            .filter(|range| !range.is_empty())
+            .collect();
         if rest != self.owed {
             log.set_owed(&rest)?;
             self.owed = rest;
@@ -76,8 +87,13 @@ pub fn is_worthwhile(journal: &Journal, log: &Log) -> Result<bool> {
         let lacking = earlier.insert(lacking);
         reads_whole &= log.read_beyond_cut((segment, cut), |frame| {
             lacking.note_frame(&frame);
-            if let Some(unpacked) = frame.unpack_envelopes().filter(|_| is_of_this_stream(journal, &frame)) {
-                has_rows |= unpacked.records().any(|record| lacking.includes(journal, record.identity));
+            if let Some(unpacked) = frame
+                .unpack_envelopes()
+                .filter(|_| is_of_this_stream(journal, &frame))
+            {
+                has_rows |= unpacked
+                    .records()
+                    .any(|record| lacking.includes(journal, record.identity));
             }
             Ok(())
         })?;
@@ -107,14 +123,16 @@ pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<
             // Between two frames that follow each other, the stream had nothing for us.
             let before = previous.replace(frame.clone());
             let adjoining = before.filter(|before| before.offsets().end == frame.offsets().start);
-            let start = adjoining.map_or(frame.first().sequence, |before| before.last().sequence + 1);
+            let start =
+                adjoining.map_or(frame.first().sequence, |before| before.last().sequence + 1);
             lacking.clear_owed(log, &(start..frame.last().sequence + 1))
         })?;
     }
     let rows = journal.next_offset() - first;
     if rows > 0 {
-        let sentence =
-            format!("{rows} rows that could not be read are readable again, and are back in the log");
+        let sentence = format!(
+            "{rows} rows that could not be read are readable again, and are back in the log"
+        );
         observer.observe(Event::Remark(&sentence));
     }
     if reads_whole {
@@ -137,7 +155,8 @@ pub fn give_up(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Res
             if is_of_this_stream(journal, &frame) && (has_later_cut || is_out_of_turn(&frame)) {
                 let unpacked = frame.unpack_envelopes();
                 let messages = unpacked.iter().flat_map(|unpacked| unpacked.records());
-                let lacking = messages.filter(|record| !journal.state().position.remembers(record.identity));
+                let lacking =
+                    messages.filter(|record| !journal.state().position.remembers(record.identity));
                 doubtful.extend(lacking.map(|record| record.identity));
             }
             Ok(())
@@ -145,7 +164,13 @@ pub fn give_up(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Res
     }
     if let (Some(&first), Some(&last)) = (doubtful.first(), doubtful.last()) {
         let stream = journal.state().source.stream.clone();
-        let loss = Loss { cause: LossCause::CutTail, rows: doubtful.len() as u64, stream, first, last };
+        let loss = Loss {
+            cause: LossCause::CutTail,
+            rows: doubtful.len() as u64,
+            stream,
+            first,
+            last,
+        };
         observer.observe(Event::Loss(&loss));
         journal.missed_mut().add(loss);
     }
@@ -153,16 +178,27 @@ pub fn give_up(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Res
 }
 
 fn append_lacking(journal: &mut Journal, frame: &Frame, lacking: &MissingRecords) -> Result<()> {
-    let Some(unpacked) = frame.unpack() else { return Ok(()) };
+    let Some(unpacked) = frame.unpack() else {
+        return Ok(());
+    };
     let newest = journal.state().position.newest();
     let (mut older, mut newer) = (Group::default(), Group::default());
-    for record in unpacked.records().filter(|record| lacking.includes(journal, record.identity)) {
-        let group = if record.identity.sequence <= newest.sequence { &mut older } else { &mut newer };
+    for record in unpacked
+        .records()
+        .filter(|record| lacking.includes(journal, record.identity))
+    {
+        let group = if record.identity.sequence <= newest.sequence {
+            &mut older
+        } else {
+            &mut newer
+        };
         group.push(&record);
     }
     // The flusher must then look before it sends them.
     let position = &journal.state().position;
-    journal.may_repeat |= older.envelopes().any(|record| position.may_have_forgotten(record.identity));
+    journal.may_repeat |= older
+        .envelopes()
+        .any(|record| position.may_have_forgotten(record.identity));
     if !older.is_empty() {
         journal.commit_out_of_turn(&older)?;
     }

@@ -19,14 +19,20 @@ pub struct StreamInfo {
     pub config: StreamConfig,
     pub state: StreamState,
     /// When it answered: by the server's clock from 2.10 on, and before that by ours.
-    #[serde(rename = "ts", deserialize_with = "time_in_nanoseconds", default = "now_ns")]
+    #[serde(
+        rename = "ts",
+        deserialize_with = "time_in_nanoseconds",
+        default = "now_ns"
+    )]
     pub now_ns: i64,
     /// How many subjects match the request's `subjects_filter`.
     #[serde(default, rename = "total")]
     pub matching_subjects: u64,
 }
 
-fn time_in_nanoseconds<'de, D: serde::Deserializer<'de>>(input: D) -> std::result::Result<i64, D::Error> {
+fn time_in_nanoseconds<'de, D: serde::Deserializer<'de>>(
+    input: D,
+) -> std::result::Result<i64, D::Error> {
     Timestamp::deserialize(input).map(nanoseconds)
 }
 
@@ -95,8 +101,11 @@ impl StreamConfig {
 
     pub fn is_filtered_mirror(&self) -> bool {
         self.mirror.as_ref().is_some_and(|mirror| {
-            let is_narrowed =
-                mirror.subject_transforms.iter().flatten().any(|transform| !transform.takes_all());
+            let is_narrowed = mirror
+                .subject_transforms
+                .iter()
+                .flatten()
+                .any(|transform| !transform.takes_all());
             is_narrowed || !["", ">"].contains(&mirror.filter_subject.as_str())
         })
     }
@@ -113,14 +122,20 @@ impl StreamConfig {
     }
 
     pub fn largest_message_bytes(&self, max_payload_bytes: usize) -> u64 {
-        if self.may_hold(max_payload_bytes) { max_payload_bytes as u64 } else { self.max_msg_size as u64 }
+        if self.may_hold(max_payload_bytes) {
+            max_payload_bytes as u64
+        } else {
+            self.max_msg_size as u64
+        }
     }
 }
 
 impl Upstream {
     fn stored_subjects(&self) -> Option<Vec<String>> {
         match self.subject_transforms.as_deref() {
-            Some(transforms @ [_, ..]) => Some(transforms.iter().map(Transform::stored_subject).collect()),
+            Some(transforms @ [_, ..]) => {
+                Some(transforms.iter().map(Transform::stored_subject).collect())
+            }
             _ => (!self.filter_subject.is_empty()).then(|| vec![self.filter_subject.clone()]),
         }
     }
@@ -133,9 +148,14 @@ impl Transform {
 
     /// A function in the destination, such as `{{wildcard(1)}}`, may make any number of tokens.
     fn stored_subject(&self) -> String {
-        let subject = [self.dest.as_str(), self.src.as_str(), ">"].into_iter().find(|text| !text.is_empty());
+        let subject = [self.dest.as_str(), self.src.as_str(), ">"]
+            .into_iter()
+            .find(|text| !text.is_empty());
         let tokens: Vec<&str> = subject.unwrap_or_default().split('.').collect();
-        match tokens.iter().position(|token| token.contains("{{") || token.starts_with('$')) {
+        match tokens
+            .iter()
+            .position(|token| token.contains("{{") || token.starts_with('$'))
+        {
             Some(index) => [&tokens[..index], &[">"]].concat().join("."),
             None => tokens.join("."),
         }
@@ -174,11 +194,17 @@ pub struct StreamState {
 
 impl StreamState {
     pub fn first(&self) -> Identity {
-        Identity { sequence: self.first_seq, timestamp_ns: nanoseconds(self.first_ts) }
+        Identity {
+            sequence: self.first_seq,
+            timestamp_ns: nanoseconds(self.first_ts),
+        }
     }
 
     pub fn last(&self) -> Identity {
-        Identity { sequence: self.last_seq, timestamp_ns: nanoseconds(self.last_ts) }
+        Identity {
+            sequence: self.last_seq,
+            timestamp_ns: nanoseconds(self.last_ts),
+        }
     }
 }
 
@@ -216,7 +242,10 @@ pub struct ConsumerPosition {
 impl ConsumerPosition {
     /// That of a new consumer that begins at `start`.
     pub fn before(start: Sequence) -> Self {
-        Self { consumer_seq: 0, stream_seq: Sequence(start - Sequence(1)) }
+        Self {
+            consumer_seq: 0,
+            stream_seq: Sequence(start - Sequence(1)),
+        }
     }
 }
 
@@ -323,10 +352,17 @@ impl Stored {
             Ok(reply) => reply.message,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        let decode = |text| base64::prelude::BASE64_STANDARD.decode(text).map_err(unreadable);
+        let decode = |text| {
+            base64::prelude::BASE64_STANDARD
+                .decode(text)
+                .map_err(unreadable)
+        };
         let block = decode(&message.hdrs)?;
         Ok(Ok(Self {
-            identity: Identity { sequence: message.seq, timestamp_ns: nanoseconds(message.time) },
+            identity: Identity {
+                sequence: message.seq,
+                timestamp_ns: nanoseconds(message.time),
+            },
             is_undeliverable: super::headers::is_undeliverable(&message.subject, &block),
             subject: message.subject,
             headers: super::headers::header_lines(&block).to_vec(),
@@ -350,7 +386,8 @@ pub struct Refusal {
 impl Refusal {
     /// Its code is the one for any consumer that cannot be created.
     pub fn is_about_consumer_files(&self) -> bool {
-        self.description.contains("error creating store for consumer")
+        self.description
+            .contains("error creating store for consumer")
     }
 }
 
@@ -360,7 +397,10 @@ impl From<Refusal> for Error {
         if refusal.code >= 500 || refusal.err_code == CONSUMER_NOT_FOUND {
             Error::passing(message)
         } else {
-            Error::lasting(message, "Check the stream and the consumer, and nats.subjects.")
+            Error::lasting(
+                message,
+                "Check the stream and the consumer, and nats.subjects.",
+            )
         }
     }
 }
@@ -370,7 +410,10 @@ pub fn parse<T: DeserializeOwned>(reply: &[u8]) -> Result<Answer<T>> {
     struct Envelope {
         error: Option<Refusal>,
     }
-    match serde_json::from_slice::<Envelope>(reply).map_err(unreadable)?.error {
+    match serde_json::from_slice::<Envelope>(reply)
+        .map_err(unreadable)?
+        .error
+    {
         Some(refusal) => Ok(Err(refusal)),
         None => serde_json::from_slice(reply).map(Ok).map_err(unreadable),
     }
@@ -385,5 +428,8 @@ pub fn unless<T>(code: u32, answer: Answer<T>) -> Result<Option<T>> {
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> Error {
-    Error::passing(format!("JetStream's answer cannot be read: {:.200}", cause.to_string()))
+    Error::passing(format!(
+        "JetStream's answer cannot be read: {:.200}",
+        cause.to_string()
+    ))
 }

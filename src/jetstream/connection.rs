@@ -24,8 +24,8 @@ use super::pull::Puller;
 use super::queue::Queue;
 use super::requests::{REQUEST_TIMEOUT, Requests};
 use super::{
-    Amount, Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result, ServerInfo,
-    Stored, StreamInfo,
+    Amount, Connector, ConsumerConfig, ConsumerInfo, Delivery, Error, JetStream, Pull, Result,
+    ServerInfo, Stored, StreamInfo,
 };
 use crate::config;
 
@@ -85,10 +85,15 @@ impl Drop for Driver {
 
 impl Connection {
     pub fn open(config: &config::Nats, lessons: &Arc<Lessons>) -> Result<Self> {
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::passing)?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(Error::passing)?;
         let (fail, failure) = watch::channel(None);
-        let driver = Driver { runtime: Some(runtime), failure };
+        let driver = Driver {
+            runtime: Some(runtime),
+            failure,
+        };
         // The client cannot be told never to reconnect, but it can be told to wait first.
         let connected = Arc::new(AtomicBool::new(false));
         let has_connected = connected.clone();
@@ -96,23 +101,39 @@ impl Connection {
         let hear_denial = lookup.denial_listener();
         let options = options(config)?
             .reconnect_delay_callback(move |_| {
-                Duration::from_hours(if has_connected.load(Ordering::Relaxed) { 24 } else { 0 })
+                Duration::from_hours(if has_connected.load(Ordering::Relaxed) {
+                    24
+                } else {
+                    0
+                })
             })
             .event_callback(move |event| {
-                let is_borne = matches!(&event, Event::ServerError(error) if hear_denial(&error.to_string()));
+                let is_borne =
+                    matches!(&event, Event::ServerError(error) if hear_denial(&error.to_string()));
                 if let Some(error) = failure_of(event).filter(|_| !is_borne) {
-                    fail.send_if_modified(|first| first.is_none() && first.replace(error).is_none());
+                    fail.send_if_modified(|first| {
+                        first.is_none() && first.replace(error).is_none()
+                    });
                 }
                 std::future::ready(())
             });
-        let addresses =
-            config.urls.iter().cloned().map(ServerAddr::from_url).collect::<std::io::Result<Vec<_>>>();
+        let addresses = config
+            .urls
+            .iter()
+            .cloned()
+            .map(ServerAddr::from_url)
+            .collect::<std::io::Result<Vec<_>>>();
         let addresses = addresses.map_err(|error| Error::lasting(error, "Correct nats.url."))?;
-        let client = driver
-            .run(async { options.connect(addresses).await.map_err(|error| explain(&error, config)) })?;
+        let client = driver.run(async {
+            options
+                .connect(addresses)
+                .await
+                .map_err(|error| explain(&error, config))
+        })?;
         connected.store(true, Ordering::Relaxed);
         let server = client.server_info();
-        let is_remote = !server.jetstream || config.domain.is_some() && config.domain != server.domain;
+        let is_remote =
+            !server.jetstream || config.domain.is_some() && config.domain != server.domain;
         let requests = Requests::new(client.clone(), config.domain.as_deref());
         Ok(Self {
             config: config.clone(),
@@ -131,10 +152,21 @@ impl Connection {
     }
 
     /// See [`Lookup::create_reader`]. From now on, [`JetStream::receive`] pulls from that consumer.
-    pub fn create_reader(&mut self, config: &config::Nats, start: Sequence) -> Result<Option<String>> {
+    pub fn create_reader(
+        &mut self,
+        config: &config::Nats,
+        start: Sequence,
+    ) -> Result<Option<String>> {
         self.puller = None;
-        let subjects = if self.server().is_slow_to_filter { &[][..] } else { &config.subjects };
-        self.driver.run(self.lookup.create_reader(&self.requests, &config.stream, start, subjects))
+        let subjects = if self.server().is_slow_to_filter {
+            &[][..]
+        } else {
+            &config.subjects
+        };
+        self.driver.run(
+            self.lookup
+                .create_reader(&self.requests, &config.stream, start, subjects),
+        )
     }
 
     /// Frees the read buffer that large messages have grown, which takes a new client. The consumer is not
@@ -159,8 +191,14 @@ impl Connection {
         if self.is_remote && self.ways.as_ref().is_none_or(|(known, _)| known != stream) {
             self.stream(stream)?;
         }
-        let ways = self.ways.as_ref().map(|(_, ways)| *ways).unwrap_or_default();
-        let found = self.driver.run(self.lookup.find(&self.requests, stream, ways, wanted));
+        let ways = self
+            .ways
+            .as_ref()
+            .map(|(_, ways)| *ways)
+            .unwrap_or_default();
+        let found = self
+            .driver
+            .run(self.lookup.find(&self.requests, stream, ways, wanted));
         if found.is_err() && self.driver.failure.borrow().is_some() {
             self.lookup.note_disconnect();
         }
@@ -179,8 +217,13 @@ impl JetStream for Connection {
     }
 
     fn stream(&mut self, stream: &str) -> Result<Option<StreamInfo>> {
-        let info = unless(api::STREAM_NOT_FOUND, self.ask(&format!("STREAM.INFO.{stream}"), Value::Null)?)?;
-        self.ways = info.as_ref().map(|info| (stream.to_owned(), Ways::of(info, self.server())));
+        let info = unless(
+            api::STREAM_NOT_FOUND,
+            self.ask(&format!("STREAM.INFO.{stream}"), Value::Null)?,
+        )?;
+        self.ways = info
+            .as_ref()
+            .map(|info| (stream.to_owned(), Ways::of(info, self.server())));
         Ok(info)
     }
 
@@ -190,13 +233,22 @@ impl JetStream for Connection {
             // From beyond the end of the list, so that only its length comes back.
             let request = json!({"subjects_filter": subject, "offset": i32::MAX});
             let info: StreamInfo = self.ask(&format!("STREAM.INFO.{stream}"), request)??;
-            (ours, all) = (ours.saturating_add(info.matching_subjects), info.state.num_subjects.max(all));
+            (ours, all) = (
+                ours.saturating_add(info.matching_subjects),
+                info.state.num_subjects.max(all),
+            );
         }
         Ok(ours >= all)
     }
 
     fn messages(&mut self, stream: &str, sequences: &[Sequence]) -> Result<Vec<Option<Stored>>> {
-        self.look_up(stream, Wanted { sequences, next_on: None })
+        self.look_up(
+            stream,
+            Wanted {
+                sequences,
+                next_on: None,
+            },
+        )
     }
 
     fn next_messages(
@@ -205,7 +257,13 @@ impl JetStream for Connection {
         from: &[Sequence],
         subject: &str,
     ) -> Result<Vec<Option<Stored>>> {
-        self.look_up(stream, Wanted { sequences: from, next_on: Some(subject) })
+        self.look_up(
+            stream,
+            Wanted {
+                sequences: from,
+                next_on: Some(subject),
+            },
+        )
     }
 
     fn delete_message(&mut self, _: &Synced, stream: &str, sequence: Sequence) -> Result<()> {
@@ -217,34 +275,61 @@ impl JetStream for Connection {
     }
 
     fn consumer(&mut self, stream: &str, name: &str) -> Result<Option<ConsumerInfo>> {
-        unless(api::CONSUMER_NOT_FOUND, self.ask(&format!("CONSUMER.INFO.{stream}.{name}"), Value::Null)?)
+        unless(
+            api::CONSUMER_NOT_FOUND,
+            self.ask(&format!("CONSUMER.INFO.{stream}.{name}"), Value::Null)?,
+        )
     }
 
-    fn create_consumer(&mut self, stream: &str, config: &ConsumerConfig) -> Result<Option<ConsumerConfig>> {
+    fn create_consumer(
+        &mut self,
+        stream: &str,
+        config: &ConsumerConfig,
+    ) -> Result<Option<ConsumerConfig>> {
         let subject = format!("CONSUMER.CREATE.{stream}.{}", config.durable_name);
-        match self.ask::<ConsumerInfo>(&subject, json!({"stream_name": stream, "config": config}))? {
+        match self
+            .ask::<ConsumerInfo>(&subject, json!({"stream_name": stream, "config": config}))?
+        {
             // Left unset, it becomes the most that the server allows.
             Err(refusal)
-                if refusal.err_code == api::TOO_MANY_UNACKNOWLEDGED && config.max_ack_pending > 0 =>
+                if refusal.err_code == api::TOO_MANY_UNACKNOWLEDGED
+                    && config.max_ack_pending > 0 =>
             {
-                self.create_consumer(stream, &ConsumerConfig { max_ack_pending: 0, ..config.clone() })
+                self.create_consumer(
+                    stream,
+                    &ConsumerConfig {
+                        max_ack_pending: 0,
+                        ..config.clone()
+                    },
+                )
             }
             // A power cut can leave files that the server will neither load nor delete. The log knows
             // our position, so a consumer without files serves.
-            Err(refusal) if refusal.is_about_consumer_files() && !config.mem_storage => {
-                self.create_consumer(stream, &ConsumerConfig { mem_storage: true, ..config.clone() })
-            }
+            Err(refusal) if refusal.is_about_consumer_files() && !config.mem_storage => self
+                .create_consumer(
+                    stream,
+                    &ConsumerConfig {
+                        mem_storage: true,
+                        ..config.clone()
+                    },
+                ),
             answer => Ok(unless(api::TOO_MANY_CONSUMERS, answer)?.map(|info| info.config)),
         }
     }
 
     fn delete_consumer(&mut self, stream: &str, name: &str) -> Result<bool> {
-        let answer = self.ask::<IgnoredAny>(&format!("CONSUMER.DELETE.{stream}.{name}"), Value::Null)?;
+        let answer =
+            self.ask::<IgnoredAny>(&format!("CONSUMER.DELETE.{stream}.{name}"), Value::Null)?;
         Ok(unless(api::CONSUMER_NOT_FOUND, answer)?.is_some())
     }
 
     fn reset_consumer(&mut self, stream: &str, name: &str, start: Sequence) -> Result<bool> {
-        Ok(self.ask::<IgnoredAny>(&format!("CONSUMER.RESET.{stream}.{name}"), json!({"seq": start}))?.is_ok())
+        Ok(self
+            .ask::<IgnoredAny>(
+                &format!("CONSUMER.RESET.{stream}.{name}"),
+                json!({"seq": start}),
+            )?
+            .is_ok())
     }
 
     fn receive(
@@ -263,16 +348,19 @@ impl JetStream for Connection {
         let puller = match &mut self.puller {
             Some(puller) => puller,
             none => {
-                let subject =
-                    self.requests.subject(&format!("CONSUMER.MSG.NEXT.{}.{}", pull.stream, pull.consumer));
+                let subject = self.requests.subject(&format!(
+                    "CONSUMER.MSG.NEXT.{}.{}",
+                    pull.stream, pull.consumer
+                ));
                 none.insert(self.driver.run(Puller::new(self.client.clone(), subject))?)
             }
         };
         let may_replace = self.next_replacement <= Instant::now();
         let should_replace = self.driver.run(async {
             puller.keep_open(pull).await?;
-            let deliveries =
-                tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, take)));
+            let deliveries = tokio::task::coop::unconstrained(poll_fn(|context| {
+                puller.poll_take(context, take)
+            }));
             match tokio::time::timeout(wait, deliveries).await {
                 Ok(taken) => taken?,
                 Err(_) => {
@@ -294,7 +382,14 @@ impl JetStream for Connection {
     }
 
     fn receive_during(&mut self, pull: &Pull, most: Amount, work: &mut dyn FnMut()) {
-        let Self { puller: Some(puller), queue, error_after_queue: error @ None, driver, .. } = self else {
+        let Self {
+            puller: Some(puller),
+            queue,
+            error_after_queue: error @ None,
+            driver,
+            ..
+        } = self
+        else {
             return work();
         };
         let (working, work_has_ended) = oneshot::channel::<()>();
@@ -309,7 +404,9 @@ impl JetStream for Connection {
         };
         thread::scope(|scope| {
             // Without a thread the deliveries wait in the socket, which is only slower.
-            let _ = thread::Builder::new().name("receive".into()).spawn_scoped(scope, receive);
+            let _ = thread::Builder::new()
+                .name("receive".into())
+                .spawn_scoped(scope, receive);
             let _working = working;
             work();
         });
@@ -318,10 +415,15 @@ impl JetStream for Connection {
     fn acknowledge(&mut self, _: &Synced, replies: &mut dyn Iterator<Item = &str>) -> Result<()> {
         self.driver.run(async {
             for reply in replies {
-                self.client.publish(reply.to_owned(), Bytes::new()).await.map_err(Error::passing)?;
+                self.client
+                    .publish(reply.to_owned(), Bytes::new())
+                    .await
+                    .map_err(Error::passing)?;
             }
             let flushed = tokio::time::timeout(REQUEST_TIMEOUT, self.client.flush()).await;
-            flushed.map_err(|_| Error::passing("NATS has stopped reading"))?.map_err(Error::passing)
+            flushed
+                .map_err(|_| Error::passing("NATS has stopped reading"))?
+                .map_err(Error::passing)
         })
     }
 }
@@ -335,9 +437,14 @@ async fn fill(queue: &mut Queue, puller: &mut Puller, pull: &Pull, most: Amount)
         }
         let mut take = |delivery: Delivery<'_>| {
             queue.push(&delivery);
-            if queue.has_reached(most) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if queue.has_reached(most) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         };
-        tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, &mut take))).await?;
+        tokio::task::coop::unconstrained(poll_fn(|context| puller.poll_take(context, &mut take)))
+            .await?;
     }
     Ok(())
 }

@@ -19,10 +19,19 @@ pub fn parse<'a>(
         rest = &rest[rest.iter().position(|&byte| byte == b'.')? + 1..];
     }
     let mut next = || take_number(&mut rest);
-    let (deliveries, sequence, number, timestamp_ns, pending) = (next()?, next()?, next()?, next()?, next()?);
-    let identity = Identity { sequence: Sequence(sequence), timestamp_ns: timestamp_ns as i64 };
+    let (deliveries, sequence, number, timestamp_ns, pending) =
+        (next()?, next()?, next()?, next()?, next()?);
+    let identity = Identity {
+        sequence: Sequence(sequence),
+        timestamp_ns: timestamp_ns as i64,
+    };
     Some(Delivery {
-        record: Record { identity, subject, headers, payload },
+        record: Record {
+            identity,
+            subject,
+            headers,
+            payload,
+        },
         number,
         is_redelivery: deliveries > 1,
         waiting: pending,
@@ -32,7 +41,10 @@ pub fn parse<'a>(
 
 /// The subject that acknowledges a consumer's last delivery, for one who did not receive it.
 pub fn ack_subject(stream: &str, consumer: &str, delivered: ConsumerPosition) -> String {
-    format!("$JS.ACK.{stream}.{consumer}.1.{}.{}.0.0", delivered.stream_seq, delivered.consumer_seq)
+    format!(
+        "$JS.ACK.{stream}.{consumer}.1.{}.{}.0.0",
+        delivered.stream_seq, delivered.consumer_seq
+    )
 }
 
 /// Takes one token and its dot, in one pass. A clock before 1970 gives a negative timestamp, which wraps.
@@ -42,14 +54,22 @@ fn take_number(rest: &mut &[u8]) -> Option<u64> {
     let unsigned = rest.strip_prefix(b"-");
     let token = unsigned.unwrap_or(rest);
     let (mut value, mut digits) = (0_u64, 0);
-    for digit in token.iter().take(MAX_DIGITS).take_while(|byte| byte.is_ascii_digit()) {
+    for digit in token
+        .iter()
+        .take(MAX_DIGITS)
+        .take_while(|byte| byte.is_ascii_digit())
+    {
         (value, digits) = (value * 10 + u64::from(digit - b'0'), digits + 1);
     }
     *rest = match &token[digits..] {
         [b'.', after @ ..] | after @ [] if digits > 0 => after,
         _ => return None,
     };
-    Some(if unsigned.is_some() { value.wrapping_neg() } else { value })
+    Some(if unsigned.is_some() {
+        value.wrapping_neg()
+    } else {
+        value
+    })
 }
 
 #[cfg(test)]
@@ -58,12 +78,23 @@ mod tests {
 
     #[test]
     fn both_forms_of_an_ack_subject_give_the_same_numbers() {
-        for reply in
-            ["$JS.ACK.S.c.2.70.9.-5.3", "$JS.ACK.hub.ACC.S.c.2.70.9.-5.3", "$JS.ACK._.ACC.S.c.2.70.9.-5.3.x"]
-        {
+        for reply in [
+            "$JS.ACK.S.c.2.70.9.-5.3",
+            "$JS.ACK.hub.ACC.S.c.2.70.9.-5.3",
+            "$JS.ACK._.ACC.S.c.2.70.9.-5.3.x",
+        ] {
             let delivery = parse(reply, b"", b"", b"").unwrap();
-            assert_eq!(delivery.record.identity, Identity { sequence: Sequence(70), timestamp_ns: -5 });
-            assert_eq!((delivery.number, delivery.is_redelivery, delivery.waiting), (9, true, 3));
+            assert_eq!(
+                delivery.record.identity,
+                Identity {
+                    sequence: Sequence(70),
+                    timestamp_ns: -5
+                }
+            );
+            assert_eq!(
+                (delivery.number, delivery.is_redelivery, delivery.waiting),
+                (9, true, 3)
+            );
         }
         for reply in [
             "_INBOX.1",

@@ -39,7 +39,9 @@ pub const DELIVERY: Target = Target {
     },
     run: |bytes| {
         let text = String::from_utf8_lossy(bytes);
-        assert!(delivery::parse(&text, bytes, bytes, bytes).is_none() || text.starts_with("$JS.ACK."));
+        assert!(
+            delivery::parse(&text, bytes, bytes, bytes).is_none() || text.starts_with("$JS.ACK.")
+        );
         headers::is_undeliverable("a", bytes);
         filter::subject_matches(&text, b"a.b");
         assert!(headers::header_lines(bytes).len() <= bytes.len());

@@ -17,7 +17,9 @@ pub fn options(config: &config::Nats) -> Result<ConnectOptions> {
         Error::lasting(error, "Check the file, and that spool's user may read it.")
     };
     let expose = |secret: std::result::Result<SecretString, config::Error>| {
-        secret.map(|text| text.expose_secret().to_owned()).map_err(|error| unusable(&error))
+        secret
+            .map(|text| text.expose_secret().to_owned())
+            .map_err(|error| unusable(&error))
     };
     let mut options = match &config.login {
         NatsLogin::None => ConnectOptions::new(),
@@ -27,15 +29,25 @@ pub fn options(config: &config::Nats) -> Result<ConnectOptions> {
         NatsLogin::Token(token) => ConnectOptions::with_token(expose(token.read())?),
         NatsLogin::NkeyFile(path) => {
             let text = expose(config::read_secret_file(path))?;
-            let seed = text.lines().map(str::trim).find(|line| line.starts_with("SU"));
+            let seed = text
+                .lines()
+                .map(str::trim)
+                .find(|line| line.starts_with("SU"));
             ConnectOptions::with_nkey(
-                seed.ok_or_else(|| unusable(&format!("{} holds no user's nkey seed", path.display())))?
-                    .into(),
+                seed.ok_or_else(|| {
+                    unusable(&format!("{} holds no user's nkey seed", path.display()))
+                })?
+                .into(),
             )
         }
         NatsLogin::CredsFile(path) => {
             ConnectOptions::with_credentials(&(expose(config::read_secret_file(path))? + "\n"))
-                .map_err(|_| unusable(&format!("{} is not a NATS credentials file", path.display())))?
+                .map_err(|_| {
+                    unusable(&format!(
+                        "{} is not a NATS credentials file",
+                        path.display()
+                    ))
+                })?
         }
     };
     if let Some(tls) = &config.tls {
@@ -58,7 +70,12 @@ pub fn failure_of(event: Event) -> Option<Error> {
         Event::Connected | Event::ClientError(_) => None,
         // The server serves us to the end, and a new connection might find no other.
         Event::LameDuckMode => None,
-        Event::ServerError(error) if error.to_string().to_lowercase().contains("permissions violation") => {
+        Event::ServerError(error)
+            if error
+                .to_string()
+                .to_lowercase()
+                .contains("permissions violation") =>
+        {
             Some(Error::lasting(
                 format!("NATS says: {error}"),
                 "Allow that subject for spool's user; see docs/security.md.",
@@ -72,12 +89,23 @@ pub fn failure_of(event: Event) -> Option<Error> {
 }
 
 pub fn explain(error: &ConnectError, config: &config::Nats) -> Error {
-    let urls = config.urls.iter().map(|url| url.as_str()).collect::<Vec<_>>().join(", ");
+    let urls = config
+        .urls
+        .iter()
+        .map(|url| url.as_str())
+        .collect::<Vec<_>>()
+        .join(", ");
     let words = error.to_string();
-    let is_tls = ["certificate", "fatal alert"].iter().any(|word| words.to_lowercase().contains(word));
-    let is_plain_first = config.urls.iter().any(|url| !url.scheme().starts_with("ws"))
+    let is_tls = ["certificate", "fatal alert"]
+        .iter()
+        .any(|word| words.to_lowercase().contains(word));
+    let is_plain_first = config
+        .urls
+        .iter()
+        .any(|url| !url.scheme().starts_with("ws"))
         && config.tls.as_ref().is_none_or(|tls| !tls.handshake_first);
-    let is_mute = error.kind() == ConnectErrorKind::TimedOut || words.contains("expected INFO, got nothing");
+    let is_mute =
+        error.kind() == ConnectErrorKind::TimedOut || words.contains("expected INFO, got nothing");
     match error.kind() {
         // Such a server waits for us, and we for it. A dead link looks the same, so this is no pause.
         _ if is_mute && is_plain_first => Error::passing(format!(
@@ -88,18 +116,24 @@ pub fn explain(error: &ConnectError, config: &config::Nats) -> Error {
             format!("NATS at {urls} does not begin with TLS"),
             "Remove nats.tls.handshake_first, or write ws:// for a WebSocket port without TLS.",
         ),
-        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::lasting(
-            format!("NATS at {urls} refuses our login"),
-            "Check the user, password, token, nkey or creds under nats.",
-        ),
+        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+            Error::lasting(
+                format!("NATS at {urls} refuses our login"),
+                "Check the user, password, token, nkey or creds under nats.",
+            )
+        }
         kind if kind == ConnectErrorKind::Tls || is_tls => Error::lasting(
             format!("TLS with NATS at {urls} fails: {words}"),
             "Check the files under nats.tls, the server's certificate, and this box's clock.",
         ),
-        _ if words.contains("refused") => Error::passing(format!("NATS at {urls} refuses connections")),
-        _ if words.contains("HTTP version") || words.contains("status code") => Error::passing(format!(
-            "NATS at {urls} cannot be reached: {words}. Check that this is its WebSocket port, and ws:// or wss://"
-        )),
+        _ if words.contains("refused") => {
+            Error::passing(format!("NATS at {urls} refuses connections"))
+        }
+        _ if words.contains("HTTP version") || words.contains("status code") => {
+            Error::passing(format!(
+                "NATS at {urls} cannot be reached: {words}. Check that this is its WebSocket port, and ws:// or wss://"
+            ))
+        }
         _ => Error::passing(format!("NATS at {urls} cannot be reached: {words}")),
     }
 }

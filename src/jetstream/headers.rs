@@ -24,9 +24,15 @@ pub fn write_headers(headers: &HeaderMap, out: &mut Vec<u8>) {
 
 /// A header block without its version line and its closing empty line.
 pub fn header_lines(block: &[u8]) -> &[u8] {
-    let version_end = block.iter().position(|&byte| byte == b'\n').filter(|_| block.starts_with(b"NATS/"));
+    let version_end = block
+        .iter()
+        .position(|&byte| byte == b'\n')
+        .filter(|_| block.starts_with(b"NATS/"));
     let lines = version_end.map_or(block, |end| &block[end + 1..]);
-    lines.strip_suffix(b"\r\n").filter(|lines| lines.is_empty() || lines.ends_with(b"\n")).unwrap_or(lines)
+    lines
+        .strip_suffix(b"\r\n")
+        .filter(|lines| lines.is_empty() || lines.ends_with(b"\n"))
+        .unwrap_or(lines)
 }
 
 /// The server stores any bytes as a subject or as headers, but async-nats takes those that it cannot
@@ -34,8 +40,13 @@ pub fn header_lines(block: &[u8]) -> &[u8] {
 pub fn is_undeliverable(subject: &str, block: &[u8]) -> bool {
     let is_parsable = || {
         let mut lines = str::from_utf8(block).ok()?.lines();
-        if let Some(status) =
-            lines.next()?.strip_prefix("NATS/1.0")?.trim().split(' ').next().filter(|s| !s.is_empty())
+        if let Some(status) = lines
+            .next()?
+            .strip_prefix("NATS/1.0")?
+            .trim()
+            .split(' ')
+            .next()
+            .filter(|s| !s.is_empty())
         {
             StatusCode::from_str(status.trim()).ok()?;
         }
@@ -60,9 +71,11 @@ mod tests {
     fn headers_that_break_the_client_are_known() {
         assert!(!is_undeliverable("a", b""));
         assert!(!is_undeliverable("a", b"NATS/1.0\r\nA: b\r\n c\r\n\r\n"));
-        for block in
-            [&b"NATS/1.0\r\nA: \xff\r\n\r\n"[..], b"NATS/1.0\r\nno colon\r\n\r\n", b"HTTP/1.1\r\n\r\n"]
-        {
+        for block in [
+            &b"NATS/1.0\r\nA: \xff\r\n\r\n"[..],
+            b"NATS/1.0\r\nno colon\r\n\r\n",
+            b"HTTP/1.1\r\n\r\n",
+        ] {
             assert!(is_undeliverable("a", block));
         }
         assert_eq!(header_lines(b"NATS/1.0\r\nA: b\r\n\r\n"), b"A: b\r\n");

@@ -42,7 +42,8 @@ pub struct Ways {
 
 impl Ways {
     pub fn of(stream: &StreamInfo, server: ServerInfo) -> Self {
-        let may_close_link = server.is_remote && stream.config.may_hold(server.largest_fetched_bytes());
+        let may_close_link =
+            server.is_remote && stream.config.may_hold(server.largest_fetched_bytes());
         Self {
             may_close_link,
             // On the other kinds of stream, a consumer decides what the stream keeps.
@@ -89,7 +90,10 @@ impl Lookup {
 
     /// Gives it the server's errors. It returns whether one only denies a way that we can do without.
     pub fn denial_listener(&self) -> impl Fn(&str) -> bool + Send + Sync + use<> {
-        let (name, lessons) = (format!(".{}", self.name.to_lowercase()), self.lessons.clone());
+        let (name, lessons) = (
+            format!(".{}", self.name.to_lowercase()),
+            self.lessons.clone(),
+        );
         move |error| {
             let error = error.to_lowercase();
             let denied = match error.contains("permissions violation") {
@@ -104,7 +108,10 @@ impl Lookup {
 
     /// The connection was lost during [`Self::find`].
     pub fn note_disconnect(&self) {
-        self.lessons.has_raw_broken.fetch_or(self.is_reading_raw.load(Ordering::Relaxed), Ordering::Relaxed);
+        self.lessons.has_raw_broken.fetch_or(
+            self.is_reading_raw.load(Ordering::Relaxed),
+            Ordering::Relaxed,
+        );
     }
 
     pub async fn find(
@@ -135,13 +142,18 @@ impl Lookup {
         self.check_rest(stream, wanted)?;
         let found = by_get(requests, stream, wanted).await;
         let mut unanswered = lessons.unanswered.lock();
-        let is_repeat = unanswered.take_if(|last| last.sequences == wanted.sequences).is_some();
+        let is_repeat = unanswered
+            .take_if(|last| last.sequences == wanted.sequences)
+            .is_some();
         if found.is_err() {
             // By the next try, the operator may have allowed what the pause asks for.
             lessons.is_consumer_denied.send_replace(false);
             lessons.is_direct_get_denied.send_replace(false);
             let sequences = wanted.sequences.to_vec();
-            *unanswered = Some(Unanswered { sequences, repeated_at: is_repeat.then(Instant::now) });
+            *unanswered = Some(Unanswered {
+                sequences,
+                repeated_at: is_repeat.then(Instant::now),
+            });
         }
         found
     }
@@ -149,8 +161,13 @@ impl Lookup {
     /// Each try may close a link that others use too.
     fn check_rest(&self, stream: &str, wanted: Wanted<'_>) -> Result<()> {
         let unanswered = self.lessons.unanswered.lock();
-        let same = unanswered.as_ref().filter(|last| last.sequences == wanted.sequences);
-        match (same.and_then(|last| last.repeated_at), wanted.sequences.first()) {
+        let same = unanswered
+            .as_ref()
+            .filter(|last| last.sequences == wanted.sequences);
+        match (
+            same.and_then(|last| last.repeated_at),
+            wanted.sequences.first(),
+        ) {
             (Some(asked), Some(sequence)) if asked.elapsed() < REST => Err(Error::lasting(
                 format!(
                     "asking for message {sequence} of stream {stream} gets no answer: it may be too large \
@@ -179,8 +196,14 @@ impl Lookup {
             [only] => config["filter_subject"] = only.as_str().into(),
             several => config["filter_subjects"] = several.into(),
         }
-        let create = async { Ok(create_consumer(requests, stream, &name, config).await?.then_some(())) };
-        Ok(unless_denied(&self.lessons.is_consumer_denied, create).await?.map(|()| name))
+        let create = async {
+            Ok(create_consumer(requests, stream, &name, config)
+                .await?
+                .then_some(()))
+        };
+        Ok(unless_denied(&self.lessons.is_consumer_denied, create)
+            .await?
+            .map(|()| name))
     }
 
     /// Its name and config. It has no durable name, so the server removes it if we do not.
@@ -202,11 +225,15 @@ impl Lookup {
     ) -> Result<Option<Vec<Option<Stored>>>> {
         let mut found = Vec::new();
         for run in sequences.chunk_by(|one, next| next_on.is_none() && *one + 1 == *next) {
-            let read = self.by_consumer(requests, stream, run[0], run.len(), next_on.unwrap_or(">"));
-            let Some(mut messages) = read.await? else { return Ok(None) };
+            let read =
+                self.by_consumer(requests, stream, run[0], run.len(), next_on.unwrap_or(">"));
+            let Some(mut messages) = read.await? else {
+                return Ok(None);
+            };
             for sequence in run {
-                let index =
-                    messages.iter().position(|at| next_on.is_some() || at.identity.sequence == *sequence);
+                let index = messages
+                    .iter()
+                    .position(|at| next_on.is_some() || at.identity.sequence == *sequence);
                 found.push(index.map(|index| messages.remove(index)));
             }
         }
@@ -231,17 +258,36 @@ impl Lookup {
         if !create_consumer(requests, stream, &name, config).await? {
             return Ok(None);
         }
-        let messages = pull(requests, &format!("CONSUMER.MSG.NEXT.{stream}.{name}"), count).await?;
-        requests.send(&format!("CONSUMER.DELETE.{stream}.{name}"), Value::Null).await?;
+        let messages = pull(
+            requests,
+            &format!("CONSUMER.MSG.NEXT.{stream}.{name}"),
+            count,
+        )
+        .await?;
+        requests
+            .send(&format!("CONSUMER.DELETE.{stream}.{name}"), Value::Null)
+            .await?;
         // Some servers move a start that lies beyond the stream's end.
-        Ok(messages.filter(|messages| messages.iter().all(|message| message.identity.sequence >= start)))
+        Ok(messages.filter(|messages| {
+            messages
+                .iter()
+                .all(|message| message.identity.sequence >= start)
+        }))
     }
 }
 
 /// Returns whether the server agreed.
-async fn create_consumer(requests: &Requests, stream: &str, name: &str, config: Value) -> Result<bool> {
+async fn create_consumer(
+    requests: &Requests,
+    stream: &str,
+    name: &str,
+    config: Value,
+) -> Result<bool> {
     let request = json!({"stream_name": stream, "config": config});
-    Ok(requests.ask::<IgnoredAny>(&format!("CONSUMER.CREATE.{stream}.{name}"), request).await?.is_ok())
+    Ok(requests
+        .ask::<IgnoredAny>(&format!("CONSUMER.CREATE.{stream}.{name}"), request)
+        .await?
+        .is_ok())
 }
 
 /// `None` as well if the user lacks the permission. The server says so apart from the request.
@@ -260,28 +306,56 @@ async fn unless_denied<T>(
 /// `None` if the server ends the pull for another reason than that it has no more.
 async fn pull(requests: &Requests, call: &str, count: usize) -> Result<Option<Vec<Stored>>> {
     let (client, inbox) = (&requests.client, requests.client.new_inbox());
-    let mut deliveries = client.subscribe(inbox.clone()).await.map_err(Error::passing)?;
+    let mut deliveries = client
+        .subscribe(inbox.clone())
+        .await
+        .map_err(Error::passing)?;
     let request = json!({"batch": count, "no_wait": true}).to_string();
-    client.publish_with_reply(requests.subject(call), inbox, request.into()).await.map_err(Error::passing)?;
+    client
+        .publish_with_reply(requests.subject(call), inbox, request.into())
+        .await
+        .map_err(Error::passing)?;
     let mut messages = Vec::new();
     while messages.len() < count {
         let message = tokio::select! {
             Some(message) = deliveries.next() => message,
             () = requests.silence() => return Err(Error::passing(format!("JetStream gave no answer to {call}"))),
         };
-        let Some(delivery) = message.reply.as_ref().and_then(|reply| delivery::parse(reply, b"", b"", b""))
+        let Some(delivery) = message
+            .reply
+            .as_ref()
+            .and_then(|reply| delivery::parse(reply, b"", b"", b""))
         else {
-            let has_no_more = matches!(message.status, Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT));
+            let has_no_more = matches!(
+                message.status,
+                Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT)
+            );
             return Ok(has_no_more.then_some(messages));
         };
-        messages.push(stored(delivery.record.identity, &message.subject, message.headers.as_ref(), &message));
+        messages.push(stored(
+            delivery.record.identity,
+            &message.subject,
+            message.headers.as_ref(),
+            &message,
+        ));
     }
     Ok(Some(messages))
 }
 
-fn stored(identity: Identity, subject: &str, headers: Option<&HeaderMap>, message: &Message) -> Stored {
-    let mut stored = Stored { identity, subject: subject.to_owned(), ..Stored::default() };
-    headers.into_iter().for_each(|headers| headers::write_headers(headers, &mut stored.headers));
+fn stored(
+    identity: Identity,
+    subject: &str,
+    headers: Option<&HeaderMap>,
+    message: &Message,
+) -> Stored {
+    let mut stored = Stored {
+        identity,
+        subject: subject.to_owned(),
+        ..Stored::default()
+    };
+    headers
+        .into_iter()
+        .for_each(|headers| headers::write_headers(headers, &mut stored.headers));
     stored.payload = message.payload.to_vec();
     stored
 }
@@ -293,10 +367,16 @@ fn query(sequence: Sequence, next_on: Option<&str>) -> Value {
     }
 }
 
-async fn by_get(requests: &Requests, stream: &str, wanted: Wanted<'_>) -> Result<Vec<Option<Stored>>> {
+async fn by_get(
+    requests: &Requests,
+    stream: &str,
+    wanted: Wanted<'_>,
+) -> Result<Vec<Option<Stored>>> {
     let call = format!("STREAM.MSG.GET.{stream}");
     let get = async |sequence: &Sequence| {
-        let reply = requests.send(&call, query(*sequence, wanted.next_on)).await?;
+        let reply = requests
+            .send(&call, query(*sequence, wanted.next_on))
+            .await?;
         api::unless(api::MESSAGE_NOT_FOUND, Stored::parse(&reply.payload)?)
     };
     try_join_all(wanted.sequences.iter().map(get)).await
@@ -310,34 +390,54 @@ async fn by_direct_get(
 ) -> Result<Option<Vec<Option<Stored>>>> {
     let call = format!("DIRECT.GET.{stream}");
     let get = async |sequence: &Sequence| {
-        let reply = requests.send(&call, query(*sequence, wanted.next_on)).await?;
+        let reply = requests
+            .send(&call, query(*sequence, wanted.next_on))
+            .await?;
         Ok::<_, Error>(match reply.status {
             // A replica that lags says so too. The leader's "not found" is small.
             Some(StatusCode::NOT_FOUND) => {
-                let one = Wanted { sequences: std::slice::from_ref(sequence), ..wanted };
+                let one = Wanted {
+                    sequences: std::slice::from_ref(sequence),
+                    ..wanted
+                };
                 by_get(requests, stream, one).await?.pop()
             }
             _ => from_direct_get(&reply).map(Some),
         })
     };
-    Ok(try_join_all(wanted.sequences.iter().map(get)).await?.into_iter().collect())
+    Ok(try_join_all(wanted.sequences.iter().map(get))
+        .await?
+        .into_iter()
+        .collect())
 }
 
 /// The server appends four headers to the message's own.
 fn from_direct_get(reply: &Message) -> Option<Stored> {
-    const ADDED: [&str; 4] = ["Nats-Stream", "Nats-Subject", "Nats-Sequence", "Nats-Time-Stamp"];
+    const ADDED: [&str; 4] = [
+        "Nats-Stream",
+        "Nats-Subject",
+        "Nats-Sequence",
+        "Nats-Time-Stamp",
+    ];
     let (mut own, mut added) = (HeaderMap::new(), [""; 4]);
     for (name, values) in reply.headers.as_ref()?.iter() {
         let mut values = &values[..];
-        if let Some(index) = ADDED.iter().position(|added| AsRef::<str>::as_ref(name) == *added) {
+        if let Some(index) = ADDED
+            .iter()
+            .position(|added| AsRef::<str>::as_ref(name) == *added)
+        {
             added[index] = values.split_off_last()?.as_str();
         }
-        values.iter().for_each(|value| own.append(name.clone(), value.clone()));
+        values
+            .iter()
+            .for_each(|value| own.append(name.clone(), value.clone()));
     }
     let [_, subject, sequence, time] = added;
     // Early 2.9 writes "2026-01-02 03:04:05.6 +0000 UTC".
     let time = time.replace(" +0000 UTC", "Z").parse().ok()?;
-    let identity =
-        Identity { sequence: Sequence(sequence.parse().ok()?), timestamp_ns: api::nanoseconds(time) };
+    let identity = Identity {
+        sequence: Sequence(sequence.parse().ok()?),
+        timestamp_ns: api::nanoseconds(time),
+    };
     Some(stored(identity, subject, Some(&own), reply))
 }

@@ -20,7 +20,8 @@ use std::time::Duration;
 use spool_wal::{Record, Sequence, Synced};
 
 pub use api::{
-    AckPolicy, ConsumerConfig, ConsumerInfo, ConsumerPosition, DeliverPolicy, Retention, Stored, StreamInfo,
+    AckPolicy, ConsumerConfig, ConsumerInfo, ConsumerPosition, DeliverPolicy, Retention, Stored,
+    StreamInfo,
 };
 pub use connection::connector;
 pub use scan::Scan;
@@ -49,14 +50,26 @@ pub trait JetStream: Send {
         from: &[Sequence],
         subject: &str,
     ) -> Result<Vec<Option<Stored>>>;
-    fn next_message(&mut self, stream: &str, from: Sequence, subject: &str) -> Result<Option<Stored>> {
-        Ok(self.next_messages(stream, &[from], subject)?.pop().flatten())
+    fn next_message(
+        &mut self,
+        stream: &str,
+        from: Sequence,
+        subject: &str,
+    ) -> Result<Option<Stored>> {
+        Ok(self
+            .next_messages(stream, &[from], subject)?
+            .pop()
+            .flatten())
     }
     fn delete_message(&mut self, proof: &Synced, stream: &str, sequence: Sequence) -> Result<()>;
 
     fn consumer(&mut self, stream: &str, name: &str) -> Result<Option<ConsumerInfo>>;
     /// Returns the config as the server applied it, or `None` if the stream allows no more consumers.
-    fn create_consumer(&mut self, stream: &str, config: &ConsumerConfig) -> Result<Option<ConsumerConfig>>;
+    fn create_consumer(
+        &mut self,
+        stream: &str,
+        config: &ConsumerConfig,
+    ) -> Result<Option<ConsumerConfig>>;
     /// Returns whether there was one.
     fn delete_consumer(&mut self, stream: &str, name: &str) -> Result<bool>;
     /// Returns whether the server agreed.
@@ -75,7 +88,11 @@ pub trait JetStream: Send {
     fn receive_during(&mut self, _pull: &Pull, _most: Amount, work: &mut dyn FnMut()) {
         work();
     }
-    fn acknowledge(&mut self, proof: &Synced, replies: &mut dyn Iterator<Item = &str>) -> Result<()>;
+    fn acknowledge(
+        &mut self,
+        proof: &Synced,
+        replies: &mut dyn Iterator<Item = &str>,
+    ) -> Result<()>;
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -136,15 +153,24 @@ pub struct Error {
 
 impl Error {
     pub fn passing(message: impl ToString) -> Self {
-        Self { message: message.to_string(), fix: None }
+        Self {
+            message: message.to_string(),
+            fix: None,
+        }
     }
 
     pub fn lasting(message: impl ToString, fix: impl ToString) -> Self {
-        Self { message: message.to_string(), fix: Some(fix.to_string()) }
+        Self {
+            message: message.to_string(),
+            fix: Some(fix.to_string()),
+        }
     }
 
     fn no_stream(stream: &str) -> Self {
-        Self::lasting(format!("NATS has no stream {stream}"), "Create the stream, or correct nats.stream.")
+        Self::lasting(
+            format!("NATS has no stream {stream}"),
+            "Create the stream, or correct nats.stream.",
+        )
     }
 
     pub fn condition(&self) -> Condition {

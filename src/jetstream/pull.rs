@@ -50,7 +50,10 @@ struct Open {
 impl Puller {
     pub async fn new(client: Client, subject: String) -> Result<Self> {
         let inbox = client.new_inbox();
-        let subscriber = client.subscribe(format!("{inbox}.*")).await.map_err(Error::passing)?;
+        let subscriber = client
+            .subscribe(format!("{inbox}.*"))
+            .await
+            .map_err(Error::passing)?;
         Ok(Self {
             client,
             subject,
@@ -69,7 +72,10 @@ impl Puller {
 
     pub async fn keep_open(&mut self, pull: &Pull) -> Result<()> {
         if self.open.is_none() {
-            let most = Amount { messages: pull.messages, bytes: pull.bytes };
+            let most = Amount {
+                messages: pull.messages,
+                bytes: pull.bytes,
+            };
             let last_took = (self.count > 0).then(|| self.pulled_at.elapsed());
             let Amount { messages, bytes } = self.size.next(most, last_took);
             self.pulled_at = Instant::now();
@@ -78,10 +84,17 @@ impl Puller {
                 "batch": messages, "max_bytes": bytes, "expires": pull.expires.as_nanos() as u64,
             });
             let reply = format!("{}.{}", self.inbox, self.count);
-            let sent =
-                self.client.publish_with_reply(self.subject.clone(), reply, request.to_string().into());
+            let sent = self.client.publish_with_reply(
+                self.subject.clone(),
+                reply,
+                request.to_string().into(),
+            );
             sent.await.map_err(Error::passing)?;
-            self.open = Some(Open { messages, bytes, is_untouched: true });
+            self.open = Some(Open {
+                messages,
+                bytes,
+                is_untouched: true,
+            });
             self.heard_at = Instant::now();
             // Lets the connection's task write it, so that the server sends while we sync.
             tokio::task::yield_now().await;
@@ -95,7 +108,10 @@ impl Puller {
 
     /// Whether large messages have come and stopped, and no pull is open that could bring another delivery.
     pub fn is_worth_replacing(&self) -> bool {
-        self.open.is_none() && self.large_message_at.is_some_and(|at| at.elapsed() > LARGE_MESSAGE_GAP)
+        self.open.is_none()
+            && self
+                .large_message_at
+                .is_some_and(|at| at.elapsed() > LARGE_MESSAGE_GAP)
     }
 
     /// Ready once anything has come.
@@ -106,7 +122,8 @@ impl Puller {
     ) -> Poll<Result<()>> {
         let mut outcome = Poll::Pending;
         while let Poll::Ready(message) = self.subscriber.poll_next_unpin(context) {
-            let message = message.ok_or_else(|| Error::passing("the connection to NATS was closed"))?;
+            let message =
+                message.ok_or_else(|| Error::passing("the connection to NATS was closed"))?;
             if outcome.is_pending() {
                 (outcome, self.heard_at) = (Poll::Ready(Ok(())), Instant::now());
             }
@@ -120,7 +137,11 @@ impl Puller {
     /// Call it after a wait in which nothing came.
     pub fn check_heartbeat(&mut self, pull: &Pull) -> Result<()> {
         // A large message on a slow link is still a sign of life.
-        let bytes = self.client.statistics().in_bytes.load(std::sync::atomic::Ordering::Relaxed);
+        let bytes = self
+            .client
+            .statistics()
+            .in_bytes
+            .load(std::sync::atomic::Ordering::Relaxed);
         if bytes > self.heard_bytes + 16 * 1024 {
             self.heard_at = Instant::now();
         }
@@ -131,7 +152,10 @@ impl Puller {
             self.open.take_if(|open| !open.is_untouched);
         }
         if self.open.is_some() && self.heard_at.elapsed() > pull.expires + GRACE {
-            return Err(Error::passing(format!("consumer {} has stopped answering", pull.consumer)));
+            return Err(Error::passing(format!(
+                "consumer {} has stopped answering",
+                pull.consumer
+            )));
         }
         Ok(())
     }
@@ -145,13 +169,17 @@ impl Puller {
             return self.handle_status(message).map(ControlFlow::Continue);
         };
         // The server ends a pull without a word when either count reaches exactly zero.
-        self.open = self.open.take().and_then(|Open { messages, bytes, .. }| {
-            (messages > 1 && bytes > message.length).then(|| Open {
-                messages: messages - 1,
-                bytes: bytes - message.length,
-                is_untouched: false,
-            })
-        });
+        self.open = self.open.take().and_then(
+            |Open {
+                 messages, bytes, ..
+             }| {
+                (messages > 1 && bytes > message.length).then(|| Open {
+                    messages: messages - 1,
+                    bytes: bytes - message.length,
+                    is_untouched: false,
+                })
+            },
+        );
         self.headers.clear();
         let mut header_count = 0;
         if let Some(headers) = &message.headers {
@@ -162,27 +190,46 @@ impl Puller {
         if message.length > LARGE_MESSAGE_BYTES {
             self.large_message_at = Some(Instant::now());
         }
-        let delivery = delivery::parse(reply, message.subject.as_bytes(), &self.headers, &message.payload);
-        delivery.map(take).ok_or_else(|| Error::passing("NATS sent a delivery without its sequence"))
+        let delivery = delivery::parse(
+            reply,
+            message.subject.as_bytes(),
+            &self.headers,
+            &message.payload,
+        );
+        delivery
+            .map(take)
+            .ok_or_else(|| Error::passing("NATS sent a delivery without its sequence"))
     }
 
     fn handle_status(&mut self, message: &Message) -> Result<()> {
         let words = message.description.as_deref().unwrap_or_default();
-        let is_current =
-            message.subject.rsplit('.').next().and_then(|count| count.parse().ok()) == Some(self.count);
+        let is_current = message
+            .subject
+            .rsplit('.')
+            .next()
+            .and_then(|count| count.parse().ok())
+            == Some(self.count);
         match message.status {
             Some(StatusCode::IDLE_HEARTBEAT) => return Ok(()),
             Some(StatusCode::TIMEOUT) => {}
             Some(StatusCode::REQUEST_TERMINATED) if words.contains("Batch Completed") => {}
             Some(StatusCode::REQUEST_TERMINATED) if words.contains("Exceeds MaxBytes") => {
-                if let Some(open) = self.open.as_ref().filter(|open| is_current && open.is_untouched) {
+                if let Some(open) = self
+                    .open
+                    .as_ref()
+                    .filter(|open| is_current && open.is_untouched)
+                {
                     self.size.note_too_small(open.bytes);
                 }
             }
             Some(StatusCode::NO_RESPONDERS) => {
                 return Err(Error::passing("the consumer is gone or has no leader"));
             }
-            _ => return Err(Error::passing(format!("JetStream ended the pull: {words:.200}"))),
+            _ => {
+                return Err(Error::passing(format!(
+                    "JetStream ended the pull: {words:.200}"
+                )));
+            }
         }
         if is_current {
             self.open = None;
@@ -202,7 +249,10 @@ mod tests {
     use crate::jetstream::JetStream;
 
     fn connect(nats: &Nats) -> Box<dyn JetStream> {
-        let yaml = format!("nats: {{url: '{}', stream: S}}\nclickhouse: {{sink_table: t}}", nats.url());
+        let yaml = format!(
+            "nats: {{url: '{}', stream: S}}\nclickhouse: {{sink_table: t}}",
+            nats.url()
+        );
         let config = config::parse(yaml.as_bytes(), Path::new("/"), &|_| None).unwrap();
         crate::jetstream::connector(&config.pipelines[0].nats)().unwrap()
     }
@@ -213,7 +263,11 @@ mod tests {
         while numbers.len() < count {
             let mut take = |delivery: Delivery<'_>| {
                 numbers.push(delivery.number);
-                if numbers.len() < count { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+                if numbers.len() < count {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                }
             };
             link.receive(pull, pull.expires, &mut take).unwrap();
         }
@@ -230,11 +284,18 @@ mod tests {
             std::thread::sleep(expires * 3);
         }
         // Replayed at that pace, the messages outlast the pull, as they do on a busy server.
-        let consumer = json!({"durable_name": "c", "ack_policy": "all", "replay_policy": "original"});
+        let consumer =
+            json!({"durable_name": "c", "ack_policy": "all", "replay_policy": "original"});
         nats.create_consumer("S", &consumer);
 
         let mut link = connect(&nats);
-        let pull = Pull { stream: "S".into(), consumer: "c".into(), messages: 9, bytes: 9_000, expires };
+        let pull = Pull {
+            stream: "S".into(),
+            consumer: "c".into(),
+            messages: 9,
+            bytes: 9_000,
+            expires,
+        };
         assert_eq!(receive(&mut *link, &pull, 3), [1, 2, 3]);
     }
 
@@ -244,15 +305,29 @@ mod tests {
         nats.create_stream(&json!({"name": "S", "subjects": ["s"]}));
         nats.publish(vec![Message::new("s", "row"); 200]);
         nats.create_consumer("S", &json!({"durable_name": "c", "ack_policy": "all"}));
-        let delivered =
-            || nats.consumer_info("S", "c").unwrap()["delivered"]["consumer_seq"].as_u64().unwrap();
+        let delivered = || {
+            nats.consumer_info("S", "c").unwrap()["delivered"]["consumer_seq"]
+                .as_u64()
+                .unwrap()
+        };
         let expires = Duration::from_secs(30);
-        let pull = Pull { stream: "S".into(), consumer: "c".into(), messages: 10, bytes: 9_000, expires };
+        let pull = Pull {
+            stream: "S".into(),
+            consumer: "c".into(),
+            messages: 10,
+            bytes: 9_000,
+            expires,
+        };
         let mut link = connect(&nats);
         assert_eq!(receive(&mut *link, &pull, 5), [1, 2, 3, 4, 5]);
 
-        let most = Amount { messages: 50, bytes: 1 << 20 };
-        link.receive_during(&pull, most, &mut || wait_until("more has been pulled", || delivered() >= 60));
+        let most = Amount {
+            messages: 50,
+            bytes: 1 << 20,
+        };
+        link.receive_during(&pull, most, &mut || {
+            wait_until("more has been pulled", || delivered() >= 60)
+        });
 
         assert_eq!(delivered(), 60);
         assert_eq!(receive(&mut *link, &pull, 195), Vec::from_iter(6..=200));

@@ -52,9 +52,15 @@ impl PullSize {
         }
         if self.is_next_large {
             // Alone, or the room that it needs would let in several.
-            return Amount { messages: 1, bytes: self.large_bytes };
+            return Amount {
+                messages: 1,
+                bytes: self.large_bytes,
+            };
         }
-        Amount { messages: most.messages, bytes: self.window_bytes }
+        Amount {
+            messages: most.messages,
+            bytes: self.window_bytes,
+        }
     }
 
     pub fn note_message(&mut self, bytes: usize, headers: usize) {
@@ -67,7 +73,10 @@ impl PullSize {
     /// The next message did not fit a pull of `bytes`.
     pub fn note_too_small(&mut self, bytes: usize) {
         self.is_next_large = true;
-        self.large_bytes = self.large_bytes.max(bytes.saturating_mul(2)).min(MAX_PULL_BYTES);
+        self.large_bytes = self
+            .large_bytes
+            .max(bytes.saturating_mul(2))
+            .min(MAX_PULL_BYTES);
     }
 
     pub fn is_next_large(&self) -> bool {
@@ -79,13 +88,24 @@ impl PullSize {
 mod tests {
     use super::*;
 
-    const MOST: Amount = Amount { messages: 5000, bytes: 4 << 20 };
+    const MOST: Amount = Amount {
+        messages: 5000,
+        bytes: 4 << 20,
+    };
     const QUICKLY: Option<Duration> = Some(Duration::ZERO);
 
     fn grown() -> PullSize {
         let mut size = PullSize::new();
-        let bytes = [None, QUICKLY, Some(QUICK_PULL), QUICKLY, QUICKLY, QUICKLY, QUICKLY]
-            .map(|last_took| size.next(MOST, last_took).bytes >> 10);
+        let bytes = [
+            None,
+            QUICKLY,
+            Some(QUICK_PULL),
+            QUICKLY,
+            QUICKLY,
+            QUICKLY,
+            QUICKLY,
+        ]
+        .map(|last_took| size.next(MOST, last_took).bytes >> 10);
         assert_eq!(bytes, [256, 512, 512, 1024, 2048, 4096, 4096]);
         size
     }
@@ -94,15 +114,39 @@ mod tests {
     fn a_large_message_comes_alone_and_leaves_later_pulls_as_they_were() {
         let mut size = grown();
         size.note_too_small(MOST.bytes);
-        assert_eq!(size.next(MOST, QUICKLY), Amount { messages: 1, bytes: 8 << 20 });
+        assert_eq!(
+            size.next(MOST, QUICKLY),
+            Amount {
+                messages: 1,
+                bytes: 8 << 20
+            }
+        );
         size.note_too_small(8 << 20);
-        assert_eq!(size.next(MOST, QUICKLY), Amount { messages: 1, bytes: 16 << 20 });
+        assert_eq!(
+            size.next(MOST, QUICKLY),
+            Amount {
+                messages: 1,
+                bytes: 16 << 20
+            }
+        );
         size.note_message(9 << 20, 0);
-        assert_eq!(size.next(MOST, QUICKLY), Amount { messages: 1, bytes: 16 << 20 });
+        assert_eq!(
+            size.next(MOST, QUICKLY),
+            Amount {
+                messages: 1,
+                bytes: 16 << 20
+            }
+        );
         size.note_message(300, 0);
         assert_eq!(size.next(MOST, QUICKLY), MOST);
         size.note_too_small(MOST.bytes);
-        assert_eq!(size.next(MOST, QUICKLY), Amount { messages: 1, bytes: 16 << 20 });
+        assert_eq!(
+            size.next(MOST, QUICKLY),
+            Amount {
+                messages: 1,
+                bytes: 16 << 20
+            }
+        );
     }
 
     #[test]

@@ -42,9 +42,15 @@ impl Queue {
     pub fn push(&mut self, delivery: &Delivery<'_>) {
         if self.taken_reply_bytes > 0 {
             self.bytes.drain(..std::mem::take(&mut self.taken_bytes));
-            self.replies.drain(..std::mem::take(&mut self.taken_reply_bytes));
+            self.replies
+                .drain(..std::mem::take(&mut self.taken_reply_bytes));
         }
-        let Record { identity, subject, headers, payload } = delivery.record;
+        let Record {
+            identity,
+            subject,
+            headers,
+            payload,
+        } = delivery.record;
         for part in [subject, headers, payload] {
             self.bytes.extend_from_slice(part);
         }
@@ -71,7 +77,12 @@ impl Queue {
             self.taken_bytes += subject.len() + headers.len() + payload.len();
             self.taken_reply_bytes += reply.len();
             let delivery = Delivery {
-                record: Record { identity: entry.identity, subject, headers, payload },
+                record: Record {
+                    identity: entry.identity,
+                    subject,
+                    headers,
+                    payload,
+                },
                 number: entry.number,
                 is_redelivery: entry.is_redelivery,
                 waiting: entry.waiting,
@@ -94,9 +105,14 @@ mod tests {
         let mut queue = Queue::default();
         let mut expected = VecDeque::new();
         for number in 0..2000 {
-            let [subject, headers, payload] = [(); 3].map(|()| vec![random.u8(..); random.usize(..4)]);
-            let record =
-                Record { subject: &subject, headers: &headers, payload: &payload, ..Record::default() };
+            let [subject, headers, payload] =
+                [(); 3].map(|()| vec![random.u8(..); random.usize(..4)]);
+            let record = Record {
+                subject: &subject,
+                headers: &headers,
+                payload: &payload,
+                ..Record::default()
+            };
             let reply = format!("$JS.ACK.{number}");
             let delivery = Delivery {
                 record,
@@ -110,7 +126,11 @@ mod tests {
             if random.u8(..4) == 0 {
                 queue.hand_on(&mut |delivery| {
                     assert_eq!(Some(format!("{delivery:?}")), expected.pop_front());
-                    if random.u8(..5) == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                    if random.u8(..5) == 0 {
+                        ControlFlow::Break(())
+                    } else {
+                        ControlFlow::Continue(())
+                    }
                 });
             }
             assert_eq!(queue.is_empty(), expected.is_empty());

@@ -22,7 +22,10 @@ pub struct Requests {
 
 impl Requests {
     pub fn new(client: Client, domain: Option<&str>) -> Self {
-        Self { client, prefix: domain.map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API")) }
+        Self {
+            client,
+            prefix: domain.map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API")),
+        }
     }
 
     pub fn subject(&self, call: &str) -> String {
@@ -32,7 +35,11 @@ impl Requests {
     /// `Null` sends no body.
     pub async fn send(&self, call: &str, body: Value) -> Result<Message> {
         let subject = self.subject(call);
-        let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
+        let body = if body.is_null() {
+            Bytes::new()
+        } else {
+            body.to_string().into()
+        };
         let request = async_nats::Request::new().payload(body).timeout(None);
         let answer = tokio::select! {
             answer = self.client.send_request(subject.clone(), request) => answer,

@@ -129,10 +129,15 @@ impl Drop for Scan {
 fn connect(nats: &config::Nats, lessons: &Arc<Lessons>, witness: Identity) -> Result<Connection> {
     let mut link = Connection::open(nats, lessons)?;
     let state = link.existing_stream(&nats.stream)?.state;
-    let found = link.messages(&nats.stream, &[witness.sequence.max(Sequence(1))])?.pop().flatten();
+    let found = link
+        .messages(&nats.stream, &[witness.sequence.max(Sequence(1))])?
+        .pop()
+        .flatten();
     if state.last_seq < witness.sequence || found.is_some_and(|found| found.identity != witness) {
-        let message =
-            format!("stream {} has gone back, or was made again, while it was being read", nats.stream);
+        let message = format!(
+            "stream {} has gone back, or was made again, while it was being read",
+            nats.stream
+        );
         return Err(Error::lasting(message, "Run this again."));
     }
     Ok(link)
@@ -144,10 +149,17 @@ fn read_singly(
     rest: &mut Range<Sequence>,
     take: &mut dyn FnMut(Record<'_>) -> ControlFlow<()>,
 ) -> Result<()> {
-    let sequences = Vec::from_iter((rest.start.0..rest.end.0).take(AT_ONCE as usize).map(Sequence));
+    let sequences = Vec::from_iter(
+        (rest.start.0..rest.end.0)
+            .take(AT_ONCE as usize)
+            .map(Sequence),
+    );
     for (message, sequence) in link.messages(stream, &sequences)?.iter().zip(sequences) {
         rest.start = sequence + 1;
-        if message.as_ref().is_some_and(|message| take(message.record()).is_break()) {
+        if message
+            .as_ref()
+            .is_some_and(|message| take(message.record()).is_break())
+        {
             break;
         }
     }
@@ -163,7 +175,11 @@ impl Reader {
             bytes: PULL_BYTES,
             expires: 2 * WAIT,
         };
-        Self { pull, deliveries: 0, silent_waits: 0 }
+        Self {
+            pull,
+            deliveries: 0,
+            silent_waits: 0,
+        }
     }
 
     fn read(
@@ -192,9 +208,16 @@ impl Reader {
                 }
             }
         })?;
-        self.silent_waits = if self.deliveries == before { self.silent_waits + 1 } else { 0 };
+        self.silent_waits = if self.deliveries == before {
+            self.silent_waits + 1
+        } else {
+            0
+        };
         if is_broken || self.silent_waits > SILENT_WAITS {
-            return Err(Error::passing(format!("deliveries from stream {} go missing", nats.stream)));
+            return Err(Error::passing(format!(
+                "deliveries from stream {} go missing",
+                nats.stream
+            )));
         }
         // The consumer may sit on a replica that lags, so the end is the leader's to declare.
         if !has_more && !rest.is_empty() && !has_any(link, nats, rest)? {
@@ -204,9 +227,17 @@ impl Reader {
     }
 }
 
-fn has_any(link: &mut Connection, nats: &config::Nats, sequences: &Range<Sequence>) -> Result<bool> {
+fn has_any(
+    link: &mut Connection,
+    nats: &config::Nats,
+    sequences: &Range<Sequence>,
+) -> Result<bool> {
     let all = [">".to_owned()];
-    for subject in if nats.subjects.is_empty() { &all[..] } else { &nats.subjects } {
+    for subject in if nats.subjects.is_empty() {
+        &all[..]
+    } else {
+        &nats.subjects
+    } {
         let next = link.next_message(&nats.stream, sequences.start, subject)?;
         if next.is_some_and(|next| next.identity.sequence < sequences.end) {
             return Ok(true);

@@ -38,10 +38,19 @@ pub enum Reach<'a> {
 pub fn place(pipeline: &config::Pipeline) -> String {
     let dir = std::path::absolute(&pipeline.dir).unwrap_or_else(|_| pipeline.dir.clone());
     // Boxes made from one image often share a hostname. The machine id is not to be shown, hence the hash.
-    let machine = std::fs::read_to_string("/etc/machine-id")
-        .map(|id| format!(" ({:08x})", xxhash_rust::xxh64::xxh64(id.trim().as_bytes(), 0) as u32));
+    let machine = std::fs::read_to_string("/etc/machine-id").map(|id| {
+        format!(
+            " ({:08x})",
+            xxhash_rust::xxh64::xxh64(id.trim().as_bytes(), 0) as u32
+        )
+    });
     let host = rustix::system::uname();
-    format!("{}:{}{}", host.nodename().to_string_lossy(), dir.display(), machine.unwrap_or_default())
+    format!(
+        "{}:{}{}",
+        host.nodename().to_string_lossy(),
+        dir.display(),
+        machine.unwrap_or_default()
+    )
 }
 
 /// Tokens must differ between boxes that boot alike, so the seed is the kernel's.
@@ -51,7 +60,9 @@ pub fn random() -> fastrand::Rng {
 }
 
 fn named_tail(disk: &dyn Disk, dir: &std::path::Path) -> spool_wal::Result<Tail> {
-    Ok(Snapshot::read_ledger(disk, dir)?.map(|ledger| ledger.tail).unwrap_or_default())
+    Ok(Snapshot::read_ledger(disk, dir)?
+        .map(|ledger| ledger.tail)
+        .unwrap_or_default())
 }
 
 impl Assembly {
@@ -59,7 +70,13 @@ impl Assembly {
         let budget = Budget::of(config, pipeline);
         let disk = Arc::new(RememberingDisk::default());
         let handoff = Handoff::new(Log::new(disk.clone(), &pipeline.dir, budget.log));
-        Self { pipeline: pipeline.clone(), handoff, disk, budget, observer }
+        Self {
+            pipeline: pipeline.clone(),
+            handoff,
+            disk,
+            budget,
+            observer,
+        }
     }
 
     /// For the same log under a new config. `None` if the log would have to be opened anew.
@@ -76,18 +93,24 @@ impl Assembly {
 
     /// What intake does first. For a flusher that runs without it.
     pub fn recover_log(&self) -> spool_wal::Result<()> {
-        Writer::open(self.handoff.log.clone(), &named_tail(&*self.disk, &self.pipeline.dir)?).map(drop)
+        Writer::open(
+            self.handoff.log.clone(),
+            &named_tail(&*self.disk, &self.pipeline.dir)?,
+        )
+        .map(drop)
     }
 
     fn intake_settings(&self, take_over: bool) -> intake::Settings {
         let pipeline = &self.pipeline;
-        let batch_interval = Some(pipeline.clickhouse.batch_interval).filter(|_| pipeline.clickhouse.enabled);
+        let batch_interval =
+            Some(pipeline.clickhouse.batch_interval).filter(|_| pipeline.clickhouse.enabled);
         intake::Settings {
             nats: pipeline.nats.clone(),
             place: place(pipeline),
             take_over,
-            sync_interval: batch_interval
-                .map_or(pipeline.sync_interval, |batch| batch.min(pipeline.sync_interval)),
+            sync_interval: batch_interval.map_or(pipeline.sync_interval, |batch| {
+                batch.min(pipeline.sync_interval)
+            }),
             group_bytes: self.budget.group_bytes,
             remembered_messages: self.budget.remembered_messages,
         }
@@ -109,7 +132,10 @@ impl Assembly {
     }
 
     pub fn reconfigure_intake(&self, intake: &mut Intake) {
-        intake.reconfigure(self.intake_settings(false), jetstream::connector(&self.pipeline.nats));
+        intake.reconfigure(
+            self.intake_settings(false),
+            jetstream::connector(&self.pipeline.nats),
+        );
     }
 
     pub fn flusher(&self, reach: Reach<'_>) -> Flusher {
@@ -118,7 +144,10 @@ impl Assembly {
 
     /// `flusher` was made by `earlier`. Where only its room differs, it keeps its connections and its pace.
     pub fn reconfigure_flusher(&self, flusher: &mut Flusher, earlier: &Self, reach: Reach<'_>) {
-        let resized = config::Pipeline { share_bytes: self.pipeline.share_bytes, ..earlier.pipeline.clone() };
+        let resized = config::Pipeline {
+            share_bytes: self.pipeline.share_bytes,
+            ..earlier.pipeline.clone()
+        };
         if resized == self.pipeline {
             flusher.resize(&self.flusher_settings(reach));
         } else {
@@ -128,7 +157,11 @@ impl Assembly {
 
     /// What the daemon's own flusher may use.
     pub fn reach<'a>(&self, runtime: &'a Handle) -> Reach<'a> {
-        if self.pipeline.clickhouse.enabled { Reach::Both(runtime) } else { Reach::Nothing }
+        if self.pipeline.clickhouse.enabled {
+            Reach::Both(runtime)
+        } else {
+            Reach::Nothing
+        }
     }
 
     fn flusher_settings(&self, reach: Reach<'_>) -> flusher::Settings {
@@ -138,7 +171,10 @@ impl Assembly {
             log_bytes: self.budget.log.max_bytes,
             // The box frees what a copy has refused, so the copy must keep all of it.
             dead_limits: match reach {
-                Reach::ClickHouse(_) => Limits { max_bytes: 1 << 50, ..self.budget.dead },
+                Reach::ClickHouse(_) => Limits {
+                    max_bytes: 1 << 50,
+                    ..self.budget.dead
+                },
                 _ => self.budget.dead,
             },
             batch: Limit {
@@ -170,8 +206,12 @@ impl Assembly {
             }),
             disk: self.disk.clone(),
             handoff: self.handoff.clone(),
-            servers: clients.into_iter().map(|client| Box::new(client) as Box<dyn Server + Send>).collect(),
-            connector: matches!(reach, Reach::Both(_)).then(|| jetstream::connector(&pipeline.nats)),
+            servers: clients
+                .into_iter()
+                .map(|client| Box::new(client) as Box<dyn Server + Send>)
+                .collect(),
+            connector: matches!(reach, Reach::Both(_))
+                .then(|| jetstream::connector(&pipeline.nats)),
             observer: self.observer.clone(),
             clock: Clock::system(),
             random: random(),

@@ -35,13 +35,16 @@ pub fn former_name(config: &Config, ours: &Pipeline) -> Option<Finding> {
         return None;
     }
     let mut folders = folders(&config.dir).ok()?.into_iter();
-    let (name, _) = folders.find(|(name, dir)| config.pipeline(name).is_none() && has_read(dir, stream))?;
+    let (name, _) =
+        folders.find(|(name, dir)| config.pipeline(name).is_none() && has_read(dir, stream))?;
     Some(Finding {
         warning: true,
         message: format!(
             "this pipeline is new, and will read stream {stream} from its start. Pipeline {name} has read it before"
         ),
-        fix: Some(format!("If it fills the same table, call it {name} again, or the rows are stored twice.")),
+        fix: Some(format!(
+            "If it fills the same table, call it {name} again, or the rows are stored twice."
+        )),
     })
 }
 

@@ -13,7 +13,10 @@ use crate::intake::Missed;
 
 /// Whether `dir` is a pipeline's folder.
 pub fn is_pipeline(dir: &Path) -> io::Result<bool> {
-    Ok(FileSystem.list(dir)?.iter().any(|(name, _)| name == "checkpoint" || name.ends_with(".seg")))
+    Ok(FileSystem
+        .list(dir)?
+        .iter()
+        .any(|(name, _)| name == "checkpoint" || name.ends_with(".seg")))
 }
 
 /// The pipelines that have files in `spool_dir`, by name.
@@ -54,7 +57,12 @@ fn is_dir(path: &Path) -> io::Result<bool> {
 
 pub fn disk_bytes(dir: &Path) -> u64 {
     let folders = [dir.to_owned(), dir.join("dead"), dir.join("requests")];
-    folders.iter().filter_map(|dir| FileSystem.list(dir).ok()).flatten().map(|(_, bytes)| bytes).sum()
+    folders
+        .iter()
+        .filter_map(|dir| FileSystem.list(dir).ok())
+        .flatten()
+        .map(|(_, bytes)| bytes)
+        .sum()
 }
 
 pub fn read_facts(dir: &Path) -> anyhow::Result<Facts> {

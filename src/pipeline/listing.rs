@@ -48,21 +48,38 @@ impl Disk for RememberingDisk {
         }
         let made = Instant::now();
         let files = FileSystem.list(dir)?;
-        listings.insert(dir.to_owned(), Listing { files: files.clone(), folder_modified, made });
+        listings.insert(
+            dir.to_owned(),
+            Listing {
+                files: files.clone(),
+                folder_modified,
+                made,
+            },
+        );
         Ok(files)
     }
 
     fn read(&self, path: &Path, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
         // A reader that misses a file lists the folder again, and must not be given the same answer.
-        FileSystem.read(path, position, buffer).map_err(|error| self.after_change(error))
+        FileSystem
+            .read(path, position, buffer)
+            .map_err(|error| self.after_change(error))
     }
 
     fn allocate(&self, path: &Path, length: u64) -> io::Result<()> {
         self.after_change(FileSystem.allocate(path, length))
     }
 
-    fn write(&self, path: &Path, position: u64, bytes: &[u8], durability: Durability) -> io::Result<()> {
-        FileSystem.write(path, position, bytes, durability).map_err(|error| self.after_change(error))
+    fn write(
+        &self,
+        path: &Path,
+        position: u64,
+        bytes: &[u8],
+        durability: Durability,
+    ) -> io::Result<()> {
+        FileSystem
+            .write(path, position, bytes, durability)
+            .map_err(|error| self.after_change(error))
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {

@@ -20,7 +20,11 @@ pub struct Mailbox {
 
 impl Mailbox {
     pub fn new(pipeline_dir: &Path) -> Self {
-        Self { dir: pipeline_dir.join("requests"), open: Vec::new(), next_poll: Instant::now() }
+        Self {
+            dir: pipeline_dir.join("requests"),
+            open: Vec::new(),
+            next_poll: Instant::now(),
+        }
     }
 
     fn path(&self, id: u64) -> PathBuf {
@@ -42,7 +46,12 @@ impl Mailbox {
         let mut ids: Vec<u64> = files
             .iter()
             .filter(|(_, bytes)| *bytes <= MAX_REQUEST_BYTES)
-            .filter_map(|(name, _)| name.strip_suffix(".json").filter(|id| id.len() == 20)?.parse().ok())
+            .filter_map(|(name, _)| {
+                name.strip_suffix(".json")
+                    .filter(|id| id.len() == 20)?
+                    .parse()
+                    .ok()
+            })
             .collect();
         ids.sort_unstable();
         Ok(ids)
@@ -50,8 +59,14 @@ impl Mailbox {
 
     /// An id above every one that waits and above `last_served`, even if the clock has been set back.
     pub fn next_id(&self, last_served: u64) -> io::Result<u64> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let highest = self.waiting()?.pop().map_or(last_served, |last| last_served.max(last));
+        let now = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_nanos() as u64;
+        let highest = self
+            .waiting()?
+            .pop()
+            .map_or(last_served, |last| last_served.max(last));
         Ok(now.max(highest.saturating_add(1)))
     }
 
@@ -78,11 +93,13 @@ impl Mailbox {
         let mut is_repairing = false;
         let done = self.open.iter().position(|(id, request)| {
             // Repairs are told apart by their ids, and so must be served in order.
-            let must_wait =
-                matches!(request, Request::Repair { .. }) && std::mem::replace(&mut is_repairing, true);
+            let must_wait = matches!(request, Request::Repair { .. })
+                && std::mem::replace(&mut is_repairing, true);
             !must_wait && flusher.serve(*id, request)
         });
-        let Some((id, _)) = done.map(|index| self.open.remove(index)) else { return false };
+        let Some((id, _)) = done.map(|index| self.open.remove(index)) else {
+            return false;
+        };
         on_done(flusher);
         self.withdraw(id);
         true

@@ -60,7 +60,9 @@ impl Seen {
     fn show_missed(&mut self, missed: &Missed) {
         self.missed = Missed {
             expired_rows: missed.expired_rows.max(self.missed.expired_rows),
-            possibly_expired_rows: missed.possibly_expired_rows.max(self.missed.possibly_expired_rows),
+            possibly_expired_rows: missed
+                .possibly_expired_rows
+                .max(self.missed.possibly_expired_rows),
             ..missed.clone()
         };
     }
@@ -68,7 +70,11 @@ impl Seen {
 
 impl Pipeline {
     pub fn start(assembly: Assembly, take_over: bool, runtime: &Handle) -> io::Result<Self> {
-        let seen = Mutex::new(Seen { ledger: None, missed: Missed::default(), steps: [Instant::now(); 2] });
+        let seen = Mutex::new(Seen {
+            ledger: None,
+            missed: Missed::default(),
+            steps: [Instant::now(); 2],
+        });
         let first = Arc::new(assembly);
         let shared = Arc::new(Shared {
             wanted: Mutex::new(first.clone()),
@@ -77,14 +83,20 @@ impl Pipeline {
             is_stopping: AtomicBool::new(false),
             seen,
         });
-        let (for_missed, for_intake, for_flusher) = (shared.clone(), shared.clone(), shared.clone());
-        let intake = shared
-            .first
-            .intake(take_over, Box::new(move |missed| for_missed.seen.lock().show_missed(missed)));
+        let (for_missed, for_intake, for_flusher) =
+            (shared.clone(), shared.clone(), shared.clone());
+        let intake = shared.first.intake(
+            take_over,
+            Box::new(move |missed| for_missed.seen.lock().show_missed(missed)),
+        );
         let runtime = runtime.clone();
         let threads = [
-            thread::Builder::new().name("intake".into()).spawn(move || for_intake.run_intake(intake))?,
-            thread::Builder::new().name("flusher".into()).spawn(move || for_flusher.run_flusher(&runtime))?,
+            thread::Builder::new()
+                .name("intake".into())
+                .spawn(move || for_intake.run_intake(intake))?,
+            thread::Builder::new()
+                .name("flusher".into())
+                .spawn(move || for_flusher.run_flusher(&runtime))?,
         ];
         Ok(Self { shared, threads })
     }
@@ -95,21 +107,31 @@ impl Pipeline {
 
     /// Has both threads go on with `pipeline`. Returns false if that takes a new start.
     pub fn reconfigure(&self, config: &Config, pipeline: &config::Pipeline) -> bool {
-        let Some(changed) = self.shared.first.changed_to(config, pipeline).filter(|_| !self.is_stopping())
+        let Some(changed) = self
+            .shared
+            .first
+            .changed_to(config, pipeline)
+            .filter(|_| !self.is_stopping())
         else {
             return false;
         };
         let mut wanted = self.shared.wanted.lock();
         if wanted.pipeline != *pipeline {
             *wanted = Arc::new(changed);
-            self.shared.is_outdated.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+            self.shared
+                .is_outdated
+                .iter()
+                .for_each(|flag| flag.store(true, Ordering::Relaxed));
             self.wake();
         }
         true
     }
 
     pub fn is_reconfiguring(&self) -> bool {
-        self.shared.is_outdated.iter().any(|flag| flag.load(Ordering::Relaxed))
+        self.shared
+            .is_outdated
+            .iter()
+            .any(|flag| flag.load(Ordering::Relaxed))
     }
 
     pub fn facts(&self) -> FactsSource {
@@ -124,7 +146,13 @@ impl Pipeline {
     /// Whether neither thread has died or hangs, whatever the servers do.
     pub fn is_working(&self) -> bool {
         (self.is_stopping() || !self.threads.iter().any(JoinHandle::is_finished))
-            && self.shared.seen.lock().steps.iter().all(|step| step.elapsed() < LONGEST_STEP)
+            && self
+                .shared
+                .seen
+                .lock()
+                .steps
+                .iter()
+                .all(|step| step.elapsed() < LONGEST_STEP)
     }
 
     pub fn ask_to_stop(&self) {
@@ -138,7 +166,9 @@ impl Pipeline {
 
     fn wake(&self) {
         self.shared.first.handoff.wake();
-        self.threads.iter().for_each(|thread| thread.thread().unpark());
+        self.threads
+            .iter()
+            .for_each(|thread| thread.thread().unpark());
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -150,7 +180,9 @@ impl Shared {
     /// What `side` must now follow, if that is news to it.
     fn take_change(&self, side: Side) -> Option<Arc<Assembly>> {
         let wanted = self.wanted.lock();
-        self.is_outdated[side as usize].swap(false, Ordering::Relaxed).then(|| wanted.clone())
+        self.is_outdated[side as usize]
+            .swap(false, Ordering::Relaxed)
+            .then(|| wanted.clone())
     }
 
     fn run_intake(&self, mut intake: Intake) {
@@ -187,16 +219,24 @@ impl Shared {
     }
 
     fn show(&self, flusher: &Flusher) {
-        let ledger = flusher.ledger().map(|ledger| (Arc::new(ledger.clone()), flusher.progress()));
+        let ledger = flusher
+            .ledger()
+            .map(|ledger| (Arc::new(ledger.clone()), flusher.progress()));
         let mut seen = self.seen.lock();
         (seen.ledger, seen.steps[1]) = (ledger, Instant::now());
     }
 
     fn facts(&self) -> anyhow::Result<Facts> {
         let (seen, dir) = (self.seen.lock().clone(), &self.first.pipeline.dir);
-        let Some((ledger, progress)) = seen.ledger else { return read_facts(dir) };
-        let snapshot =
-            Snapshot::of(self.first.disk.clone(), dir, (*ledger).clone(), self.first.handoff.log.tail());
+        let Some((ledger, progress)) = seen.ledger else {
+            return read_facts(dir);
+        };
+        let snapshot = Snapshot::of(
+            self.first.disk.clone(),
+            dir,
+            (*ledger).clone(),
+            self.first.handoff.log.tail(),
+        );
         let mut facts = files::facts(&snapshot, &seen.missed, dir)?;
         if let Some(batch) = &mut facts.batch {
             (batch.in_doubt, batch.stuck) = (progress.is_in_doubt, progress.is_stuck);

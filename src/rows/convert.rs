@@ -93,7 +93,10 @@ pub struct Layout<'a> {
 impl Field {
     /// The paths that it tries, in full.
     pub fn paths(&self, decode: &Decode) -> Vec<Vec<String>> {
-        self.compile(decode).iter().map(|path| path.keys(&decode.split)).collect()
+        self.compile(decode)
+            .iter()
+            .map(|path| path.keys(&decode.split))
+            .collect()
     }
 
     fn compile(&self, decode: &Decode) -> Vec<Path> {
@@ -116,7 +119,11 @@ impl Field {
 impl Converter {
     /// Fails for a type that cannot be read, and for a constant that does not fit its column.
     pub fn new(conversion: &Conversion) -> Result<Self, String> {
-        let Conversion { decode, fields, server_zone } = conversion;
+        let Conversion {
+            decode,
+            fields,
+            server_zone,
+        } = conversion;
         let (mut columns, mut end) = (Vec::new(), 0);
         for field in fields {
             let column = Column::new(field, decode, server_zone, end)?;
@@ -129,7 +136,8 @@ impl Converter {
             .then(|| first_keys.any(|key| Step::new(key).index.is_some()));
         Ok(Self {
             decoder: Decoder::new(decode),
-            reads_payload: decode.makes_many_rows() || columns.iter().any(|column| !column.paths.is_empty()),
+            reads_payload: decode.makes_many_rows()
+                || columns.iter().any(|column| !column.paths.is_empty()),
             makes_many_rows: decode.makes_many_rows(),
             container,
             streams: std::iter::repeat_with(Stream::default).take(end).collect(),
@@ -153,7 +161,14 @@ impl Converter {
         envelope_bytes: usize,
         items: &mut Vec<u32>,
     ) -> Result<(), Refusal> {
-        let Self { decoder, columns, streams, lacks, before: (mark, lacks_before), .. } = self;
+        let Self {
+            decoder,
+            columns,
+            streams,
+            lacks,
+            before: (mark, lacks_before),
+            ..
+        } = self;
         mark.set(streams);
         lacks_before.clone_from(lacks);
         items.clear();
@@ -165,7 +180,9 @@ impl Converter {
                 demand_container(place.levels[0].value, may_be_array)?;
             }
             for (column, lack) in columns.iter().zip(lacks.iter_mut()) {
-                column.put(streams, lack, record, place).map_err(|refusal| column.blame(&refusal))?;
+                column
+                    .put(streams, lack, record, place)
+                    .map_err(|refusal| column.blame(&refusal))?;
             }
             items.push(place.item);
             // What is the same in each row is repeated, so a small message could fill any memory.
@@ -182,7 +199,10 @@ impl Converter {
         };
         let added = match self.reads_payload {
             true => decoder.each_row(record.payload, &mut add_row),
-            false => add_row(&Place { item: 0, levels: &[] }),
+            false => add_row(&Place {
+                item: 0,
+                levels: &[],
+            }),
         };
         if added.is_err() {
             mark.go_back(streams);
@@ -192,18 +212,30 @@ impl Converter {
     }
 
     pub fn layout(&self) -> impl Iterator<Item = Layout<'_>> {
-        self.columns.iter().flat_map(|Column { field, kind, streams, .. }| {
-            let flag = field.missing_flag.as_ref().map(|name| Layout {
-                name,
-                type_name: "UInt8",
-                prefix: Vec::new(),
-                streams: streams.end..streams.end + 1,
-            });
-            let (name, type_name) = (&field.name, &kind.wire_name);
-            [Layout { name, type_name, prefix: kind.prefix(), streams: streams.clone() }]
+        self.columns.iter().flat_map(
+            |Column {
+                 field,
+                 kind,
+                 streams,
+                 ..
+             }| {
+                let flag = field.missing_flag.as_ref().map(|name| Layout {
+                    name,
+                    type_name: "UInt8",
+                    prefix: Vec::new(),
+                    streams: streams.end..streams.end + 1,
+                });
+                let (name, type_name) = (&field.name, &kind.wire_name);
+                [Layout {
+                    name,
+                    type_name,
+                    prefix: kind.prefix(),
+                    streams: streams.clone(),
+                }]
                 .into_iter()
                 .chain(flag)
-        })
+            },
+        )
     }
 
     /// What has been written, and not yet taken away by the caller.
@@ -230,17 +262,30 @@ impl Converter {
     /// Begins another block. Returns what each of the table's columns lacked in the last.
     pub fn restart(&mut self) -> Vec<(String, Lack)> {
         self.streams.fill_with(Stream::default);
-        let lacks = self.columns.iter().zip(self.lacks.iter_mut().map(std::mem::take));
+        let lacks = self
+            .columns
+            .iter()
+            .zip(self.lacks.iter_mut().map(std::mem::take));
         let lacks = lacks.filter(|(column, _)| column.field.typed_path.is_none());
-        lacks.filter_map(|(column, lack)| Some((column.field.column.clone()?, lack))).collect()
+        lacks
+            .filter_map(|(column, lack)| Some((column.field.column.clone()?, lack)))
+            .collect()
     }
 }
 
 const MAX_MADE_BYTES: usize = 2 * MAX_DECODED_BYTES;
 
 impl Column {
-    fn new(field: &Field, decode: &Decode, server_zone: &str, first_stream: usize) -> Result<Self, String> {
-        let (name, type_name) = (field.column.as_ref().unwrap_or(&field.name), &field.type_name);
+    fn new(
+        field: &Field,
+        decode: &Decode,
+        server_zone: &str,
+        first_stream: usize,
+    ) -> Result<Self, String> {
+        let (name, type_name) = (
+            field.column.as_ref().unwrap_or(&field.name),
+            &field.type_name,
+        );
         let paths = field.compile(decode);
         let is_readable = |kind: &Type| !paths.is_empty() || matches!(kind.shape, Shape::Scalar(_));
         let kind = Type::parse(type_name).filter(is_readable).ok_or_else(|| {
@@ -249,19 +294,39 @@ impl Column {
                  Give it an {{sql: EXPRESSION}} in clickhouse.columns, or leave it out."
             )
         })?;
-        let tick_ns = field.paths(decode).iter().find_map(|keys| decode.format.tick_ns_at(keys));
-        let clocks = Clocks { server_zone: server_zone.to_owned(), tick_ns };
+        let tick_ns = field
+            .paths(decode)
+            .iter()
+            .find_map(|keys| decode.format.tick_ns_at(keys));
+        let clocks = Clocks {
+            server_zone: server_zone.to_owned(),
+            tick_ns,
+        };
         let streams = first_stream..first_stream + kind.streams;
-        let column = Self { field: field.clone(), kind, paths, clocks, streams };
+        let column = Self {
+            field: field.clone(),
+            kind,
+            paths,
+            clocks,
+            streams,
+        };
         if let Take::Constant(text) = &field.take {
-            write::text(&mut write::scratch(&column.kind), &column.kind, text, &column.clocks)
-                .map_err(|refusal| format!("the value does not fit {}", column.blame(&refusal)))?;
+            write::text(
+                &mut write::scratch(&column.kind),
+                &column.kind,
+                text,
+                &column.clocks,
+            )
+            .map_err(|refusal| format!("the value does not fit {}", column.blame(&refusal)))?;
         }
         Ok(column)
     }
 
     fn blame(&self, refusal: &str) -> Refusal {
-        format!("column {:?}: {refusal}", self.field.column.as_ref().unwrap_or(&self.field.name))
+        format!(
+            "column {:?}: {refusal}",
+            self.field.column.as_ref().unwrap_or(&self.field.name)
+        )
     }
 
     fn put(
@@ -273,9 +338,13 @@ impl Column {
     ) -> Result<(), Refusal> {
         let own = &mut streams[self.streams.clone()];
         let mut put_text = |text: Option<&[u8]>| match text {
-            Some(text) => {
-                write::text(own, &self.kind, &String::from_utf8_lossy(text), &self.clocks).map(|()| true)
-            }
+            Some(text) => write::text(
+                own,
+                &self.kind,
+                &String::from_utf8_lossy(text),
+                &self.clocks,
+            )
+            .map(|()| true),
             None => Ok(false),
         };
         let is_written = match &self.field.take {
@@ -309,13 +378,20 @@ impl Column {
         for path in &self.paths {
             match (path.find(place), self.nested_element()) {
                 (Found::Value(json), _) => {
-                    let json =
-                        self.field.typed_path.as_ref().map_or(Some(json), |path| write::typed(json, path));
-                    let Some(json) = json.filter(|json| json.kind() != Kind::Null) else { return Ok(false) };
-                    return write::value(streams, &self.kind, Some(json), &self.clocks).map(|()| true);
+                    let json = self
+                        .field
+                        .typed_path
+                        .as_ref()
+                        .map_or(Some(json), |path| write::typed(json, path));
+                    let Some(json) = json.filter(|json| json.kind() != Kind::Null) else {
+                        return Ok(false);
+                    };
+                    return write::value(streams, &self.kind, Some(json), &self.clocks)
+                        .map(|()| true);
                 }
                 (Found::WrongShape(array, steps), Some(element)) if array.kind() == Kind::Array => {
-                    return write::gathered(streams, element, array, steps, &self.clocks).map(|()| true);
+                    return write::gathered(streams, element, array, steps, &self.clocks)
+                        .map(|()| true);
                 }
                 (Found::WrongShape(..), _) => is_wrong_shape = true,
                 (Found::Nothing, _) => {}
@@ -327,8 +403,14 @@ impl Column {
 
     /// The server shows `tools Nested(wear UInt8)` as `tools.wear Array(UInt8)`.
     fn nested_element(&self) -> Option<&Type> {
-        let Shape::Array(element) = &self.kind.shape else { return None };
-        self.field.column.as_ref().is_some_and(|name| name.contains('.')).then_some(element)
+        let Shape::Array(element) = &self.kind.shape else {
+            return None;
+        };
+        self.field
+            .column
+            .as_ref()
+            .is_some_and(|name| name.contains('.'))
+            .then_some(element)
     }
 }
 
@@ -336,12 +418,20 @@ impl Column {
 fn header<'a>(lines: &'a [u8], name: &str) -> Option<&'a [u8]> {
     lines.split(|byte| *byte == b'\n').find_map(|line| {
         let (ours, rest) = line.split_at_checked(name.len())?;
-        rest.strip_prefix(b":").filter(|_| ours.eq_ignore_ascii_case(name.as_bytes())).map(<[u8]>::trim_ascii)
+        rest.strip_prefix(b":")
+            .filter(|_| ours.eq_ignore_ascii_case(name.as_bytes()))
+            .map(<[u8]>::trim_ascii)
     })
 }
 
 fn token(subject: &[u8], position: i32) -> Option<&[u8]> {
-    let (mut tokens, skipped) =
-        (subject.split(|byte| *byte == b'.'), position.unsigned_abs().checked_sub(1)?);
-    if position > 0 { tokens.nth(skipped as usize) } else { tokens.nth_back(skipped as usize) }
+    let (mut tokens, skipped) = (
+        subject.split(|byte| *byte == b'.'),
+        position.unsigned_abs().checked_sub(1)?,
+    );
+    if position > 0 {
+        tokens.nth(skipped as usize)
+    } else {
+        tokens.nth_back(skipped as usize)
+    }
 }

@@ -30,7 +30,13 @@ impl Decoder {
             _ => None,
         };
         let split = decode.split.iter().map(|key| Step::new(key)).collect();
-        Self { decode: decode.clone(), split, descriptor, zstd: None, parser: Parser::default() }
+        Self {
+            decode: decode.clone(),
+            split,
+            descriptor,
+            zstd: None,
+            parser: Parser::default(),
+        }
     }
 
     /// Visits each row of a message, in the order of their items, until one is refused.
@@ -41,7 +47,11 @@ impl Decoder {
     ) -> Result<(), Refusal> {
         let plain = self.decompress(payload)?;
         let json = self.as_json(&plain)?;
-        let mut walk = Walk { split: &self.split, next_item: 0, visit };
+        let mut walk = Walk {
+            split: &self.split,
+            next_item: 0,
+            visit,
+        };
         if !self.decode.format.has_lines() {
             return walk.document(&mut self.parser, &json);
         }
@@ -57,26 +67,37 @@ impl Decoder {
             let room = (MAX_DECODED_BYTES + 1 - plain.len()) as u64;
             let read = match compression {
                 Compression::None => return Ok(payload.into()),
-                Compression::Gzip => {
-                    flate2::bufread::GzDecoder::new(&mut rest).take(room).read_to_end(&mut plain)
-                }
+                Compression::Gzip => flate2::bufread::GzDecoder::new(&mut rest)
+                    .take(room)
+                    .read_to_end(&mut plain),
                 Compression::Zstd => self.read_zstd_frame(&mut rest, room, &mut plain),
             };
             read.map_err(|error| format!("payload: not {}: {error}", compression.name()))?;
             if plain.len() > MAX_DECODED_BYTES {
                 return Err(too_large());
             }
-            if rest.iter().all(|byte| *byte == 0 || byte.is_ascii_whitespace()) {
+            if rest
+                .iter()
+                .all(|byte| *byte == 0 || byte.is_ascii_whitespace())
+            {
                 return Ok(plain.into());
             }
         }
     }
 
-    fn read_zstd_frame(&mut self, rest: &mut &[u8], room: u64, plain: &mut Vec<u8>) -> io::Result<usize> {
+    fn read_zstd_frame(
+        &mut self,
+        rest: &mut &[u8],
+        room: u64,
+        plain: &mut Vec<u8>,
+    ) -> io::Result<usize> {
         let context = self.zstd.get_or_insert_with(DCtx::create);
         // The last message may have left it in the middle of a frame.
         let _ = context.reset(ResetDirective::SessionOnly);
-        zstd::Decoder::with_context(rest, context).single_frame().take(room).read_to_end(plain)
+        zstd::Decoder::with_context(rest, context)
+            .single_frame()
+            .take(room)
+            .read_to_end(plain)
     }
 
     /// One document, or one on each line.
@@ -114,15 +135,22 @@ struct Walk<'w> {
 impl Walk<'_> {
     fn document(&mut self, parser: &mut Parser, text: &str) -> Result<(), Refusal> {
         let document = parser.parse(text).map_err(|flaw| flaw.explain(text))?;
-        let root = Level { key: Key::Index(0), value: document.root() };
-        let Some(first) = self.split.first() else { return self.row(&[root]) };
+        let root = Level {
+            key: Key::Index(0),
+            value: document.root(),
+        };
+        let Some(first) = self.split.first() else {
+            return self.row(&[root]);
+        };
         demand_container(root.value, first.key == EACH || first.index.is_some())?;
         self.descend(&mut vec![root])
     }
 
     fn descend<'a>(&mut self, levels: &mut Vec<Level<'a>>) -> Result<(), Refusal> {
         let (split, value) = (self.split, levels[levels.len() - 1].value);
-        let Some(step) = split.get(levels.len() - 1) else { return self.row(levels) };
+        let Some(step) = split.get(levels.len() - 1) else {
+            return self.row(levels);
+        };
         let mut enter = |key, value| {
             levels.push(Level { key, value });
             let walked = self.descend(levels);
@@ -135,10 +163,12 @@ impl Walk<'_> {
                 .children()
                 .enumerate()
                 .try_for_each(|(index, element)| enter(Key::Index(index), element)),
-            Kind::Object if step.key == EACH => {
-                value.members().try_for_each(|(name, member)| enter(Key::Name(name), member))
-            }
-            _ if step.fits(value) => step.take(value).map_or(Ok(()), |next| enter(Key::Index(0), next)),
+            Kind::Object if step.key == EACH => value
+                .members()
+                .try_for_each(|(name, member)| enter(Key::Name(name), member)),
+            _ if step.fits(value) => step
+                .take(value)
+                .map_or(Ok(()), |next| enter(Key::Index(0), next)),
             // It may hold readings, and to count it as empty would drop them in silence.
             _ => Err(refusal(
                 &format!("payload: decode.split cannot take {:?} from this", step.key),
@@ -152,7 +182,10 @@ impl Walk<'_> {
             return Err(format!("payload: makes more than {MAX_ROWS} rows"));
         }
         self.next_item += 1;
-        (self.visit)(&Place { item: self.next_item - 1, levels })
+        (self.visit)(&Place {
+            item: self.next_item - 1,
+            levels,
+        })
     }
 }
 
@@ -161,7 +194,10 @@ pub fn demand_container(root: Value<'_>, may_be_array: bool) -> Result<(), Refus
     match root.kind() {
         Kind::Object => Ok(()),
         Kind::Array if may_be_array => Ok(()),
-        _ if may_be_array => Err(refusal("payload: not a JSON object or array", root.document_text())),
+        _ if may_be_array => Err(refusal(
+            "payload: not a JSON object or array",
+            root.document_text(),
+        )),
         _ => Err(refusal("payload: not a JSON object", root.document_text())),
     }
 }

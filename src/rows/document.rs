@@ -56,7 +56,9 @@ impl Flaw {
             }
             Self::NotJson(_) => refusal("payload: not JSON", text),
             Self::TooDeep => format!("payload: nested more than {MAX_DEPTH} deep"),
-            Self::TooManyValues => format!("payload: more than {MAX_VALUES} keys and values in one document"),
+            Self::TooManyValues => {
+                format!("payload: more than {MAX_VALUES} keys and values in one document")
+            }
         }
     }
 }
@@ -100,14 +102,23 @@ impl Parser {
         Ok(Document { text, parser: self })
     }
 
-    fn value(&mut self, text: &str, json: &mut Jiter<'_>, first: Peek, depth: usize) -> Result<(), Flaw> {
+    fn value(
+        &mut self,
+        text: &str,
+        json: &mut Jiter<'_>,
+        first: Peek,
+        depth: usize,
+    ) -> Result<(), Flaw> {
         let (at, start) = (self.nodes.len(), json.current_index());
         if at >= MAX_VALUES {
             return Err(Flaw::TooManyValues);
         }
         let kind = match first {
             Peek::String => {
-                return json.known_str().map(|content| self.string(text, content)).map_err(Flaw::from);
+                return json
+                    .known_str()
+                    .map(|content| self.string(text, content))
+                    .map_err(Flaw::from);
             }
             Peek::Null => json.known_null().map(|()| Kind::Null)?,
             Peek::True | Peek::False => json.known_bool(first).map(|_| Kind::Bool)?,
@@ -156,13 +167,22 @@ impl Parser {
     #[inline]
     fn push(&mut self, kind: Kind, had_escapes: bool, start: usize, end: usize) {
         let next = self.nodes.len() as u32 + 1;
-        self.nodes.push(Node { kind, had_escapes, start: start as u32, end: end as u32, next });
+        self.nodes.push(Node {
+            kind,
+            had_escapes,
+            start: start as u32,
+            end: end as u32,
+            next,
+        });
     }
 }
 
 impl Document<'_> {
     pub fn root(&self) -> Value<'_> {
-        Value { document: self, at: 0 }
+        Value {
+            document: self,
+            at: 0,
+        }
     }
 }
 
@@ -176,12 +196,18 @@ impl<'a> Value<'a> {
     }
 
     pub fn address(self) -> Address {
-        Address { document: self.document.parser.documents, at: self.at }
+        Address {
+            document: self.document.parser.documents,
+            at: self.at,
+        }
     }
 
     /// Another value of the same document.
     pub fn neighbour(self, address: Address) -> Self {
-        Self { at: address.at, ..self }
+        Self {
+            at: address.at,
+            ..self
+        }
     }
 
     /// The whole of its document, as it was written.
@@ -195,8 +221,17 @@ impl<'a> Value<'a> {
 
     /// A string's content, or another scalar as it was written. Empty for an array or an object.
     pub fn text(self) -> &'a str {
-        let Node { had_escapes, start, end, .. } = self.node();
-        let text = if had_escapes { &self.document.parser.unescaped } else { self.document.text };
+        let Node {
+            had_escapes,
+            start,
+            end,
+            ..
+        } = self.node();
+        let text = if had_escapes {
+            &self.document.parser.unescaped
+        } else {
+            self.document.text
+        };
         &text[start as usize..end as usize]
     }
 
@@ -223,8 +258,15 @@ impl<'a> Value<'a> {
         let (mut at, end) = (self.at + 1, self.node().next as usize);
         while let Some([name, value, ..]) = parser.nodes.get(at..end) {
             if (name.end - name.start) as usize == key.len() {
-                let text = if name.had_escapes { parser.unescaped.as_bytes() } else { text.as_bytes() };
-                if text[name.start as usize..].iter().zip(key.as_bytes()).all(|(ours, theirs)| ours == theirs)
+                let text = if name.had_escapes {
+                    parser.unescaped.as_bytes()
+                } else {
+                    text.as_bytes()
+                };
+                if text[name.start as usize..]
+                    .iter()
+                    .zip(key.as_bytes())
+                    .all(|(ours, theirs)| ours == theirs)
                 {
                     return Some(Self { at: at + 1, ..self });
                 }
@@ -237,7 +279,11 @@ impl<'a> Value<'a> {
     /// A scalar's [`Self::text`], and anything else as JSON.
     #[inline]
     pub fn spelled(self) -> std::borrow::Cow<'a, str> {
-        if self.is_scalar() { self.text().into() } else { self.json().into() }
+        if self.is_scalar() {
+            self.text().into()
+        } else {
+            self.json().into()
+        }
     }
 
     /// With no space between its parts.
@@ -250,7 +296,10 @@ impl<'a> Value<'a> {
     /// The same, with each object's members in the order of their keys.
     pub fn sorted_json(self) -> String {
         match self.kind() {
-            Kind::Array => format!("[{}]", Vec::from_iter(self.children().map(Self::sorted_json)).join(",")),
+            Kind::Array => format!(
+                "[{}]",
+                Vec::from_iter(self.children().map(Self::sorted_json)).join(",")
+            ),
             Kind::Object => {
                 let mut members = Vec::from_iter(self.members());
                 members.sort_by_key(|(key, _)| *key);

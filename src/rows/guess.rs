@@ -11,7 +11,9 @@ const MAX_COLUMNS: usize = 200;
 const MAX_SPLITS: usize = 4;
 const TIME: &str = "DateTime64(9, 'UTC')";
 const LABEL: &str = "LowCardinality(String)";
-const SPARKPLUG_TYPES: [&str; 8] = ["NBIRTH", "NDATA", "NDEATH", "NCMD", "DBIRTH", "DDATA", "DDEATH", "DCMD"];
+const SPARKPLUG_TYPES: [&str; 8] = [
+    "NBIRTH", "NDATA", "NDEATH", "NCMD", "DBIRTH", "DDATA", "DDEATH", "DCMD",
+];
 
 #[derive(Debug, Default)]
 pub struct Guess {
@@ -37,14 +39,22 @@ pub struct GuessedColumn {
 
 impl GuessedColumn {
     fn new(name: &str, source: ColumnSource, definition: &str) -> Self {
-        Self { name: name.to_owned(), source: Some(source), definition: definition.to_owned(), note: "" }
+        Self {
+            name: name.to_owned(),
+            source: Some(source),
+            definition: definition.to_owned(),
+            note: "",
+        }
     }
 
     /// For `seen`, under a name that is not `taken`.
     pub fn of(seen: &Seen, split: &[String], taken: &[String]) -> Self {
         let (definition, note) = definition(seen, split);
         let name = free_name(&seen.path, split, taken);
-        Self { note, ..Self::new(&name, ColumnSource::Path(seen.path.clone()), &definition) }
+        Self {
+            note,
+            ..Self::new(&name, ColumnSource::Path(seen.path.clone()), &definition)
+        }
     }
 }
 
@@ -52,27 +62,44 @@ impl GuessedColumn {
 pub fn guess(messages: &[(&str, &[u8])]) -> Guess {
     let payloads = Vec::from_iter(messages.iter().map(|(_, payload)| *payload));
     let Some(mut decode) = format_of(&payloads) else {
-        let note = "The messages are in no format that spool can recognise, so each is stored as it is.";
-        return Guess { notes: vec![note.to_owned()], ..Guess::default() };
+        let note =
+            "The messages are in no format that spool can recognise, so each is stored as it is.";
+        return Guess {
+            notes: vec![note.to_owned()],
+            ..Guess::default()
+        };
     };
     let survey_by = |decode: &Decode| Survey::of(decode, payloads.iter().copied());
     for _ in 0..MAX_SPLITS {
-        let Some(split) = batch_within(&survey_by(&decode), &decode) else { break };
+        let Some(split) = batch_within(&survey_by(&decode), &decode) else {
+            break;
+        };
         decode.split = split;
     }
-    let (survey, mut guess) = (survey_by(&decode), Guess { decode, ..Guess::default() });
+    let (survey, mut guess) = (
+        survey_by(&decode),
+        Guess {
+            decode,
+            ..Guess::default()
+        },
+    );
     match guess.decode.format {
         Format::SparkplugB => guess.add_sparkplug_columns(messages),
         _ => guess.add_columns(&survey, &payloads),
     }
     let (count, format) = (payloads.len(), guess.decode.format.name());
-    guess
-        .notes
-        .insert(0, format!("Guessed from {count} messages in {format}, which make {} rows.", survey.rows));
+    guess.notes.insert(
+        0,
+        format!(
+            "Guessed from {count} messages in {format}, which make {} rows.",
+            survey.rows
+        ),
+    );
     if let Some(first) = survey.refusals.first() {
-        guess
-            .notes
-            .push(format!("{} of them would be dead letters, the first for: {first}", survey.refusals.len()));
+        guess.notes.push(format!(
+            "{} of them would be dead letters, the first for: {first}",
+            survey.refusals.len()
+        ));
     }
     guess
 }
@@ -80,7 +107,11 @@ pub fn guess(messages: &[(&str, &[u8])]) -> Guess {
 /// The decoding that reads the most messages, if that is most of them.
 fn format_of(payloads: &[&[u8]]) -> Option<Decode> {
     let are_most = |magic: &[u8]| {
-        2 * payloads.iter().filter(|payload| payload.starts_with(magic)).count() > payloads.len()
+        2 * payloads
+            .iter()
+            .filter(|payload| payload.starts_with(magic))
+            .count()
+            > payloads.len()
     };
     let compression = match (are_most(b"\x1f\x8b"), are_most(b"\x28\xb5\x2f\xfd")) {
         (true, _) => Compression::Gzip,
@@ -96,9 +127,17 @@ fn format_of(payloads: &[&[u8]]) -> Option<Decode> {
         (Format::Json, Vec::new()),
     ];
     let read = formats.into_iter().map(|(format, split)| {
-        let decode = Decode { format, compression, split };
+        let decode = Decode {
+            format,
+            compression,
+            split,
+        };
         let survey = Survey::of(&decode, payloads.iter().copied());
-        (payloads.len() - survey.refusals.len() - survey.empty_messages as usize, decode, survey)
+        (
+            payloads.len() - survey.refusals.len() - survey.empty_messages as usize,
+            decode,
+            survey,
+        )
     });
     let (count, mut decode, survey) = read.max_by_key(|(count, ..)| *count)?;
     if let (Format::Influx { tick_ns }, Some(time)) =
@@ -116,28 +155,41 @@ fn format_of(payloads: &[&[u8]]) -> Option<Decode> {
 
 /// A finer split than the present one, if each of its rows is a batch of readings.
 fn batch_within(survey: &Survey, decode: &Decode) -> Option<Vec<String>> {
-    let element =
-        survey.at(&decode.split).filter(|_| matches!(decode.format, Format::Json | Format::Ndjson))?;
+    let element = survey
+        .at(&decode.split)
+        .filter(|_| matches!(decode.format, Format::Json | Format::Ndjson))?;
     let has_sibling = |seen: &Seen, key: &str| {
-        survey.at(&[&seen.path[..seen.path.len() - 1], &[key.to_owned()]].concat()).is_some()
+        survey
+            .at(&[&seen.path[..seen.path.len() - 1], &[key.to_owned()]].concat())
+            .is_some()
     };
     let is_batch = |seen: &&Seen| {
         // A list that is only a small part of its message, as of alarms, may well be empty one day.
         let is_main_part = seen.batches == survey.rows && 2 * seen.bytes > element.bytes;
         let is_known = match seen.key() {
             "fields" => has_sibling(seen, "tags"),
-            "Payload" => ["DataSetWriterId", "SequenceNumber"].iter().any(|key| has_sibling(seen, key)),
+            "Payload" => ["DataSetWriterId", "SequenceNumber"]
+                .iter()
+                .any(|key| has_sibling(seen, key)),
             _ => false,
         };
-        seen.path.starts_with(&decode.split) && (is_main_part || (is_known && seen.objects == survey.rows))
+        seen.path.starts_with(&decode.split)
+            && (is_main_part || (is_known && seen.objects == survey.rows))
     };
-    let batch = survey.fields.iter().filter(is_batch).max_by_key(|seen| seen.bytes)?;
+    let batch = survey
+        .fields
+        .iter()
+        .filter(is_batch)
+        .max_by_key(|seen| seen.bytes)?;
     Some([batch.path.as_slice(), &[EACH.to_owned()]].concat())
 }
 
 impl Guess {
     fn names(&self) -> Vec<String> {
-        self.columns.iter().map(|column| column.name.clone()).collect()
+        self.columns
+            .iter()
+            .map(|column| column.name.clone())
+            .collect()
     }
 
     fn add_columns(&mut self, survey: &Survey, payloads: &[&[u8]]) {
@@ -145,14 +197,24 @@ impl Guess {
         let mut labels = Vec::new();
         for level in levels_with_names(&self.decode, payloads) {
             let name = free_name(&["field".to_owned()], &[], &self.names());
-            self.columns.push(GuessedColumn::new(&name, ColumnSource::Key(level), LABEL));
+            self.columns
+                .push(GuessedColumn::new(&name, ColumnSource::Key(level), LABEL));
             labels.push(name);
         }
-        let is_time = |seen: &Seen| is_time(seen) || self.decode.format.tick_ns_at(&seen.path).is_some();
-        let times = leaves.iter().copied().take(MAX_COLUMNS).filter(|seen| is_time(seen));
+        let is_time =
+            |seen: &Seen| is_time(seen) || self.decode.format.tick_ns_at(&seen.path).is_some();
+        let times = leaves
+            .iter()
+            .copied()
+            .take(MAX_COLUMNS)
+            .filter(|seen| is_time(seen));
         // The first of the best, which is the innermost.
-        let main_time =
-            times.min_by_key(|seen| (survey.rows - seen.rows.min(survey.rows), !has_word(seen, &["source"])));
+        let main_time = times.min_by_key(|seen| {
+            (
+                survey.rows - seen.rows.min(survey.rows),
+                !has_word(seen, &["source"]),
+            )
+        });
         let (mut series, mut time) = (Vec::new(), "nats_timestamp".to_owned());
         for seen in leaves.iter().take(MAX_COLUMNS) {
             let mut column = GuessedColumn::of(seen, &split, &self.names());
@@ -160,9 +222,13 @@ impl Guess {
                 column.definition = main_time_definition();
                 time.clone_from(&column.name);
             }
-            let names_a_series =
-                ["name", "id", "model", "device", "machine", "source", "host", "sensor", "type"];
-            if column.definition == LABEL && seen.rows >= survey.rows && has_word(seen, &names_a_series) {
+            let names_a_series = [
+                "name", "id", "model", "device", "machine", "source", "host", "sensor", "type",
+            ];
+            if column.definition == LABEL
+                && seen.rows >= survey.rows
+                && has_word(seen, &names_a_series)
+            {
                 series.push(column.name.clone());
             }
             self.add(column);
@@ -170,11 +236,18 @@ impl Guess {
         series.truncate(2);
         self.sort_key = [series, labels, vec![time]].concat();
         if leaves.len() > MAX_COLUMNS {
-            self.notes
-                .push(format!("Only the first {MAX_COLUMNS} of {} fields have a column.", leaves.len()));
+            self.notes.push(format!(
+                "Only the first {MAX_COLUMNS} of {} fields have a column.",
+                leaves.len()
+            ));
         }
-        if survey.at(&split).is_some_and(|element| element.objects < element.rows) && split.is_empty() {
-            self.notes.push("Some messages are not objects. They would be dead letters.".to_owned());
+        if survey
+            .at(&split)
+            .is_some_and(|element| element.objects < element.rows)
+            && split.is_empty()
+        {
+            self.notes
+                .push("Some messages are not objects. They would be dead letters.".to_owned());
         }
     }
 
@@ -193,22 +266,46 @@ impl Guess {
 
     /// The format says what a metric can have, which is more than a sample shows.
     fn add_sparkplug_columns(&mut self, messages: &[(&str, &[u8])]) {
-        let type_at =
-            |(subject, _): &(&str, _)| subject.split('.').position(|token| SPARKPLUG_TYPES.contains(&token));
+        let type_at = |(subject, _): &(&str, _)| {
+            subject
+                .split('.')
+                .position(|token| SPARKPLUG_TYPES.contains(&token))
+        };
         if let Some(group) = messages.iter().find_map(type_at).filter(|place| *place > 0) {
-            for (name, token) in
-                ["group_id", "message_type", "node", "device"].into_iter().zip(group as i32..)
+            for (name, token) in ["group_id", "message_type", "node", "device"]
+                .into_iter()
+                .zip(group as i32..)
             {
-                self.add(GuessedColumn::new(name, ColumnSource::Subject(token), LABEL));
+                self.add(GuessedColumn::new(
+                    name,
+                    ColumnSource::Subject(token),
+                    LABEL,
+                ));
             }
             self.sort_key = ["group_id", "node", "device"].map(str::to_owned).into();
         }
-        let of_metric = |key: &str| ColumnSource::Path(["metrics", EACH, key].map(str::to_owned).into());
-        self.add(GuessedColumn::new("timestamp", of_metric("timestamp"), &main_time_definition()));
+        let of_metric =
+            |key: &str| ColumnSource::Path(["metrics", EACH, key].map(str::to_owned).into());
+        self.add(GuessedColumn::new(
+            "timestamp",
+            of_metric("timestamp"),
+            &main_time_definition(),
+        ));
         let note = "empty where a node sends only the alias";
-        self.add(GuessedColumn { note, ..GuessedColumn::new("name", of_metric("name"), LABEL) });
-        self.add(GuessedColumn::new("alias", of_metric("alias"), "Nullable(UInt64) CODEC(ZSTD(1))"));
-        self.add(GuessedColumn::new("datatype", of_metric("datatype"), "Nullable(UInt32) CODEC(ZSTD(1))"));
+        self.add(GuessedColumn {
+            note,
+            ..GuessedColumn::new("name", of_metric("name"), LABEL)
+        });
+        self.add(GuessedColumn::new(
+            "alias",
+            of_metric("alias"),
+            "Nullable(UInt64) CODEC(ZSTD(1))",
+        ));
+        self.add(GuessedColumn::new(
+            "datatype",
+            of_metric("datatype"),
+            "Nullable(UInt32) CODEC(ZSTD(1))",
+        ));
         self.add(GuessedColumn {
             note: ANY_VALUE,
             ..GuessedColumn::new("value", of_metric("value"), ANY_VALUE_TYPE)
@@ -218,7 +315,8 @@ impl Guess {
             ColumnSource::Path(vec!["seq".to_owned()]),
             "Nullable(UInt64) CODEC(ZSTD(1))",
         ));
-        self.sort_key.extend(["name", "timestamp"].map(str::to_owned));
+        self.sort_key
+            .extend(["name", "timestamp"].map(str::to_owned));
     }
 }
 
@@ -248,7 +346,9 @@ fn main_time_definition() -> String {
 
 fn has_word(seen: &Seen, words: &[&str]) -> bool {
     let key = seen.key().to_lowercase();
-    words.iter().any(|word| key.starts_with(word) || key.ends_with(word))
+    words
+        .iter()
+        .any(|word| key.starts_with(word) || key.ends_with(word))
 }
 
 fn is_time(seen: &Seen) -> bool {
@@ -260,9 +360,10 @@ fn is_time(seen: &Seen) -> bool {
 /// A column's type and codec, and why.
 fn definition(seen: &Seen, split: &[String]) -> (String, &'static str) {
     let is_all = |count: u64| count == seen.rows && count > 0;
-    let is_reading = !split.is_empty() && (seen.path == split || seen.key().eq_ignore_ascii_case("value"));
-    let is_counter =
-        has_word(seen, &["_id", "seq", "sequence", "sequencenumber", "count"]) || seen.key() == "id";
+    let is_reading =
+        !split.is_empty() && (seen.path == split || seen.key().eq_ignore_ascii_case("value"));
+    let is_counter = has_word(seen, &["_id", "seq", "sequence", "sequencenumber", "count"])
+        || seen.key() == "id";
     let (kind, note) = match () {
         () if is_reading || (seen.numbers > 0 && seen.numbers < seen.rows && !is_time(seen)) => {
             return (ANY_VALUE_TYPE.to_owned(), ANY_VALUE);
@@ -271,14 +372,24 @@ fn definition(seen: &Seen, split: &[String]) -> (String, &'static str) {
             (TIME, "it names no zone; change UTC if that is not meant")
         }
         () if is_time(seen) => (TIME, ""),
-        () if seen.is_tags() => return ("Map(LowCardinality(String), String) CODEC(ZSTD(1))".to_owned(), ""),
+        () if seen.is_tags() => {
+            return (
+                "Map(LowCardinality(String), String) CODEC(ZSTD(1))".to_owned(),
+                "",
+            );
+        }
         () if is_all(seen.flags) => ("Bool", ""),
-        () if is_all(seen.integers) && (seen.long_integers > 0 || is_counter) => match seen.largest_integer {
-            ..0x8000_0000_0000_0000 => ("Int64", ""),
-            ..=0xffff_ffff_ffff_ffff if !seen.has_negative => ("UInt64", ""),
-            _ => ("Int256", ""),
-        },
-        () if is_all(seen.integers) => ("Float64", "whole so far, but it may have a fraction one day"),
+        () if is_all(seen.integers) && (seen.long_integers > 0 || is_counter) => {
+            match seen.largest_integer {
+                ..0x8000_0000_0000_0000 => ("Int64", ""),
+                ..=0xffff_ffff_ffff_ffff if !seen.has_negative => ("UInt64", ""),
+                _ => ("Int256", ""),
+            }
+        }
+        () if is_all(seen.integers) => (
+            "Float64",
+            "whole so far, but it may have a fraction one day",
+        ),
         () if is_all(seen.numbers) && seen.long_integers == 0 => ("Float64", ""),
         () if is_all(seen.strings) && 2 * seen.distinct.len() as u64 <= seen.rows.min(256) => {
             return (LABEL.to_owned(), "");
@@ -293,14 +404,21 @@ fn definition(seen: &Seen, split: &[String]) -> (String, &'static str) {
 fn free_name(path: &[String], split: &[String], taken: &[String]) -> String {
     let spell = |keys: &[String]| {
         let joined = Vec::from_iter(keys.iter().filter(|key| *key != EACH).cloned()).join("_");
-        let words = joined.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+        let words = joined
+            .split(|c: char| !c.is_alphanumeric())
+            .filter(|word| !word.is_empty());
         Some(Vec::from_iter(words).join("_"))
             .filter(|name| !name.is_empty())
             .unwrap_or_else(|| "value".to_owned())
     };
-    let shared = path.iter().zip(split).take_while(|(ours, theirs)| ours == theirs).count();
+    let shared = path
+        .iter()
+        .zip(split)
+        .take_while(|(ours, theirs)| ours == theirs)
+        .count();
     let (short, long) = (spell(&path[shared..]), spell(path));
-    let is_free = |name: &String| !taken.contains(name) && name != "raw" && !name.starts_with("nats_");
+    let is_free =
+        |name: &String| !taken.contains(name) && name != "raw" && !name.starts_with("nats_");
     let numbered = (2..).map(|number| format!("field_{number}_{short}"));
     [short.clone(), long, format!("message_{short}")]
         .into_iter()

@@ -6,5 +6,8 @@ use super::Refusal;
 pub const MAX_DECODED_BYTES: usize = 16 << 20;
 
 pub fn too_large() -> Refusal {
-    format!("payload: more than {} MiB once it is decoded", MAX_DECODED_BYTES >> 20)
+    format!(
+        "payload: more than {} MiB once it is decoded",
+        MAX_DECODED_BYTES >> 20
+    )
 }

@@ -40,7 +40,11 @@ const QUOTED_CHARS: usize = 200;
 fn refusal(cause: &str, value: &str) -> Refusal {
     let mut text = format!("{cause}: ");
     for c in value.chars().take(QUOTED_CHARS) {
-        if c.is_control() { text.extend(c.escape_default()) } else { text.push(c) }
+        if c.is_control() {
+            text.extend(c.escape_default())
+        } else {
+            text.push(c)
+        }
     }
     text
 }

@@ -34,7 +34,10 @@ impl<'a> Number<'a> {
     }
 
     fn digits(self) -> impl DoubleEndedIterator<Item = u8> + 'a {
-        self.whole.bytes().chain(self.fraction.bytes()).map(|byte| byte - b'0')
+        self.whole
+            .bytes()
+            .chain(self.fraction.bytes())
+            .map(|byte| byte - b'0')
     }
 
     /// With the point moved `places` to the right, and the fraction cut off. `None` beyond 256 bits.
@@ -43,16 +46,22 @@ impl<'a> Number<'a> {
         let (mut magnitude, mut is_exact) = (U256::ZERO, true);
         for digit in self.digits() {
             if whole_digits > 0 {
-                magnitude = magnitude.checked_mul(U256::new(10))?.checked_add(digit.into())?;
+                magnitude = magnitude
+                    .checked_mul(U256::new(10))?
+                    .checked_add(digit.into())?;
             } else {
                 is_exact &= digit == 0;
             }
             whole_digits -= 1;
         }
         if whole_digits > 0 && magnitude != 0 {
-            magnitude = magnitude.checked_mul(U256::new(10).checked_pow(whole_digits.try_into().ok()?)?)?;
+            magnitude =
+                magnitude.checked_mul(U256::new(10).checked_pow(whole_digits.try_into().ok()?)?)?;
         }
-        Some(Scaled { magnitude, is_exact })
+        Some(Scaled {
+            magnitude,
+            is_exact,
+        })
     }
 
     /// Whether it is written as `007` is, which is a code and not the number seven.
@@ -70,6 +79,10 @@ impl<'a> Number<'a> {
         let trailing_zeros = self.digits().rev().position(|digit| digit != 0)?;
         let end = self.whole.len() + self.fraction.len() - trailing_zeros;
         let point = self.whole.len() as i64 + self.exponent - leading_zeros as i64;
-        Some((self.is_negative, self.digits().take(end).skip(leading_zeros).collect(), point))
+        Some((
+            self.is_negative,
+            self.digits().take(end).skip(leading_zeros).collect(),
+            point,
+        ))
     }
 }

@@ -35,7 +35,13 @@ pub struct Step {
 
 impl Step {
     pub fn new(key: &str) -> Self {
-        Self { key: key.to_owned(), index: key.parse().ok().filter(|index: &usize| index.to_string() == key) }
+        Self {
+            key: key.to_owned(),
+            index: key
+                .parse()
+                .ok()
+                .filter(|index: &usize| index.to_string() == key),
+        }
     }
 
     pub fn fits(&self, value: Value<'_>) -> bool {
@@ -44,7 +50,11 @@ impl Step {
 
     /// `value` must fit.
     pub fn take<'a>(&self, value: Value<'a>) -> Option<Value<'a>> {
-        if value.kind() == Kind::Object { value.member(&self.key) } else { value.children().nth(self.index?) }
+        if value.kind() == Kind::Object {
+            value.member(&self.key)
+        } else {
+            value.children().nth(self.index?)
+        }
     }
 }
 
@@ -70,23 +80,43 @@ type End = (Address, usize);
 
 impl Path {
     fn from_level(level: usize, steps: Vec<Step>) -> Self {
-        Self { level, steps, last: Cell::new(None) }
+        Self {
+            level,
+            steps,
+            last: Cell::new(None),
+        }
     }
 
     /// As far as `keys` begin like `split`, they lead to the row's own element.
     pub fn new(keys: &[String], split: &[String]) -> Self {
-        let level = keys.iter().zip(split).take_while(|(ours, theirs)| ours == theirs).count();
-        Self::from_level(level, keys[level..].iter().map(|key| Step::new(key)).collect())
+        let level = keys
+            .iter()
+            .zip(split)
+            .take_while(|(ours, theirs)| ours == theirs)
+            .count();
+        Self::from_level(
+            level,
+            keys[level..].iter().map(|key| Step::new(key)).collect(),
+        )
     }
 
     /// The paths that `by_name` tries: in the element, and then outward. A name with dots may be one key or several.
     pub fn by_name(name: &str, split: &[String]) -> Vec<Self> {
         let mut spellings = vec![vec![Step::new(name)]];
-        spellings.extend(name.contains('.').then(|| name.split('.').map(Step::new).collect()));
+        spellings.extend(
+            name.contains('.')
+                .then(|| name.split('.').map(Step::new).collect()),
+        );
         // The members of what is being split are other rows.
-        let levels = (0..=split.len()).rev().filter(|level| split.get(*level).is_none_or(|key| key != EACH));
+        let levels = (0..=split.len())
+            .rev()
+            .filter(|level| split.get(*level).is_none_or(|key| key != EACH));
         levels
-            .flat_map(|level| spellings.iter().map(move |steps| Self::from_level(level, steps.clone())))
+            .flat_map(|level| {
+                spellings
+                    .iter()
+                    .map(move |steps| Self::from_level(level, steps.clone()))
+            })
             .collect()
     }
 
@@ -106,16 +136,21 @@ impl Path {
         self.last.set(Some((start.address(), end)));
         match end {
             Some((address, 0)) => Found::Value(start.neighbour(address)),
-            Some((address, left)) => {
-                Found::WrongShape(start.neighbour(address), &self.steps[self.steps.len() - left..])
-            }
+            Some((address, left)) => Found::WrongShape(
+                start.neighbour(address),
+                &self.steps[self.steps.len() - left..],
+            ),
             None => Found::Nothing,
         }
     }
 
     /// The path in full, as the config would have it.
     pub fn keys(&self, split: &[String]) -> Vec<String> {
-        split[..self.level].iter().chain(self.steps.iter().map(|step| &step.key)).cloned().collect()
+        split[..self.level]
+            .iter()
+            .chain(self.steps.iter().map(|step| &step.key))
+            .cloned()
+            .collect()
     }
 }
 
@@ -123,9 +158,15 @@ pub fn follow<'p, 'a>(mut value: Value<'a>, steps: &'p [Step]) -> Found<'p, 'a> 
     for (taken, step) in steps.iter().enumerate() {
         if !step.fits(value) {
             let is_null = value.kind() == Kind::Null;
-            return if is_null { Found::Nothing } else { Found::WrongShape(value, &steps[taken..]) };
+            return if is_null {
+                Found::Nothing
+            } else {
+                Found::WrongShape(value, &steps[taken..])
+            };
         }
-        let Some(next) = step.take(value) else { return Found::Nothing };
+        let Some(next) = step.take(value) else {
+            return Found::Nothing;
+        };
         value = next;
     }
     Found::Value(value)

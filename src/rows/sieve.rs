@@ -39,7 +39,12 @@ impl Sieve {
                 }
             }
         }
-        Self { decoder: Decoder::new(decode), makes_many_rows: decode.makes_many_rows(), subjects, fields }
+        Self {
+            decoder: Decoder::new(decode),
+            makes_many_rows: decode.makes_many_rows(),
+            subjects,
+            fields,
+        }
     }
 
     pub fn keeps_all(&self) -> bool {
@@ -47,7 +52,11 @@ impl Sieve {
     }
 
     pub fn sift(&mut self, subject: &[u8], payload: &[u8]) -> Kept {
-        if self.subjects.iter().any(|pattern| subject_matches(pattern, subject)) {
+        if self
+            .subjects
+            .iter()
+            .any(|pattern| subject_matches(pattern, subject))
+        {
             return Kept::Nothing;
         }
         if self.fields.is_empty() && !self.makes_many_rows {
@@ -69,20 +78,24 @@ impl Sieve {
 }
 
 fn is_named(fields: &[(Path, Wanted)], place: &Place<'_, '_>) -> bool {
-    fields
-        .iter()
-        .any(|(path, wanted)| matches!(path.find(place), Found::Value(found) if is_equal(found, wanted)))
+    fields.iter().any(
+        |(path, wanted)| matches!(path.find(place), Found::Value(found) if is_equal(found, wanted)),
+    )
 }
 
 /// Machines and people both quote numbers at will, so the rule's text is read as whatever type the field has.
 fn is_equal(found: Value<'_>, wanted: &Wanted) -> bool {
-    let Some(wanted) = wanted.as_str() else { return found.kind() == Kind::Null };
+    let Some(wanted) = wanted.as_str() else {
+        return found.kind() == Kind::Null;
+    };
     match found.kind() {
         Kind::String => found.text() == wanted,
         Kind::Bool => found.text().eq_ignore_ascii_case(wanted),
         Kind::Number => {
             let wanted = Number::parse(wanted).filter(|wanted| !wanted.has_idle_zero());
-            Number::parse(found.text()).zip(wanted).is_some_and(|(found, wanted)| found.is_same_as(wanted))
+            Number::parse(found.text())
+                .zip(wanted)
+                .is_some_and(|(found, wanted)| found.is_same_as(wanted))
         }
         _ => false,
     }
@@ -95,14 +108,16 @@ mod tests {
     use super::*;
 
     fn dropped(path: &str, equals: Value, payload: impl AsRef<[u8]>) -> bool {
-        let rule = DropRule::Field { path: path.split('.').map(str::to_owned).collect(), equals };
+        let rule = DropRule::Field {
+            path: path.split('.').map(str::to_owned).collect(),
+            equals,
+        };
         Sieve::new(&Decode::default(), &[rule]).sift(b"a", payload.as_ref()) == Kept::Nothing
     }
 
     #[test]
     fn a_path_leads_through_objects_and_arrays() {
-        let payload =
-            r#"{"state":"OFF", "a": {"list": [{"x": 1}, {"x" : 2 }], "0": "zero"}, "b\u0061": "\u00e9"}"#;
+        let payload = r#"{"state":"OFF", "a": {"list": [{"x": 1}, {"x" : 2 }], "0": "zero"}, "b\u0061": "\u00e9"}"#;
         assert!(dropped("a.list.1.x", json!("2"), payload));
         assert!(dropped("a.0", json!("zero"), payload));
         assert!(dropped("ba", json!("é"), payload));
@@ -115,7 +130,13 @@ mod tests {
 
     #[test]
     fn what_is_not_json_is_kept() {
-        for payload in [&b""[..], br#"{"a":1"#, br#"{"a":1}x"#, br#"{"a":1,}"#, b"{\"a\":1,\"b\":\"\xff\"}"] {
+        for payload in [
+            &b""[..],
+            br#"{"a":1"#,
+            br#"{"a":1}x"#,
+            br#"{"a":1,}"#,
+            b"{\"a\":1,\"b\":\"\xff\"}",
+        ] {
             assert!(!dropped("a", json!("1"), payload), "{payload:?}");
         }
         assert!(!dropped("0", json!("1"), "[".repeat(1 << 20)));

@@ -55,7 +55,13 @@ pub struct Seen {
 impl Survey {
     pub fn of<'a>(decode: &Decode, payloads: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let (refusals, fields, places) = Default::default();
-        let mut survey = Self { rows: 0, empty_messages: 0, refusals, fields, places };
+        let mut survey = Self {
+            rows: 0,
+            empty_messages: 0,
+            refusals,
+            fields,
+            places,
+        };
         let mut decoder = Decoder::new(decode);
         for payload in payloads {
             let rows_before = survey.rows;
@@ -77,7 +83,12 @@ impl Survey {
     fn add_row(&mut self, place: &Place<'_, '_>, split: &[String]) {
         self.rows += 1;
         self.add(&mut split.to_vec(), place.levels[split.len()].value, 0);
-        for (level, next_key) in split.iter().enumerate().rev().filter(|(_, key)| *key != EACH) {
+        for (level, next_key) in split
+            .iter()
+            .enumerate()
+            .rev()
+            .filter(|(_, key)| *key != EACH)
+        {
             let around = place.levels[level].value;
             if around.kind() == Kind::Object {
                 self.add_members(&mut split[..level].to_vec(), around, 0, Some(next_key));
@@ -88,9 +99,14 @@ impl Survey {
     fn add(&mut self, path: &mut Vec<String>, value: Value<'_>, depth: usize) {
         if !self.places.contains_key(path) && self.fields.len() < MAX_PATHS {
             self.places.insert(path.clone(), self.fields.len());
-            self.fields.push(Seen { path: path.clone(), ..Seen::default() });
+            self.fields.push(Seen {
+                path: path.clone(),
+                ..Seen::default()
+            });
         }
-        let Some(&place) = self.places.get(path) else { return };
+        let Some(&place) = self.places.get(path) else {
+            return;
+        };
         let is_walked = value.kind() == Kind::Object && depth < MAX_DEPTH;
         self.fields[place].add(value);
         self.fields[place].objects += u64::from(is_walked);
@@ -99,7 +115,13 @@ impl Survey {
         }
     }
 
-    fn add_members(&mut self, path: &mut Vec<String>, object: Value<'_>, depth: usize, except: Option<&str>) {
+    fn add_members(
+        &mut self,
+        path: &mut Vec<String>,
+        object: Value<'_>,
+        depth: usize,
+        except: Option<&str>,
+    ) {
         for (key, member) in object.members().filter(|(key, _)| Some(*key) != except) {
             path.push(key.to_owned());
             self.add(path, member, depth + 1);
@@ -112,7 +134,10 @@ impl Survey {
         let is_inside_leaf = |seen: &Seen| {
             (0..seen.path.len()).any(|end| self.at(&seen.path[..end]).is_some_and(Seen::is_leaf))
         };
-        self.fields.iter().filter(|seen| seen.is_leaf() && !is_inside_leaf(seen)).collect()
+        self.fields
+            .iter()
+            .filter(|seen| seen.is_leaf() && !is_inside_leaf(seen))
+            .collect()
     }
 }
 
@@ -132,8 +157,9 @@ impl Seen {
 
     fn add(&mut self, value: Value<'_>) {
         let is_object = |value: Value<'_>| value.kind() == Kind::Object;
-        let is_reading =
-            |value: Value<'_>| is_object(value) && value.member("Value").or(value.member("value")).is_some();
+        let is_reading = |value: Value<'_>| {
+            is_object(value) && value.member("Value").or(value.member("value")).is_some()
+        };
         let is_filled = value.children().next().is_some();
         match value.kind() {
             Kind::Null => return,
@@ -142,8 +168,13 @@ impl Seen {
             Kind::String => self.add_string(value.text()),
             Kind::Array => self.batches += u64::from(is_filled && value.children().all(is_object)),
             Kind::Object => {
-                self.batches += u64::from(is_filled && value.members().all(|(_, member)| is_reading(member)));
-                self.labels += u64::from(value.members().all(|(_, member)| member.kind() == Kind::String));
+                self.batches +=
+                    u64::from(is_filled && value.members().all(|(_, member)| is_reading(member)));
+                self.labels += u64::from(
+                    value
+                        .members()
+                        .all(|(_, member)| member.kind() == Kind::String),
+                );
             }
         }
         self.rows += 1;
@@ -170,7 +201,8 @@ impl Seen {
     }
 
     fn add_time(&mut self, text: &str) {
-        let Ok(year) = time::instant(text, "UTC", None).map(|instant| 1970 + instant / (365 * DAY)) else {
+        let Ok(year) = time::instant(text, "UTC", None).map(|instant| 1970 + instant / (365 * DAY))
+        else {
             return;
         };
         if Number::parse(text).is_some() {

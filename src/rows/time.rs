@@ -26,16 +26,24 @@ pub fn instant(text: &str, zone: &str, tick_ns: Option<i128>) -> Result<i128, &'
         return Calendar::parse(bytes).ok_or(INVALID)?.instant(zone);
     }
     if let Some(tick_ns) = tick_ns {
-        return text.parse::<i64>().map(|ticks| i128::from(ticks) * tick_ns).map_err(|_| INVALID);
+        return text
+            .parse::<i64>()
+            .map(|ticks| i128::from(ticks) * tick_ns)
+            .map_err(|_| INVALID);
     }
-    if is_ambiguous(text) { Err(AMBIGUOUS) } else { epoch(text).ok_or(INVALID) }
+    if is_ambiguous(text) {
+        Err(AMBIGUOUS)
+    } else {
+        epoch(text).ok_or(INVALID)
+    }
 }
 
 /// The same for a column of days, where a small number counts days since 1970.
 pub fn day(text: &str, tick_ns: Option<i128>) -> Result<i128, &'static str> {
     let nanoseconds = instant(text, "UTC", tick_ns)?;
-    let is_count =
-        tick_ns.is_none() && nanoseconds.abs() < MAX_DAY_COUNT * SECOND && Number::parse(text).is_some();
+    let is_count = tick_ns.is_none()
+        && nanoseconds.abs() < MAX_DAY_COUNT * SECOND
+        && Number::parse(text).is_some();
     match is_count {
         true if nanoseconds % SECOND != 0 => Err("not a whole count of days"),
         true => Ok(nanoseconds / SECOND * DAY),
@@ -58,10 +66,17 @@ fn is_ambiguous(text: &str) -> bool {
             && &text[6..7] <= "3";
     }
     let mut parts = text.splitn(3, ['-', '/', '.']);
-    let mut is_short_number = || parts.next().is_some_and(|part| part.len() <= 2 && is_digits(part));
+    let mut is_short_number = || {
+        parts
+            .next()
+            .is_some_and(|part| part.len() <= 2 && is_digits(part))
+    };
     is_short_number()
         && is_short_number()
-        && parts.next().and_then(|year| year.get(..2)).is_some_and(is_digits)
+        && parts
+            .next()
+            .and_then(|year| year.get(..2))
+            .is_some_and(is_digits)
 }
 
 /// Up to 11 whole digits are seconds, 14 milliseconds, 17 microseconds, and more nanoseconds.
@@ -79,7 +94,11 @@ fn epoch(text: &str) -> Option<i128> {
     let number = Number::parse(text)?;
     let whole = u128::try_from(number.scaled(0)?.magnitude).ok()?;
     let nanoseconds = number.scaled(places(whole)?)?.magnitude.as_i128();
-    Some(if number.is_negative { -nanoseconds } else { nanoseconds })
+    Some(if number.is_negative {
+        -nanoseconds
+    } else {
+        nanoseconds
+    })
 }
 
 struct Calendar {
@@ -101,13 +120,25 @@ impl Calendar {
             minute = rest.skip(b":").then(|| rest.two_digits())??;
             if rest.skip(b":") {
                 second = rest.two_digits()?;
-                nanosecond = if rest.skip(b".,") { rest.nanoseconds()? } else { 0 };
+                nanosecond = if rest.skip(b".,") {
+                    rest.nanoseconds()?
+                } else {
+                    0
+                };
             }
             rest.skip(b" ");
-            offset = if rest.0.is_empty() { None } else { Some(rest.offset()?) };
+            offset = if rest.0.is_empty() {
+                None
+            } else {
+                Some(rest.offset()?)
+            };
         }
         let wall_clock = DateTime::new(year, month, day, hour, minute, second, nanosecond).ok()?;
-        rest.0.is_empty().then_some(Self { wall_clock, has_time, offset })
+        rest.0.is_empty().then_some(Self {
+            wall_clock,
+            has_time,
+            offset,
+        })
     }
 
     fn instant(self, zone: &str) -> Result<i128, &'static str> {
@@ -120,7 +151,10 @@ impl Calendar {
                 AmbiguousOffset::Fold { before, .. } => before,
             },
         };
-        offset.to_timestamp(self.wall_clock).map(|instant| instant.as_nanosecond()).map_err(|_| INVALID)
+        offset
+            .to_timestamp(self.wall_clock)
+            .map(|instant| instant.as_nanosecond())
+            .map_err(|_| INVALID)
     }
 }
 
@@ -143,20 +177,31 @@ struct Rest<'a>(&'a [u8]);
 impl Rest<'_> {
     /// Whether the next byte is one of `choices`.
     fn skip(&mut self, choices: &[u8]) -> bool {
-        let is_there = self.0.first().is_some_and(|next| choices.iter().any(|choice| choice == next));
+        let is_there = self
+            .0
+            .first()
+            .is_some_and(|next| choices.iter().any(|choice| choice == next));
         self.0 = &self.0[usize::from(is_there)..];
         is_there
     }
 
     fn two_digits(&mut self) -> Option<i8> {
-        let [tens @ b'0'..=b'9', ones @ b'0'..=b'9', rest @ ..] = self.0 else { return None };
+        let [tens @ b'0'..=b'9', ones @ b'0'..=b'9', rest @ ..] = self.0 else {
+            return None;
+        };
         self.0 = rest;
         Some(((tens - b'0') * 10 + (ones - b'0')).cast_signed())
     }
 
     /// From the digits of a second's fraction.
     fn nanoseconds(&mut self) -> Option<i32> {
-        let digits = self.0.split_off(..self.0.iter().take_while(|byte| byte.is_ascii_digit()).count())?;
+        let digits = self.0.split_off(
+            ..self
+                .0
+                .iter()
+                .take_while(|byte| byte.is_ascii_digit())
+                .count(),
+        )?;
         let nine = digits.iter().chain(std::iter::repeat(&b'0')).take(9);
         (!digits.is_empty()).then(|| nine.fold(0, |sum, digit| sum * 10 + i32::from(digit - b'0')))
     }
@@ -166,10 +211,18 @@ impl Rest<'_> {
             self.0 = &[];
             return Some(Offset::UTC);
         }
-        let sign = if self.skip(b"-") { -1 } else { self.skip(b"+").then_some(1)? };
+        let sign = if self.skip(b"-") {
+            -1
+        } else {
+            self.skip(b"+").then_some(1)?
+        };
         let hours = self.two_digits().filter(|hours| *hours < 24)?;
         let has_minutes = self.skip(b":") || !self.0.is_empty();
-        let minutes = if has_minutes { self.two_digits().filter(|minutes| *minutes < 60)? } else { 0 };
+        let minutes = if has_minutes {
+            self.two_digits().filter(|minutes| *minutes < 60)?
+        } else {
+            0
+        };
         Offset::from_seconds(sign * (i32::from(hours) * 3600 + i32::from(minutes) * 60)).ok()
     }
 }

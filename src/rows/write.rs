@@ -27,11 +27,19 @@ pub struct Mark(Vec<(usize, u64)>);
 impl Mark {
     pub fn set(&mut self, streams: &[Stream]) {
         self.0.clear();
-        self.0.extend(streams.iter().map(|stream| (stream.bytes.len(), stream.elements)));
+        self.0.extend(
+            streams
+                .iter()
+                .map(|stream| (stream.bytes.len(), stream.elements)),
+        );
     }
 
     pub fn bytes_since(&self, streams: &[Stream]) -> usize {
-        streams.iter().zip(&self.0).map(|(stream, (bytes, _))| stream.bytes.len() - bytes).sum()
+        streams
+            .iter()
+            .zip(&self.0)
+            .map(|(stream, (bytes, _))| stream.bytes.len() - bytes)
+            .sum()
     }
 
     pub fn go_back(&self, streams: &mut [Stream]) {
@@ -63,9 +71,9 @@ pub fn missing(streams: &mut [Stream], kind: &Type) {
     match &kind.shape {
         Shape::Scalar(scalar) => scalar::put_zero(&mut streams[0].bytes, scalar),
         Shape::Array(_) | Shape::Map(..) => streams[0].end_array(0),
-        Shape::Tuple(elements) => {
-            elements.iter().for_each(|(_, kind)| missing(next(&mut streams, kind), kind))
-        }
+        Shape::Tuple(elements) => elements
+            .iter()
+            .for_each(|(_, kind)| missing(next(&mut streams, kind), kind)),
         Shape::Json(_) => put_string(&mut streams[0].bytes, b"{}"),
         Shape::Variant(_) => streams[0].bytes.push(NULL_VARIANT),
     }
@@ -73,15 +81,28 @@ pub fn missing(streams: &mut [Stream], kind: &Type) {
 
 /// Takes the streams of `kind` from the front.
 fn next<'s>(streams: &mut &'s mut [Stream], kind: &Type) -> &'s mut [Stream] {
-    streams.split_off_mut(..kind.streams).expect("a type has the streams of all its parts")
+    streams
+        .split_off_mut(..kind.streams)
+        .expect("a type has the streams of all its parts")
 }
 
 /// For text that is no part of a document.
-pub fn text(streams: &mut [Stream], kind: &Type, text: &str, clocks: &Clocks) -> Result<(), Refusal> {
+pub fn text(
+    streams: &mut [Stream],
+    kind: &Type,
+    text: &str,
+    clocks: &Clocks,
+) -> Result<(), Refusal> {
     let Shape::Scalar(scalar) = &kind.shape else {
         return Err(refusal(&format!("not a {}", kind.name), text));
     };
-    scalar::put(&mut past_nulls(streams, kind, false)[0].bytes, kind, scalar, text, clocks)
+    scalar::put(
+        &mut past_nulls(streams, kind, false)[0].bytes,
+        kind,
+        scalar,
+        text,
+        clocks,
+    )
 }
 
 /// If it is refused, the streams are left with a part of it.
@@ -96,13 +117,22 @@ pub fn value(
         return Ok(());
     };
     let mut streams = past_nulls(streams, kind, false);
-    let demand = |is_so: bool, cause: &str| if is_so { Ok(()) } else { Err(refusal(cause, &json.json())) };
+    let demand = |is_so: bool, cause: &str| {
+        if is_so {
+            Ok(())
+        } else {
+            Err(refusal(cause, &json.json()))
+        }
+    };
     match &kind.shape {
-        Shape::Scalar(scalar) => scalar::put(&mut streams[0].bytes, kind, scalar, &json.spelled(), clocks),
+        Shape::Scalar(scalar) => {
+            scalar::put(&mut streams[0].bytes, kind, scalar, &json.spelled(), clocks)
+        }
         Shape::Array(kind) => {
             demand(json.kind() == Kind::Array, "not an array")?;
             streams[0].end_array(json.children().count());
-            json.children().try_for_each(|json| element(&mut streams[1..], kind, json, clocks))
+            json.children()
+                .try_for_each(|json| element(&mut streams[1..], kind, json, clocks))
         }
         Shape::Map(key_kind, kind) => {
             demand(json.kind() == Kind::Object, "not an object")?;
@@ -128,33 +158,46 @@ pub fn value(
             let fits = json.kind() == Kind::Array && json.children().count() == elements.len();
             demand(fits, &format!("not an array of {}", elements.len()))?;
             let mut pairs = elements.iter().zip(json.children());
-            pairs.try_for_each(|((_, kind), json)| element(next(&mut streams, kind), kind, json, clocks))
+            pairs.try_for_each(|((_, kind), json)| {
+                element(next(&mut streams, kind), kind, json, clocks)
+            })
         }
         Shape::Json(typed_paths) => {
             demand(json.kind() == Kind::Object, "not an object")?;
             put_string(&mut streams[0].bytes, json.json().as_bytes());
-            typed_paths
-                .iter()
-                .try_for_each(|(path, kind)| value(&mut scratch(kind), kind, typed(json, path), clocks))
+            typed_paths.iter().try_for_each(|(path, kind)| {
+                value(&mut scratch(kind), kind, typed(json, path), clocks)
+            })
         }
-        Shape::Variant(kinds) => {
-            demand(variant(streams, kinds, json, clocks), &format!("not a {}", kind.name))
-        }
+        Shape::Variant(kinds) => demand(
+            variant(streams, kinds, json, clocks),
+            &format!("not a {}", kind.name),
+        ),
     }
 }
 
 pub fn scratch(kind: &Type) -> Vec<Stream> {
-    std::iter::repeat_with(Stream::default).take(kind.streams).collect()
+    std::iter::repeat_with(Stream::default)
+        .take(kind.streams)
+        .collect()
 }
 
 /// To a JSON column, `{"a.b": 1}` and `{"a": {"b": 1}}` are the same.
 pub fn typed<'a>(object: Value<'a>, path: &str) -> Option<Value<'a>> {
-    let member = |parent: Value<'a>, key| parent.member(key).filter(|_| parent.kind() == Kind::Object);
-    path.split('.').try_fold(object, member).or_else(|| member(object, path))
+    let member =
+        |parent: Value<'a>, key| parent.member(key).filter(|_| parent.kind() == Kind::Object);
+    path.split('.')
+        .try_fold(object, member)
+        .or_else(|| member(object, path))
 }
 
 /// An element of an array or a map has no default, so a null needs a type that holds one.
-fn element(streams: &mut [Stream], kind: &Type, json: Value<'_>, clocks: &Clocks) -> Result<(), Refusal> {
+fn element(
+    streams: &mut [Stream],
+    kind: &Type,
+    json: Value<'_>,
+    clocks: &Clocks,
+) -> Result<(), Refusal> {
     if json.kind() == Kind::Null && !kind.nullable && !matches!(kind.shape, Shape::Variant(_)) {
         return Err(refusal("its elements are not Nullable", "null"));
     }
@@ -171,11 +214,13 @@ pub fn gathered(
     clocks: &Clocks,
 ) -> Result<(), Refusal> {
     streams[0].end_array(array.children().count());
-    array.children().try_for_each(|object| match follow(object, steps) {
-        Found::Value(json) => value(&mut streams[1..], element, Some(json), clocks),
-        Found::Nothing => value(&mut streams[1..], element, None, clocks),
-        Found::WrongShape(json, _) => Err(refusal("not an object", &json.json())),
-    })
+    array
+        .children()
+        .try_for_each(|object| match follow(object, steps) {
+            Found::Value(json) => value(&mut streams[1..], element, Some(json), clocks),
+            Found::Nothing => value(&mut streams[1..], element, None, clocks),
+            Found::WrongShape(json, _) => Err(refusal("not an object", &json.json())),
+        })
 }
 
 /// Returns whether one of `kinds` takes it.
@@ -185,7 +230,10 @@ fn variant(streams: &mut [Stream], kinds: &[Type], json: Value<'_>, clocks: &Clo
     let mut mark = Mark::default();
     mark.set(streams);
     order.into_iter().any(|index| {
-        let start = 1 + kinds[..index].iter().map(|kind| kind.streams).sum::<usize>();
+        let start = 1 + kinds[..index]
+            .iter()
+            .map(|kind| kind.streams)
+            .sum::<usize>();
         streams[0].bytes.push(index as u8);
         let is_taken = value(&mut streams[start..], &kinds[index], Some(json), clocks).is_ok();
         if !is_taken {
@@ -197,7 +245,9 @@ fn variant(streams: &mut [Stream], kinds: &[Type], json: Value<'_>, clocks: &Clo
 
 /// A value goes to a type of its own sort if one holds it, the exact ones first. A String takes what is left.
 fn rank(kind: &Type, json: Kind) -> u8 {
-    let Shape::Scalar(scalar) = &kind.shape else { return 0 };
+    let Shape::Scalar(scalar) = &kind.shape else {
+        return 0;
+    };
     match (scalar, json) {
         (Scalar::String, Kind::String)
         | (Scalar::Bool, Kind::Bool)

@@ -20,7 +20,11 @@ pub const RETAIN: Duration = clickhouse::WRITEBACK.saturating_mul(2);
 
 static NATS: LazyLock<config::Nats> = LazyLock::new(|| {
     let text = b"{nats: {stream: PLANT}, clickhouse: {sink_table: telemetry}}";
-    config::parse(text, Path::new("/"), &|_| None).unwrap().pipelines[0].nats.clone()
+    config::parse(text, Path::new("/"), &|_| None)
+        .unwrap()
+        .pipelines[0]
+        .nats
+        .clone()
 });
 
 pub struct Daemon {
@@ -31,16 +35,26 @@ pub struct Daemon {
 }
 
 pub fn named_tail(disk: &dyn Disk) -> spool_wal::Result<Tail> {
-    Ok(Snapshot::read_ledger(disk, Path::new(DIR))?.map(|ledger| ledger.tail).unwrap_or_default())
+    Ok(Snapshot::read_ledger(disk, Path::new(DIR))?
+        .map(|ledger| ledger.tail)
+        .unwrap_or_default())
 }
 
 impl World {
     fn limits(&self, segments: u64, segment_bytes: u64) -> Limits {
-        Limits { max_bytes: segments * segment_bytes, segment_bytes, evidence_bytes: 800 }
+        Limits {
+            max_bytes: segments * segment_bytes,
+            segment_bytes,
+            evidence_bytes: 800,
+        }
     }
 
     pub fn log_on(&self, disk: Arc<dyn Disk>) -> Arc<Log> {
-        Log::new(disk, Path::new(DIR), self.limits(self.setup.segments, self.setup.segment_bytes))
+        Log::new(
+            disk,
+            Path::new(DIR),
+            self.limits(self.setup.segments, self.setup.segment_bytes),
+        )
     }
 
     /// The config is edited between any two lives.
@@ -70,8 +84,12 @@ impl World {
 
     /// The config is edited, and the daemon goes on.
     pub fn reload(&mut self) {
-        let Some(mut daemon) = self.daemon.take() else { return };
-        daemon.intake.reconfigure(self.intake_settings(), nats::connector(&self.nats));
+        let Some(mut daemon) = self.daemon.take() else {
+            return;
+        };
+        daemon
+            .intake
+            .reconfigure(self.intake_settings(), nats::connector(&self.nats));
         self.follow_log(&daemon);
         if !self.stage.is_daemon_dead() {
             let (settings, parts) =
@@ -111,17 +129,26 @@ impl World {
     ) -> (flusher::Settings, flusher::Parts) {
         let (stage, setup, is_copy) = (&self.stage, &self.setup, place == Place::Office);
         let may_change_order = setup.catch_up == CatchUp::LiveFirst && !self.possible.is_empty();
-        let offline = DropRule::Field { path: vec!["offline".into()], equals: true.into() };
+        let offline = DropRule::Field {
+            path: vec!["offline".into()],
+            equals: true.into(),
+        };
         let settings = flusher::Settings {
             dir: DIR.into(),
             log_bytes: handoff.log.limits().max_bytes,
             dead_limits: self.limits(if is_copy { ROOMY } else { setup.dead_segments }, 4096),
             batch: Limit {
-                rows: setup.batch_rows.unwrap_or_else(|| stage.pick(&[5, 20, 1000])),
+                rows: setup
+                    .batch_rows
+                    .unwrap_or_else(|| stage.pick(&[5, 20, 1000])),
                 bytes: 1 << 20,
             },
             batch_interval: stage.millis(1..1000),
-            catch_up: if may_change_order && stage.one_in(5) { CatchUp::OldestFirst } else { setup.catch_up },
+            catch_up: if may_change_order && stage.one_in(5) {
+                CatchUp::OldestFirst
+            } else {
+                setup.catch_up
+            },
             retain: RETAIN,
             on_full: setup.on_full,
             rules: Vec::from_iter((setup.mix.offline > 0 && !stage.one_in(3)).then_some(offline)),

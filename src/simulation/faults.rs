@@ -74,32 +74,48 @@ mishaps! {
 impl Mishap {
     /// Each run leaves most kinds out, so that the rest strike often enough to meet each other.
     pub fn some(stage: &Stage, shape: &Shape) -> Vec<Self> {
-        let mut kinds =
-            Vec::from_iter(CHANCES.iter().filter(|(_, one_in)| stage.one_in(*one_in)).map(|(kind, _)| *kind));
+        let mut kinds = Vec::from_iter(
+            CHANCES
+                .iter()
+                .filter(|(_, one_in)| stage.one_in(*one_in))
+                .map(|(kind, _)| *kind),
+        );
         // Never both: only the checkpoint can tell that rows are gone from the log.
         if kinds.iter().any(|kind| kind.harms_segments()) {
-            let spares_segments = kinds.iter().any(|kind| kind.harms_checkpoint()) && stage.one_in(2);
-            kinds.retain(
-                |kind| if spares_segments { !kind.harms_segments() } else { !kind.harms_checkpoint() },
-            );
+            let spares_segments =
+                kinds.iter().any(|kind| kind.harms_checkpoint()) && stage.one_in(2);
+            kinds.retain(|kind| {
+                if spares_segments {
+                    !kind.harms_segments()
+                } else {
+                    !kind.harms_checkpoint()
+                }
+            });
         }
         // docs/guarantees.md: what replicas take back is found only where rows can be looked for.
         let ends_looks = |kind: &Self| matches!(kind, Self::RowPolicy | Self::IdentityDropped);
         if shape.has_balancer {
             kinds.retain(|kind| !ends_looks(kind));
         }
-        if shape.replicas == 1 || shape.level() < Level::ExactlyOnce || kinds.iter().any(ends_looks) {
+        if shape.replicas == 1 || shape.level() < Level::ExactlyOnce || kinds.iter().any(ends_looks)
+        {
             kinds.retain(|kind| *kind != Self::ZooKeeperLost);
         }
         kinds
     }
 
     pub fn harms_segments(self) -> bool {
-        matches!(self, Self::SegmentDamage | Self::BadSegmentPage | Self::BadLetterPage)
+        matches!(
+            self,
+            Self::SegmentDamage | Self::BadSegmentPage | Self::BadLetterPage
+        )
     }
 
     pub fn harms_checkpoint(self) -> bool {
-        matches!(self, Self::CheckpointDamage | Self::CheckpointLost | Self::BadCheckpointPage)
+        matches!(
+            self,
+            Self::CheckpointDamage | Self::CheckpointLost | Self::BadCheckpointPage
+        )
     }
 }
 
@@ -116,13 +132,16 @@ impl World {
             Mishap::CrashAtServer => stage.light_fuse(stage.roll(1..15)),
             Mishap::CleanStop => self.stop_daemon(),
             Mishap::Reload => self.reload(),
-            Mishap::DiskError => {
-                stage.disk.fail(stage.roll(1..25), stage.pick(&[Fault::Once, Fault::Lasting]))
-            }
+            Mishap::DiskError => stage.disk.fail(
+                stage.roll(1..25),
+                stage.pick(&[Fault::Once, Fault::Lasting]),
+            ),
             Mishap::DiskFull => stage.disk.set_full(true),
             Mishap::StrayFile => {
                 let name = stage.pick(&["notes.txt", "copy.seg", "checkpoint.bak"]);
-                stage.disk.tamper(&Path::new(DIR).join(name), Some(vec![7; 100]));
+                stage
+                    .disk
+                    .tamper(&Path::new(DIR).join(name), Some(vec![7; 100]));
             }
             Mishap::ReadError => self.fail_reads(),
             Mishap::BadSegmentPage => self.spoil_segment(Path::new(DIR)),
@@ -155,13 +174,21 @@ impl World {
             Mishap::StrictnessChanged => self.clickhouse().shape.is_strict ^= true,
             Mishap::TableReplaced => self.clickhouse().replace_table(),
 
-            Mishap::RetryDead => {
-                self.ask(|ledger| Some(Request::RetryDead { until: ledger.letters_tail.end }))
-            }
-            Mishap::DropDead => self.ask(|ledger| Some(Request::DropDead { until: ledger.letters_tail.end })),
-            Mishap::Skip => {
-                self.ask(|ledger| ledger.stuck_plan().map(|plan| Request::Skip { token: plan.token }))
-            }
+            Mishap::RetryDead => self.ask(|ledger| {
+                Some(Request::RetryDead {
+                    until: ledger.letters_tail.end,
+                })
+            }),
+            Mishap::DropDead => self.ask(|ledger| {
+                Some(Request::DropDead {
+                    until: ledger.letters_tail.end,
+                })
+            }),
+            Mishap::Skip => self.ask(|ledger| {
+                ledger
+                    .stuck_plan()
+                    .map(|plan| Request::Skip { token: plan.token })
+            }),
             Mishap::Release => self.carry_out(),
             Mishap::VerifyRepair => self.verify(),
         }
@@ -175,7 +202,12 @@ impl World {
         if self.stage.one_in(2) {
             self.cut_power();
         }
-        let reach = self.stage.pick(&[ReadFault::Once, ReadFault::Page, ReadFault::File, ReadFault::Disk]);
+        let reach = self.stage.pick(&[
+            ReadFault::Once,
+            ReadFault::Page,
+            ReadFault::File,
+            ReadFault::Disk,
+        ]);
         self.stage.tell(format_args!("reads fail: {reach:?}"));
         self.stage.disk.fail_read(self.stage.roll(1..20), reach);
         self.reads_fail_since.get_or_insert(self.stage.now());

@@ -34,7 +34,9 @@ fn is_segment(path: &Path) -> bool {
 impl World {
     pub fn segments_in(&self, dir: &Path) -> Vec<PathBuf> {
         let paths = self.stage.disk.paths().into_iter();
-        paths.filter(|path| path.parent() == Some(dir) && is_segment(path)).collect()
+        paths
+            .filter(|path| path.parent() == Some(dir) && is_segment(path))
+            .collect()
     }
 
     /// The ids in a segment's good frames. It is read alone on another disk, where no marker hides any.
@@ -45,8 +47,10 @@ impl World {
         while let Some(frame) = reader.next_frame().unwrap() {
             // A dead letter that found no room has no payload.
             let unpacked = frame.unpack().unwrap();
-            let payloads =
-                unpacked.records().map(|record| record.payload).filter(|payload| !payload.is_empty());
+            let payloads = unpacked
+                .records()
+                .map(|record| record.payload)
+                .filter(|payload| !payload.is_empty());
             ids.extend(payloads.map(|payload| Payload::read(payload).id));
         }
         ids
@@ -57,12 +61,19 @@ impl World {
         let disk = &self.stage.disk;
         let mut taken = BTreeSet::from_iter(self.ids_in(segment));
         disk.tamper(segment, contents);
-        self.ids_in(segment).iter().for_each(|kept| _ = taken.remove(kept));
+        self.ids_in(segment)
+            .iter()
+            .for_each(|kept| _ = taken.remove(kept));
 
-        let is_blank = Reader::new(disk.flawless(), Path::new(DIR)).next_frame().unwrap().is_none();
+        let is_blank = Reader::new(disk.flawless(), Path::new(DIR))
+            .next_frame()
+            .unwrap()
+            .is_none();
         let is_unnamed = named_tail(&*disk.flawless()).unwrap().end == Offset(0);
         if is_unnamed && is_blank {
-            self.harmed.wiped.extend(0..self.nats.lock().unwrap().messages.len());
+            self.harmed
+                .wiped
+                .extend(0..self.nats.lock().unwrap().messages.len());
         }
         self.harmed.damaged.extend(taken);
     }
@@ -85,7 +96,9 @@ impl World {
 
     pub fn lose_checkpoint(&mut self) {
         self.decay();
-        self.stage.disk.tamper(&Path::new(DIR).join("checkpoint"), None);
+        self.stage
+            .disk
+            .tamper(&Path::new(DIR).join("checkpoint"), None);
     }
 
     /// The page cache hides decay until the next boot, which no abandoned insert outlasts.
@@ -96,10 +109,20 @@ impl World {
 
     /// What is left of a file after some damage.
     fn damaged(&self, path: &Path) -> Option<Vec<u8>> {
-        let mut bytes = self.stage.disk.contents(path).filter(|bytes| !bytes.is_empty())?;
+        let mut bytes = self
+            .stage
+            .disk
+            .contents(path)
+            .filter(|bytes| !bytes.is_empty())?;
         let used = bytes.iter().rposition(|byte| *byte != 0).unwrap_or(0);
-        let (at, kind) = (self.stage.roll(..=used as u64) as usize, self.stage.roll(..5));
-        self.stage.tell(format_args!("damage of kind {kind} to {} at {at} of {used}", path.display()));
+        let (at, kind) = (
+            self.stage.roll(..=used as u64) as usize,
+            self.stage.roll(..5),
+        );
+        self.stage.tell(format_args!(
+            "damage of kind {kind} to {} at {at} of {used}",
+            path.display()
+        ));
         match kind {
             0 => return None,
             1 => bytes.truncate(at),
@@ -112,16 +135,33 @@ impl World {
     /// One page of a segment, most often the newest, stops reading for longer than spool waits.
     pub fn spoil_segment(&mut self, dir: &Path) {
         let segments = self.segments_in(dir);
-        let Some(newest) = segments.len().checked_sub(1) else { return };
-        let index = if self.stage.one_in(2) { newest } else { self.stage.roll(..=newest as u64) as usize };
-        let pages =
-            self.stage.disk.contents(&segments[index]).map_or(0, |bytes| bytes.len() as u64 / PAGE_BYTES);
-        self.spoil(&segments[index], self.stage.roll(..pages.max(1)) * PAGE_BYTES, SEGMENT_PATIENCE);
+        let Some(newest) = segments.len().checked_sub(1) else {
+            return;
+        };
+        let index = if self.stage.one_in(2) {
+            newest
+        } else {
+            self.stage.roll(..=newest as u64) as usize
+        };
+        let pages = self
+            .stage
+            .disk
+            .contents(&segments[index])
+            .map_or(0, |bytes| bytes.len() as u64 / PAGE_BYTES);
+        self.spoil(
+            &segments[index],
+            self.stage.roll(..pages.max(1)) * PAGE_BYTES,
+            SEGMENT_PATIENCE,
+        );
     }
 
     pub fn spoil_checkpoint(&mut self) {
         let slot = self.stage.pick(&[0, 128 << 10]);
-        self.spoil(&Path::new(DIR).join("checkpoint"), slot, CHECKPOINT_PATIENCE);
+        self.spoil(
+            &Path::new(DIR).join("checkpoint"),
+            slot,
+            CHECKPOINT_PATIENCE,
+        );
     }
 
     /// Only one at a time: with no segment that reads, spool rightly waits for good.
@@ -130,7 +170,10 @@ impl World {
         if self.stage.one_in(2) {
             self.cut_power();
         }
-        self.stage.tell(format_args!("the page at {position} of {} is unreadable", path.display()));
+        self.stage.tell(format_args!(
+            "the page at {position} of {} is unreadable",
+            path.display()
+        ));
         self.stage.disk.spoil(path, position..position + PAGE_BYTES);
         self.has_bad_page = true;
         for _ in 0..self.stage.roll(..12) {
@@ -141,7 +184,13 @@ impl World {
 
     /// Rows are also appended to a page that does not read, so this is noted after every tick.
     pub fn note_unread(&mut self) {
-        for path in self.stage.disk.spoilt().into_iter().filter(|path| is_segment(path)) {
+        for path in self
+            .stage
+            .disk
+            .spoilt()
+            .into_iter()
+            .filter(|path| is_segment(path))
+        {
             self.harmed.unread.extend(self.ids_in(&path));
         }
     }

@@ -51,7 +51,11 @@ impl Payload {
         let mut fields = str::from_utf8(&payload[6..]).unwrap().split(',');
         let id = fields.next().unwrap().parse().unwrap();
         let mut flag = || fields.next().unwrap().ends_with("true");
-        Self { id, is_bad: flag(), is_stale: flag() }
+        Self {
+            id,
+            is_bad: flag(),
+            is_stale: flag(),
+        }
     }
 }
 
@@ -70,18 +74,38 @@ pub const READINGS: u32 = 2;
 
 impl Mix {
     pub fn decode(&self) -> Decode {
-        let split = if self.is_split { vec!["readings".into(), "*".into()] } else { Vec::new() };
-        Decode { split, ..Decode::default() }
+        let split = if self.is_split {
+            vec!["readings".into(), "*".into()]
+        } else {
+            Vec::new()
+        };
+        Decode {
+            split,
+            ..Decode::default()
+        }
     }
 
     pub fn draw(&self, stage: &Arc<Stage>, id: usize) -> (Message, Vec<u8>) {
-        let (is_bad, is_offline, is_stale) =
-            (stage.one_in(self.bad), stage.one_in(self.offline), stage.one_in(self.stale));
-        let message =
-            Message { is_ours: !stage.one_in(self.others), is_bad, is_offline, ..Message::default() };
+        let (is_bad, is_offline, is_stale) = (
+            stage.one_in(self.bad),
+            stage.one_in(self.offline),
+            stage.one_in(self.stale),
+        );
+        let message = Message {
+            is_ours: !stage.one_in(self.others),
+            is_bad,
+            is_offline,
+            ..Message::default()
+        };
         // The noise keeps frames from shrinking to nothing, so that segments roll.
-        let noise: String = (0..stage.roll(..10)).map(|_| format!("{:016x}", stage.roll(..))).collect();
-        let readings = if self.is_split { r#","readings":[1,2]"# } else { "" };
+        let noise: String = (0..stage.roll(..10))
+            .map(|_| format!("{:016x}", stage.roll(..)))
+            .collect();
+        let readings = if self.is_split {
+            r#","readings":[1,2]"#
+        } else {
+            ""
+        };
         let payload = format!(
             r#"{{"id":{id},"bad":{is_bad},"stale":{is_stale},"offline":{is_offline},"noise":"{noise}"{readings}}}"#
         );

@@ -41,8 +41,14 @@ pub fn dead_letters(snapshot: &Snapshot) -> spool_wal::Result<Vec<usize>> {
 impl World {
     /// One command at a time, and only while the daemon shows what it is asked about.
     pub fn ask(&mut self, request: impl FnOnce(&Ledger) -> Option<Request>) {
-        let ledger = self.daemon.as_ref().and_then(|daemon| daemon.flusher.ledger());
-        if let Some(request) = ledger.filter(|_| self.requests.is_empty()).and_then(request) {
+        let ledger = self
+            .daemon
+            .as_ref()
+            .and_then(|daemon| daemon.flusher.ledger());
+        if let Some(request) = ledger
+            .filter(|_| self.requests.is_empty())
+            .and_then(request)
+        {
             self.post(request);
         }
     }
@@ -71,13 +77,29 @@ impl World {
         let mut repairs = Repairs(Vec::new());
         let confirmation = self.stage.undisturbed(|| {
             let servers = clickhouse::servers(&self.clickhouse, Place::Office);
-            let tables =
-                Tables::read(servers.into_iter().map(|server| server as Box<dyn Server>).collect()).unwrap();
-            let report =
-                Verification::new(&snapshot, &tables, nats::connector(&self.nats), &mut repairs).run();
-            report.unwrap().confirmation(&snapshot.ledger, &tables, false)
+            let tables = Tables::read(
+                servers
+                    .into_iter()
+                    .map(|server| server as Box<dyn Server>)
+                    .collect(),
+            )
+            .unwrap();
+            let report = Verification::new(
+                &snapshot,
+                &tables,
+                nats::connector(&self.nats),
+                &mut repairs,
+            )
+            .run();
+            report
+                .unwrap()
+                .confirmation(&snapshot.ledger, &tables, false)
         });
-        repairs.0.into_iter().chain(confirmation).for_each(|request| self.post(request));
+        repairs
+            .0
+            .into_iter()
+            .chain(confirmation)
+            .for_each(|request| self.post(request));
     }
 
     /// Copies the directory, runs `spool drain` on the copy, and comes back for `spool release`.
@@ -108,7 +130,8 @@ impl World {
                 if flusher.is_drained() {
                     return flusher.stop();
                 }
-                self.stage.pass(flusher.step().min(Duration::from_millis(300)));
+                self.stage
+                    .pass(flusher.step().min(Duration::from_millis(300)));
             }
             panic!("the copy does not drain");
         });
@@ -117,7 +140,8 @@ impl World {
         // `drain` tells the operator to keep a copy that has something to show.
         let snapshot = Snapshot::read(copy, Path::new(DIR)).unwrap();
         self.dead_in_copies.extend(dead_letters(&snapshot).unwrap());
-        self.unconfirmed_in_copies.extend(self.witness.heard().unconfirmed(&snapshot.ledger));
+        self.unconfirmed_in_copies
+            .extend(self.witness.heard().unconfirmed(&snapshot.ledger));
         let until = snapshot.ledger.delivered_until();
         (until, snapshot.ledger.sequence_before(until))
     }

@@ -63,12 +63,19 @@ impl Setup {
         let retention = stage.pick(&[Limits, Limits, WorkQueue, Interest]);
         let share = match (stage.one_in(3), retention) {
             (false, _) => Share::All,
-            (true, Limits) => {
-                stage.pick(&[Share::Filtered, Share::Filtered, Share::Narrowed, Share::Mirrored])
-            }
+            (true, Limits) => stage.pick(&[
+                Share::Filtered,
+                Share::Filtered,
+                Share::Narrowed,
+                Share::Mirrored,
+            ]),
             (true, _) => Share::Filtered,
         };
-        let limits = [Limit::Messages(50), Limit::PerSubject(40), Limit::Age(Duration::from_secs(12))];
+        let limits = [
+            Limit::Messages(50),
+            Limit::PerSubject(40),
+            Limit::Age(Duration::from_secs(12)),
+        ];
         let stream = Stream {
             retention,
             share,
@@ -92,8 +99,16 @@ impl Setup {
             segment_bytes: stage.pick(&[4096, 4096, 3 * 4096]),
             segments: stage.pick(&[TIGHT, ROOMY, ROOMY]),
             dead_segments: stage.pick(&[TIGHT, ROOMY, ROOMY, ROOMY]),
-            on_full: if stage.one_in(8) { OnFull::DropOldest } else { OnFull::Block },
-            catch_up: if seed.is_multiple_of(3) { CatchUp::LiveFirst } else { CatchUp::OldestFirst },
+            on_full: if stage.one_in(8) {
+                OnFull::DropOldest
+            } else {
+                OnFull::Block
+            },
+            catch_up: if seed.is_multiple_of(3) {
+                CatchUp::LiveFirst
+            } else {
+                CatchUp::OldestFirst
+            },
             batch_rows: None,
             shape: Shape {
                 has_window,
@@ -121,7 +136,10 @@ impl Setup {
                 has_one_consumer_slot: false,
                 can_reset: stage.one_in(2),
             },
-            mix: Mix { bad: 40, ..Mix::default() },
+            mix: Mix {
+                bad: 40,
+                ..Mix::default()
+            },
             remembered_messages: 128,
             segment_bytes: 4096,
             segments: TIGHT,

@@ -43,9 +43,20 @@ impl Stage {
     pub fn new(seed: u64, is_told: bool) -> Arc<Self> {
         let mut random = fastrand::Rng::with_seed(seed);
         let disk = SimulatedDisk::new(random.u64(..));
-        let state =
-            State { now: Duration::ZERO, random, flakiness: 0, fuse: None, is_killed: false, upsets: 0 };
-        Arc::new(Self { disk, is_told, start: Instant::now(), state: Mutex::new(state) })
+        let state = State {
+            now: Duration::ZERO,
+            random,
+            flakiness: 0,
+            fuse: None,
+            is_killed: false,
+            upsets: 0,
+        };
+        Arc::new(Self {
+            disk,
+            is_told,
+            start: Instant::now(),
+            state: Mutex::new(state),
+        })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

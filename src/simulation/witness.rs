@@ -46,12 +46,22 @@ impl Heard {
         for (book, run, _) in ledger.unconfirmed() {
             if book == Book::Log {
                 ids.extend(
-                    self.at_offset.range(Offset(run.keys.start)..Offset(run.keys.end)).map(|(_, id)| *id),
+                    self.at_offset
+                        .range(Offset(run.keys.start)..Offset(run.keys.end))
+                        .map(|(_, id)| *id),
                 );
             } else {
-                let is_among =
-                    |at| run.stretch.as_ref().is_none_or(|stretch| stretch.sequences().contains(at));
-                ids.extend(self.sequences.iter().filter(|(_, at)| is_among(*at)).map(|(id, _)| *id));
+                let is_among = |at| {
+                    run.stretch
+                        .as_ref()
+                        .is_none_or(|stretch| stretch.sequences().contains(at))
+                };
+                ids.extend(
+                    self.sequences
+                        .iter()
+                        .filter(|(_, at)| is_among(*at))
+                        .map(|(id, _)| *id),
+                );
             }
         }
         ids.into_iter()
@@ -60,7 +70,10 @@ impl Heard {
 
 impl Witness {
     pub fn new(stage: &Arc<Stage>) -> Arc<Self> {
-        Arc::new(Self { stage: stage.clone(), heard: Mutex::default() })
+        Arc::new(Self {
+            stage: stage.clone(),
+            heard: Mutex::default(),
+        })
     }
 
     pub fn heard(&self) -> MutexGuard<'_, Heard> {
@@ -77,10 +90,14 @@ impl Witness {
         let mut reader = Reader::new(self.stage.disk.flawless(), Path::new(DIR));
         reader.seek(start).unwrap();
         while let Some(frame) = reader.next_frame().unwrap() {
-            for (offset, record) in (frame.offsets().start.0..).zip(frame.unpack().unwrap().records()) {
+            for (offset, record) in
+                (frame.offsets().start.0..).zip(frame.unpack().unwrap().records())
+            {
                 let id = Payload::read(record.payload).id;
                 let before = heard.at_offset.insert(Offset(offset), id);
-                heard.displaced.extend(before.filter(|before| *before != id));
+                heard
+                    .displaced
+                    .extend(before.filter(|before| *before != id));
                 heard.logged.insert(id);
                 heard.sequences.insert(id, record.identity.sequence);
             }
@@ -91,7 +108,10 @@ impl Witness {
     }
 
     pub fn see_missed(&self, missed: &Missed) {
-        let losses = missed.losses.iter().map(|loss| (loss.first.sequence, loss.clone()));
+        let losses = missed
+            .losses
+            .iter()
+            .map(|loss| (loss.first.sequence, loss.clone()));
         self.heard().once_shown.extend(losses);
     }
 
@@ -110,13 +130,19 @@ impl Observer for Witness {
             Event::Condition(side, condition) => {
                 let known = &mut self.heard().conditions[side as usize];
                 if known != condition {
-                    stage.tell(format_args!("{side:?}: {:?} {:?}", condition.state, condition.reason));
+                    stage.tell(format_args!(
+                        "{side:?}: {:?} {:?}",
+                        condition.state, condition.reason
+                    ));
                     known.clone_from(condition);
                 }
             }
             Event::Loss(loss) => {
                 let (first, last) = (loss.first.sequence, loss.last.sequence);
-                stage.tell(format_args!("LOSS by {:?} of {} in {first}..={last}", loss.cause, loss.rows));
+                stage.tell(format_args!(
+                    "LOSS by {:?} of {} in {first}..={last}",
+                    loss.cause, loss.rows
+                ));
                 self.heard().losses.push(loss.clone());
             }
             Event::PossiblyDoubled { rows, sequences } => {
@@ -128,11 +154,16 @@ impl Observer for Witness {
                 let rows = group
                     .records()
                     .map(|record| (record.identity.sequence.0, Payload::read(record.payload).id));
-                stage.tell(format_args!("synced (sequence, id) {:?}", Vec::from_iter(rows)));
+                stage.tell(format_args!(
+                    "synced (sequence, id) {:?}",
+                    Vec::from_iter(rows)
+                ));
             }
             Event::Failed(Failure::Disk) => stage.upset(),
             Event::DeadLettered { rows, .. } => stage.tell(format_args!("{rows} dead letters")),
-            Event::Remark(sentence) | Event::Damage(sentence) => stage.tell(format_args!("{sentence}")),
+            Event::Remark(sentence) | Event::Damage(sentence) => {
+                stage.tell(format_args!("{sentence}"))
+            }
             _ => {}
         }
     }

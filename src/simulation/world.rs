@@ -47,7 +47,10 @@ impl World {
         let setup = Setup::draw(&stage, seed);
         let possible = Mishap::some(&stage, &setup.shape);
         stage.tell(format_args!("{setup:?}\n{possible:?}"));
-        Self { possible, ..Self::of(stage, setup) }
+        Self {
+            possible,
+            ..Self::of(stage, setup)
+        }
     }
 
     /// For a story. With `SPOOL_TELL` set, it is told.
@@ -62,7 +65,11 @@ impl World {
     fn of(stage: Arc<Stage>, setup: Setup) -> Self {
         Self {
             nats: Arc::new(Mutex::new(Nats::new(&stage, &setup))),
-            clickhouse: Arc::new(Mutex::new(ClickHouse::new(&stage, setup.shape, setup.mix.decode()))),
+            clickhouse: Arc::new(Mutex::new(ClickHouse::new(
+                &stage,
+                setup.shape,
+                setup.mix.decode(),
+            ))),
             witness: Witness::new(&stage),
             daemon: None,
             requests: VecDeque::new(),
@@ -113,7 +120,11 @@ impl World {
                 self.publish(self.stage.roll(..12));
             }
             let pause = if self.stage.one_in(30) { 9000 } else { 400 };
-            self.tick(self.stage.millis(..pause), self.stage.roll(..3), self.stage.roll(..5));
+            self.tick(
+                self.stage.millis(..pause),
+                self.stage.roll(..3),
+                self.stage.roll(..5),
+            );
         }
     }
 
@@ -181,7 +192,10 @@ impl World {
         }
         self.nats().trickle = 0;
         if self.clickhouse().inserted_rows == stored_rows {
-            return Err(format!("no row arrives under load: {:?}", self.witness.heard().conditions));
+            return Err(format!(
+                "no row arrives under load: {:?}",
+                self.witness.heard().conditions
+            ));
         }
         self.drain()?;
         let (nats, heard) = (self.nats(), self.witness.heard());
@@ -195,8 +209,12 @@ impl World {
     }
 
     fn is_drained(&self) -> bool {
-        let Some(Daemon { flusher, log, .. }) = &self.daemon else { return false };
-        let Some(ledger) = flusher.ledger() else { return false };
+        let Some(Daemon { flusher, log, .. }) = &self.daemon else {
+            return false;
+        };
+        let Some(ledger) = flusher.ledger() else {
+            return false;
+        };
         let has_all_back = match self.has_bad_page {
             true => ledger.holes().all(|(.., hole)| hole.is_unread()),
             false => ledger.holes().next().is_none() && log.cut_segments().is_empty(),
@@ -218,11 +236,17 @@ impl World {
             } else if self.stage.now() > busy_at + 2 * RETAIN {
                 return Ok(());
             }
-            let pause =
-                if is_drained { RETAIN * 2 / 3 } else { Duration::from_millis(300) * (1 + tick / 20) };
+            let pause = if is_drained {
+                RETAIN * 2 / 3
+            } else {
+                Duration::from_millis(300) * (1 + tick / 20)
+            };
             self.tick(pause, 4, 8);
         }
-        Err(format!("it does not drain: {:?}", self.witness.heard().conditions))
+        Err(format!(
+            "it does not drain: {:?}",
+            self.witness.heard().conditions
+        ))
     }
 
     pub fn publish(&mut self, count: u64) {
@@ -234,7 +258,10 @@ impl World {
         self.stage.pass(pause);
         self.clickhouse().finish_abandoned_inserts();
         // One that lasted any longer would be a bad page, which is a fault of its own.
-        if self.reads_fail_since.is_some_and(|since| self.stage.now() > since + SEGMENT_PATIENCE * 9 / 10) {
+        if self
+            .reads_fail_since
+            .is_some_and(|since| self.stage.now() > since + SEGMENT_PATIENCE * 9 / 10)
+        {
             self.mend_reads();
         }
         let mut daemon = self.daemon.take().unwrap_or_else(|| self.start_daemon());
@@ -255,7 +282,10 @@ impl World {
             self.note_unread();
         }
         if !self.stage.is_daemon_dead() {
-            daemon.flusher.ledger().inspect(|ledger| self.witness.see_ledger(ledger));
+            daemon
+                .flusher
+                .ledger()
+                .inspect(|ledger| self.witness.see_ledger(ledger));
             self.daemon = Some(daemon);
             return;
         }
@@ -269,7 +299,10 @@ impl World {
     }
 
     pub fn follow_log(&self, daemon: &Daemon) {
-        daemon.log.tail().inspect(|tail| self.witness.follow_log(tail.end));
+        daemon
+            .log
+            .tail()
+            .inspect(|tail| self.witness.follow_log(tail.end));
     }
 
     fn serve_request(&mut self, daemon: &mut Daemon) {

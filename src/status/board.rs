@@ -49,11 +49,19 @@ impl Board {
     /// Touches nothing. `<spool_dir>/history` will never hold more than `history_bytes`.
     pub fn new(config: &Config, config_file: &Path, history_bytes: u64) -> Arc<Self> {
         let (file, hash) = (config_file.display().to_string(), config.digest.shown());
-        let shown = RunningConfig { file, hash, ..RunningConfig::default() };
+        let shown = RunningConfig {
+            file,
+            hash,
+            ..RunningConfig::default()
+        };
         Arc::new(Self {
             spool_dir: config.dir.clone(),
             config_file: config_file.to_owned(),
-            config: Mutex::new(Configured { shown, digest: config.digest, history_bytes }),
+            config: Mutex::new(Configured {
+                shown,
+                digest: config.digest,
+                history_bytes,
+            }),
             started: Instant::now(),
             monitors: Mutex::default(),
             orphans: Mutex::default(),
@@ -66,11 +74,15 @@ impl Board {
     /// A pipeline that starts anew keeps the one that it had.
     pub fn monitor(&self, name: &str, share_bytes: u64) -> Arc<Monitor> {
         let mut monitors = self.monitors.lock();
-        let monitor = monitors.iter().find(|monitor| monitor.name == name).cloned().unwrap_or_else(|| {
-            let new = Arc::new(Monitor::new(name, self.spool_dir.join(name)));
-            monitors.push(new.clone());
-            new
-        });
+        let monitor = monitors
+            .iter()
+            .find(|monitor| monitor.name == name)
+            .cloned()
+            .unwrap_or_else(|| {
+                let new = Arc::new(Monitor::new(name, self.spool_dir.join(name)));
+                monitors.push(new.clone());
+                new
+            });
         monitor.set_share(share_bytes);
         monitor
     }
@@ -98,8 +110,19 @@ impl Board {
         let mut configured = self.config.lock();
         let before = std::mem::take(&mut configured.shown);
         let (hash, reloads) = (config.digest.shown(), before.reloads + 1);
-        let shown = RunningConfig { hash, reloads, error: None, changes, needs_restart, ..before };
-        *configured = Configured { shown, digest: config.digest, history_bytes };
+        let shown = RunningConfig {
+            hash,
+            reloads,
+            error: None,
+            changes,
+            needs_restart,
+            ..before
+        };
+        *configured = Configured {
+            shown,
+            digest: config.digest,
+            history_bytes,
+        };
     }
 
     pub fn refuse_config(&self, error: String) {
@@ -115,7 +138,11 @@ impl Board {
 
     /// A number that differs from before whenever a state has changed. It reads no file.
     pub fn changes(&self) -> u64 {
-        let of_pipelines: u64 = self.monitors().iter().map(|monitor| monitor.changes()).sum();
+        let of_pipelines: u64 = self
+            .monitors()
+            .iter()
+            .map(|monitor| monitor.changes())
+            .sum();
         of_pipelines + self.config.lock().shown.reloads
     }
 
@@ -150,7 +177,9 @@ impl Board {
 
     /// Saves the history, unless that takes more than a second. Returns whether its thread was running.
     pub(super) fn stop_history(&self) -> bool {
-        let Some((finish, finished)) = self.history_thread.lock().take() else { return false };
+        let Some((finish, finished)) = self.history_thread.lock().take() else {
+            return false;
+        };
         drop(finish);
         let _ = finished.recv_timeout(CLOSE_WITHIN);
         true
@@ -180,7 +209,10 @@ impl Board {
     fn running_config(&self) -> RunningConfig {
         let in_file = config::digest(&self.config_file).ok();
         let configured = self.config.lock();
-        RunningConfig { differs: in_file != Some(configured.digest), ..configured.shown.clone() }
+        RunningConfig {
+            differs: in_file != Some(configured.digest),
+            ..configured.shown.clone()
+        }
     }
 
     /// It may wait for the disk.
@@ -189,9 +221,17 @@ impl Board {
         (status.running, status.uptime_seconds) = (true, Some(self.started.elapsed().as_secs()));
         status.config = Some(self.running_config());
         let free_bytes = status.filesystem_free_bytes;
-        status.pipelines.extend(self.monitors().iter().map(|monitor| monitor.status(free_bytes)));
+        status.pipelines.extend(
+            self.monitors()
+                .iter()
+                .map(|monitor| monitor.status(free_bytes)),
+        );
         for (name, facts) in self.orphans.lock().iter() {
-            status.pipelines.push(PipelineStatus::from_files(name, Overall::Orphaned, facts.clone()));
+            status.pipelines.push(PipelineStatus::from_files(
+                name,
+                Overall::Orphaned,
+                facts.clone(),
+            ));
         }
         add_verdicts(&mut status);
         status
@@ -208,10 +248,16 @@ impl Board {
         let mut saved = Instant::now();
         let mut early = RateLimit::new(EARLY_SAVES, SAVE_EVERY, saved);
         loop {
-            let is_last = finishing.recv_timeout(CONSIDER_SAVING_EVERY) != Err(RecvTimeoutError::Timeout);
+            let is_last =
+                finishing.recv_timeout(CONSIDER_SAVING_EVERY) != Err(RecvTimeoutError::Timeout);
             let monitors = self.monitors();
             store.allowed_bytes = self.config.lock().history_bytes;
-            let is_due = match monitors.iter().map(|monitor| monitor.unsaved()).max().unwrap_or_default() {
+            let is_due = match monitors
+                .iter()
+                .map(|monitor| monitor.unsaved())
+                .max()
+                .unwrap_or_default()
+            {
                 Unsaved::Nothing => false,
                 _ if is_last || saved.elapsed() >= SAVE_EVERY => true,
                 Unsaved::Trouble => early.take(Instant::now()),

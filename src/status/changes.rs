@@ -18,7 +18,11 @@ pub struct RateLimit {
 
 impl RateLimit {
     pub fn new(burst: u32, interval: Duration, now: Instant) -> Self {
-        Self { burst, interval, restored: now }
+        Self {
+            burst,
+            interval,
+            restored: now,
+        }
     }
 
     pub fn of_lines(now: Instant) -> Self {
@@ -51,7 +55,8 @@ impl RecentTexts {
 
     fn hash_without_digits(text: &str) -> u64 {
         xxhash_rust::xxh64::xxh64(
-            text.replace(|character: char| character.is_ascii_digit(), "").as_bytes(),
+            text.replace(|character: char| character.is_ascii_digit(), "")
+                .as_bytes(),
             0,
         )
     }
@@ -98,8 +103,10 @@ impl SideWatch {
         let Condition { state, reason, fix } = &self.condition;
         // The text of an outage changes from try to try, and is not logged again. A pause with a
         // new reason needs a new fix, so it is.
-        let has_new_reason =
-            *state == State::Paused && reason.as_ref().is_some_and(|reason| !self.reasons.contains(reason));
+        let has_new_reason = *state == State::Paused
+            && reason
+                .as_ref()
+                .is_some_and(|reason| !self.reasons.contains(reason));
         let is_due = self.unlogged_changes > 0 || has_new_reason;
         if !is_due || !self.rate_limit.take(now) {
             return None;
@@ -112,7 +119,10 @@ impl SideWatch {
             (State::Starting, _) => format!("{side} is starting"),
             (State::Flowing, (State::Starting, _)) => format!("{side} is flowing"),
             (State::Flowing, (_, lasted)) => {
-                format!("{side} is flowing again after {}", duration(lasted.as_secs()))
+                format!(
+                    "{side} is flowing again after {}",
+                    duration(lasted.as_secs())
+                )
             }
             (State::CutOff, _) => format!("{side} is cut off from {server}"),
             (State::Full, _) => format!("{side} has no room"),
@@ -159,14 +169,25 @@ mod tests {
         let outage = outage.map(|reason| Condition::because(State::CutOff, reason));
         assert_eq!(
             lines(outage.chain([Condition::of(State::Flowing)])),
-            ["delivery is cut off from ClickHouse: reset", "delivery is flowing again after 93 s"]
+            [
+                "delivery is cut off from ClickHouse: reset",
+                "delivery is flowing again after 93 s"
+            ]
         );
     }
 
     #[test]
     fn a_pause_is_logged_again_only_for_a_new_reason() {
-        let reasons = ["no table (try 1)", "no table (try 2)", "no grant", "no table (try 3)"];
-        assert_eq!(lines(reasons.map(|reason| Condition::paused(reason, "Mend it."))).len(), 2);
+        let reasons = [
+            "no table (try 1)",
+            "no table (try 2)",
+            "no grant",
+            "no table (try 3)",
+        ];
+        assert_eq!(
+            lines(reasons.map(|reason| Condition::paused(reason, "Mend it."))).len(),
+            2
+        );
     }
 
     #[test]
@@ -174,6 +195,11 @@ mod tests {
         let flapping = [State::Flowing, State::CutOff].repeat(1_800).into_iter();
         let lines = lines(flapping.chain([State::Flowing; 61]).map(Condition::of));
         assert!(lines.len() <= 10 + 61, "{} lines", lines.len());
-        assert!(lines.last().unwrap().starts_with("delivery is flowing again"));
+        assert!(
+            lines
+                .last()
+                .unwrap()
+                .starts_with("delivery is flowing again")
+        );
     }
 }

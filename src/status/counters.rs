@@ -55,7 +55,9 @@ impl Counters {
     pub(super) fn count(&mut self, event: &Event<'_>) {
         match event {
             Event::Synced { took, .. } => self.syncs.add(*took),
-            Event::Inserted { wire_bytes, took, .. } => {
+            Event::Inserted {
+                wire_bytes, took, ..
+            } => {
                 self.inserts.add(*took);
                 self.sent_bytes += wire_bytes;
             }

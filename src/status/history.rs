@@ -68,14 +68,18 @@ impl Happening {
     /// Whether its text is `text`, but for the numbers in it.
     pub fn has_similar_text(&self, text: &str) -> bool {
         let is_kept = |character: &char| !character.is_ascii_digit();
-        self.text.chars().filter(is_kept).eq(text.chars().filter(is_kept))
+        self.text
+            .chars()
+            .filter(is_kept)
+            .eq(text.chars().filter(is_kept))
     }
 }
 
 impl History {
     pub fn record(&mut self, at_ms: i64, kind: Kind, side: Option<Side>, text: String) {
         let is_same = |event: &&mut Happening| {
-            let quiet_ms = at_ms.saturating_sub(event.at_ms) as i128 - i128::from(event.seconds) * 1_000;
+            let quiet_ms =
+                at_ms.saturating_sub(event.at_ms) as i128 - i128::from(event.seconds) * 1_000;
             (event.kind, event.side) == (kind, side)
                 && (0..SAME_EVENT_MS.into()).contains(&quiet_ms)
                 && (!matches!(kind, Kind::Loss | Kind::Remark) || event.text == text)
@@ -85,17 +89,27 @@ impl History {
         match self.events.iter_mut().rev().find(is_same) {
             Some(event) => {
                 event.seconds = at_ms.abs_diff(event.at_ms) / 1_000;
-                (event.text, event.ongoing, event.times) = (text, ongoing, event.times.saturating_add(1));
+                (event.text, event.ongoing, event.times) =
+                    (text, ongoing, event.times.saturating_add(1));
             }
-            None => {
-                self.events.push_back(Happening { at_ms, kind, side, text, seconds: 0, ongoing, times: 1 })
-            }
+            None => self.events.push_back(Happening {
+                at_ms,
+                kind,
+                side,
+                text,
+                seconds: 0,
+                ongoing,
+                times: 1,
+            }),
         }
         self.trim();
     }
 
     pub fn ongoing(&mut self, side: Side) -> Option<&mut Happening> {
-        self.events.iter_mut().rev().find(|event| event.ongoing && event.side == Some(side))
+        self.events
+            .iter_mut()
+            .rev()
+            .find(|event| event.ongoing && event.side == Some(side))
     }
 
     pub fn batch(&mut self, batch: Batch) {
@@ -106,7 +120,10 @@ impl History {
     pub fn hour(&mut self, now_ms: i64) -> &mut Hour {
         let at_ms = now_ms - now_ms.rem_euclid(HOUR_MS);
         if self.hours.back().is_none_or(|hour| hour.at_ms != at_ms) {
-            self.hours.push_back(Hour { at_ms, ..Hour::default() });
+            self.hours.push_back(Hour {
+                at_ms,
+                ..Hour::default()
+            });
             self.trim();
         }
         let newest = self.hours.len() - 1;
@@ -138,13 +155,19 @@ impl History {
     fn trim(&mut self) {
         if self.hours.len() > MAX_HOURS {
             let forgotten = self.hours[0].at_ms;
-            self.events
-                .retain(|event| event.ongoing || event.at_ms.div_euclid(HOUR_MS) != forgotten / HOUR_MS);
+            self.events.retain(|event| {
+                event.ongoing || event.at_ms.div_euclid(HOUR_MS) != forgotten / HOUR_MS
+            });
         }
         keep_last(MAX_HOURS, &mut self.hours);
         keep_last(MAX_BATCHES, &mut self.batches);
         while self.events.len() > MAX_EVENTS {
-            self.events.remove(self.events.iter().position(|event| !event.ongoing).unwrap_or(0));
+            self.events.remove(
+                self.events
+                    .iter()
+                    .position(|event| !event.ongoing)
+                    .unwrap_or(0),
+            );
         }
     }
 }
@@ -161,10 +184,19 @@ mod tests {
     fn a_flapping_link_is_one_outage() {
         let mut history = History::default();
         for second in (0..600).step_by(5).chain([1_000]) {
-            history.record(second * 1_000, Kind::Outage, Some(Side::Flusher), "reset".into());
+            history.record(
+                second * 1_000,
+                Kind::Outage,
+                Some(Side::Flusher),
+                "reset".into(),
+            );
             history.ongoing(Side::Flusher).unwrap().ongoing = false;
         }
-        let outages: Vec<_> = history.events.iter().map(|event| (event.times, event.seconds)).collect();
+        let outages: Vec<_> = history
+            .events
+            .iter()
+            .map(|event| (event.times, event.seconds))
+            .collect();
         assert_eq!(outages, [(120, 595), (1, 0)]);
     }
 
@@ -176,7 +208,10 @@ mod tests {
             history.hour(at_ms).received_rows += 1;
             history.record(at_ms, Kind::Remark, None, "remark".into());
         }
-        assert_eq!((history.hours.len(), history.events.len()), (MAX_HOURS, MAX_EVENTS));
+        assert_eq!(
+            (history.hours.len(), history.events.len()),
+            (MAX_HOURS, MAX_EVENTS)
+        );
         assert_eq!(history.events[0].kind, Kind::Pause);
     }
 
@@ -186,6 +221,12 @@ mod tests {
         stored.hour(10).received_rows = 3;
         recent.hour(20).received_rows = 4;
         recent.follow(stored);
-        assert_eq!(recent.hours, [Hour { received_rows: 7, ..Hour::default() }]);
+        assert_eq!(
+            recent.hours,
+            [Hour {
+                received_rows: 7,
+                ..Hour::default()
+            }]
+        );
     }
 }

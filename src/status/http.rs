@@ -51,8 +51,10 @@ impl Clients {
 }
 
 /// Has `answer` answer each GET and HEAD, for ever.
-pub async fn serve<Answer>(listener: TcpListener, answer: impl Fn(Uri) -> Answer + Clone + Send + 'static)
-where
+pub async fn serve<Answer>(
+    listener: TcpListener,
+    answer: impl Fn(Uri) -> Answer + Clone + Send + 'static,
+) where
     Answer: Future<Output = Response> + Send,
 {
     let mut clients = Clients::default();
@@ -66,11 +68,17 @@ where
             let (answer, (head, _)) = (answer.clone(), request.into_parts());
             async move {
                 let is_reading = matches!(head.method, Method::GET | Method::HEAD);
-                Ok::<_, Infallible>(if is_reading { answer(head.uri).await } else { read_only() })
+                Ok::<_, Infallible>(if is_reading {
+                    answer(head.uri).await
+                } else {
+                    read_only()
+                })
             }
         });
         let mut http = http1::Builder::new();
-        http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
+        http.keep_alive(false)
+            .half_close(true)
+            .max_buf_size(MAX_REQUEST_BYTES);
         clients.admit(http.serve_connection(TokioIo::new(stream), service));
         // A crowd must not push a client out before it has had a turn.
         tokio::task::yield_now().await;
@@ -100,8 +108,14 @@ pub fn shared_file(path: &str) -> Option<Response> {
 }
 
 fn read_only() -> Response {
-    let mut response = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "Everything here is read-only.\n");
-    response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
+    let mut response = respond(
+        StatusCode::METHOD_NOT_ALLOWED,
+        TEXT,
+        "Everything here is read-only.\n",
+    );
+    response
+        .headers_mut()
+        .insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
     response
 }
 
@@ -118,6 +132,8 @@ pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<B
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CONTENT_SECURITY_POLICY, POLICY),
     ];
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }

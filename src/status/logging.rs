@@ -30,21 +30,32 @@ impl Drop for Logging {
 /// A thread of its own does the writing, since a log that is closed or full must not stop the data.
 pub fn init_logging(json: bool, level: Level) -> io::Result<Logging> {
     let ((queue, lines), (done, written)) = (mpsc::sync_channel(QUEUED_LINES), mpsc::channel());
-    std::thread::Builder::new().name("log".into()).spawn(move || {
-        while let Ok(Some(line)) = lines.recv() {
-            let _ = io::stderr().write_all(String::as_bytes(&line));
-        }
-        drop(done);
-    })?;
+    std::thread::Builder::new()
+        .name("log".into())
+        .spawn(move || {
+            while let Ok(Some(line)) = lines.recv() {
+                let _ = io::stderr().write_all(String::as_bytes(&line));
+            }
+            drop(done);
+        })?;
 
     // Only our own crates are heard: what a dependency has to say reaches us as an error.
-    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_target("spool", level);
+    let ours = Targets::new()
+        .with_target(env!("CARGO_CRATE_NAME"), level)
+        .with_target("spool", level);
     let registry = tracing_subscriber::registry().with(ours);
-    let stderr = Stderr { json, queue: queue.clone() };
-    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || stderr.clone());
+    let stderr = Stderr {
+        json,
+        queue: queue.clone(),
+    };
+    let lines = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .with_writer(move || stderr.clone());
     // It fails only if there is a logger already.
     let _ = match json {
-        true => registry.with(lines.json().flatten_event(true).with_span_list(false)).try_init(),
+        true => registry
+            .with(lines.json().flatten_event(true).with_span_list(false))
+            .try_init(),
         false => registry.with(lines).try_init(),
     };
     Ok(Logging { queue, written })
@@ -61,7 +72,11 @@ impl Write for Stderr {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(event);
         let text = text.trim_end_matches('\n');
-        let line = if self.json { printable_json(text).into_owned() } else { printable(text) };
+        let line = if self.json {
+            printable_json(text).into_owned()
+        } else {
+            printable(text)
+        };
         let _ = self.queue.try_send(Some(line + "\n"));
         Ok(event.len())
     }

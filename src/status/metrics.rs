@@ -73,14 +73,29 @@ impl Scrape {
     pub fn add_daemon(&mut self, labels: Labels<'_>, status: &Status) {
         let version = [("version", status.version.as_str())];
         self.add("build_info", "Always 1.", &[labels, &version].concat(), 1.0);
-        let free_bytes = status.filesystem_free_bytes.map_or(f64::NAN, |bytes| bytes as f64);
-        self.add("filesystem_free_bytes", "Free space on the disk that holds spool.dir.", labels, free_bytes);
+        let free_bytes = status
+            .filesystem_free_bytes
+            .map_or(f64::NAN, |bytes| bytes as f64);
+        self.add(
+            "filesystem_free_bytes",
+            "Free space on the disk that holds spool.dir.",
+            labels,
+            free_bytes,
+        );
         if let Some(config) = &status.config {
             let is_outdated = u8::from(config.trouble().is_some()).into();
-            self.add("config_outdated", "1 if the config file is not what runs.", labels, is_outdated);
+            self.add(
+                "config_outdated",
+                "1 if the config file is not what runs.",
+                labels,
+                is_outdated,
+            );
         }
         for pipeline in &status.pipelines {
-            self.add_pipeline(&[labels, &[("pipeline", pipeline.name.as_str())]].concat(), pipeline);
+            self.add_pipeline(
+                &[labels, &[("pipeline", pipeline.name.as_str())]].concat(),
+                pipeline,
+            );
         }
     }
 
@@ -102,7 +117,12 @@ impl Scrape {
             &counters.inserts,
         );
         for ((_, class), errors) in ERROR_CLASSES.into_iter().zip(counters.errors) {
-            self.add("errors_total", "Failed tries.", &[&[("class", class)], labels].concat(), errors as f64);
+            self.add(
+                "errors_total",
+                "Failed tries.",
+                &[&[("class", class)], labels].concat(),
+                errors as f64,
+            );
         }
         for (column, rows) in &counters.missing_fields {
             let help = "Inserted rows in which a mapped column found no value.";
@@ -119,11 +139,21 @@ impl Scrape {
         };
         for state in STATES {
             let is_so = u8::from(pipeline.state == state).into();
-            add("state", "1 for the state that the pipeline is in.", ("state", state.name()), is_so);
+            add(
+                "state",
+                "1 for the state that the pipeline is in.",
+                ("state", state.name()),
+                is_so,
+            );
         }
         for level in [Level::AtLeastOnce, Level::Deduplicated, Level::ExactlyOnce] {
             let is_so = u8::from(pipeline.facts.guarantee == Some(level)).into();
-            add("guarantee", "1 for the level that the table allows.", ("level", level.name()), is_so);
+            add(
+                "guarantee",
+                "1 for the level that the table allows.",
+                ("level", level.name()),
+                is_so,
+            );
         }
         for subject in &pipeline.subjects {
             add(
@@ -140,15 +170,25 @@ impl Scrape {
         if name.ends_with("_total") {
             let mut counter = proto::Counter::default();
             counter.set_value(value);
-            self.push(name, help, MetricType::COUNTER, labels, |metric| metric.set_counter(counter));
+            self.push(name, help, MetricType::COUNTER, labels, |metric| {
+                metric.set_counter(counter)
+            });
         } else {
             let mut gauge = proto::Gauge::default();
             gauge.set_value(value);
-            self.push(name, help, MetricType::GAUGE, labels, |metric| metric.set_gauge(gauge));
+            self.push(name, help, MetricType::GAUGE, labels, |metric| {
+                metric.set_gauge(gauge)
+            });
         }
     }
 
-    fn add_histogram(&mut self, name: &'static str, help: &str, labels: Labels<'_>, durations: &Durations) {
+    fn add_histogram(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        labels: Labels<'_>,
+        durations: &Durations,
+    ) {
         let bucket = |(bound, count)| {
             let mut bucket = proto::Bucket::default();
             bucket.set_upper_bound(bound);
@@ -156,10 +196,18 @@ impl Scrape {
             bucket
         };
         let mut histogram = proto::Histogram::default();
-        histogram.set_bucket(BUCKETS_SECONDS.into_iter().zip(durations.within).map(bucket).collect());
+        histogram.set_bucket(
+            BUCKETS_SECONDS
+                .into_iter()
+                .zip(durations.within)
+                .map(bucket)
+                .collect(),
+        );
         histogram.set_sample_count(durations.count);
         histogram.set_sample_sum(durations.seconds);
-        self.push(name, help, MetricType::HISTOGRAM, labels, |metric| metric.set_histogram(histogram));
+        self.push(name, help, MetricType::HISTOGRAM, labels, |metric| {
+            metric.set_histogram(histogram)
+        });
     }
 
     fn push(
@@ -199,7 +247,9 @@ impl Scrape {
 }
 
 fn encode(families: &[MetricFamily]) -> String {
-    let text = TextEncoder::new().encode_to_string(families).unwrap_or_default();
+    let text = TextEncoder::new()
+        .encode_to_string(families)
+        .unwrap_or_default();
     // The encoder spells infinity as Rust does, which stricter parsers refuse.
     text.replace("} inf\n", "} +Inf\n")
 }

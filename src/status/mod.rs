@@ -33,13 +33,17 @@ pub use changes::RateLimit;
 pub use counters::Counters;
 pub use logging::init_logging;
 pub use metrics::Scrape;
-pub use model::{DamagedBytes, DeepRead, Overall, PipelineStatus, Status, Tone, Verdict, free_bytes};
+pub use model::{
+    DamagedBytes, DeepRead, Overall, PipelineStatus, Status, Tone, Verdict, free_bytes,
+};
 pub use report::report;
 pub use running_config::RunningConfig;
 pub use service::{start, stop};
 pub use socket::{ask_daemon, daemon_process};
 pub use store::{STORE_COMMAND, StoreArgs, read_history, run_store};
-pub use terminal::{ignore_closed_pipe, paint, print, print_json, printable, printable_json, wants_colour};
+pub use terminal::{
+    ignore_closed_pipe, paint, print, print_json, printable, printable_json, wants_colour,
+};
 pub use verdict::{add_verdicts, verdict};
 pub use words::{count, duration, number, time, without_values};
 

@@ -39,7 +39,10 @@ impl Status {
     pub fn of(spool_dir: &Path) -> Self {
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
-            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            host: rustix::system::uname()
+                .nodename()
+                .to_string_lossy()
+                .into_owned(),
             spool_dir: spool_dir.display().to_string(),
             at_ms: now_ms(),
             filesystem_free_bytes: free_bytes(spool_dir),
@@ -49,7 +52,9 @@ impl Status {
 }
 
 pub fn free_bytes(dir: &Path) -> Option<u64> {
-    rustix::fs::statvfs(dir).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    rustix::fs::statvfs(dir)
+        .ok()
+        .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -94,12 +99,19 @@ pub struct PipelineStatus {
 
 impl PipelineStatus {
     pub fn from_files(name: &str, state: Overall, facts: Facts) -> Self {
-        Self { name: name.to_owned(), state, facts, ..Self::default() }
+        Self {
+            name: name.to_owned(),
+            state,
+            facts,
+            ..Self::default()
+        }
     }
 
     pub(super) fn sides(&self) -> impl Iterator<Item = (Side, &SideStatus)> {
         let sides = [(Side::Flusher, &self.flusher), (Side::Intake, &self.intake)];
-        sides.into_iter().filter_map(|(side, status)| Some((side, status.as_ref()?)))
+        sides
+            .into_iter()
+            .filter_map(|(side, status)| Some((side, status.as_ref()?)))
     }
 
     /// What makes `inspect` exit 1. A backlog or an outage is what a spool is for.
@@ -109,8 +121,9 @@ impl PipelineStatus {
     }
 
     pub fn is_expiring(&self) -> bool {
-        self.jetstream
-            .is_some_and(|view| view.pending_messages > 0 && view.expiry_ratio >= EXPIRY_RATIO_AT_RISK)
+        self.jetstream.is_some_and(|view| {
+            view.pending_messages > 0 && view.expiry_ratio >= EXPIRY_RATIO_AT_RISK
+        })
     }
 
     pub fn is_stuck(&self) -> bool {
@@ -118,26 +131,45 @@ impl PipelineStatus {
     }
 
     pub fn is_delivering(&self) -> bool {
-        self.flusher.as_ref().is_some_and(|flusher| flusher.condition.state == State::Flowing)
+        self.flusher
+            .as_ref()
+            .is_some_and(|flusher| flusher.condition.state == State::Flowing)
     }
 
     /// Whether some rows can be called neither safe nor lost.
     pub fn is_uncertain(&self) -> bool {
         let facts = &self.facts;
-        let doubts =
-            [facts.unconfirmed_rows, facts.possibly_expired_rows, facts.damaged_rows, facts.unread_rows];
+        let doubts = [
+            facts.unconfirmed_rows,
+            facts.possibly_expired_rows,
+            facts.damaged_rows,
+            facts.unread_rows,
+        ];
         doubts != [0; 4] || facts.has_unread_end
     }
 
     /// As far as the history tells.
     pub fn last_loss_at_ms(&self) -> Option<i64> {
-        let losses = self.history.events.iter().filter(|event| event.kind == Kind::Loss);
-        losses.map(|event| event.at_ms.saturating_add_unsigned(event.seconds.saturating_mul(1_000))).max()
+        let losses = self
+            .history
+            .events
+            .iter()
+            .filter(|event| event.kind == Kind::Loss);
+        losses
+            .map(|event| {
+                event
+                    .at_ms
+                    .saturating_add_unsigned(event.seconds.saturating_mul(1_000))
+            })
+            .max()
     }
 
     /// Rows that will never reach the table, less those that an operator chose to discard.
     pub fn unwanted_loss_rows(&self) -> u64 {
-        self.facts.lost_rows.saturating_sub(self.facts.discarded_rows).saturating_add(self.facts.expired_rows)
+        self.facts
+            .lost_rows
+            .saturating_sub(self.facts.discarded_rows)
+            .saturating_add(self.facts.expired_rows)
     }
 }
 

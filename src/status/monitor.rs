@@ -83,7 +83,12 @@ impl Monitor {
     pub(super) fn new(name: &str, dir: PathBuf) -> Self {
         let started = Instant::now();
         let mut history = History::default();
-        history.record(now_ms(), Kind::Start, None, format!("spool {}", env!("CARGO_PKG_VERSION")));
+        history.record(
+            now_ms(),
+            Kind::Start,
+            None,
+            format!("spool {}", env!("CARGO_PKG_VERSION")),
+        );
         let observed = Observed {
             sides: [Side::Intake, Side::Flusher].map(|side| SideWatch::new(side, started)),
             findings: Default::default(),
@@ -145,7 +150,14 @@ impl Monitor {
         let mut causes = self.dead_causes.lock();
         let version = [facts.dead_rows, self.observed.lock().dead_letter_events];
         if causes.0 != version {
-            *causes = (version, if facts.dead_rows > 0 { dead_causes(&self.dir) } else { Vec::new() });
+            *causes = (
+                version,
+                if facts.dead_rows > 0 {
+                    dead_causes(&self.dir)
+                } else {
+                    Vec::new()
+                },
+            );
         }
         let mut observed = self.observed.lock();
         let [intake, flusher] = observed.sides.each_ref().map(|watch| SideStatus {
@@ -156,7 +168,11 @@ impl Monitor {
             seconds: now.duration_since(watch.since).as_secs(),
         });
         let is_delivering = flusher.condition.state == State::Flowing;
-        let listening = if intake.condition.state == State::Flowing { intake.seconds } else { 0 };
+        let listening = if intake.condition.state == State::Flowing {
+            intake.seconds
+        } else {
+            0
+        };
         PipelineStatus {
             name: self.name.clone(),
             state: Overall::from(intake.condition.state).max(flusher.condition.state.into()),
@@ -166,7 +182,11 @@ impl Monitor {
                 now - self.started,
             ),
             time_to_empty_seconds: is_delivering
-                .then(|| observed.trend.seconds_to_empty(facts.backlog_rows, now - self.started))
+                .then(|| {
+                    observed
+                        .trend
+                        .seconds_to_empty(facts.backlog_rows, now - self.started)
+                })
                 .flatten(),
             counters: observed.counters.clone(),
             stream_clock_ahead_ms: observed.stream_clock_ahead_ms,
@@ -199,7 +219,12 @@ impl Monitor {
                 return;
             }
             let has_changed = std::mem::take(&mut observed.has_changed);
-            observed.trend.samples.back().copied().filter(|last| !has_changed && last.backlog_rows == 0)
+            observed
+                .trend
+                .samples
+                .back()
+                .copied()
+                .filter(|last| !has_changed && last.backlog_rows == 0)
         };
         if let Some(sample) = unchanged.or_else(|| Some(Sample::of(&self.facts().ok()?))) {
             self.observed.lock().trend.push(sample, uptime);
@@ -225,7 +250,9 @@ impl Monitor {
             let watch = &mut self.observed.lock().sides[side as usize];
             (watch.condition.state, watch.line(Instant::now()))
         };
-        let (Some(line), pipeline) = (line, self.name.as_str()) else { return };
+        let (Some(line), pipeline) = (line, self.name.as_str()) else {
+            return;
+        };
         let name = Overall::from(state).name();
         match state {
             State::Paused => error!(pipeline, state = name, "{line}"),
@@ -244,12 +271,20 @@ impl Monitor {
             return;
         }
         observed.findings[origin] = findings.to_vec();
-        let to_log: Vec<_> =
-            findings.iter().filter(|finding| observed.should_log(&finding.message)).collect();
+        let to_log: Vec<_> = findings
+            .iter()
+            .filter(|finding| observed.should_log(&finding.message))
+            .collect();
         drop(observed);
-        for Finding { warning, message, fix } in to_log {
-            let line =
-                fix.as_ref().map_or(message.clone(), |fix| format!("{} {fix}", words::sentence(message)));
+        for Finding {
+            warning,
+            message,
+            fix,
+        } in to_log
+        {
+            let line = fix.as_ref().map_or(message.clone(), |fix| {
+                format!("{} {fix}", words::sentence(message))
+            });
             if *warning {
                 warn!(pipeline = self.name, "{line}")
             } else {
@@ -269,7 +304,9 @@ impl Monitor {
         observed.untaken.note_taken(group.len() as u64);
         observed.history.hour(now_ms()).received_rows += group.len() as u64;
         observed.mark_changed(Unsaved::Routine);
-        if observed.measured_at.is_some_and(|at| now - at < MEASURE_EVERY)
+        if observed
+            .measured_at
+            .is_some_and(|at| now - at < MEASURE_EVERY)
             || group.raw_bytes() > LARGEST_MEASURED_BYTES
         {
             return;
@@ -297,24 +334,38 @@ impl Observer for Monitor {
             Event::Findings(side, findings) => self.note_findings(side as usize, findings),
             Event::Stream(mut view) => {
                 // JSON has no word for NaN.
-                view.expiry_ratio = if view.expiry_ratio.is_finite() { view.expiry_ratio } else { 0.0 };
+                view.expiry_ratio = if view.expiry_ratio.is_finite() {
+                    view.expiry_ratio
+                } else {
+                    0.0
+                };
                 let mut observed = self.observed.lock();
                 observed.stream = Some(view);
-                observed.untaken.note_pending(view.pending_messages, Instant::now());
+                observed
+                    .untaken
+                    .note_pending(view.pending_messages, Instant::now());
                 observed.stream_clock_ahead_ms = view.now_ns / 1_000_000 - now_ms();
             }
             Event::Synced { group, .. } if group.is_empty() => {}
             Event::Synced { group, .. } => self.note_sync(group),
-            Event::Inserted { rows, wire_bytes, took } => {
+            Event::Inserted {
+                rows,
+                wire_bytes,
+                took,
+            } => {
                 let (mut observed, at_ms) = (self.observed.lock(), now_ms());
                 observed.history.hour(at_ms).inserted_rows += rows;
-                observed.history.batch(Batch { at_ms, rows, wire_bytes, took_ms: took.as_millis() as u64 });
+                observed.history.batch(Batch {
+                    at_ms,
+                    rows,
+                    wire_bytes,
+                    took_ms: took.as_millis() as u64,
+                });
                 observed.mark_changed(Unsaved::Routine);
             }
             Event::Failed(_) | Event::TableRows { .. } => {}
             Event::Empty { .. } => {
-                let text =
-                    "decode finds no rows in some messages, so they count as filtered: see `spool preview`";
+                let text = "decode finds no rows in some messages, so they count as filtered: see `spool preview`";
                 if self.observed.lock().should_log(text) {
                     warn!(pipeline, "{text}");
                 }
@@ -327,7 +378,12 @@ impl Observer for Monitor {
                 let should_log = observed.should_log(&cause);
                 drop(observed);
                 if should_log {
-                    warn!(pipeline, rows, "{} set aside as dead letters: {cause}", words::rows(rows));
+                    warn!(
+                        pipeline,
+                        rows,
+                        "{} set aside as dead letters: {cause}",
+                        words::rows(rows)
+                    );
                 }
             }
             Event::Loss(loss) => {
@@ -388,16 +444,26 @@ impl Observed {
         }
         let (before, lasted) = (watch.condition.state, now - watch.since);
         let reason = condition.reason.as_deref().map(words::clip);
-        watch.set(Condition { reason: reason.clone(), ..condition.clone() }, now);
+        watch.set(
+            Condition {
+                reason: reason.clone(),
+                ..condition.clone()
+            },
+            now,
+        );
 
         let reason = words::without_values(&reason.unwrap_or_default());
         let event = self.history.ongoing(side);
         // The text of an outage changes from try to try, and it is still one event. A pause with a
         // new cause needs a new fix, so it is a new event.
-        let is_new_pause =
-            before == State::Paused && event.as_ref().is_some_and(|event| !event.has_similar_text(&reason));
+        let is_new_pause = before == State::Paused
+            && event
+                .as_ref()
+                .is_some_and(|event| !event.has_similar_text(&reason));
         if before == condition.state && !is_new_pause {
-            event.into_iter().for_each(|event| event.text.clone_from(&reason));
+            event
+                .into_iter()
+                .for_each(|event| event.text.clone_from(&reason));
             return true;
         }
         self.changes += 1;
@@ -421,25 +487,36 @@ impl Observed {
         let mut history = self.history.clone();
         for (side, watch) in [Side::Intake, Side::Flusher].into_iter().zip(&self.sides) {
             if let Some(event) = history.ongoing(side) {
-                event.seconds = event.seconds.saturating_add(now.duration_since(watch.since).as_secs());
+                event.seconds = event
+                    .seconds
+                    .saturating_add(now.duration_since(watch.since).as_secs());
             }
         }
         history
     }
 
-    fn time_to_full_seconds(&self, facts: &Facts, free_bytes: Option<u64>, uptime: Duration) -> Option<u64> {
+    fn time_to_full_seconds(
+        &self,
+        facts: &Facts,
+        free_bytes: Option<u64>,
+        uptime: Duration,
+    ) -> Option<u64> {
         let [intake, flusher] = self.sides.each_ref().map(|watch| watch.condition.state);
         if intake == State::Full {
             return Some(0);
         }
-        let is_behind = facts.oldest_waiting_at_ms.is_some_and(|at_ms| now_ms() - at_ms > BEHIND_AFTER_MS);
+        let is_behind = facts
+            .oldest_waiting_at_ms
+            .is_some_and(|at_ms| now_ms() - at_ms > BEHIND_AFTER_MS);
         let (disk, payload) = self.disk_and_payload_bytes;
         if (flusher == State::Flowing && !is_behind) || payload == 0.0 {
             return None;
         }
         let cost = disk / payload;
         // Segments are preallocated, so their size overstates what a small backlog takes.
-        let used = facts.backlog_disk_bytes.min((facts.backlog_bytes as f64 * cost) as u64);
+        let used = facts
+            .backlog_disk_bytes
+            .min((facts.backlog_bytes as f64 * cost) as u64);
         let on_disk = free_bytes.map_or(u64::MAX, |free| free.saturating_add(facts.disk_bytes));
         let room = facts.backlog_limit_bytes?.min(on_disk).saturating_sub(used);
         Some((room as f64 / (self.trend.growth(facts.backlog_bytes, uptime)? * cost)) as u64)

@@ -15,8 +15,14 @@ use super::terminal::printable;
 
 pub async fn serve(board: Arc<Board>, address: SocketAddr) {
     let listener = bind(address).await;
-    info!("the status page and metrics are at http://{}/", listener.local_addr().unwrap_or(address));
-    http::serve(listener, move |uri| answer(board.clone(), uri.path().to_owned())).await;
+    info!(
+        "the status page and metrics are at http://{}/",
+        listener.local_addr().unwrap_or(address)
+    );
+    http::serve(listener, move |uri| {
+        answer(board.clone(), uri.path().to_owned())
+    })
+    .await;
 }
 
 async fn bind(address: SocketAddr) -> TcpListener {
@@ -48,7 +54,13 @@ async fn answer(board: Arc<Board>, path: String) -> Response {
             return http::shared_file(&path).unwrap_or_else(|| http::not_found(hint));
         }
     };
-    let failed = || http::respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "The status could not be read.\n");
+    let failed = || {
+        http::respond(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            TEXT,
+            "The status could not be read.\n",
+        )
+    };
     board.view(view).await.unwrap_or_else(failed)
 }
 
@@ -65,7 +77,10 @@ fn readiness(status: &Status) -> Response {
         .filter(|pipeline| pipeline.state.is_trouble() || pipeline.state == Overall::Starting);
     let reasons = unready.map(|pipeline| {
         let state = pipeline.state.words();
-        printable(&format!("{} is {state}. {}", pipeline.name, pipeline.verdict.detail)) + "\n"
+        printable(&format!(
+            "{} is {state}. {}",
+            pipeline.name, pipeline.verdict.detail
+        )) + "\n"
     });
     match reasons.collect::<String>() {
         reasons if reasons.is_empty() => ok(TEXT, "ready\n"),

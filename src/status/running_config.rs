@@ -26,7 +26,9 @@ impl RunningConfig {
     /// What is amiss, and the next step. `None` if the file is what runs.
     pub fn trouble(&self) -> Option<(String, &'static str)> {
         if let Some(error) = &self.error {
-            let what = format!("The last reload was refused, and the config from before it runs: {error}.");
+            let what = format!(
+                "The last reload was refused, and the config from before it runs: {error}."
+            );
             return Some((what, "Fix the file, and run `spool reload`."));
         }
         if self.differs {
@@ -36,6 +38,9 @@ impl RunningConfig {
             ));
         }
         let keys = Some(self.needs_restart.join(" and ")).filter(|keys| !keys.is_empty())?;
-        Some((format!("The change to {keys} needs a restart."), "Restart the daemon."))
+        Some((
+            format!("The change to {keys} needs a restart."),
+            "Restart the daemon.",
+        ))
     }
 }

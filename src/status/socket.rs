@@ -34,7 +34,10 @@ fn with_path<T>(dir: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Re
         return open(&path);
     }
     let dir = File::open(dir)?;
-    open(Path::new(&format!("/proc/self/fd/{}/{NAME}", dir.as_raw_fd())))
+    open(Path::new(&format!(
+        "/proc/self/fd/{}/{NAME}",
+        dir.as_raw_fd()
+    )))
 }
 
 pub fn remove(spool_dir: &Path) {
@@ -106,6 +109,9 @@ pub fn ask_daemon(spool_dir: &Path) -> Option<Status> {
 pub fn daemon_process(spool_dir: &Path) -> Option<Pid> {
     let stream = with_path(spool_dir, |path| UnixStream::connect(path)).ok()?;
     stream.set_nonblocking(true).ok()?;
-    let peer = tokio::net::UnixStream::from_std(stream).ok()?.peer_cred().ok()?;
+    let peer = tokio::net::UnixStream::from_std(stream)
+        .ok()?
+        .peer_cred()
+        .ok()?;
     Pid::from_raw(peer.pid()?)
 }

@@ -44,7 +44,11 @@ pub struct Store {
 
 impl Store {
     pub fn new(spool_dir: &Path, allowed_bytes: u64) -> Self {
-        Self { dir: spool_dir.join("history"), allowed_bytes, failures: 0 }
+        Self {
+            dir: spool_dir.join("history"),
+            allowed_bytes,
+            failures: 0,
+        }
     }
 
     /// A store that cannot be read is set aside, or deleted if there is no room to keep it.
@@ -58,7 +62,10 @@ impl Store {
             return Histories::new();
         }
         load(&store, DAEMON_PATIENCE).unwrap_or_else(|error| {
-            warn!("the history in {} starts afresh: {error:#}. No row depends on it.", store.display());
+            warn!(
+                "the history in {} starts afresh: {error:#}. No row depends on it.",
+                store.display()
+            );
             remove(&aside);
             if size(&store) > self.allowed_bytes / 4 || fs::rename(&store, &aside).is_err() {
                 remove(&store);
@@ -111,7 +118,10 @@ impl Store {
     }
 
     fn has_room(&self) -> bool {
-        self.dir.parent().and_then(free_bytes).is_none_or(|free| free > self.allowed_bytes)
+        self.dir
+            .parent()
+            .and_then(free_bytes)
+            .is_none_or(|free| free > self.allowed_bytes)
     }
 }
 
@@ -140,9 +150,18 @@ fn entries(histories: &Histories) -> Entries {
             let key = keys.into_iter().find(|key| !entries.contains_key(key));
             entries.extend(key.map(|key| (key, value)));
         };
-        history.events.iter().for_each(|event| add("event", event.at_ms, json(event)));
-        history.batches.iter().for_each(|batch| add("batch", batch.at_ms, json(batch)));
-        history.hours.iter().for_each(|hour| add("hour", hour.at_ms, json(hour)));
+        history
+            .events
+            .iter()
+            .for_each(|event| add("event", event.at_ms, json(event)));
+        history
+            .batches
+            .iter()
+            .for_each(|batch| add("batch", batch.at_ms, json(batch)));
+        history
+            .hours
+            .iter()
+            .for_each(|hour| add("hour", hour.at_ms, json(hour)));
     }
     entries
 }
@@ -152,7 +171,9 @@ fn load(store: &Path, patience: Duration) -> Result<Histories> {
     let mut histories = Histories::new();
     for (key, value) in serde_json::from_slice::<Entries>(&run_child(store, None, patience)?)? {
         let mut parts = key.split('/');
-        let history = histories.entry(parts.next().unwrap_or_default().to_owned()).or_default();
+        let history = histories
+            .entry(parts.next().unwrap_or_default().to_owned())
+            .or_default();
         match parts.next() {
             Some("event") => history.events.extend(serde_json::from_str(&value).ok()),
             Some("batch") => history.batches.extend(serde_json::from_str(&value).ok()),
@@ -160,19 +181,40 @@ fn load(store: &Path, patience: Duration) -> Result<Histories> {
             _ => {}
         }
     }
-    histories.values_mut().flat_map(|history| &mut history.events).for_each(|event| event.ongoing = false);
+    histories
+        .values_mut()
+        .flat_map(|history| &mut history.events)
+        .for_each(|event| event.ongoing = false);
     Ok(histories)
 }
 
 fn run_child(store: &Path, input: Option<String>, patience: Duration) -> Result<Vec<u8>> {
     // This name still means us after an upgrade has replaced the file.
     let own = Path::new("/proc/self/exe");
-    let mut command = Command::new(if own.exists() { own.to_owned() } else { std::env::current_exe()? });
-    command.arg(STORE_COMMAND).args(input.is_some().then_some("--save")).arg("--").arg(store);
-    command.env("PATH", "/dev/null").env("RAYON_NUM_THREADS", "2");
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let mut command = Command::new(if own.exists() {
+        own.to_owned()
+    } else {
+        std::env::current_exe()?
+    });
+    command
+        .arg(STORE_COMMAND)
+        .args(input.is_some().then_some("--save"))
+        .arg("--")
+        .arg(store);
+    command
+        .env("PATH", "/dev/null")
+        .env("RAYON_NUM_THREADS", "2");
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
 
-    let (mut stdin, stdout) = child.stdin.take().zip(child.stdout.take()).context("it has no pipes")?;
+    let (mut stdin, stdout) = child
+        .stdin
+        .take()
+        .zip(child.stdout.take())
+        .context("it has no pipes")?;
     let (sender, answer) = mpsc::channel();
     let talking = thread::Builder::new().spawn(move || {
         let mut output = Vec::new();
@@ -180,11 +222,17 @@ fn run_child(store: &Path, input: Option<String>, patience: Duration) -> Result<
         let _ = stdout.take(LARGEST_STORE_BYTES).read_to_end(&mut output);
         let _ = sender.send(output);
     });
-    let output = talking.ok().and_then(|_| answer.recv_timeout(patience).ok());
+    let output = talking
+        .ok()
+        .and_then(|_| answer.recv_timeout(patience).ok());
     let _ = child.kill();
     child.wait()?;
     let output = output.context("sled did not finish")?;
-    ensure!(output.starts_with(b"{"), "sled failed{}", String::from_utf8_lossy(&output));
+    ensure!(
+        output.starts_with(b"{"),
+        "sled failed{}",
+        String::from_utf8_lossy(&output)
+    );
     Ok(output)
 }
 
@@ -205,26 +253,38 @@ pub fn run_store(args: &StoreArgs) -> ! {
         let _ = io::stdin().read(&mut [0]);
         std::process::exit(1);
     });
-    let answer = exchange(args, &input).map_or_else(|error| format!(": {error:#}"), |entries| json(&entries));
+    let answer = exchange(args, &input)
+        .map_or_else(|error| format!(": {error:#}"), |entries| json(&entries));
     let _ = super::print(answer);
     std::process::exit(0)
 }
 
 fn exchange(args: &StoreArgs, input: &str) -> Result<Entries> {
     let wanted: Option<Entries> = args.save.then(|| serde_json::from_str(input)).transpose()?;
-    let config = sled::Config::new().path(&args.store).flush_every_ms(None).cache_capacity_bytes(4 << 20);
+    let config = sled::Config::new()
+        .path(&args.store)
+        .flush_every_ms(None)
+        .cache_capacity_bytes(4 << 20);
     // Dropping it would flush again, which is where it hangs.
     let db = std::mem::ManuallyDrop::new(config.open::<LEAF_ENTRIES>()?);
     let mut stored = Entries::new();
     for entry in db.iter() {
         let (key, value) = entry?;
-        stored.insert(String::from_utf8(key.to_vec())?, String::from_utf8(value.to_vec())?);
+        stored.insert(
+            String::from_utf8(key.to_vec())?,
+            String::from_utf8(value.to_vec())?,
+        );
     }
-    let Some(wanted) = wanted else { return Ok(stored) };
+    let Some(wanted) = wanted else {
+        return Ok(stored);
+    };
     for key in stored.keys().filter(|key| !wanted.contains_key(*key)) {
         db.remove(key)?;
     }
-    for (key, value) in wanted.iter().filter(|(key, value)| stored.get(*key) != Some(value)) {
+    for (key, value) in wanted
+        .iter()
+        .filter(|(key, value)| stored.get(*key) != Some(value))
+    {
         db.insert(key, value.as_bytes())?;
     }
     db.flush()?;
@@ -233,10 +293,18 @@ fn exchange(args: &StoreArgs, input: &str) -> Result<Entries> {
 
 /// By length or by blocks, whichever is more.
 fn size(path: &Path) -> u64 {
-    let Ok(metadata) = fs::symlink_metadata(path) else { return 0 };
-    let children =
-        metadata.is_dir().then(|| fs::read_dir(path).ok()).flatten().into_iter().flatten().flatten();
-    metadata.len().max(metadata.blocks() * 512) + children.map(|child| size(&child.path())).sum::<u64>()
+    let Ok(metadata) = fs::symlink_metadata(path) else {
+        return 0;
+    };
+    let children = metadata
+        .is_dir()
+        .then(|| fs::read_dir(path).ok())
+        .flatten()
+        .into_iter()
+        .flatten()
+        .flatten();
+    metadata.len().max(metadata.blocks() * 512)
+        + children.map(|child| size(&child.path())).sum::<u64>()
 }
 
 fn remove(path: &Path) {

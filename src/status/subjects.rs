@@ -35,9 +35,17 @@ impl Subjects {
             let timestamp_ns = record.identity.timestamp_ns;
             if let Some(seen) = self.by_hash.get_mut(&hash) {
                 (seen.timestamp_ns, seen.taken) = (timestamp_ns, now);
-            } else if self.by_hash.len() < MAX_SUBJECTS && record.subject.len() <= MAX_SUBJECT_BYTES {
+            } else if self.by_hash.len() < MAX_SUBJECTS && record.subject.len() <= MAX_SUBJECT_BYTES
+            {
                 let subject = String::from_utf8_lossy(record.subject).into_owned();
-                self.by_hash.insert(hash, Seen { subject, timestamp_ns, taken: now });
+                self.by_hash.insert(
+                    hash,
+                    Seen {
+                        subject,
+                        timestamp_ns,
+                        taken: now,
+                    },
+                );
             } else {
                 self.truncated = true;
             }
@@ -46,7 +54,8 @@ impl Subjects {
 
     /// Silence while intake was not `listening` says nothing of a machine.
     pub fn list(&mut self, listening: Duration, now: Instant) -> Vec<SubjectStatus> {
-        self.by_hash.retain(|_, seen| now.duration_since(seen.taken) < FORGET_AFTER);
+        self.by_hash
+            .retain(|_, seen| now.duration_since(seen.taken) < FORGET_AFTER);
         let status = |seen: &Seen| {
             let quiet = now.duration_since(seen.taken);
             SubjectStatus {
@@ -89,7 +98,10 @@ mod tests {
     fn group(subjects: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Group {
         let mut group = Group::default();
         for subject in subjects {
-            group.push(&Record { subject: subject.as_ref(), ..Record::default() });
+            group.push(&Record {
+                subject: subject.as_ref(),
+                ..Record::default()
+            });
         }
         group
     }
@@ -100,7 +112,11 @@ mod tests {
         subjects.note(&group(["cnc-1", "cnc-2"]), start);
         subjects.note(&group(["cnc-2"]), start + SILENT_AFTER);
         let mut silent = |listening| -> Vec<_> {
-            subjects.list(listening, start + SILENT_AFTER).iter().map(|subject| subject.silent).collect()
+            subjects
+                .list(listening, start + SILENT_AFTER)
+                .iter()
+                .map(|subject| subject.silent)
+                .collect()
         };
         assert_eq!(silent(SILENT_AFTER), [true, false]);
         assert_eq!(silent(Duration::ZERO), [false, false]);
@@ -109,8 +125,21 @@ mod tests {
     #[test]
     fn subjects_are_bounded_and_forgotten_in_the_end() {
         let (mut subjects, start) = (Subjects::default(), Instant::now());
-        subjects.note(&group((0..10_000).map(|order| format!("order.{order}"))), start);
-        assert_eq!((subjects.list(Duration::ZERO, start).len(), subjects.truncated), (MAX_SUBJECTS, true));
-        assert!(subjects.list(Duration::ZERO, start + FORGET_AFTER).is_empty());
+        subjects.note(
+            &group((0..10_000).map(|order| format!("order.{order}"))),
+            start,
+        );
+        assert_eq!(
+            (
+                subjects.list(Duration::ZERO, start).len(),
+                subjects.truncated
+            ),
+            (MAX_SUBJECTS, true)
+        );
+        assert!(
+            subjects
+                .list(Duration::ZERO, start + FORGET_AFTER)
+                .is_empty()
+        );
     }
 }

@@ -42,7 +42,11 @@ pub fn wants_colour() -> bool {
 
 /// `text`, made printable, and in an ANSI `style` if there is `colour`.
 pub fn paint(colour: bool, style: &str, text: &str) -> String {
-    if colour { format!("\x1b[{style}m{}\x1b[0m", printable(text)) } else { printable(text) }
+    if colour {
+        format!("\x1b[{style}m{}\x1b[0m", printable(text))
+    } else {
+        printable(text)
+    }
 }
 
 /// Writes a result and a newline to standard output. A reader that has left, as `head` does, is no error.

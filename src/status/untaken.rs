@@ -15,7 +15,10 @@ struct Followed {
 
 impl Untaken {
     pub fn note_pending(&mut self, pending_messages: u64, now: Instant) {
-        let followed = self.0.get_or_insert(Followed { since: now, messages: pending_messages });
+        let followed = self.0.get_or_insert(Followed {
+            since: now,
+            messages: pending_messages,
+        });
         followed.messages = followed.messages.min(pending_messages);
         self.0.take_if(|followed| followed.messages == 0);
     }
@@ -28,7 +31,9 @@ impl Untaken {
     }
 
     pub fn seconds(&self, now: Instant) -> Option<u64> {
-        self.0.as_ref().map(|followed| (now - followed.since).as_secs())
+        self.0
+            .as_ref()
+            .map(|followed| (now - followed.since).as_secs())
     }
 }
 
@@ -40,7 +45,8 @@ mod tests {
 
     #[test]
     fn a_stream_that_always_has_a_few_messages_pending_is_not_behind() {
-        let (mut keeping_up, mut behind, start) = (Untaken::default(), Untaken::default(), Instant::now());
+        let (mut keeping_up, mut behind, start) =
+            (Untaken::default(), Untaken::default(), Instant::now());
         let at = |seconds| start + Duration::from_secs(seconds);
         for second in 0..60 {
             keeping_up.note_taken(100);
@@ -48,6 +54,9 @@ mod tests {
             behind.note_taken(100);
             behind.note_pending(90_000, at(second));
         }
-        assert_eq!([keeping_up.seconds(at(60)), behind.seconds(at(60))], [Some(1), Some(60)]);
+        assert_eq!(
+            [keeping_up.seconds(at(60)), behind.seconds(at(60))],
+            [Some(1), Some(60)]
+        );
     }
 }

@@ -18,7 +18,10 @@ fn volume(version: NatsVersion) {
     let started = Instant::now();
     plant.publish(10_000);
     plant.clickhouse.wait_for_rows(TABLE, 10_000);
-    println!("{version:?}: 10,000 rows published and stored in {:.2?}", started.elapsed());
+    println!(
+        "{version:?}: 10,000 rows published and stored in {:.2?}",
+        started.elapsed()
+    );
 
     plant.wait_for_exactly(10_000);
     plant.daemon.stop();
@@ -26,7 +29,8 @@ fn volume(version: NatsVersion) {
 
 /// `SPOOL_OUTAGE_SECONDS=93` makes the outage as long as in the first user's experiment.
 fn outage(version: NatsVersion) {
-    let seconds = std::env::var("SPOOL_OUTAGE_SECONDS").map_or(1, |text| text.parse().expect("seconds"));
+    let seconds =
+        std::env::var("SPOOL_OUTAGE_SECONDS").map_or(1, |text| text.parse().expect("seconds"));
     let mut plant = plant_on(version);
     plant.daemon.start();
 
@@ -35,13 +39,25 @@ fn outage(version: NatsVersion) {
     plant.publish(20_000);
     plant.wait_until_acknowledged();
     assert_eq!(plant.daemon.inspect()["backlog_rows"], 20_000);
-    assert_eq!(plant.daemon.run(&["dump"]).expect_code(0).stdout.lines().count(), 20_000);
+    assert_eq!(
+        plant
+            .daemon
+            .run(&["dump"])
+            .expect_code(0)
+            .stdout
+            .lines()
+            .count(),
+        20_000
+    );
     thread::sleep(Duration::from_secs(seconds).saturating_sub(stopped.elapsed()));
 
     plant.clickhouse.start();
     let (outage, back) = (stopped.elapsed(), Instant::now());
     plant.clickhouse.wait_for_rows(TABLE, 20_000);
-    println!("{version:?}: 20,000 rows drained in {:.2?} after an outage of {outage:.0?}", back.elapsed());
+    println!(
+        "{version:?}: 20,000 rows drained in {:.2?} after an outage of {outage:.0?}",
+        back.elapsed()
+    );
 
     plant.wait_for_exactly(20_000);
 }
@@ -55,7 +71,9 @@ fn crash(version: NatsVersion) {
 
     plant.daemon.kill();
     // With the stream emptied, the rows can come from nowhere but the spool.
-    plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &spool_rig::Value::Null);
+    plant
+        .nats
+        .api(&format!("STREAM.PURGE.{STREAM}"), &spool_rig::Value::Null);
     plant.clickhouse.start();
     plant.daemon.start();
 
@@ -68,7 +86,10 @@ fn fifty_kills_under_load(version: NatsVersion) {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut plant = plant_on(version);
     // Short intervals put many syncs and inserts in the way of the kills.
-    plant.daemon.set("spool.sync_interval", "20ms").set("clickhouse.sink_batch.sink_batch_interval_ms", 50);
+    plant
+        .daemon
+        .set("spool.sync_interval", "20ms")
+        .set("clickhouse.sink_batch.sink_batch_interval_ms", 50);
     let load = plant.load(2_000);
 
     let mut resumed_after = Vec::new();
@@ -79,7 +100,9 @@ fn fifty_kills_under_load(version: NatsVersion) {
         let lifetime_ms = if kill % 5 == 4 {
             30
         } else {
-            wait_until("intake has resumed", || acknowledged_through(&plant) > published);
+            wait_until("intake has resumed", || {
+                acknowledged_through(&plant) > published
+            });
             resumed_after.push(started.elapsed());
             150
         };
@@ -100,7 +123,9 @@ fn fifty_kills_under_load(version: NatsVersion) {
 
 /// The consumer's ack floor, as a stream sequence.
 fn acknowledged_through(plant: &Plant) -> u64 {
-    let Ok(info) = plant.nats.consumer_info(STREAM, CONSUMER) else { return 0 };
+    let Ok(info) = plant.nats.consumer_info(STREAM, CONSUMER) else {
+        return 0;
+    };
     // A consumer that was just rewound has a floor, though it has acknowledged nothing.
     if info["ack_floor"]["consumer_seq"] == 0 {
         return 0;
@@ -117,13 +142,19 @@ fn a_batch_whose_reply_was_lost_is_stored_once_though_the_batch_size_changes() {
     plant.publish(300);
     plant.daemon.start();
     proxy.wait_for_faults(1);
-    assert!(plant.clickhouse.count().rows > 0, "the batch was stored, though the daemon cannot know");
+    assert!(
+        plant.clickhouse.count().rows > 0,
+        "the batch was stored, though the daemon cannot know"
+    );
 
     plant.publish(1_000);
     plant.wait_until_acknowledged();
     plant.daemon.kill();
     proxy.set(Fault::Pass);
-    plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", 70).start();
+    plant
+        .daemon
+        .set("clickhouse.sink_batch.sink_batch_rows", 70)
+        .start();
 
     plant.wait_for_exactly(1_300);
 }
@@ -142,7 +173,9 @@ fn any_payload_arrives_byte_for_byte_as_one_row() {
         b"\\N\t'quoted'\\\0".into(),
         "\u{feff}{\"Größe\":\"主軸 ⚙\"}".into(),
         (0..=u8::MAX).collect(),
-        std::iter::repeat_with(|| random.u8(..)).take(1 << 20).collect(),
+        std::iter::repeat_with(|| random.u8(..))
+            .take(1 << 20)
+            .collect(),
     ];
     payloads.extend(std::iter::repeat_n(b"{\"state\":\"IDLE\"}".to_vec(), 50));
     let mut plant = plant();
@@ -151,16 +184,27 @@ fn any_payload_arrives_byte_for_byte_as_one_row() {
         "CREATE TABLE opex.anything (raw String) ENGINE = MergeTree ORDER BY tuple()
          SETTINGS non_replicated_deduplication_window = 1000",
     );
-    plant.daemon.set("clickhouse.sink_table", "anything").start();
+    plant
+        .daemon
+        .set("clickhouse.sink_table", "anything")
+        .start();
 
-    plant.nats.publish(payloads.iter().map(|payload| Message::new("opex.v1.telemetry.odd", &payload[..])));
+    plant.nats.publish(
+        payloads
+            .iter()
+            .map(|payload| Message::new("opex.v1.telemetry.odd", &payload[..])),
+    );
     plant.wait_until_drained();
 
     payloads.sort();
     let stored = plant.clickhouse.payloads("opex.anything");
     assert_eq!(stored.len(), payloads.len());
     for (stored, published) in stored.iter().zip(&payloads) {
-        assert!(stored == published, "{:.80} was changed", published.escape_ascii().to_string());
+        assert!(
+            stored == published,
+            "{:.80} was changed",
+            published.escape_ascii().to_string()
+        );
     }
 }
 
@@ -180,10 +224,15 @@ fn twenty_times_the_cap_passes_through_without_exceeding_it() {
         || {
             plant.publish(ROWS);
             wait_until("the spool says that it is full", || {
-                plant.daemon.get("/readyz").status == 503 && plant.daemon.disk_bytes() > CAP_BYTES / 2
+                plant.daemon.get("/readyz").status == 503
+                    && plant.daemon.disk_bytes() > CAP_BYTES / 2
             });
-            let waiting = plant.nats.consumer_info(STREAM, CONSUMER).unwrap()["num_pending"].as_u64();
-            assert!(waiting > Some(ROWS / 2), "JetStream keeps what does not fit");
+            let waiting =
+                plant.nats.consumer_info(STREAM, CONSUMER).unwrap()["num_pending"].as_u64();
+            assert!(
+                waiting > Some(ROWS / 2),
+                "JetStream keeps what does not fit"
+            );
 
             plant.clickhouse.start();
             // In steps, so that patience is asked for progress and not for the whole.
@@ -195,7 +244,10 @@ fn twenty_times_the_cap_passes_through_without_exceeding_it() {
     );
 
     println!("the directory peaked at {peak_bytes} of {CAP_BYTES} bytes");
-    assert!(peak_bytes <= CAP_BYTES, "the directory reached {peak_bytes} bytes");
+    assert!(
+        peak_bytes <= CAP_BYTES,
+        "the directory reached {peak_bytes} bytes"
+    );
 }
 
 /// The highest value that `measure` gives while `story` runs.

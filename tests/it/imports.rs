@@ -19,11 +19,16 @@ const LAYERS: &[&[&str]] = &[
 ];
 
 /// Crates that one module hides from the rest.
-const OWNERS: &[(&str, &str)] =
-    &[("async_nats", "jetstream"), ("sled", "status"), ("prometheus", "status"), ("serde_saphyr", "config")];
+const OWNERS: &[(&str, &str)] = &[
+    ("async_nats", "jetstream"),
+    ("sled", "status"),
+    ("prometheus", "status"),
+    ("serde_saphyr", "config"),
+];
 
 /// Where sibling files may import each other. The simulation's files are all parts of one `World`.
-const ALLOWED_CIRCLES: &[(&str, &[&str])] = &[("simulation", &["daemon", "faults", "harm", "world"])];
+const ALLOWED_CIRCLES: &[(&str, &[&str])] =
+    &[("simulation", &["daemon", "faults", "harm", "world"])];
 
 fn layer(module: &str) -> usize {
     let layer = LAYERS.iter().position(|layer| layer.contains(&module));
@@ -32,21 +37,32 @@ fn layer(module: &str) -> usize {
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {
-        Ok(entries) => entries.flat_map(|entry| sources(&entry.unwrap().path())).collect(),
-        Err(_) => Vec::from_iter((path.extension() == Some("rs".as_ref())).then(|| path.to_owned())),
+        Ok(entries) => entries
+            .flat_map(|entry| sources(&entry.unwrap().path()))
+            .collect(),
+        Err(_) => {
+            Vec::from_iter((path.extension() == Some("rs".as_ref())).then(|| path.to_owned()))
+        }
     }
 }
 
 /// A file's text without its comments.
 fn code(file: &Path) -> String {
     let text = fs::read_to_string(file).unwrap();
-    Vec::from_iter(text.lines().filter(|line| !line.trim_start().starts_with("//"))).join("\n")
+    Vec::from_iter(
+        text.lines()
+            .filter(|line| !line.trim_start().starts_with("//")),
+    )
+    .join("\n")
 }
 
 /// Such as `["flusher", "map"]`.
 fn module_path(src: &Path, file: &Path) -> Vec<String> {
     let name = file.strip_prefix(src).unwrap().with_extension("");
-    name.iter().map(|part| part.to_str().unwrap().to_owned()).filter(|part| part != "mod").collect()
+    name.iter()
+        .map(|part| part.to_str().unwrap().to_owned())
+        .filter(|part| part != "mod")
+        .collect()
 }
 
 fn is_in_name(c: char) -> bool {
@@ -87,7 +103,10 @@ fn read_path<'a>(text: &'a str, mut prefix: Vec<String>, paths: &mut Vec<Vec<Str
 
 /// The modules that follow `crate::`.
 fn used_modules(code: &str) -> BTreeSet<String> {
-    paths_from("crate", code).into_iter().map(|path| path[1].clone()).collect()
+    paths_from("crate", code)
+        .into_iter()
+        .map(|path| path[1].clone())
+        .collect()
 }
 
 /// For each file or folder, the siblings that it imports.
@@ -100,8 +119,15 @@ fn sibling_imports(src: &Path, mod_file: &Path) -> Imports {
     for file in sources(mod_file.parent().unwrap()) {
         let module = module_path(src, &file);
         if module != folder && !module.iter().any(|part| part.ends_with("tests")) {
-            let code = code(&file).split("\nmod tests {").next().unwrap().to_owned();
-            siblings.entry(module[folder.len()].clone()).or_default().push((module, code));
+            let code = code(&file)
+                .split("\nmod tests {")
+                .next()
+                .unwrap()
+                .to_owned();
+            siblings
+                .entry(module[folder.len()].clone())
+                .or_default()
+                .push((module, code));
         }
     }
 
@@ -110,7 +136,10 @@ fn sibling_imports(src: &Path, mod_file: &Path) -> Imports {
     for (sibling, files) in &siblings {
         for path in paths_from(sibling, &code(mod_file)) {
             let items = match path.last().unwrap().as_str() {
-                "*" => files.iter().flat_map(|(_, code)| public_items(code)).collect(),
+                "*" => files
+                    .iter()
+                    .flat_map(|(_, code)| public_items(code))
+                    .collect(),
                 item => vec![item.to_owned()],
             };
             owners.extend(items.into_iter().map(|item| (item, sibling)));
@@ -121,9 +150,17 @@ fn sibling_imports(src: &Path, mod_file: &Path) -> Imports {
     let mut imports = Imports::new();
     for (sibling, files) in &siblings {
         let used = imports.entry(sibling.clone()).or_default();
-        for path in files.iter().flat_map(|(module, code)| absolute_paths(module, code)) {
-            let item = path.strip_prefix(folder.as_slice()).and_then(|rest| rest.first());
-            used.extend(item.and_then(|item| owners.get(item)).map(|owner| (*owner).clone()));
+        for path in files
+            .iter()
+            .flat_map(|(module, code)| absolute_paths(module, code))
+        {
+            let item = path
+                .strip_prefix(folder.as_slice())
+                .and_then(|rest| rest.first());
+            used.extend(
+                item.and_then(|item| owners.get(item))
+                    .map(|owner| (*owner).clone()),
+            );
         }
         used.remove(sibling);
     }
@@ -131,16 +168,24 @@ fn sibling_imports(src: &Path, mod_file: &Path) -> Imports {
 }
 
 fn public_items(code: &str) -> impl Iterator<Item = String> {
-    let names = code.lines().filter_map(|line| line.strip_prefix("pub ")?.split(' ').nth(1));
+    let names = code
+        .lines()
+        .filter_map(|line| line.strip_prefix("pub ")?.split(' ').nth(1));
     names.map(|name| name.chars().take_while(|&c| is_in_name(c)).collect())
 }
 
 /// What the `code` of `module` names with `crate::` or `super::`, as paths from the crate's root.
 fn absolute_paths(module: &[String], code: &str) -> Vec<Vec<String>> {
-    let from_crate = paths_from("crate", code).into_iter().map(|path| path[1..].to_vec());
+    let from_crate = paths_from("crate", code)
+        .into_iter()
+        .map(|path| path[1..].to_vec());
     let from_super = paths_from("super", code).into_iter().map(|path| {
         let levels = path.iter().take_while(|part| *part == "super").count();
-        [&module[..module.len().saturating_sub(levels)], &path[levels..]].concat()
+        [
+            &module[..module.len().saturating_sub(levels)],
+            &path[levels..],
+        ]
+        .concat()
     });
     from_crate.chain(from_super).collect()
 }
@@ -177,7 +222,9 @@ fn no_import_points_against_the_rule() {
         }
         for (dependency, owner) in OWNERS {
             if module != *owner && code.contains(&format!("{dependency}::")) {
-                offences.push(format!("{name} uses {dependency}, which is for {owner} alone"));
+                offences.push(format!(
+                    "{name} uses {dependency}, which is for {owner} alone"
+                ));
             }
         }
     }
@@ -198,29 +245,49 @@ fn no_sibling_files_import_each_other_in_a_circle() {
             circles.push(format!("in {}: {circle:?}", folder.join("/")));
         }
     }
-    assert!(circles.is_empty(), "move what these files share into a file of its own: {circles:#?}");
+    assert!(
+        circles.is_empty(),
+        "move what these files share into a file of its own: {circles:#?}"
+    );
 }
 
 #[test]
 fn a_circle_is_found_without_the_files_around_it() {
     let imports = [("a", "b"), ("b", "c"), ("c", "b d"), ("d", "")];
-    let imports =
-        imports.map(|(file, used)| (file.into(), used.split_whitespace().map(String::from).collect()));
-    assert_eq!(Vec::from_iter(in_circles(imports.into()).into_keys()), ["b", "c"]);
+    let imports = imports.map(|(file, used)| {
+        (
+            file.into(),
+            used.split_whitespace().map(String::from).collect(),
+        )
+    });
+    assert_eq!(
+        Vec::from_iter(in_circles(imports.into()).into_keys()),
+        ["b", "c"]
+    );
 }
 
 #[test]
 fn the_log_knows_no_runtime_and_no_server() {
     let manifest = include_str!("../../spool/Cargo.toml");
     for dependency in ["tokio", "async-nats", "reqwest", "sled"] {
-        assert!(!manifest.contains(dependency), "spool-wal depends on {dependency}");
+        assert!(
+            !manifest.contains(dependency),
+            "spool-wal depends on {dependency}"
+        );
     }
 }
 
 #[test]
 fn imports_are_found_in_every_spelling() {
     let code = "use crate::a::{B, c};\nuse crate::{d, e::{f, g},\n h};\nlet _ = crate::i::j(k, l);";
-    assert_eq!(Vec::from_iter(used_modules(code)), ["a", "d", "e", "h", "i"]);
-    let paths = Vec::from_iter(paths_from("crate", code).iter().map(|path| path[1..].join(" ")));
+    assert_eq!(
+        Vec::from_iter(used_modules(code)),
+        ["a", "d", "e", "h", "i"]
+    );
+    let paths = Vec::from_iter(
+        paths_from("crate", code)
+            .iter()
+            .map(|path| path[1..].join(" ")),
+    );
     assert_eq!(paths, ["a B", "a c", "d", "e f", "e g", "h", "i j"]);
 }

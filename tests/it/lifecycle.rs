@@ -28,11 +28,21 @@ fn a_second_daemon_and_a_bad_config_are_refused_by_name() {
     let mut plant = plant();
     plant.daemon.start();
     let refusal = plant.daemon.run(&["run"]).expect_code(1).stderr;
-    assert!(refusal.contains(&plant.daemon.process().pid().to_string()), "{refusal}");
+    assert!(
+        refusal.contains(&plant.daemon.process().pid().to_string()),
+        "{refusal}"
+    );
     plant.publish(100);
     plant.wait_for_exactly(100);
 
-    plant.daemon.write_config("nats:\n  stream: A\nclickhouse:\n  sink_tabel: t\n");
+    plant
+        .daemon
+        .write_config("nats:\n  stream: A\nclickhouse:\n  sink_tabel: t\n");
     let refusal = plant.daemon.run(&["run"]).expect_code(2).stderr;
-    assert!(["sink_tabel", "line 4", "sink_table"].iter().all(|part| refusal.contains(part)), "{refusal}");
+    assert!(
+        ["sink_tabel", "line 4", "sink_table"]
+            .iter()
+            .all(|part| refusal.contains(part)),
+        "{refusal}"
+    );
 }

@@ -35,7 +35,11 @@ fn plant() -> Plant {
 }
 
 fn plant_on(version: NatsVersion) -> Plant {
-    Plant::with(spool(), Nats::builder().version(version).start(), ClickHouse::started())
+    Plant::with(
+        spool(),
+        Nats::builder().version(version).start(),
+        ClickHouse::started(),
+    )
 }
 
 /// Makes three tests of each named `fn(NatsVersion)`, one for each version of nats-server.

@@ -9,16 +9,31 @@ use rustix::process::Signal;
 use spool_rig::async_nats::Subscriber;
 use spool_rig::telemetry::{STREAM, TABLE};
 use spool_rig::{
-    ClickHouse, Message, Nats, NatsVersion, Plant, ScratchDisk, Telemetry, Value, block_on, json, rounds,
-    wait_until, wait_until_ok,
+    ClickHouse, Message, Nats, NatsVersion, Plant, ScratchDisk, Telemetry, Value, block_on, json,
+    rounds, wait_until, wait_until_ok,
 };
 
 use crate::spool;
 
-const SPOOL: Victims = Victims { spool: true, nats: false, clickhouse: false };
-const SPOOL_AND_NATS: Victims = Victims { nats: true, ..SPOOL };
-const CLICKHOUSE: Victims = Victims { spool: false, nats: false, clickhouse: true };
-const ALL: Victims = Victims { spool: true, nats: true, clickhouse: true };
+const SPOOL: Victims = Victims {
+    spool: true,
+    nats: false,
+    clickhouse: false,
+};
+const SPOOL_AND_NATS: Victims = Victims {
+    nats: true,
+    ..SPOOL
+};
+const CLICKHOUSE: Victims = Victims {
+    spool: false,
+    nats: false,
+    clickhouse: true,
+};
+const ALL: Victims = Victims {
+    spool: true,
+    nats: true,
+    clickhouse: true,
+};
 /// ClickHouse gives its uptime in whole seconds, so starts that are closer than this can look like one.
 /// No machine boots that fast, but a disk image does.
 const BETWEEN_STARTS: Duration = Duration::from_secs(3);
@@ -83,8 +98,16 @@ impl Round {
         while let Some(Some(ack)) = self.acks.next().now_or_never() {
             let sequence: u64 = ack.subject.rsplit('.').nth(3).unwrap().parse().unwrap();
             // Except on a work queue, an ack speaks for all before it.
-            let first = if retention == "workqueue" { sequence } else { 0 };
-            self.acknowledged.extend(self.numbers.range(first..=sequence).map(|(sequence, _)| sequence));
+            let first = if retention == "workqueue" {
+                sequence
+            } else {
+                0
+            };
+            self.acknowledged.extend(
+                self.numbers
+                    .range(first..=sequence)
+                    .map(|(sequence, _)| sequence),
+            );
         }
         &self.acknowledged
     }
@@ -104,7 +127,9 @@ impl Site {
         plant.recreate_stream(&json!({"retention": retention}));
         plant.shorten_intervals();
         if victims.spool {
-            plant.daemon.set("spool.dir", json!(disk.path().join("spool")));
+            plant
+                .daemon
+                .set("spool.dir", json!(disk.path().join("spool")));
         }
         if victims.clickhouse {
             plant.add_identity_columns();
@@ -152,7 +177,11 @@ impl Site {
         });
         self.plant.wait_until_drained();
         let (stored, facts) = (self.plant.stored_once().len(), self.plant.daemon.inspect());
-        assert_eq!((&facts["lost_rows"], &facts["received_rows"]), (&json!(0), &json!(stored)), "{facts:#}");
+        assert_eq!(
+            (&facts["lost_rows"], &facts["received_rows"]),
+            (&json!(0), &json!(stored)),
+            "{facts:#}"
+        );
         println!(
             "{cuts} cuts: {} published, {} owed, {stored} stored once. NATS lost {} of those owed, and ClickHouse {}. \
              Named as possibly lost: {}.",
@@ -168,13 +197,19 @@ impl Site {
     fn work(&mut self, is_cut_short: bool) -> Round {
         let client = self.plant.nats.connection().unwrap();
         let acks = block_on(client.subscribe("$JS.ACK.>")).unwrap();
-        let mut round = Round { numbers: BTreeMap::new(), acks, acknowledged: BTreeSet::new() };
+        let mut round = Round {
+            numbers: BTreeMap::new(),
+            acks,
+            acknowledged: BTreeSet::new(),
+        };
         self.publish(&mut round);
         if !self.plant.daemon.process().is_running() {
             self.plant.daemon.spawn(&[]);
         }
         if !is_cut_short {
-            wait_until("intake has resumed", || !round.acknowledged(self.retention).is_empty());
+            wait_until("intake has resumed", || {
+                !round.acknowledged(self.retention).is_empty()
+            });
         }
         if !is_cut_short && self.victims.clickhouse {
             wait_until("the flusher has resumed", || {
@@ -196,14 +231,28 @@ impl Site {
 
     fn publish(&mut self, round: &mut Round) {
         const BURST: u64 = 20;
-        let last = self.plant.nats.publish(self.plant.telemetry.by_ref().take(BURST as usize));
-        round.numbers.extend((last + 1 - BURST..=last).zip(self.published..));
+        let last = self
+            .plant
+            .nats
+            .publish(self.plant.telemetry.by_ref().take(BURST as usize));
+        round
+            .numbers
+            .extend((last + 1 - BURST..=last).zip(self.published..));
         self.published += BURST;
     }
 
     fn cut(&mut self, mut round: Round) {
-        let Self { plant, disk, victims, .. } = self;
-        let rows = |plant: &Plant| plant.clickhouse.number(&format!("SELECT count() FROM {TABLE}"));
+        let Self {
+            plant,
+            disk,
+            victims,
+            ..
+        } = self;
+        let rows = |plant: &Plant| {
+            plant
+                .clickhouse
+                .number(&format!("SELECT count() FROM {TABLE}"))
+        };
         let rows_before = if victims.clickhouse { rows(plant) } else { 0 };
         // The signal goes first, because ext4 can report success for a sync that its shutdown overtakes.
         // After a real cut nobody is left to hear that.
@@ -245,8 +294,9 @@ impl Site {
 
 fn has_message(nats: &Nats, sequence: u64) -> bool {
     let request = json!({"seq": sequence}).to_string();
-    let answer: Value =
-        wait_until_ok("NATS answers", || nats.request(&format!("$JS.API.STREAM.MSG.GET.{STREAM}"), &request));
+    let answer: Value = wait_until_ok("NATS answers", || {
+        nats.request(&format!("$JS.API.STREAM.MSG.GET.{STREAM}"), &request)
+    });
     answer["message"].is_object()
 }
 
@@ -257,7 +307,10 @@ fn with_no_byte_free_it_starts_and_drains_and_takes_rows_again_when_there_is_roo
     let mut plant = crate::plant();
     plant.telemetry = Telemetry::run("a").with_noise(8 << 10);
     plant.shorten_intervals();
-    plant.daemon.set("spool.dir", json!(disk.path().join("spool"))).set("spool.max_size", "32MiB");
+    plant
+        .daemon
+        .set("spool.dir", json!(disk.path().join("spool")))
+        .set("spool.max_size", "32MiB");
     plant.clickhouse.stop();
 
     println!("a new spool on a full disk");
@@ -266,13 +319,17 @@ fn with_no_byte_free_it_starts_and_drains_and_takes_rows_again_when_there_is_roo
     plant.daemon.wait_for_log("waiting for room");
     disk.make_room();
     plant.publish(500);
-    plant.nats.publish([Message::new("opex.v1.telemetry.odd", "has no timestamp")]);
+    plant
+        .nats
+        .publish([Message::new("opex.v1.telemetry.odd", "has no timestamp")]);
     plant.publish(500);
     plant.wait_until_acknowledged();
 
     println!("a backlog on a full disk");
     plant.daemon.kill();
-    plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+    plant
+        .nats
+        .api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
     disk.fill();
     plant.clickhouse.start();
     plant.daemon.start();

@@ -29,9 +29,17 @@ impl Site {
         plant.telemetry = Telemetry::run("a").with_noise(6 << 10);
         plant.shorten_intervals();
         // Delivered segments go at once, so one that stays was kept on purpose.
-        plant.daemon.set("spool.max_size", "16MiB").set("spool.retain", "0s");
+        plant
+            .daemon
+            .set("spool.max_size", "16MiB")
+            .set("spool.retain", "0s");
         let fault = ReadFault::under(&mut plant.daemon);
-        Site { plant, fault, published: 0, dead_letters: 0 }
+        Site {
+            plant,
+            fault,
+            published: 0,
+            dead_letters: 0,
+        }
     }
 
     /// Returns once the daemon has acknowledged them.
@@ -55,7 +63,9 @@ impl Site {
     fn deliver_some_and_refuse_some(&mut self) {
         self.plant.daemon.start();
         self.dead_letters += 3;
-        self.plant.nats.publish((0..3).map(|_| Message::new("opex.v1.telemetry.cnc-1", "not JSON")));
+        self.plant
+            .nats
+            .publish((0..3).map(|_| Message::new("opex.v1.telemetry.cnc-1", "not JSON")));
         self.publish(BURST_ROWS);
         self.expect_everything_once();
         self.plant.daemon.stop();
@@ -74,7 +84,8 @@ impl Site {
         let segments = self.segments();
         assert!(segments.len() >= 3, "{segments:?}");
         let middle = written_bytes(&segments[1]).len() as u64 / 2;
-        self.fault.fail_within(&suffix(&segments[1]), pages_of(middle..middle + 1));
+        self.fault
+            .fail_within(&suffix(&segments[1]), pages_of(middle..middle + 1));
         segments[1].clone()
     }
 
@@ -83,7 +94,11 @@ impl Site {
         wait_until_ok(&format!("the pipeline is paused, and names {name}"), || {
             let answer = self.plant.daemon.get("/readyz");
             let is_paused = answer.status == 503 && answer.body.contains("paused");
-            ensure!(is_paused && answer.body.contains(name), "/readyz says: {}", answer.body);
+            ensure!(
+                is_paused && answer.body.contains(name),
+                "/readyz says: {}",
+                answer.body
+            );
             Ok(())
         });
     }
@@ -91,9 +106,14 @@ impl Site {
     /// The daemon takes 30 s to give up on a page.
     #[track_caller]
     fn wait_until_set_aside(&self) {
-        let is_marker = |path: &PathBuf| path.extension().is_some_and(|extension| extension == "unread");
+        let is_marker = |path: &PathBuf| {
+            path.extension()
+                .is_some_and(|extension| extension == "unread")
+        };
         wait_until("the page is set aside", || {
-            fs::read_dir(self.dir()).unwrap().any(|entry| is_marker(&entry.unwrap().path()))
+            fs::read_dir(self.dir())
+                .unwrap()
+                .any(|entry| is_marker(&entry.unwrap().path()))
         });
     }
 
@@ -104,8 +124,14 @@ impl Site {
         let facts = wait_until_ok("every row is stored or shown as unread", || {
             let facts = self.plant.daemon.inspect();
             let missing = self.published - self.plant.stored_once().len() as u64;
-            ensure!(facts["unread_rows"] == missing, "{missing} are missing, and inspect says {facts:#}");
-            ensure!((1..=2 * BURST_ROWS).contains(&missing), "one page cannot account for {missing} rows");
+            ensure!(
+                facts["unread_rows"] == missing,
+                "{missing} are missing, and inspect says {facts:#}"
+            );
+            ensure!(
+                (1..=2 * BURST_ROWS).contains(&missing),
+                "one page cannot account for {missing} rows"
+            );
             Ok(facts)
         });
         assert!(self.plant.stored_once().contains(&(self.published - 1)));
@@ -117,11 +143,19 @@ impl Site {
     #[track_caller]
     fn expect_everything_once(&self) {
         self.plant.wait_for_exactly(self.published);
-        let expected = [self.published + self.dead_letters, self.published, self.dead_letters];
-        wait_for("the count of received, delivered and dead rows", expected.map(Some), || {
-            let facts = self.plant.daemon.inspect();
-            ["received_rows", "delivered_rows", "dead_rows"].map(|name| facts[name].as_u64())
-        });
+        let expected = [
+            self.published + self.dead_letters,
+            self.published,
+            self.dead_letters,
+        ];
+        wait_for(
+            "the count of received, delivered and dead rows",
+            expected.map(Some),
+            || {
+                let facts = self.plant.daemon.inspect();
+                ["received_rows", "delivered_rows", "dead_rows"].map(|name| facts[name].as_u64())
+            },
+        );
         self.plant.assert_no_loss_is_reported();
     }
 }
@@ -129,7 +163,11 @@ impl Site {
 /// A file's folder and name. The dead letters' files have the same names as the log's.
 fn suffix(path: &Path) -> String {
     let above_its_folder = path.ancestors().nth(2).unwrap();
-    path.strip_prefix(above_its_folder).unwrap().to_str().unwrap().to_owned()
+    path.strip_prefix(above_its_folder)
+        .unwrap()
+        .to_str()
+        .unwrap()
+        .to_owned()
 }
 
 fn pages_of(bytes: Range<u64>) -> Range<u64> {
@@ -140,7 +178,12 @@ fn pages_of(bytes: Range<u64>) -> Range<u64> {
 #[track_caller]
 fn written_bytes(segment: &Path) -> Vec<u8> {
     let mut bytes = fs::read(segment).expect("the segment is kept");
-    bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
+    bytes.truncate(
+        bytes
+            .iter()
+            .rposition(|&byte| byte != 0)
+            .map_or(0, |last| last + 1),
+    );
     bytes
 }
 
@@ -152,7 +195,10 @@ fn last_frame_position(segment: &[u8]) -> u64 {
 
 fn files_under(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let mut files = BTreeMap::new();
-    for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
+    for path in fs::read_dir(dir)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
         if path.is_dir() {
             files.extend(files_under(&path));
         } else {
@@ -174,12 +220,19 @@ fn start_unable_to_read(site: &mut Site, unreadable: &str) {
     site.fault.wait_for_failures(2);
     let after = files_under(&site.dir());
     let paths = before.keys().chain(after.keys());
-    let changed: Vec<_> = paths.filter(|&path| before.get(path) != after.get(path)).collect();
-    assert!(changed.is_empty(), "these were changed, made or deleted: {changed:?}");
+    let changed: Vec<_> = paths
+        .filter(|&path| before.get(path) != after.get(path))
+        .collect();
+    assert!(
+        changed.is_empty(),
+        "these were changed, made or deleted: {changed:?}"
+    );
 
     site.fault.end();
     site.expect_everything_once();
-    wait_for("the status of /readyz", 200, || site.plant.daemon.get("/readyz").status);
+    wait_for("the status of /readyz", 200, || {
+        site.plant.daemon.get("/readyz").status
+    });
     site.plant.daemon.stop();
 }
 
@@ -211,7 +264,12 @@ fn dead_letters_that_cannot_be_read_are_waited_for() {
     let segment = suffix(&site.plant.daemon.segments("default/dead")[0]);
     start_unable_to_read(&mut site, &segment);
 
-    let dumped = site.plant.daemon.run(&["dump", "--dead"]).expect_code(0).json_lines();
+    let dumped = site
+        .plant
+        .daemon
+        .run(&["dump", "--dead"])
+        .expect_code(0)
+        .json_lines();
     assert_eq!(dumped.len() as u64, site.dead_letters);
 }
 
@@ -231,7 +289,10 @@ fn a_segment_that_fails_under_a_running_daemon_is_waited_for() {
     site.fill(BACKLOG_ROWS);
     // With no server and small batches, the daemon cannot have read far when the fault begins.
     site.plant.clickhouse.stop();
-    site.plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", BURST_ROWS).start();
+    site.plant
+        .daemon
+        .set("clickhouse.sink_batch.sink_batch_rows", BURST_ROWS)
+        .start();
     site.publish(BURST_ROWS);
     let segment = site.segments().remove(1);
     let before = written_bytes(&segment);
@@ -260,12 +321,17 @@ fn set_aside_and_take_back(site: &mut Site, segment: &Path) {
     println!("after a restart");
     site.plant.daemon.restart();
     site.expect_all_but_the_unread_rows();
-    assert!(written_bytes(segment).starts_with(&before), "the segment was overwritten");
+    assert!(
+        written_bytes(segment).starts_with(&before),
+        "the segment was overwritten"
+    );
 
     println!("the page reads again");
     site.fault.end();
     site.expect_everything_once();
-    wait_for("the count of unread rows", json!(0), || site.plant.daemon.inspect()["unread_rows"].take());
+    wait_for("the count of unread rows", json!(0), || {
+        site.plant.daemon.inspect()["unread_rows"].take()
+    });
 }
 
 #[test]
@@ -289,7 +355,10 @@ fn an_unreadable_end_of_the_log_is_not_taken_for_a_torn_write() {
 
     let segment = site.segments().pop().unwrap();
     let bytes = written_bytes(&segment);
-    site.fault.fail_within(&suffix(&segment), pages_of(last_frame_position(&bytes)..bytes.len() as u64));
+    site.fault.fail_within(
+        &suffix(&segment),
+        pages_of(last_frame_position(&bytes)..bytes.len() as u64),
+    );
 
     set_aside_and_take_back(&mut site, &segment);
 }
@@ -319,8 +388,13 @@ fn drain_delivers_all_but_an_unreadable_page_and_fails() {
     let drained = site.plant.daemon.run(&["drain"]).expect_code(1);
 
     let stored = site.plant.stored_once();
-    let missing: Vec<_> = (0..BACKLOG_ROWS).filter(|number| !stored.contains(number)).collect();
-    assert!((1..=2 * BURST_ROWS).contains(&(missing.len() as u64)), "{missing:?}");
+    let missing: Vec<_> = (0..BACKLOG_ROWS)
+        .filter(|number| !stored.contains(number))
+        .collect();
+    assert!(
+        (1..=2 * BURST_ROWS).contains(&(missing.len() as u64)),
+        "{missing:?}"
+    );
     // The box releases its rows through the offset that is printed.
     let offset: u64 = drained.stdout.trim().parse().unwrap();
     assert!(offset < missing[0], "{drained:?}");

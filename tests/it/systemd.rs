@@ -11,7 +11,9 @@ fn listen(daemon: &mut Daemon) -> UnixDatagram {
     let path = daemon.home().join("notify");
     let socket = UnixDatagram::bind(&path).unwrap();
     socket.set_read_timeout(Some(patience())).unwrap();
-    daemon.env("NOTIFY_SOCKET", path).env("WATCHDOG_USEC", "300000");
+    daemon
+        .env("NOTIFY_SOCKET", path)
+        .env("WATCHDOG_USEC", "300000");
     socket
 }
 
@@ -27,8 +29,12 @@ fn it_is_ready_and_feeds_the_watchdog_while_both_servers_hang() {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = server.local_addr().unwrap();
     let mut daemon = Daemon::new(spool());
-    daemon.set("nats.url", format!("nats://{address}")).set("nats.stream", "S");
-    daemon.set("clickhouse.url", format!("http://{address}")).set("clickhouse.sink_table", "t");
+    daemon
+        .set("nats.url", format!("nats://{address}"))
+        .set("nats.stream", "S");
+    daemon
+        .set("clickhouse.url", format!("http://{address}"))
+        .set("clickhouse.sink_table", "t");
     let systemd = listen(&mut daemon);
 
     daemon.spawn(&[]);

@@ -42,10 +42,13 @@ impl Job {
     /// Creates the consumer, for one of `streams` that share `published` equally.
     pub fn new(nats: &Nats, stream: String, published: Tally, streams: u64) -> Self {
         let group = (GROUP_BYTES * published.rows / published.bytes).clamp(1, GROUP_MESSAGES);
-        let config =
-            json!({"durable_name": CONSUMER, "ack_policy": "all", "max_ack_pending": 8 * GROUP_MESSAGES});
+        let config = json!({"durable_name": CONSUMER, "ack_policy": "all", "max_ack_pending": 8 * GROUP_MESSAGES});
         nats.create_consumer(&stream, &config);
-        Self { stream, messages: published.rows / streams, group }
+        Self {
+            stream,
+            messages: published.rows / streams,
+            group,
+        }
     }
 
     fn pull_subject(&self) -> String {
@@ -70,7 +73,11 @@ impl Job {
             .and_then(|()| socket.set_read_timeout(Some(patience())))
             .expect("set options");
         let (inbox, batch) = (format!("_INBOX.{}", self.stream), self.group.to_string());
-        let pull = format!("PUB {} {inbox} {}\r\n{batch}\r\n", self.pull_subject(), batch.len());
+        let pull = format!(
+            "PUB {} {inbox} {}\r\n{batch}\r\n",
+            self.pull_subject(),
+            batch.len()
+        );
         let hello = format!("CONNECT {{\"verbose\":false,\"headers\":true}}\r\nSUB {inbox} 1\r\n");
         let mut out = (hello + &pull.repeat(OPEN_PULLS as usize)).into_bytes();
 
@@ -80,7 +87,9 @@ impl Job {
             out.clear();
             if taken == self.messages {
                 // Closing with unread bytes would reset the connection, and might lose the last ack.
-                socket.shutdown(std::net::Shutdown::Write).expect("close the connection");
+                socket
+                    .shutdown(std::net::Shutdown::Write)
+                    .expect("close the connection");
                 std::io::copy(&mut socket, &mut std::io::sink()).ok();
                 return;
             }
@@ -116,7 +125,10 @@ impl Job {
             let mut messages = client.subscribe(inbox.clone()).await.expect("subscribe");
             let pull = async || {
                 let batch = self.group.to_string().into();
-                client.publish_with_reply(self.pull_subject(), inbox.clone(), batch).await.expect("pull");
+                client
+                    .publish_with_reply(self.pull_subject(), inbox.clone(), batch)
+                    .await
+                    .expect("pull");
             };
             for _ in 0..OPEN_PULLS {
                 pull().await;
@@ -137,7 +149,10 @@ impl Job {
 }
 
 enum Operation<'a> {
-    Message { reply: &'a [u8], payload: Range<usize> },
+    Message {
+        reply: &'a [u8],
+        payload: Range<usize>,
+    },
     Ping,
     Other,
 }
@@ -147,14 +162,32 @@ fn parse(bytes: &[u8]) -> Option<(Operation<'_>, usize)> {
     // This search is vectorised, where `position` would go byte by byte.
     let line_bytes = std::io::BufRead::skip_until(&mut &*bytes, b'\n').ok()?;
     let line = bytes[..line_bytes].strip_suffix(b"\r\n")?;
-    assert!(!line.starts_with(b"-ERR"), "NATS says {}", String::from_utf8_lossy(line));
+    assert!(
+        !line.starts_with(b"-ERR"),
+        "NATS says {}",
+        String::from_utf8_lossy(line)
+    );
     if !line.starts_with(b"HMSG ") {
-        return Some((if line == b"PING" { Operation::Ping } else { Operation::Other }, line_bytes));
+        return Some((
+            if line == b"PING" {
+                Operation::Ping
+            } else {
+                Operation::Other
+            },
+            line_bytes,
+        ));
     }
-    let number = |digits: &[u8]| digits.iter().fold(0, |value, digit| value * 10 + usize::from(digit - b'0'));
+    let number = |digits: &[u8]| {
+        digits
+            .iter()
+            .fold(0, |value, digit| value * 10 + usize::from(digit - b'0'))
+    };
     let mut words = line.rsplitn(3, |&byte| byte == b' ');
     let (total, headers, head) = (number(words.next()?), number(words.next()?), words.next()?);
-    let reply = head.splitn(4, |&byte| byte == b' ').nth(3).expect("a delivery, not a status");
+    let reply = head
+        .splitn(4, |&byte| byte == b' ')
+        .nth(3)
+        .expect("a delivery, not a status");
     let payload = line_bytes + headers..line_bytes + total;
     let end = payload.end + 2;
     (end <= bytes.len()).then_some((Operation::Message { reply, payload }, end))

@@ -30,7 +30,12 @@ pub struct Packer {
 
 impl Packer {
     pub fn new(pieces: mpsc::Sender<Piece>) -> Self {
-        Self { column: Vec::new(), rows: 0, zstd: zstd::bulk::Compressor::new(1).expect("zstd"), pieces }
+        Self {
+            column: Vec::new(),
+            rows: 0,
+            zstd: zstd::bulk::Compressor::new(1).expect("zstd"),
+            pieces,
+        }
     }
 }
 
@@ -42,7 +47,11 @@ impl Sink for Packer {
 
     fn end_group(&mut self) {
         let frame = self.zstd.compress(&self.column).expect("compress");
-        let piece = Piece { rows: std::mem::take(&mut self.rows), raw_bytes: self.column.len(), frame };
+        let piece = Piece {
+            rows: std::mem::take(&mut self.rows),
+            raw_bytes: self.column.len(),
+            frame,
+        };
         self.pieces.send(piece).expect("the poster outlives us");
         self.column.clear();
     }
@@ -87,8 +96,11 @@ impl Poster {
     }
 
     pub fn of_columns(clickhouse: &ClickHouse, columns: &str) -> Self {
-        let client =
-            reqwest::Client::builder().no_proxy().tls_certs_only([]).build().expect("an HTTP client");
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .build()
+            .expect("an HTTP client");
         let url = format!(
             "{}/?query=INSERT+INTO+{TABLE}+({columns})+FORMAT+Native&async_insert=0",
             clickhouse.url()
@@ -98,11 +110,23 @@ impl Poster {
 
     /// With a token, since without one the server would hash the block.
     pub fn post(&self, body: Bytes) {
-        let url = format!("{}&insert_deduplication_token={}", self.url, fastrand::u64(..));
+        let url = format!(
+            "{}&insert_deduplication_token={}",
+            self.url,
+            fastrand::u64(..)
+        );
         block_on(async {
-            let request = self.client.post(url).header("Content-Encoding", "zstd").body(body);
+            let request = self
+                .client
+                .post(url)
+                .header("Content-Encoding", "zstd")
+                .body(body);
             let response = request.send().await.expect("ClickHouse answers");
-            assert!(response.status() == 200, "ClickHouse says {:?}", response.text().await);
+            assert!(
+                response.status() == 200,
+                "ClickHouse says {:?}",
+                response.text().await
+            );
         });
     }
 

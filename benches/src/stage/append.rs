@@ -17,7 +17,11 @@ use crate::rows::{self, Published, Shape, Tally};
 use crate::site::settle_disk;
 
 /// As the daemon sets them on the default config.
-const LIMITS: Limits = Limits { max_bytes: 1 << 30, segment_bytes: 8 << 20, evidence_bytes: 0 };
+const LIMITS: Limits = Limits {
+    max_bytes: 1 << 30,
+    segment_bytes: 8 << 20,
+    evidence_bytes: 0,
+};
 
 pub fn run(options: &Options, report: &mut Report) {
     const RATE: &str = "syncs/s";
@@ -31,17 +35,39 @@ pub fn run(options: &Options, report: &mut Report) {
             let (packing, all) = append(dir.path(), &groups);
             writing.push(rate(all - packing));
             whole.push(rate(all));
-            plain.push(rate(write_plainly(dir.path(), group_rows < 100, Duration::ZERO)));
-            paced.push(rate(write_plainly(dir.path(), group_rows < 100, packing / count as u32)));
+            plain.push(rate(write_plainly(
+                dir.path(),
+                group_rows < 100,
+                Duration::ZERO,
+            )));
+            paced.push(rate(write_plainly(
+                dir.path(),
+                group_rows < 100,
+                packing / count as u32,
+            )));
             let mut logged = Tally::default();
             logged.add_log(dir.path());
             assert_eq!(logged, published, "the log is not what was appended");
         }
-        let (name, beside) =
-            (format!("Log append, synced, {group_rows} rows a frame"), ("write and fdatasync", &plain));
+        let (name, beside) = (
+            format!("Log append, synced, {group_rows} rows a frame"),
+            ("write and fdatasync", &plain),
+        );
         report.ratio(&name, &writing, beside, RATE, Target::AtLeast(0.8));
-        report.ratio("", &writing, ("the same, pausing as if to compress", &paced), RATE, Target::None);
-        report.ratio("with the time to compress them", &whole, beside, RATE, Target::None);
+        report.ratio(
+            "",
+            &writing,
+            ("the same, pausing as if to compress", &paced),
+            RATE,
+            Target::None,
+        );
+        report.ratio(
+            "with the time to compress them",
+            &whole,
+            beside,
+            RATE,
+            Target::None,
+        );
     }
 }
 
@@ -51,10 +77,18 @@ fn groups(group_rows: usize, count: u64) -> (Vec<Group>, Tally) {
     let group = |_| {
         let mut group = Group::default();
         for (number, message) in messages.by_ref().take(group_rows) {
-            let identity = Identity { sequence: Sequence(number), timestamp_ns: number as i64 * 25_000_000 };
+            let identity = Identity {
+                sequence: Sequence(number),
+                timestamp_ns: number as i64 * 25_000_000,
+            };
             let headers = format!("Nats-Msg-Id: a-{number}\r\n");
             let (subject, headers) = (message.subject.as_bytes(), headers.as_bytes());
-            group.push(&Record { identity, subject, headers, payload: &message.payload });
+            group.push(&Record {
+                identity,
+                subject,
+                headers,
+                payload: &message.payload,
+            });
         }
         group
     };
@@ -63,8 +97,11 @@ fn groups(group_rows: usize, count: u64) -> (Vec<Group>, Tally) {
 
 /// The time that went into making the frames, and all of it.
 fn append(dir: &Path, groups: &[Group]) -> (Duration, Duration) {
-    let mut writer =
-        Writer::open(Log::new(Arc::new(FileSystem), dir, LIMITS), &Tail::default()).expect("open");
+    let mut writer = Writer::open(
+        Log::new(Arc::new(FileSystem), dir, LIMITS),
+        &Tail::default(),
+    )
+    .expect("open");
     settle_disk();
     let (started, mut packing) = (Instant::now(), Duration::ZERO);
     for group in groups {
@@ -84,9 +121,12 @@ fn append(dir: &Path, groups: &[Group]) -> (Duration, Duration) {
 /// A disk may sync more slowly after a `pause`, which is not counted itself.
 fn write_plainly(dir: &Path, is_zeroed: bool, pause: Duration) -> Duration {
     let segments = spool_wal::Segment::list(&FileSystem, dir).expect("list the segments");
-    let lengths: Vec<_> = rows::frames(dir).map(|frame| frame.stored_bytes()).collect();
-    let read =
-        |segment: &spool_wal::Segment| std::fs::read(dir.join(segment.name())).expect("read a segment");
+    let lengths: Vec<_> = rows::frames(dir)
+        .map(|frame| frame.stored_bytes())
+        .collect();
+    let read = |segment: &spool_wal::Segment| {
+        std::fs::read(dir.join(segment.name())).expect("read a segment")
+    };
     let bytes = segments.iter().flat_map(read).collect::<Vec<u8>>();
     let file = File::create(dir.join("plain")).expect("create a file");
     fallocate(&file, FallocateFlags::empty(), 0, bytes.len() as u64).expect("allocate");
@@ -102,7 +142,8 @@ fn write_plainly(dir: &Path, is_zeroed: bool, pause: Duration) -> Duration {
         let resume = Instant::now() + pause;
         while Instant::now() < resume {}
         let started = Instant::now();
-        file.write_all_at(&bytes[position..position + length], position as u64).expect("write");
+        file.write_all_at(&bytes[position..position + length], position as u64)
+            .expect("write");
         file.sync_data().expect("sync");
         took += started.elapsed();
         position += length;

@@ -34,7 +34,11 @@ pub fn run(options: &Options, report: &mut Report) {
     for _ in 0..rounds {
         evict(&full);
         let started = Instant::now();
-        let seen = full.command(&["inspect", "--json"]).arg(full.dir()).output().expect("run spool inspect");
+        let seen = full
+            .command(&["inspect", "--json"])
+            .arg(full.dir())
+            .output()
+            .expect("run spool inspect");
         inspect.push(started.elapsed().as_secs_f64() * 1000.0);
         let seen: spool_rig::Value = String::from_utf8_lossy(&seen.stdout).parse().expect("JSON");
         assert_eq!(
@@ -51,10 +55,15 @@ pub fn run(options: &Options, report: &mut Report) {
     }
     start_until_ready(&mut full);
     site.check_table(published);
-    let peak = Usage::of(full.process().pid()).peak_memory_mib.max(filling_mib);
+    let peak = Usage::of(full.process().pid())
+        .peak_memory_mib
+        .max(filling_mib);
 
     let size = format!("{} MiB", options.backlog_mib);
-    let from = (with_backlog.show("s"), format!("an empty spool: {}", without.show("s")));
+    let from = (
+        with_backlog.show("s"),
+        format!("an empty spool: {}", without.show("s")),
+    );
     let more = with_backlog.against(&without, |ours, empty| ours - empty);
     report.derived(
         &format!("Start-up with a backlog of {size}"),
@@ -63,8 +72,18 @@ pub fn run(options: &Options, report: &mut Report) {
         "s more",
         Target::AtMost(0.5),
     );
-    report.value("`spool inspect` on that backlog", &inspect, "ms", Target::AtMost(200.0));
-    report.value("Peak memory, filling and draining it", &Samples::one(peak), "MiB", Target::AtMost(64.0));
+    report.value(
+        "`spool inspect` on that backlog",
+        &inspect,
+        "ms",
+        Target::AtMost(200.0),
+    );
+    report.value(
+        "Peak memory, filling and draining it",
+        &Samples::one(peak),
+        "MiB",
+        Target::AtMost(64.0),
+    );
 }
 
 /// Returns what was published, and the daemon's peak memory in MiB.
@@ -75,11 +94,21 @@ fn fill(site: &Site, daemon: &mut Daemon, backlog_mib: u64) -> (Tally, f64) {
         .start();
     let published = Published::default();
     let publish = |shape: Shape, rows: u64| {
-        site.nats.publish(published.counting(shape.messages(published.tally().rows, 1).take(rows as usize)));
-        site.nats.wait_until_acknowledged(&site::stream(0), CONSUMER);
+        site.nats.publish(
+            published.counting(
+                shape
+                    .messages(published.tally().rows, 1)
+                    .take(rows as usize),
+            ),
+        );
+        site.nats
+            .wait_until_acknowledged(&site::stream(0), CONSUMER);
     };
     for _ in 0..backlog_mib.div_ceil(STEP_MIB) {
-        publish(Shape::Random(BULK_MESSAGE_BYTES), (STEP_MIB << 20) / BULK_MESSAGE_BYTES as u64);
+        publish(
+            Shape::Random(BULK_MESSAGE_BYTES),
+            (STEP_MIB << 20) / BULK_MESSAGE_BYTES as u64,
+        );
     }
     publish(Shape::Telemetry, NEWEST_ROWS);
     let peak = Usage::of(daemon.process().pid()).peak_memory_mib;
@@ -91,7 +120,10 @@ fn fill(site: &Site, daemon: &mut Daemon, backlog_mib: u64) -> (Tally, f64) {
 /// Drops a spool's segments from the page cache, as a reboot would.
 fn evict(daemon: &Daemon) {
     settle_disk();
-    for segment in ["p0", "p1"].iter().flat_map(|pipeline| daemon.segments(pipeline)) {
+    for segment in ["p0", "p1"]
+        .iter()
+        .flat_map(|pipeline| daemon.segments(pipeline))
+    {
         let file = File::open(segment).expect("open a segment");
         rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).expect("evict a segment");
     }

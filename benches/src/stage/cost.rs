@@ -28,7 +28,10 @@ const OLD_STREAM: &str = "OLD";
 const IDLE_WATCH: Duration = Duration::from_secs(20);
 
 pub fn run(options: &Options, report: &mut Report) {
-    let (count, retain) = (options.daemons, options.time.map_or(RETAIN, |time| time / 3));
+    let (count, retain) = (
+        options.daemons,
+        options.time.map_or(RETAIN, |time| time / 3),
+    );
     let mut site = Site::new(&options.binary, count, &Value::Null, Table::Plain);
     let mut bare = ClickHouse::started();
     let sql = table_of_init(&Daemon::new(&options.binary));
@@ -45,13 +48,21 @@ pub fn run(options: &Options, report: &mut Report) {
     let messages = published.counting(Shape::Telemetry.messages(0, count));
     let load = Load::start(&site.nats, messages, count * ROWS_PER_SECOND);
     let _daemons = site.start_quiet_daemons(count, INTERVAL, |daemon| {
-        daemon.set("clickhouse.url", meter.url()).set("spool.retain", format!("{}s", retain.as_secs()));
+        daemon
+            .set("clickhouse.url", meter.url())
+            .set("spool.retain", format!("{}s", retain.as_secs()));
     });
     let inserts = || {
-        site.clickhouse.number("SELECT sum(value) FROM system.events WHERE event='MergeTreeDataWriterBlocks'")
+        site.clickhouse
+            .number("SELECT sum(value) FROM system.events WHERE event='MergeTreeDataWriterBlocks'")
     };
     let read = || {
-        let counts = [meter.requests(), inserts(), meter.bytes(), published.tally().bytes];
+        let counts = [
+            meter.requests(),
+            inserts(),
+            meter.bytes(),
+            published.tally().bytes,
+        ];
         (counts.map(|count| count as f64), cpu())
     };
     let is_over = AtomicBool::new(false);
@@ -65,24 +76,57 @@ pub fn run(options: &Options, report: &mut Report) {
         (before, after)
     });
     load.stop();
-    site.clickhouse.wait_for_rows(&new_rows(), published.tally().rows);
-    assert_eq!(Tally::of_table(&site.clickhouse, &new_rows()), published.tally(), "not what was published");
+    site.clickhouse
+        .wait_for_rows(&new_rows(), published.tally().rows);
+    assert_eq!(
+        Tally::of_table(&site.clickhouse, &new_rows()),
+        published.tally(),
+        "not what was published"
+    );
 
-    let [requests, inserts, wire, payload] = std::array::from_fn(|index| after.0[index] - before.0[index]);
+    let [requests, inserts, wire, payload] =
+        std::array::from_fn(|index| after.0[index] - before.0[index]);
     let seconds = (3 * retain).as_secs_f64();
-    let [ours, bare] = [0, 1].map(|side| (after.1[side] - before.1[side]) / seconds - idle_cores[side]);
+    let [ours, bare] =
+        [0, 1].map(|side| (after.1[side] - before.1[side]) / seconds - idle_cores[side]);
     let mut ratio = |name, (ours, beside): (f64, f64), most| {
         let value = Samples::one(ours / beside);
-        report.derived(name, (&figure(ours), &figure(beside)), &value, "", Target::AtMost(most));
+        report.derived(
+            name,
+            (&figure(ours), &figure(beside)),
+            &value,
+            "",
+            Target::AtMost(most),
+        );
     };
-    ratio("A quiet fleet's requests, beside its inserts", (requests, inserts), 1.5);
-    ratio("Bytes on the wire, beside the payload", (wire, payload), 0.4);
-    ratio("ClickHouse's cores above idle, beside bare inserts", (ours, bare), 1.3);
+    ratio(
+        "A quiet fleet's requests, beside its inserts",
+        (requests, inserts),
+        1.5,
+    );
+    ratio(
+        "Bytes on the wire, beside the payload",
+        (wire, payload),
+        0.4,
+    );
+    ratio(
+        "ClickHouse's cores above idle, beside bare inserts",
+        (ours, bare),
+        1.3,
+    );
 }
 
 fn table_of_init(daemon: &Daemon) -> String {
     let (database, table) = TABLE.split_once('.').expect("a name with its database");
-    let args = ["init", "--config", "init.yaml", "--database", database, "--table", table];
+    let args = [
+        "init",
+        "--config",
+        "init.yaml",
+        "--database",
+        database,
+        "--table",
+        table,
+    ];
     daemon.run_bare(&args).expect_code(0).stdout
 }
 
@@ -110,7 +154,11 @@ fn post_bare(server: &ClickHouse, boxes: u64, is_over: &AtomicBool) {
     let columns = "raw,nats_stream,nats_subject,nats_sequence,nats_timestamp,nats_spool";
     let (poster, started) = (Poster::of_columns(server, columns), Instant::now());
     for number in (0..).take_while(|_| !is_over.load(Ordering::Relaxed)) {
-        sleep(INTERVAL.mul_f64(number as f64 / boxes as f64).saturating_sub(started.elapsed()));
+        sleep(
+            INTERVAL
+                .mul_f64(number as f64 / boxes as f64)
+                .saturating_sub(started.elapsed()),
+        );
         poster.post(bare_block(number % boxes, number / boxes, boxes));
     }
 }
@@ -120,20 +168,45 @@ fn bare_block(pipeline: u64, interval: u64, boxes: u64) -> Bytes {
     let rows = ROWS_PER_SECOND * INTERVAL.as_secs();
     let (telemetry, began_ns) = (Telemetry::run("a"), now_ns() - INTERVAL.as_nanos() as u64);
     let sequences = interval * rows..(interval + 1) * rows;
-    let messages = Vec::from_iter(sequences.clone().map(|at| telemetry.message(at * boxes + pipeline)));
+    let messages = Vec::from_iter(
+        sequences
+            .clone()
+            .map(|at| telemetry.message(at * boxes + pipeline)),
+    );
     let strings = |value: &dyn Fn(usize) -> Vec<u8>| {
         let mut column = Vec::new();
         (0..rows as usize).for_each(|row| put_string(&mut column, &value(row)));
         column
     };
-    let numbers =
-        |value: &dyn Fn(u64) -> u64| Vec::from_iter((0..rows).flat_map(|row| value(row).to_le_bytes()));
+    let numbers = |value: &dyn Fn(u64) -> u64| {
+        Vec::from_iter((0..rows).flat_map(|row| value(row).to_le_bytes()))
+    };
     let columns = [
-        ("raw", "String", strings(&|row| messages[row].payload.to_vec())),
-        ("nats_stream", "String", strings(&|_| site::stream(pipeline).into())),
-        ("nats_subject", "String", strings(&|row| messages[row].subject.clone().into())),
-        ("nats_sequence", "UInt64", numbers(&|row| sequences.start + row)),
-        ("nats_timestamp", "DateTime64(9)", numbers(&|row| began_ns + row * 1_000_000_000 / ROWS_PER_SECOND)),
+        (
+            "raw",
+            "String",
+            strings(&|row| messages[row].payload.to_vec()),
+        ),
+        (
+            "nats_stream",
+            "String",
+            strings(&|_| site::stream(pipeline).into()),
+        ),
+        (
+            "nats_subject",
+            "String",
+            strings(&|row| messages[row].subject.clone().into()),
+        ),
+        (
+            "nats_sequence",
+            "UInt64",
+            numbers(&|row| sequences.start + row),
+        ),
+        (
+            "nats_timestamp",
+            "DateTime64(9)",
+            numbers(&|row| began_ns + row * 1_000_000_000 / ROWS_PER_SECOND),
+        ),
         ("nats_spool", "UInt64", numbers(&|_| pipeline)),
     ];
     let mut block = Vec::new();
@@ -148,5 +221,8 @@ fn bare_block(pipeline: u64, interval: u64, boxes: u64) -> Bytes {
 }
 
 fn now_ns() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().expect("a clock after 1970").as_nanos() as u64
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .expect("a clock after 1970")
+        .as_nanos() as u64
 }

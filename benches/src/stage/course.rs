@@ -51,12 +51,21 @@ impl Run {
 
 impl Course {
     pub fn new(binary: &Path, shape: Shape, rows: u64, pipelines: u64) -> Self {
-        let (site, published) =
-            (Site::new(binary, pipelines, &Value::Null, Table::Plain), Published::default());
+        let (site, published) = (
+            Site::new(binary, pipelines, &Value::Null, Table::Plain),
+            Published::default(),
+        );
         let rows = rows.next_multiple_of(pipelines) as usize;
-        site.nats.publish(published.counting(shape.messages(0, pipelines).take(rows)));
+        site.nats
+            .publish(published.counting(shape.messages(0, pipelines).take(rows)));
         let kept = TempDir::new().expect("make a directory");
-        Self { site, pipelines, published: published.tally(), preload: None, kept }
+        Self {
+            site,
+            pipelines,
+            published: published.tally(),
+            preload: None,
+            kept,
+        }
     }
 
     /// The spool that the last [`intake`](Self::intake) left. Each drain gets a copy.
@@ -74,8 +83,15 @@ impl Course {
 
     fn daemon_with_backlog(&self, table: Table) -> Daemon {
         let mut daemon = self.daemon();
-        let copied = Command::new("cp").arg("-a").arg(self.backlog()).arg(daemon.dir()).status();
-        assert!(copied.is_ok_and(|status| status.success()), "cannot copy the backlog");
+        let copied = Command::new("cp")
+            .arg("-a")
+            .arg(self.backlog())
+            .arg(daemon.dir())
+            .status();
+        assert!(
+            copied.is_ok_and(|status| status.success()),
+            "cannot copy the backlog"
+        );
         self.site.new_table(table);
         table.configure(&mut daemon);
         daemon
@@ -86,7 +102,9 @@ impl Course {
     }
 
     fn acknowledged_rows(&self, consumer: &str) -> u64 {
-        (0..self.pipelines).map(|pipeline| self.site.acknowledged_rows(pipeline, consumer)).sum()
+        (0..self.pipelines)
+            .map(|pipeline| self.site.acknowledged_rows(pipeline, consumer))
+            .sum()
     }
 
     fn time_daemon(&self, daemon: &mut Daemon, rows: u64, progress: impl Fn() -> u64) -> Run {
@@ -98,11 +116,20 @@ impl Course {
             open_files = open_files.max(usage::open_files(pid));
             progress()
         });
-        let Usage { cpu, peak_memory_mib, .. } = Usage::of(pid);
+        let Usage {
+            cpu,
+            peak_memory_mib,
+            ..
+        } = Usage::of(pid);
         daemon.stop();
         let (rows_per_second, cpu_us_per_row) =
             (rows as f64 / seconds, cpu.as_secs_f64() * 1e6 / rows as f64);
-        Run { rows_per_second, cpu_us_per_row, peak_memory_mib, open_files }
+        Run {
+            rows_per_second,
+            cpu_us_per_row,
+            peak_memory_mib,
+            open_files,
+        }
     }
 
     /// In rows a second.
@@ -119,7 +146,12 @@ impl Course {
     fn consume_each(&self, consume: impl Fn(&Job) + Sync) {
         thread::scope(|scope| {
             for pipeline in 0..self.pipelines {
-                let job = Job::new(&self.site.nats, site::stream(pipeline), self.published, self.pipelines);
+                let job = Job::new(
+                    &self.site.nats,
+                    site::stream(pipeline),
+                    self.published,
+                    self.pipelines,
+                );
                 let consume = &consume;
                 scope.spawn(move || consume(&job));
             }
@@ -130,8 +162,9 @@ impl Course {
         let (mut daemon, nowhere) = (self.daemon(), Port::claim());
         daemon.set("clickhouse.url", format!("http://{nowhere}"));
         self.delete_consumers(telemetry::CONSUMER);
-        let run = self
-            .time_daemon(&mut daemon, self.published.rows, || self.acknowledged_rows(telemetry::CONSUMER));
+        let run = self.time_daemon(&mut daemon, self.published.rows, || {
+            self.acknowledged_rows(telemetry::CONSUMER)
+        });
         let mut logged = Tally::default();
         (0..self.pipelines).for_each(|pipeline| logged.add_log(&log_dir(&daemon.dir(), pipeline)));
         assert_eq!(logged, self.published, "the log is not what was published");
@@ -143,7 +176,10 @@ impl Course {
     pub fn discard(&self, client: Client) -> f64 {
         let consume = |job: &Job| job.run(&self.site.nats, client, &mut Discard);
         self.delete_consumers(consume::CONSUMER);
-        self.time_ceiling(|| self.consume_each(consume), || self.acknowledged_rows(consume::CONSUMER))
+        self.time_ceiling(
+            || self.consume_each(consume),
+            || self.acknowledged_rows(consume::CONSUMER),
+        )
     }
 
     pub fn drain(&self, table: Table) -> Run {
@@ -152,7 +188,9 @@ impl Course {
 
     /// Until the table has `rows`. The caller must check what they are.
     pub fn drain_unchecked(&self, table: Table, rows: u64) -> Run {
-        self.time_daemon(&mut self.daemon_with_backlog(table), rows, || self.site.stored_rows())
+        self.time_daemon(&mut self.daemon_with_backlog(table), rows, || {
+            self.site.stored_rows()
+        })
     }
 
     fn deliver(&self, mut daemon: Daemon) -> Run {
@@ -163,7 +201,10 @@ impl Course {
 
     /// All that a drain sends to ClickHouse, HTTP headers included.
     pub fn wire_bytes(&self, table: Table) -> u64 {
-        let (mut daemon, proxy) = (self.daemon_with_backlog(table), Proxy::before(&self.site.clickhouse));
+        let (mut daemon, proxy) = (
+            self.daemon_with_backlog(table),
+            Proxy::before(&self.site.clickhouse),
+        );
         daemon.set("clickhouse.url", proxy.url());
         self.deliver(daemon);
         proxy.traffic().bytes
@@ -211,7 +252,8 @@ impl Course {
             let (sender, pieces) = mpsc::channel();
             thread::scope(|scope| {
                 scope.spawn(|| self.pack(client, sender));
-                std::iter::from_fn(|| next_body(&pieces, batching)).for_each(|body| poster.post(body));
+                std::iter::from_fn(|| next_body(&pieces, batching))
+                    .for_each(|body| poster.post(body));
             });
         })
     }

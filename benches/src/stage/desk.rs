@@ -17,9 +17,14 @@ const DAY_MINUTES: u64 = 1_440;
 pub fn run(options: &Options, report: &mut Report) {
     let site = Site::new(&options.binary, 1, &Value::Null, Table::ExactlyOnce);
     let mut daemon = site.daemon([0]);
-    daemon.set("fleet", json!({"table": "opex.status", "every": "1h", "labels": {"plant": "leeds"}}));
-    site.clickhouse.query(&daemon.run(&["fleet", "--sql"]).expect_code(0).stdout);
-    site.nats.publish(Shape::Telemetry.messages(0, 1).take(1_000));
+    daemon.set(
+        "fleet",
+        json!({"table": "opex.status", "every": "1h", "labels": {"plant": "leeds"}}),
+    );
+    site.clickhouse
+        .query(&daemon.run(&["fleet", "--sql"]).expect_code(0).stdout);
+    site.nats
+        .publish(Shape::Telemetry.messages(0, 1).take(1_000));
     start_until_ready(&mut daemon);
     site.clickhouse.wait_for_rows("opex.status", 1);
     daemon.stop();
@@ -52,7 +57,20 @@ pub fn run(options: &Options, report: &mut Report) {
         let boxes = output.json()["boxes"].as_array().map_or(0, Vec::len);
         assert_eq!(boxes as u64, BOXES, "it has not listed each box once");
     }
-    let rows = format!("{} reports", site.clickhouse.number("SELECT count() FROM opex.status"));
-    let size = format!("{} bytes each", site.clickhouse.number("SELECT length(report) FROM opex.real"));
-    report.derived("`spool fleet`, with 1,000 boxes", (&rows, &size), &seconds, "s", Target::AtMost(1.0));
+    let rows = format!(
+        "{} reports",
+        site.clickhouse.number("SELECT count() FROM opex.status")
+    );
+    let size = format!(
+        "{} bytes each",
+        site.clickhouse
+            .number("SELECT length(report) FROM opex.real")
+    );
+    report.derived(
+        "`spool fleet`, with 1,000 boxes",
+        (&rows, &size),
+        &seconds,
+        "s",
+        Target::AtMost(1.0),
+    );
 }

@@ -46,22 +46,29 @@ fn measure(options: &Options, interval_seconds: u64, report: &mut Report) {
 
     let pid = site.clickhouse.process().pid();
     let events = |names| {
-        site.clickhouse.number(&format!("SELECT sum(value) FROM system.events WHERE event IN ({names})"))
+        site.clickhouse.number(&format!(
+            "SELECT sum(value) FROM system.events WHERE event IN ({names})"
+        ))
     };
     // A daemon also tries empty inserts. They make no part, and count with the other queries.
     let read = || {
-        let [parts, queries] = ["'MergeTreeDataWriterBlocks'", "'Query'"].map(|name| events(name) as f64);
+        let [parts, queries] =
+            ["'MergeTreeDataWriterBlocks'", "'Query'"].map(|name| events(name) as f64);
         [parts, queries - parts, Usage::of(pid).cpu.as_secs_f64()]
     };
     let (before, started, mut parts) = (read(), Instant::now(), Samples::default());
     while started.elapsed() < options.time.unwrap_or(Duration::from_secs(30)) {
-        parts.push(site.clickhouse.number("SELECT count() FROM system.parts WHERE active") as f64);
+        parts.push(
+            site.clickhouse
+                .number("SELECT count() FROM system.parts WHERE active") as f64,
+        );
         sleep(Duration::from_secs(2));
     }
     let (mut after, seconds) = (read(), started.elapsed().as_secs_f64());
     after[1] -= (parts.len() + 2) as f64; // Our own questions.
     let behind = load.published().saturating_sub(site.stored_rows());
-    let [inserts, others, cores] = std::array::from_fn(|index| (after[index] - before[index]) / seconds);
+    let [inserts, others, cores] =
+        std::array::from_fn(|index| (after[index] - before[index]) / seconds);
     load.stop();
     site.check_table(published.tally());
     report.row(&[

@@ -19,8 +19,9 @@ pub fn run(options: &Options, report: &mut Report) {
     let mut daemon = site.daemon([0]);
     start_until_ready(&mut daemon);
     let (published, (sent, sent_times)) = (Published::default(), mpsc::channel());
-    let messages =
-        Shape::Telemetry.messages(0, 1).inspect(move |_| sent.send(Instant::now()).expect("we listen"));
+    let messages = Shape::Telemetry
+        .messages(0, 1)
+        .inspect(move |_| sent.send(Instant::now()).expect("we listen"));
     let load = Load::start(&site.nats, published.counting(messages), ROWS_PER_SECOND);
 
     // One pipeline delivers in order, so a count says which rows have come.
@@ -28,7 +29,10 @@ pub fn run(options: &Options, report: &mut Report) {
     let (rows, started) = (time.as_secs().max(1) * ROWS_PER_SECOND, Instant::now());
     let (mut seen, mut waits_ms) = (0, Samples::default());
     while seen < rows {
-        assert!(started.elapsed() < time + patience(), "gave up with {seen} of {rows} rows");
+        assert!(
+            started.elapsed() < time + patience(),
+            "gave up with {seen} of {rows} rows"
+        );
         let stored = site.stored_rows();
         for sent in sent_times.iter().take((stored - seen) as usize) {
             waits_ms.push(sent.elapsed().as_secs_f64() * 1000.0);
@@ -39,10 +43,17 @@ pub fn run(options: &Options, report: &mut Report) {
     load.stop();
     site.check_table(published.tally());
 
-    let others = format!("median {} ms, most {} ms", figure(waits_ms.median()), figure(waits_ms.max()));
+    let others = format!(
+        "median {} ms, most {} ms",
+        figure(waits_ms.median()),
+        figure(waits_ms.max())
+    );
     report.derived(
         "Publish to visible, p99, at 1,000 rows a second",
-        (&others, &format!("the batch interval: {DEFAULT_BATCH_INTERVAL_MS} ms")),
+        (
+            &others,
+            &format!("the batch interval: {DEFAULT_BATCH_INTERVAL_MS} ms"),
+        ),
         &Samples::one(waits_ms.quantile(0.99)),
         "ms",
         Target::AtMost(DEFAULT_BATCH_INTERVAL_MS + 300.0),

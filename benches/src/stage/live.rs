@@ -15,7 +15,11 @@ const LINK_BYTES_PER_SECOND: u64 = 256_000 / 8;
 const BATCH_INTERVAL_SECONDS: f64 = 1.0;
 
 fn thin_link(cut_every: Option<Duration>) -> Fault {
-    Fault::ThinLink { bytes_per_second: LINK_BYTES_PER_SECOND, delay: Duration::from_millis(100), cut_every }
+    Fault::ThinLink {
+        bytes_per_second: LINK_BYTES_PER_SECOND,
+        delay: Duration::from_millis(100),
+        cut_every,
+    }
 }
 
 pub fn run(options: &Options, report: &mut Report) {
@@ -24,10 +28,13 @@ pub fn run(options: &Options, report: &mut Report) {
     let site = Site::new(&options.binary, 1, &Value::Null, Table::ExactlyOnce);
     let (proxy, published) = (Proxy::before(&site.clickhouse), Published::default());
     let mut daemon = site.daemon([0]);
-    daemon.set("clickhouse.url", proxy.url()).set("clickhouse.catch_up", "live_first");
+    daemon
+        .set("clickhouse.url", proxy.url())
+        .set("clickhouse.catch_up", "live_first");
     start_until_ready(&mut daemon);
     proxy.set(Fault::Refuse);
-    site.nats.publish(published.counting(Shape::Telemetry.messages(0, 1).take(backlog_rows as usize)));
+    site.nats
+        .publish(published.counting(Shape::Telemetry.messages(0, 1).take(backlog_rows as usize)));
     wait_until("the backlog is on disk", || {
         site.acknowledged_rows(0, spool_rig::telemetry::CONSUMER) == backlog_rows
     });
@@ -45,7 +52,9 @@ pub fn run(options: &Options, report: &mut Report) {
     while began.elapsed() < time {
         let (sequence, published_at) = (backlog_rows + load.published() + 1, Instant::now());
         let is_stored = format!("SELECT count() FROM {TABLE} WHERE nats_sequence = {sequence}");
-        wait_until("a new reading is in the table", || site.clickhouse.number(&is_stored) > 0);
+        wait_until("a new reading is in the table", || {
+            site.clickhouse.number(&is_stored) > 0
+        });
         waits.push(published_at.elapsed().as_secs_f64());
         std::thread::sleep(Duration::from_millis(fastrand::u64(..1_500)));
     }
@@ -54,8 +63,8 @@ pub fn run(options: &Options, report: &mut Report) {
     let foreseen = daemon.inspect()["time_to_empty_seconds"]
         .as_f64()
         .expect("inspect says when the backlog will be gone");
-    let at_this_pace =
-        (backlog_rows - site.stored_rows()) as f64 * seconds / (site.stored_rows() - stored_rows) as f64;
+    let at_this_pace = (backlog_rows - site.stored_rows()) as f64 * seconds
+        / (site.stored_rows() - stored_rows) as f64;
 
     // The rest would take a quarter of an hour, so the link is widened after some cuts and kills.
     proxy.set(thin_link(Some(Duration::from_secs(5))));
@@ -68,15 +77,27 @@ pub fn run(options: &Options, report: &mut Report) {
     load.stop();
     site.check_table(published.tally());
 
-    let others = format!("median {} s of {} readings", figure(waits.median()), waits.len());
+    let others = format!(
+        "median {} s of {} readings",
+        figure(waits.median()),
+        waits.len()
+    );
     report.derived(
         "A new reading behind three days of backlog, at worst",
-        (&others, &format!("the batch interval: {BATCH_INTERVAL_SECONDS} s")),
+        (
+            &others,
+            &format!("the batch interval: {BATCH_INTERVAL_SECONDS} s"),
+        ),
         &Samples::one(waits.max()),
         "s",
         Target::AtMost(BATCH_INTERVAL_SECONDS + 5.0),
     );
-    report.value("The share of the link that was used", &Samples::one(used), "", Target::None);
+    report.value(
+        "The share of the link that was used",
+        &Samples::one(used),
+        "",
+        Target::None,
+    );
     report.ratio(
         "Until the backlog is gone",
         &Samples::one(foreseen),

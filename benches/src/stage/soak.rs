@@ -49,21 +49,33 @@ pub fn run(options: &Options) {
     let time = options.time.unwrap_or(Duration::from_mins(30));
     let rate = options.rate.unwrap_or_else(|| full_speed(options) / 3);
     let seed = options.seed.unwrap_or_else(|| fastrand::u64(..));
-    println!("\nA soak of {} at {rate} rows a second, with --seed {seed}.", humantime::format_duration(time));
+    println!(
+        "\nA soak of {} at {rate} rows a second, with --seed {seed}.",
+        humantime::format_duration(time)
+    );
 
     // The stream keeps minutes of messages, not all of them, and ids only for as long as a retry needs.
-    let stream =
-        json!({"max_bytes": 4_u64 << 30, "duplicate_window": Duration::from_secs(45).as_nanos() as u64});
+    let stream = json!({"max_bytes": 4_u64 << 30, "duplicate_window": Duration::from_secs(45).as_nanos() as u64});
     let site = Site::new(&options.binary, 1, &stream, Table::ExactlyOnce);
     let (mut daemon, published) = (site.daemon([0]), Published::default());
     // ClickHouse never lives for the default here, so no row would settle and no segment be deleted.
     daemon.set("spool.retain", "10s");
     start_until_ready(&mut daemon);
-    let load = Load::start(&site.nats, published.counting(Shape::Telemetry.messages(0, 1)), rate);
+    let load = Load::start(
+        &site.nats,
+        published.counting(Shape::Telemetry.messages(0, 1)),
+        rate,
+    );
     let (started, longest_calm) = (Instant::now(), LONGEST_CALM.min(time / PERIODS));
     let random = fastrand::Rng::with_seed(seed);
-    let mut soak =
-        Soak { daemon, site, random, hat: Vec::new(), longest_calm, next_kill: started + longest_calm };
+    let mut soak = Soak {
+        daemon,
+        site,
+        random,
+        hat: Vec::new(),
+        longest_calm,
+        next_kill: started + longest_calm,
+    };
 
     let mut report = Report::new(&[
         "Until, s",
@@ -76,7 +88,10 @@ pub fn run(options: &Options) {
     ]);
     let mut periods = Vec::new();
     for index in 0..PERIODS {
-        let period = soak.run_until(started + time * (index + 1) / PERIODS, SPARED.contains(&index));
+        let period = soak.run_until(
+            started + time * (index + 1) / PERIODS,
+            SPARED.contains(&index),
+        );
         report.row(&[
             &started.elapsed().as_secs(),
             &period.kills.map(|kills| kills.to_string()).join(", "),
@@ -102,22 +117,57 @@ pub fn run(options: &Options) {
 
 fn judge(periods: &[Period], share_of_rate: f64) {
     let mut report = Report::new(&["", "Early", "Late", "Result", "Target"]);
-    let (early, late) = (&periods[SPARED.start as usize + 1], &periods[SPARED.end as usize - 1]);
+    let (early, late) = (
+        &periods[SPARED.start as usize + 1],
+        &periods[SPARED.end as usize - 1],
+    );
     for (name, early, late) in [
-        ("MiB of memory in one life of the daemon", early.memory_mib.median(), late.memory_mib.median()),
-        ("Open files in that life", early.open_files.median(), late.open_files.median()),
+        (
+            "MiB of memory in one life of the daemon",
+            early.memory_mib.median(),
+            late.memory_mib.median(),
+        ),
+        (
+            "Open files in that life",
+            early.open_files.median(),
+            late.open_files.median(),
+        ),
     ] {
         let growth = Samples::one(late / early);
-        report.derived(name, (&figure(early), &figure(late)), &growth, "", Target::AtMost(1.15));
+        report.derived(
+            name,
+            (&figure(early), &figure(late)),
+            &growth,
+            "",
+            Target::AtMost(1.15),
+        );
     }
-    let peak = periods.iter().map(|period| period.peak_memory_mib).fold(0.0, f64::max);
-    report.value("Peak memory", &Samples::one(peak), "MiB", Target::AtMost(64.0));
-    report.value("Published", &Samples::one(share_of_rate), "of the rate", Target::AtLeast(0.9));
+    let peak = periods
+        .iter()
+        .map(|period| period.peak_memory_mib)
+        .fold(0.0, f64::max);
+    report.value(
+        "Peak memory",
+        &Samples::one(peak),
+        "MiB",
+        Target::AtMost(64.0),
+    );
+    report.value(
+        "Published",
+        &Samples::one(share_of_rate),
+        "of the rate",
+        Target::AtLeast(0.9),
+    );
     report.print();
 }
 
 fn full_speed(options: &Options) -> u64 {
-    let course = Course::new(&options.binary, Shape::Telemetry, options.rows.unwrap_or(600_000), 1);
+    let course = Course::new(
+        &options.binary,
+        Shape::Telemetry,
+        options.rows.unwrap_or(600_000),
+        1,
+    );
     course.end_to_end(Table::ExactlyOnce).rows_per_second as u64
 }
 
@@ -125,7 +175,10 @@ impl Soak {
     fn run_until(&mut self, end: Instant, spares_daemon: bool) -> Period {
         let mut period = Period::default();
         loop {
-            assert!(self.daemon.process().is_running(), "spool has ended by itself");
+            assert!(
+                self.daemon.process().is_running(),
+                "spool has ended by itself"
+            );
             let usage = Usage::of(self.daemon.process().pid());
             period.memory_mib.push(usage.memory_mib);
             period.peak_memory_mib = period.peak_memory_mib.max(usage.peak_memory_mib);
@@ -162,7 +215,11 @@ impl Soak {
             Victim::ClickHouse => self.site.clickhouse.kill(),
             Victim::Daemon => self.daemon.kill(),
         }
-        sleep(LONGEST_ABSENCE.min(self.longest_calm / 4).mul_f64(self.random.f64()));
+        sleep(
+            LONGEST_ABSENCE
+                .min(self.longest_calm / 4)
+                .mul_f64(self.random.f64()),
+        );
         match victim {
             Victim::Nats => self.site.nats.start(),
             Victim::ClickHouse => self.site.clickhouse.start(),

@@ -46,15 +46,54 @@ const USUAL: Case = Case {
 
 const CASES: [Case; 10] = [
     USUAL,
-    Case { name: "100-byte payloads", shape: Shape::Short, ..USUAL },
-    Case { name: "1 MiB payloads", shape: Shape::Bundle, size: 0.001, ..USUAL },
-    Case { name: "300 random bytes", shape: Shape::Random(300), table: Table::Plain, ..USUAL },
-    Case { name: "Typed columns", table: Table::Typed, ..USUAL },
-    Case { name: "20 pipelines", pipelines: 20, ..USUAL },
-    Case { name: "5,000 segments", twist: Twist::ManySegments, size: 2.0, ..USUAL },
-    Case { name: "Syncs of 50 ms", twist: Twist::SlowSync, ..USUAL },
-    Case { name: "One core for all", twist: Twist::OneCore, ..USUAL },
-    Case { name: "Ten times the backlog", size: 10.0, ..USUAL },
+    Case {
+        name: "100-byte payloads",
+        shape: Shape::Short,
+        ..USUAL
+    },
+    Case {
+        name: "1 MiB payloads",
+        shape: Shape::Bundle,
+        size: 0.001,
+        ..USUAL
+    },
+    Case {
+        name: "300 random bytes",
+        shape: Shape::Random(300),
+        table: Table::Plain,
+        ..USUAL
+    },
+    Case {
+        name: "Typed columns",
+        table: Table::Typed,
+        ..USUAL
+    },
+    Case {
+        name: "20 pipelines",
+        pipelines: 20,
+        ..USUAL
+    },
+    Case {
+        name: "5,000 segments",
+        twist: Twist::ManySegments,
+        size: 2.0,
+        ..USUAL
+    },
+    Case {
+        name: "Syncs of 50 ms",
+        twist: Twist::SlowSync,
+        ..USUAL
+    },
+    Case {
+        name: "One core for all",
+        twist: Twist::OneCore,
+        ..USUAL
+    },
+    Case {
+        name: "Ten times the backlog",
+        size: 10.0,
+        ..USUAL
+    },
 ];
 
 pub fn run(options: &Options) {
@@ -81,7 +120,9 @@ fn measure(options: &Options, case: &Case, report: &mut Report) {
     let _pinned = (case.twist == Twist::OneCore).then(OneCore::pin);
     let scratch = TempDir::new().expect("make a directory");
     let rows = (options.rows.unwrap_or(600_000) as f64 * case.size) as u64;
-    let rounds = options.rounds.unwrap_or(if case.size > 2.0 { 1 } else { 3 });
+    let rounds = options
+        .rounds
+        .unwrap_or(if case.size > 2.0 { 1 } else { 3 });
     let mut course = Course::new(&options.binary, case.shape, rows, case.pipelines);
     course.preload = (case.twist == Twist::SlowSync).then(|| slow_sync_library(scratch.path()));
 
@@ -98,7 +139,11 @@ fn measure(options: &Options, case: &Case, report: &mut Report) {
         split_segments(&log_dir(&backlog, 0));
     }
     // Prepared bodies cannot fill typed columns, so the plant's table parses them instead.
-    let posted_to = if case.table == Table::Typed { Table::Deduplicated } else { case.table };
+    let posted_to = if case.table == Table::Typed {
+        Table::Deduplicated
+    } else {
+        case.table
+    };
     let bodies = course.prepare_bodies();
     for _ in 0..rounds {
         posting.push(course.post(&bodies, posted_to, case.pipelines));
@@ -106,8 +151,11 @@ fn measure(options: &Options, case: &Case, report: &mut Report) {
         start_up.push(course.start_up_seconds(case.table));
     }
 
-    let (taking, draining, all) =
-        (Run::rates(&intakes), Run::rates(&drains), [&intakes[..], &drains].concat());
+    let (taking, draining, all) = (
+        Run::rates(&intakes),
+        Run::rates(&drains),
+        [&intakes[..], &drains].concat(),
+    );
     let cpu = |runs| Run::each(runs, |run| run.cpu_us_per_row);
     report.row(&[
         &case.name,
@@ -126,13 +174,20 @@ fn measure(options: &Options, case: &Case, report: &mut Report) {
 
 fn execute(command: &mut Command) {
     let status = command.stdout(Stdio::null()).status();
-    assert!(status.as_ref().is_ok_and(|status| status.success()), "{command:?} failed: {status:?}");
+    assert!(
+        status.as_ref().is_ok_and(|status| status.success()),
+        "{command:?} failed: {status:?}"
+    );
 }
 
 fn slow_sync_library(dir: &Path) -> PathBuf {
     let (source, library) = (dir.join("slow_sync.c"), dir.join("slow_sync.so"));
     std::fs::write(&source, include_str!("slow_sync.c")).expect("write the source");
-    execute(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]));
+    execute(
+        Command::new("cc")
+            .args(["-shared", "-fPIC", "-o"])
+            .args([&library, &source]),
+    );
     library
 }
 
@@ -144,13 +199,21 @@ struct OneCore {
 impl OneCore {
     fn pin() -> Self {
         let status = std::fs::read_to_string("/proc/self/status").expect("read our status");
-        let allowed = usage::field(&status, "Cpus_allowed_list").expect("a list of cores").to_owned();
+        let allowed = usage::field(&status, "Cpus_allowed_list")
+            .expect("a list of cores")
+            .to_owned();
         Self::allow(allowed.split(['-', ',']).next().unwrap_or("0"));
         Self { allowed }
     }
 
     fn allow(cores: &str) {
-        execute(Command::new("taskset").args(["-a", "-c", "-p", cores, &std::process::id().to_string()]));
+        execute(Command::new("taskset").args([
+            "-a",
+            "-c",
+            "-p",
+            cores,
+            &std::process::id().to_string(),
+        ]));
     }
 }
 
@@ -166,28 +229,55 @@ fn split_segments(dir: &Path) {
     let frames: Vec<Frame> = rows::frames(dir).collect();
     let segments = Segment::list(&FileSystem, dir).expect("list the segments");
     let newest = segments.last().expect("a segment").first_offset;
-    assert!(newest.0 >= SEGMENTS, "this case needs more than one segment of rows: raise --rows");
-    segments.iter().for_each(|segment| std::fs::remove_file(dir.join(segment.name())).expect("delete"));
+    assert!(
+        newest.0 >= SEGMENTS,
+        "this case needs more than one segment of rows: raise --rows"
+    );
+    segments
+        .iter()
+        .for_each(|segment| std::fs::remove_file(dir.join(segment.name())).expect("delete"));
 
     let writer = |segment_bytes| {
-        let limits = Limits { max_bytes: u64::MAX, segment_bytes, evidence_bytes: 0 };
-        Writer::open(Log::new(Arc::new(FileSystem), dir, limits), &Tail::default()).expect("open the log")
+        let limits = Limits {
+            max_bytes: u64::MAX,
+            segment_bytes,
+            evidence_bytes: 0,
+        };
+        Writer::open(
+            Log::new(Arc::new(FileSystem), dir, limits),
+            &Tail::default(),
+        )
+        .expect("open the log")
     };
     let copy = |writer: &mut Writer, frame: &Frame, rows_each: usize, note: &[u8]| {
         let unpacked = frame.unpack().expect("a good frame");
         for records in unpacked.records().collect::<Vec<_>>().chunks(rows_each) {
             let mut group = Group::default();
             records.iter().for_each(|record| group.push(record));
-            writer.append(&group, frame.source(), |_| note.to_vec()).expect("append");
+            writer
+                .append(&group, frame.source(), |_| note.to_vec())
+                .expect("append");
         }
     };
-    let (older, newer) = frames.split_at(frames.partition_point(|frame| frame.offsets().start < newest));
+    let (older, newer) =
+        frames.split_at(frames.partition_point(|frame| frame.offsets().start < newest));
     // No two frames share a page, since each has a note that fills half of one and that nobody can read.
     let (mut small, mut filler) = (writer(0), [0; 2048]);
     fastrand::fill(&mut filler);
-    older.iter().for_each(|frame| copy(&mut small, frame, (newest.0 / SEGMENTS) as usize, &filler));
+    older
+        .iter()
+        .for_each(|frame| copy(&mut small, frame, (newest.0 / SEGMENTS) as usize, &filler));
     let mut usual = writer(8 * MIB as u64);
-    newer.iter().for_each(|frame| copy(&mut usual, frame, usize::MAX, &frame.note().unwrap_or_default()));
-    let count = Segment::list(&FileSystem, dir).expect("list the segments").len() as u64;
+    newer.iter().for_each(|frame| {
+        copy(
+            &mut usual,
+            frame,
+            usize::MAX,
+            &frame.note().unwrap_or_default(),
+        )
+    });
+    let count = Segment::list(&FileSystem, dir)
+        .expect("list the segments")
+        .len() as u64;
     assert!(count >= SEGMENTS, "only {count} segments");
 }

@@ -18,9 +18,18 @@ pub struct Parts {
 }
 
 pub fn run(options: &Options, parts: Parts, report: &mut Report) {
-    let course = Course::new(&options.binary, Shape::Telemetry, options.rows.unwrap_or(3_000_000), 1);
+    let course = Course::new(
+        &options.binary,
+        Shape::Telemetry,
+        options.rows.unwrap_or(3_000_000),
+        1,
+    );
     let rounds = options.rounds.unwrap_or(5);
-    let mut runs = if parts.intake { intake(&course, rounds, report) } else { Vec::new() };
+    let mut runs = if parts.intake {
+        intake(&course, rounds, report)
+    } else {
+        Vec::new()
+    };
     if parts.drain {
         if !parts.intake {
             course.intake();
@@ -31,7 +40,12 @@ pub fn run(options: &Options, parts: Parts, report: &mut Report) {
         runs.extend(end_to_end(&course, rounds, report));
     }
     let peak = Samples::one(Run::each(&runs, |run| run.peak_memory_mib).max());
-    report.value("Peak memory at full speed", &peak, "MiB", Target::AtMost(64.0));
+    report.value(
+        "Peak memory at full speed",
+        &peak,
+        "MiB",
+        Target::AtMost(64.0),
+    );
 }
 
 fn intake(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
@@ -49,8 +63,20 @@ fn intake(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
         RATE,
         Target::AtLeast(0.95),
     );
-    report.ratio("", &ours, ("discarding, on a bare socket", &bare), RATE, Target::None);
-    bytes(course, "Bytes on disk", spool_rig::directory_bytes(&course.backlog()), 0.25, report);
+    report.ratio(
+        "",
+        &ours,
+        ("discarding, on a bare socket", &bare),
+        RATE,
+        Target::None,
+    );
+    bytes(
+        course,
+        "Bytes on disk",
+        spool_rig::directory_bytes(&course.backlog()),
+        0.25,
+        report,
+    );
     runs
 }
 
@@ -65,10 +91,28 @@ fn drain(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
         two.push(course.post(&bodies, Table::Deduplicated, 2));
     }
     let (ours, exact) = (Run::rates(&deduplicated), Run::rates(&exactly_once));
-    report.ratio("Drain of a backlog", &ours, ("posting prepared bodies", &one), RATE, Target::AtLeast(0.9));
+    report.ratio(
+        "Drain of a backlog",
+        &ours,
+        ("posting prepared bodies", &one),
+        RATE,
+        Target::AtLeast(0.9),
+    );
     report.ratio("", &ours, ("posting two at once", &two), RATE, Target::None);
-    report.ratio("Drain at `exactly-once`", &exact, ("`deduplicated`", &ours), RATE, Target::AtLeast(0.9));
-    bytes(course, "Bytes on the wire", course.wire_bytes(Table::ExactlyOnce), 0.2, report);
+    report.ratio(
+        "Drain at `exactly-once`",
+        &exact,
+        ("`deduplicated`", &ours),
+        RATE,
+        Target::AtLeast(0.9),
+    );
+    bytes(
+        course,
+        "Bytes on the wire",
+        course.wire_bytes(Table::ExactlyOnce),
+        0.2,
+        report,
+    );
     [deduplicated, exactly_once].concat()
 }
 
@@ -78,7 +122,13 @@ fn end_to_end(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
             samples.push(course.end_to_end_in_memory(Table::Deduplicated, client, batching));
         }
     };
-    let faster = |[eager, full]: [Samples; 2]| if eager.median() > full.median() { eager } else { full };
+    let faster = |[eager, full]: [Samples; 2]| {
+        if eager.median() > full.median() {
+            eager
+        } else {
+            full
+        }
+    };
     let mut runs = Vec::new();
     let (mut library, mut bare) = Default::default();
     for _ in 0..rounds {
@@ -89,7 +139,13 @@ fn end_to_end(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
     let ours = Run::rates(&runs);
     let beside = ("in memory, through async-nats", &faster(library));
     report.ratio("End to end", &ours, beside, RATE, Target::AtLeast(0.9));
-    report.ratio("", &ours, ("in memory, on a bare socket", &faster(bare)), RATE, Target::None);
+    report.ratio(
+        "",
+        &ours,
+        ("in memory, on a bare socket", &faster(bare)),
+        RATE,
+        Target::None,
+    );
     report.value(
         "CPU, in and out",
         &Run::each(&runs, |run| run.cpu_us_per_row),
@@ -101,6 +157,15 @@ fn end_to_end(course: &Course, rounds: u32, report: &mut Report) -> Vec<Run> {
 
 fn bytes(course: &Course, name: &str, bytes: u64, most: f64, report: &mut Report) {
     let (ours, payload) = (bytes as f64 / MIB, course.published.bytes as f64 / MIB);
-    let from = (format!("{} MiB", figure(ours)), format!("the payload: {} MiB", figure(payload)));
-    report.derived(name, (&from.0, &from.1), &Samples::one(ours / payload), "", Target::AtMost(most));
+    let from = (
+        format!("{} MiB", figure(ours)),
+        format!("the payload: {} MiB", figure(payload)),
+    );
+    report.derived(
+        name,
+        (&from.0, &from.1),
+        &Samples::one(ours / payload),
+        "",
+        Target::AtMost(most),
+    );
 }

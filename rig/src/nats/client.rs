@@ -29,7 +29,11 @@ pub struct Message {
 
 impl Message {
     pub fn new(subject: impl Into<String>, payload: impl Into<Vec<u8>>) -> Message {
-        Message { subject: subject.into(), headers: HeaderMap::new(), payload: payload.into().into() }
+        Message {
+            subject: subject.into(),
+            headers: HeaderMap::new(),
+            payload: payload.into().into(),
+        }
     }
 
     pub fn header(mut self, name: &str, value: &str) -> Message {
@@ -39,7 +43,10 @@ impl Message {
 
     /// Sends it to another subject.
     pub fn to(self, subject: impl Into<String>) -> Message {
-        Message { subject: subject.into(), ..self }
+        Message {
+            subject: subject.into(),
+            ..self
+        }
     }
 }
 
@@ -53,7 +60,11 @@ pub struct NatsClient {
 
 impl NatsClient {
     pub(super) fn new(url: String, login: Option<Login>) -> NatsClient {
-        NatsClient { url, login, connection: Arc::default() }
+        NatsClient {
+            url,
+            login,
+            connection: Arc::default(),
+        }
     }
 
     /// For a server that the rig did not start itself, such as the one in a guest.
@@ -71,7 +82,10 @@ impl NatsClient {
         if let Some(client) = &*connection {
             return Ok(client.clone());
         }
-        let options = self.login.as_ref().map_or_else(ConnectOptions::new, |login| login());
+        let options = self
+            .login
+            .as_ref()
+            .map_or_else(ConnectOptions::new, |login| login());
         let client = block_on(options.ignore_discovered_servers().connect(&self.url))?;
         Ok(connection.insert(client).clone())
     }
@@ -83,14 +97,22 @@ impl NatsClient {
     /// One request to any subject, whose answer is JSON.
     pub fn request(&self, subject: &str, body: &str) -> anyhow::Result<Value> {
         let client = self.connection()?;
-        let request = async_nats::Request::new().payload(body.to_owned().into()).timeout(Some(RETRY_AFTER));
+        let request = async_nats::Request::new()
+            .payload(body.to_owned().into())
+            .timeout(Some(RETRY_AFTER));
         let reply = block_on(client.send_request(subject.to_owned(), request));
-        Ok(serde_json::from_slice(&reply.inspect_err(|_| self.disconnect())?.payload)?)
+        Ok(serde_json::from_slice(
+            &reply.inspect_err(|_| self.disconnect())?.payload,
+        )?)
     }
 
     /// One request to `$JS.API.<call>`; `Null` sends no body. An `error` in the answer is an error.
     pub fn try_api(&self, call: &str, body: &Value) -> anyhow::Result<Value> {
-        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
         let answer = self.request(&format!("$JS.API.{call}"), &body)?;
         ensure!(answer["error"].is_null(), "{}", answer["error"]);
         Ok(answer)
@@ -103,7 +125,11 @@ impl NatsClient {
         const NO_LEADER_YET: u64 = 10_008;
         /// The server removes a deleted stream's folder after it has answered, and may take its namesake's.
         const NO_STORE_YET: u64 = 10_049;
-        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
         let answer = wait_until_ok(&format!("NATS answers {call}"), || {
             let answer = self.request(&format!("$JS.API.{call}"), &body)?;
             match answer["error"]["err_code"].as_u64() {
@@ -111,21 +137,32 @@ impl NatsClient {
                 _ => Ok(answer),
             }
         });
-        assert!(answer["error"].is_null(), "NATS refused {call}: {}", answer["error"]);
+        assert!(
+            answer["error"].is_null(),
+            "NATS refused {call}: {}",
+            answer["error"]
+        );
         answer
     }
 
     #[track_caller]
     pub fn create_stream(&self, config: &Value) {
-        let name = config["name"].as_str().expect("a stream's config needs a name");
+        let name = config["name"]
+            .as_str()
+            .expect("a stream's config needs a name");
         self.api(&format!("STREAM.CREATE.{name}"), config);
     }
 
     #[track_caller]
     pub fn create_consumer(&self, stream: &str, config: &Value) {
-        let name = config["durable_name"].as_str().expect("a consumer's config needs a durable_name");
+        let name = config["durable_name"]
+            .as_str()
+            .expect("a consumer's config needs a durable_name");
         let request = json!({"stream_name": stream, "config": config});
-        self.api(&format!("CONSUMER.DURABLE.CREATE.{stream}.{name}"), &request);
+        self.api(
+            &format!("CONSUMER.DURABLE.CREATE.{stream}.{name}"),
+            &request,
+        );
     }
 
     #[track_caller]
@@ -141,23 +178,31 @@ impl NatsClient {
     /// Waits until the consumer exists, and has nothing undelivered or unacknowledged.
     #[track_caller]
     pub fn wait_until_acknowledged(&self, stream: &str, consumer: &str) {
-        wait_until_ok(&format!("{consumer} has acknowledged all of {stream}"), || {
-            let state = self.try_api(&format!("STREAM.INFO.{stream}"), &Value::Null)?["state"].take();
-            let info = self.consumer_info(stream, consumer)?;
-            let (undelivered, unacknowledged) = (&info["num_pending"], &info["num_ack_pending"]);
-            ensure!(
-                undelivered == 0 && unacknowledged == 0,
-                "{undelivered} are undelivered and {unacknowledged} unacknowledged"
-            );
-            // The server counts a message as pending a moment after it has confirmed it.
-            let unseen = info["delivered"]["stream_seq"].as_u64() < state["last_seq"].as_u64();
-            if unseen && state["messages"] != 0 {
-                std::thread::sleep(Duration::from_millis(100));
-                let again = self.consumer_info(stream, consumer)?;
-                ensure!(again["num_pending"] == 0 && again["num_ack_pending"] == 0, "more have arrived");
-            }
-            Ok(())
-        });
+        wait_until_ok(
+            &format!("{consumer} has acknowledged all of {stream}"),
+            || {
+                let state =
+                    self.try_api(&format!("STREAM.INFO.{stream}"), &Value::Null)?["state"].take();
+                let info = self.consumer_info(stream, consumer)?;
+                let (undelivered, unacknowledged) =
+                    (&info["num_pending"], &info["num_ack_pending"]);
+                ensure!(
+                    undelivered == 0 && unacknowledged == 0,
+                    "{undelivered} are undelivered and {unacknowledged} unacknowledged"
+                );
+                // The server counts a message as pending a moment after it has confirmed it.
+                let unseen = info["delivered"]["stream_seq"].as_u64() < state["last_seq"].as_u64();
+                if unseen && state["messages"] != 0 {
+                    std::thread::sleep(Duration::from_millis(100));
+                    let again = self.consumer_info(stream, consumer)?;
+                    ensure!(
+                        again["num_pending"] == 0 && again["num_ack_pending"] == 0,
+                        "more have arrived"
+                    );
+                }
+                Ok(())
+            },
+        );
     }
 
     /// Publishes in order, and returns the last stream sequence once every message is confirmed.
@@ -176,10 +221,16 @@ impl NatsClient {
                 bytes += message.payload.len();
                 window.push(message);
             }
-            last_sequence = if window.iter().all(|message| message.headers.get("Nats-Msg-Id").is_some()) {
-                wait_until_ok("NATS confirms what was published", || self.send(&window, RETRY_AFTER))
+            last_sequence = if window
+                .iter()
+                .all(|message| message.headers.get("Nats-Msg-Id").is_some())
+            {
+                wait_until_ok("NATS confirms what was published", || {
+                    self.send(&window, RETRY_AFTER)
+                })
             } else {
-                self.send(&window, patience()).expect("NATS did not confirm what was published")
+                self.send(&window, patience())
+                    .expect("NATS did not confirm what was published")
             };
         }
         last_sequence
@@ -190,16 +241,27 @@ impl NatsClient {
         let exchange = async {
             let inbox = async_nats::Subject::from(client.new_inbox());
             let mut replies = client.subscribe(inbox.clone()).await?;
-            for Message { subject, headers, payload } in window.iter().cloned() {
+            for Message {
+                subject,
+                headers,
+                payload,
+            } in window.iter().cloned()
+            {
                 if headers.is_empty() {
-                    client.publish_with_reply(subject, inbox.clone(), payload).await?;
+                    client
+                        .publish_with_reply(subject, inbox.clone(), payload)
+                        .await?;
                 } else {
-                    client.publish_with_reply_and_headers(subject, inbox.clone(), headers, payload).await?;
+                    client
+                        .publish_with_reply_and_headers(subject, inbox.clone(), headers, payload)
+                        .await?;
                 }
             }
             let mut last_sequence = 0;
             for _ in window {
-                let reply = tokio::time::timeout(timeout, replies.next()).await?.context("disconnected")?;
+                let reply = tokio::time::timeout(timeout, replies.next())
+                    .await?
+                    .context("disconnected")?;
                 ensure!(reply.status.is_none(), "no stream takes the subject");
                 let ack: Value = serde_json::from_slice(&reply.payload)?;
                 ensure!(ack["error"].is_null(), "{}", ack["error"]);

@@ -83,10 +83,14 @@ impl NatsBuilder {
         let nodes = ports.map(|port| {
             let mut node = self.clone();
             node.dir = node.dir.map(|dir| dir.join(port.number().to_string()));
-            node.config(&format!("cluster {{ name: rig, listen: \"{port}\", routes: {routes} }}"))
-                .start_with(Some(port))
+            node.config(&format!(
+                "cluster {{ name: rig, listen: \"{port}\", routes: {routes} }}"
+            ))
+            .start_with(Some(port))
         });
-        wait_until_ok("the cluster has a leader", || nodes[0].try_api("STREAM.NAMES", &json!({})));
+        wait_until_ok("the cluster has a leader", || {
+            nodes[0].try_api("STREAM.NAMES", &json!({}))
+        });
         nodes
     }
 
@@ -94,12 +98,20 @@ impl NatsBuilder {
     pub fn start_hub_and_leaf(self, domain: &str) -> (Nats, Nats) {
         let port = Port::claim();
         let remote = format!("leafnodes {{ remotes: [{{ url: \"nats://{port}\" }}] }}");
-        let hub = NatsBuilder { dir: None, ..self.clone() }
-            .jetstream("domain: hub")
-            .config(&format!("leafnodes {{ listen: \"{port}\" }}"))
-            .start_with(Some(port));
-        let leaf = self.jetstream(&format!("domain: {domain}")).config(&remote).start();
-        wait_until_ok("the hub reaches the leaf", || hub.request(&format!("$JS.{domain}.API.INFO"), ""));
+        let hub = NatsBuilder {
+            dir: None,
+            ..self.clone()
+        }
+        .jetstream("domain: hub")
+        .config(&format!("leafnodes {{ listen: \"{port}\" }}"))
+        .start_with(Some(port));
+        let leaf = self
+            .jetstream(&format!("domain: {domain}"))
+            .config(&remote)
+            .start();
+        wait_until_ok("the hub reaches the leaf", || {
+            hub.request(&format!("$JS.{domain}.API.INFO"), "")
+        });
         (hub, leaf)
     }
 
@@ -200,7 +212,10 @@ impl Nats {
 
     /// The files of a stream's messages. Those of its consumers lie elsewhere.
     pub fn messages_dir(&self, stream: &str) -> PathBuf {
-        self.store.join("jetstream/$G/streams").join(stream).join("msgs")
+        self.store
+            .join("jetstream/$G/streams")
+            .join(stream)
+            .join("msgs")
     }
 
     pub fn process(&mut self) -> &mut Process {

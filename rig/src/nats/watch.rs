@@ -18,7 +18,8 @@ impl Watch {
     #[track_caller]
     pub fn start(nats: &NatsClient, subjects: &[String]) -> Watch {
         let client = nats.connection().expect("connect to NATS");
-        let subscribe = |subject: &String| block_on(client.subscribe(subject.clone())).expect("subscribe");
+        let subscribe =
+            |subject: &String| block_on(client.subscribe(subject.clone())).expect("subscribe");
         let mut messages = futures_util::stream::select_all(subjects.iter().map(subscribe));
         // The answer proves that the server has the subscriptions.
         nats.api("INFO", &serde_json::Value::Null);

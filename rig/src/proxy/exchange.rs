@@ -11,14 +11,26 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::{Answer, Fault, Shared};
 
 pub(super) async fn serve(client: TcpStream, shared: Arc<Shared>) -> io::Result<()> {
-    let mut exchange = Exchange { client: BufReader::new(client), shared: shared.clone() };
+    let mut exchange = Exchange {
+        client: BufReader::new(client),
+        shared: shared.clone(),
+    };
     let fault = shared.fault.borrow().clone();
-    let Fault::ThinLink { cut_every: Some(period), .. } = fault else { return exchange.run().await };
-    let since_cut = Duration::from_nanos((shared.started.elapsed().as_nanos() % period.as_nanos()) as u64);
-    timeout(period - since_cut, exchange.run()).await.unwrap_or_else(|_| {
-        shared.traffic().faults += 1;
-        Ok(())
-    })
+    let Fault::ThinLink {
+        cut_every: Some(period),
+        ..
+    } = fault
+    else {
+        return exchange.run().await;
+    };
+    let since_cut =
+        Duration::from_nanos((shared.started.elapsed().as_nanos() % period.as_nanos()) as u64);
+    timeout(period - since_cut, exchange.run())
+        .await
+        .unwrap_or_else(|_| {
+            shared.traffic().faults += 1;
+            Ok(())
+        })
 }
 
 struct Request {
@@ -57,26 +69,42 @@ impl Exchange {
             }
             (Fault::LoseReply | Fault::LoseReplyThenRefuse, true) => {
                 self.forward(&request).await?;
-                let next = if fault == Fault::LoseReply { Fault::Pass } else { Fault::Refuse };
+                let next = if fault == Fault::LoseReply {
+                    Fault::Pass
+                } else {
+                    Fault::Refuse
+                };
                 self.shared.fault.send_replace(next);
                 self.shared.traffic().faults += 1;
                 Ok(())
             }
             (Fault::CutBody, true) => {
-                self.send(&request.head, &request.body[..request.body.len() / 2]).await?;
+                self.send(&request.head, &request.body[..request.body.len() / 2])
+                    .await?;
                 self.shared.traffic().faults += 1;
                 Ok(())
             }
-            (Fault::Answer(answer), _) | (Fault::AnswerInserts(answer), true) => self.answer(answer).await,
+            (Fault::Answer(answer), _) | (Fault::AnswerInserts(answer), true) => {
+                self.answer(answer).await
+            }
             (Fault::BodyLimit(limit), _) if request.body.len() > *limit => {
-                self.answer(&Answer::new(413, "<html><h1>413 Request Entity Too Large</h1></html>")).await
+                self.answer(&Answer::new(
+                    413,
+                    "<html><h1>413 Request Entity Too Large</h1></html>",
+                ))
+                .await
             }
             (Fault::HangUpOver(limit), _) if request.body.len() > *limit => {
                 self.shared.traffic().faults += 1;
                 Ok(())
             }
             (Fault::Gateway, _) => {
-                let response = self.forward(&Request { head: stripped(&request.head), ..request }).await?;
+                let response = self
+                    .forward(&Request {
+                        head: stripped(&request.head),
+                        ..request
+                    })
+                    .await?;
                 self.client.write_all(&response).await
             }
             (Fault::ThinLink { delay, .. }, _) => {
@@ -101,13 +129,21 @@ impl Exchange {
     async fn send(&self, head: &str, body: &[u8]) -> io::Result<TcpStream> {
         let mut server = TcpStream::connect(self.shared.server).await?;
         // A server that refuses early stops reading, and its answer is still worth having.
-        server.write_all(&[head.as_bytes(), body].concat()).await.ok();
+        server
+            .write_all(&[head.as_bytes(), body].concat())
+            .await
+            .ok();
         Ok(server)
     }
 
     async fn forward(&self, request: &Request) -> io::Result<Vec<u8>> {
         let mut response = Vec::new();
-        match self.send(&request.head, &request.body).await?.read_to_end(&mut response).await {
+        match self
+            .send(&request.head, &request.body)
+            .await?
+            .read_to_end(&mut response)
+            .await
+        {
             Err(error) if response.is_empty() => Err(error),
             _ => Ok(response),
         }
@@ -115,12 +151,16 @@ impl Exchange {
 
     async fn read_request(&mut self) -> io::Result<Request> {
         let mut head = origin_form(&self.read_line().await?);
-        let token = head.split(['?', '&', ' ']).find_map(|p| p.strip_prefix("insert_deduplication_token="));
+        let token = head
+            .split(['?', '&', ' '])
+            .find_map(|p| p.strip_prefix("insert_deduplication_token="));
         let token = token.map(str::to_owned);
         let (mut length, mut chunked) = (0, false);
         loop {
             let line = self.read_line().await?;
-            let Some((name, value)) = line.split_once(':') else { break };
+            let Some((name, value)) = line.split_once(':') else {
+                break;
+            };
             match name.to_ascii_lowercase().as_str() {
                 "connection" => continue,
                 "content-length" => length = value.trim().parse().map_err(io::Error::other)?,
@@ -172,7 +212,12 @@ impl Exchange {
     async fn cross_link(&self, bytes: usize) {
         /// A timer wakes late, and the link must not be charged for that.
         const TIMER_SLACK: Duration = Duration::from_millis(5);
-        let Fault::ThinLink { bytes_per_second, .. } = *self.shared.fault.borrow() else { return };
+        let Fault::ThinLink {
+            bytes_per_second, ..
+        } = *self.shared.fault.borrow()
+        else {
+            return;
+        };
         let arrival = {
             let mut free_at = self.shared.link_free_at.lock().expect("no holder panics");
             *free_at = (*free_at).max(Instant::now() - TIMER_SLACK)
@@ -185,21 +230,30 @@ impl Exchange {
 
 /// Drops the scheme and host that a client sends when it takes us for a forward proxy.
 fn origin_form(request_line: &str) -> String {
-    let absolute = request_line.split_once(" http://").and_then(|(method, url)| {
-        let (_host, rest) = url.split_once('/')?;
-        Some(format!("{method} /{rest}"))
-    });
+    let absolute = request_line
+        .split_once(" http://")
+        .and_then(|(method, url)| {
+            let (_host, rest) = url.split_once('/')?;
+            Some(format!("{method} /{rest}"))
+        });
     absolute.unwrap_or_else(|| request_line.to_owned())
 }
 
 /// `head` with only the parameters that a gateway passes on.
 fn stripped(head: &str) -> String {
-    let Some((start, (parameters, rest))) =
-        head.split_once('?').and_then(|(start, rest)| Some((start, rest.split_once(' ')?)))
+    let Some((start, (parameters, rest))) = head
+        .split_once('?')
+        .and_then(|(start, rest)| Some((start, rest.split_once(' ')?)))
     else {
         return head.to_owned();
     };
-    let is_passed =
-        |pair: &&str| ["query=", "session_id=", "_spool_"].iter().any(|name| pair.starts_with(name));
-    format!("{start}?{} {rest}", Vec::from_iter(parameters.split('&').filter(is_passed)).join("&"))
+    let is_passed = |pair: &&str| {
+        ["query=", "session_id=", "_spool_"]
+            .iter()
+            .any(|name| pair.starts_with(name))
+    };
+    format!(
+        "{start}?{} {rest}",
+        Vec::from_iter(parameters.split('&').filter(is_passed)).join("&")
+    )
 }

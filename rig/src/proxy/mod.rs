@@ -60,7 +60,11 @@ pub struct Answer {
 
 impl Answer {
     pub fn new(status: u16, body: &str) -> Answer {
-        Answer { status, headers: String::new(), body: body.to_owned() }
+        Answer {
+            status,
+            headers: String::new(),
+            body: body.to_owned(),
+        }
     }
 
     /// What ClickHouse says when it throws the error `code`.
@@ -75,7 +79,11 @@ impl Answer {
     }
 
     fn to_http(&self) -> String {
-        let Answer { status, headers, body } = self;
+        let Answer {
+            status,
+            headers,
+            body,
+        } = self;
         let length = body.len();
         format!(
             "HTTP/1.1 {status} Canned\r\nConnection: close\r\nContent-Length: {length}\r\n{headers}\r\n{body}"
@@ -136,7 +144,11 @@ impl Proxy {
             link_free_at: Mutex::new(Instant::now()),
         });
         let port = Port::claim();
-        let proxy = Proxy { server: RUNTIME.spawn(serve(port.address(), shared.clone())), shared, port };
+        let proxy = Proxy {
+            server: RUNTIME.spawn(serve(port.address(), shared.clone())),
+            shared,
+            port,
+        };
         proxy.set(Fault::Pass);
         proxy
     }
@@ -150,7 +162,8 @@ impl Proxy {
     pub fn set(&self, fault: Fault) {
         self.shared.fault.send_replace(fault);
         wait_until("the proxy has opened or closed its port", || {
-            self.shared.listening.load(Ordering::SeqCst) != (*self.shared.fault.borrow() == Fault::Refuse)
+            self.shared.listening.load(Ordering::SeqCst)
+                != (*self.shared.fault.borrow() == Fault::Refuse)
         });
     }
 
@@ -161,7 +174,9 @@ impl Proxy {
     /// Waits until `count` requests in all have met a fault.
     #[track_caller]
     pub fn wait_for_faults(&self, count: u64) {
-        wait_until(&format!("{count} requests have met a fault"), || self.shared.traffic().faults >= count);
+        wait_until(&format!("{count} requests have met a fault"), || {
+            self.shared.traffic().faults >= count
+        });
     }
 }
 

@@ -29,11 +29,20 @@ const FLUSH: u16 = 3;
 
 /// Serves `image` until qemu ends. The thread returns how many bytes were then discarded.
 pub fn serve(image: &Path, qemu: UnixStream) -> JoinHandle<usize> {
-    let durable = File::options().read(true).write(true).open(image).expect("open the image");
-    let mut disk = Disk { durable, unflushed: BTreeMap::new() };
+    let durable = File::options()
+        .read(true)
+        .write(true)
+        .open(image)
+        .expect("open the image");
+    let mut disk = Disk {
+        durable,
+        unflushed: BTreeMap::new(),
+    };
     thread::spawn(move || {
         // The only errors are those of the socket, and they mean that qemu has ended.
-        negotiate(&qemu, disk.bytes()).and_then(|()| transmit(&qemu, &mut disk)).ok();
+        negotiate(&qemu, disk.bytes())
+            .and_then(|()| transmit(&qemu, &mut disk))
+            .ok();
         disk.unflushed.len() * SECTOR_BYTES
     })
 }
@@ -51,7 +60,9 @@ impl Disk {
 
     fn read(&self, offset: u64, length: usize) -> Vec<u8> {
         let mut data = vec![0; length];
-        self.durable.read_exact_at(&mut data, offset).expect("read the image");
+        self.durable
+            .read_exact_at(&mut data, offset)
+            .expect("read the image");
         for (at, sector) in self.unflushed.range(offset..offset + length as u64) {
             data[(at - offset) as usize..][..SECTOR_BYTES].copy_from_slice(sector);
         }
@@ -60,12 +71,15 @@ impl Disk {
 
     fn write(&mut self, offset: u64, data: &[u8]) {
         let sectors = data.chunks(SECTOR_BYTES).map(<[u8]>::to_vec);
-        self.unflushed.extend((offset..).step_by(SECTOR_BYTES).zip(sectors));
+        self.unflushed
+            .extend((offset..).step_by(SECTOR_BYTES).zip(sectors));
     }
 
     fn flush(&mut self) {
         for (offset, sector) in std::mem::take(&mut self.unflushed) {
-            self.durable.write_all_at(&sector, offset).expect("write the image");
+            self.durable
+                .write_all_at(&sector, offset)
+                .expect("write the image");
         }
     }
 }
@@ -85,7 +99,11 @@ fn negotiate(mut qemu: &UnixStream, disk_bytes: u64) -> io::Result<()> {
             return qemu.write_all(&HAS_FLAGS_AND_FLUSH.to_be_bytes());
         }
         qemu.write_all(&OPTION_REPLY_MAGIC.to_be_bytes())?;
-        qemu.write_all([option, OPTION_UNSUPPORTED, 0].map(u32::to_be_bytes).as_flattened())?;
+        qemu.write_all(
+            [option, OPTION_UNSUPPORTED, 0]
+                .map(u32::to_be_bytes)
+                .as_flattened(),
+        )?;
     }
 }
 
@@ -96,8 +114,14 @@ fn transmit(mut qemu: &UnixStream, disk: &mut Disk) -> io::Result<()> {
         let cookie: [u8; 8] = field(qemu)?;
         let offset = u64::from_be_bytes(field(qemu)?);
         let length = u32::from_be_bytes(field(qemu)?) as usize;
-        assert!(offset.is_multiple_of(SECTOR_BYTES as u64), "qemu began inside a sector");
-        assert!(length.is_multiple_of(SECTOR_BYTES), "qemu ended inside a sector");
+        assert!(
+            offset.is_multiple_of(SECTOR_BYTES as u64),
+            "qemu began inside a sector"
+        );
+        assert!(
+            length.is_multiple_of(SECTOR_BYTES),
+            "qemu ended inside a sector"
+        );
 
         let no_error = [0; 4];
         let mut reply = [&REPLY_MAGIC.to_be_bytes()[..], &no_error, &cookie].concat();

@@ -14,7 +14,11 @@ fn a_cut_discards_a_write_that_reached_the_disk_and_was_not_flushed() {
     let unused = spool_rig::Port::claim();
     let mut guest = Guest::new(unused.number());
     // Two sectors beyond the file system, whose journal would flush them.
-    let image = File::options().read(true).write(true).open(guest.image()).unwrap();
+    let image = File::options()
+        .read(true)
+        .write(true)
+        .open(guest.image())
+        .unwrap();
     let end = image.metadata().unwrap().len();
     image.set_len(end + 2 * SECTOR_BYTES as u64).unwrap();
     let (flushed, unflushed) = (end / SECTOR_BYTES as u64, end / SECTOR_BYTES as u64 + 1);
@@ -22,13 +26,18 @@ fn a_cut_discards_a_write_that_reached_the_disk_and_was_not_flushed() {
     guest.run("systemctl is-system-running --wait || true; fsfreeze --freeze /");
 
     let write = "yes | dd of=/dev/vda count=1 iflag=fullblock oflag=direct status=none";
-    guest.run(&format!("{write} seek={flushed} conv=fsync; {write} seek={unflushed}"));
-    let read = format!("dd if=/dev/vda count=1 iflag=direct status=none skip={unflushed} | head -c1");
+    guest.run(&format!(
+        "{write} seek={flushed} conv=fsync; {write} seek={unflushed}"
+    ));
+    let read =
+        format!("dd if=/dev/vda count=1 iflag=direct status=none skip={unflushed} | head -c1");
     assert_eq!(guest.run(&read), "y");
     assert_eq!(guest.cut_power(), SECTOR_BYTES);
 
     let mut sectors = [[0; SECTOR_BYTES]; 2];
-    image.read_exact_at(sectors.as_flattened_mut(), end).unwrap();
+    image
+        .read_exact_at(sectors.as_flattened_mut(), end)
+        .unwrap();
     assert_eq!(sectors.map(|sector| sector[0]), [b'y', 0]);
 }
 
@@ -50,5 +59,7 @@ fn the_guest_reaches_clickhouse_through_its_uplink_and_no_other_way() {
     };
 
     assert!(guest.run(&ping(UPLINK)).contains("200 OK"));
-    guest.try_run(&ping(&format!("{HOST}:{port}"))).expect_err("the guest reached the host");
+    guest
+        .try_run(&ping(&format!("{HOST}:{port}")))
+        .expect_err("the guest reached the host");
 }

@@ -46,7 +46,12 @@ impl Guest {
             uplink_port,
             home,
         };
-        succeed(Command::new("cp").arg("--sparse=always").arg(template("root.ext4")).arg(guest.image()));
+        succeed(
+            Command::new("cp")
+                .arg("--sparse=always")
+                .arg(template("root.ext4"))
+                .arg(guest.image()),
+        );
         guest
     }
 
@@ -59,7 +64,11 @@ impl Guest {
     pub fn add_file(&self, source: &Path, target: &str) {
         assert!(source.is_file(), "{} is not a file", source.display());
         let request = format!("write \"{}\" {target}", source.display());
-        succeed(Command::new("debugfs").args(["-w", "-R", &request]).arg(self.image()));
+        succeed(
+            Command::new("debugfs")
+                .args(["-w", "-R", &request])
+                .arg(self.image()),
+        );
     }
 
     /// The loopback port that leads to the guest's NATS.
@@ -81,19 +90,35 @@ impl Guest {
     pub fn cut_power(&mut self) -> usize {
         assert!(self.qemu.is_running(), "the guest had ended by itself");
         self.qemu.kill();
-        self.powered.take().expect("the guest is off").disk.join().expect("the disk failed")
+        self.powered
+            .take()
+            .expect("the guest is off")
+            .disk
+            .join()
+            .expect("the disk failed")
     }
 
     /// Lets systemd stop every service. To qemu, a reboot is the end.
     pub fn shut_down(&mut self) {
-        self.run("systemd-run --quiet --on-active=1 --timer-property=AccuracySec=1ms systemctl reboot");
+        self.run(
+            "systemd-run --quiet --on-active=1 --timer-property=AccuracySec=1ms systemctl reboot",
+        );
         assert!(self.qemu.wait().success(), "qemu failed");
-        self.powered.take().expect("the guest is off").disk.join().expect("the disk failed");
+        self.powered
+            .take()
+            .expect("the guest is off")
+            .disk
+            .join()
+            .expect("the disk failed");
     }
 
     /// Runs a script as root, and returns its output.
     pub fn try_run(&mut self, script: &str) -> anyhow::Result<String> {
-        self.powered.as_mut().expect("the guest is off").shell.run(script)
+        self.powered
+            .as_mut()
+            .expect("the guest is off")
+            .shell
+            .run(script)
     }
 
     #[track_caller]
@@ -122,11 +147,35 @@ impl Guest {
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.current_dir(self.home.path());
         qemu.args(["-accel", &setting("SPOOL_BOX_ACCEL"), "-m", "256"]);
-        qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]);
-        qemu.arg("-kernel").arg(template("vmlinuz")).arg("-initrd").arg(template("initrd"));
-        qemu.args(["-append", KERNEL_ARGUMENTS, "-serial", "stdio", "-serial", "unix:shell"]);
-        qemu.args(["-drive", "file=nbd:unix:disk,format=raw,if=virtio,cache=writeback"]);
-        qemu.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
+        qemu.args([
+            "-nodefaults",
+            "-no-user-config",
+            "-display",
+            "none",
+            "-no-reboot",
+        ]);
+        qemu.arg("-kernel")
+            .arg(template("vmlinuz"))
+            .arg("-initrd")
+            .arg(template("initrd"));
+        qemu.args([
+            "-append",
+            KERNEL_ARGUMENTS,
+            "-serial",
+            "stdio",
+            "-serial",
+            "unix:shell",
+        ]);
+        qemu.args([
+            "-drive",
+            "file=nbd:unix:disk,format=raw,if=virtio,cache=writeback",
+        ]);
+        qemu.args([
+            "-netdev",
+            &network,
+            "-device",
+            "virtio-net-pci,netdev=net,romfile=",
+        ]);
         qemu
     }
 
@@ -135,7 +184,9 @@ impl Guest {
         // The socket of the last boot is in the way.
         fs::remove_file(&path).ok();
         let listener = UnixListener::bind(path).expect("listen for qemu");
-        listener.set_nonblocking(true).expect("make the listener non-blocking");
+        listener
+            .set_nonblocking(true)
+            .expect("make the listener non-blocking");
         listener
     }
 
@@ -154,6 +205,12 @@ fn template(name: &str) -> PathBuf {
 
 #[track_caller]
 fn succeed(command: &mut Command) {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    assert!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(
+        output.status.success(),
+        "{command:?} failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 }

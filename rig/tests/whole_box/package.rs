@@ -22,9 +22,13 @@ fn installed_it_delivers_starts_at_boot_and_stops_when_it_is_removed() {
     site.publish(200);
     site.wait_until_stream_is_empty();
     site.guest.shut_down();
-    site.guest.wait_for_journal("spool.service: Deactivated successfully");
+    site.guest
+        .wait_for_journal("spool.service: Deactivated successfully");
     site.guest.power_on();
-    assert_eq!(site.guest.run("systemctl is-system-running --wait"), "running");
+    assert_eq!(
+        site.guest.run("systemctl is-system-running --wait"),
+        "running"
+    );
     assert_eq!(site.unit("ActiveState"), "active");
     site.link.set(Fault::Pass);
     site.publish(200);
@@ -56,7 +60,8 @@ fn an_upgrade_from_the_first_release_delivers_its_backlog() {
     let first_binary = running_binary(&mut site);
 
     // If the packaged config has changed, dpkg asks which to keep. This is its default answer.
-    site.guest.run(&format!("dpkg --install --force-confold {PACKAGE}"));
+    site.guest
+        .run(&format!("dpkg --install --force-confold {PACKAGE}"));
     assert_eq!(site.unit("ActiveState"), "active");
     assert_ne!(running_binary(&mut site), first_binary);
 

@@ -29,11 +29,15 @@ fn without_spools_syncs_the_same_cuts_lose_messages() {
         systemctl enable --now spool",
     );
     let pid = site.unit("MainPID");
-    site.guest.run(&format!("grep -q libeatmydata /proc/{pid}/maps"));
+    site.guest
+        .run(&format!("grep -q libeatmydata /proc/{pid}/maps"));
 
     let harm = cut_until_harmed(site);
 
-    assert!(harm.missing > 0, "the cuts would not notice a missing sync: {harm:?}");
+    assert!(
+        harm.missing > 0,
+        "the cuts would not notice a missing sync: {harm:?}"
+    );
 }
 
 /// How the table differs from what NATS confirmed, in messages.
@@ -46,7 +50,11 @@ struct Harm {
 }
 
 impl Harm {
-    const NONE: Harm = Harm { missing: 0, doubled: 0, altered: 0 };
+    const NONE: Harm = Harm {
+        missing: 0,
+        doubled: 0,
+        altered: 0,
+    };
 }
 
 /// What spool is doing when the power goes.
@@ -61,8 +69,13 @@ enum Moment {
     Starting,
 }
 
-const CYCLE: [Moment; 5] =
-    [Moment::Outage, Moment::Delivering, Moment::InDoubt, Moment::Starting, Moment::Delivering];
+const CYCLE: [Moment; 5] = [
+    Moment::Outage,
+    Moment::Delivering,
+    Moment::InDoubt,
+    Moment::Starting,
+    Moment::Delivering,
+];
 
 /// In an outage, at least this many messages depend on spool's syncs alone.
 const ACKNOWLEDGED_BEFORE_CUT: u64 = 50;
@@ -99,7 +112,10 @@ fn cut_until_harmed(mut site: Site) -> Harm {
             site.link.set(Fault::Pass);
             site.wait_until_drained();
             let harm = compare(&site, &confirmed);
-            println!("of {} confirmed: {harm:?}", confirmed.values().map(BTreeSet::len).sum::<usize>());
+            println!(
+                "of {} confirmed: {harm:?}",
+                confirmed.values().map(BTreeSet::len).sum::<usize>()
+            );
             if harm != Harm::NONE {
                 return harm;
             }
@@ -139,7 +155,9 @@ fn work_until(moment: Moment, site: &mut Site, run: &str) -> Publisher {
 }
 
 fn stream_state(nats: &NatsClient, field: &str) -> u64 {
-    nats.stream_info(STREAM)["state"][field].as_u64().expect("a sequence")
+    nats.stream_info(STREAM)["state"][field]
+        .as_u64()
+        .expect("a sequence")
 }
 
 /// Compares the table's payloads with the records that were confirmed in each run.
@@ -150,7 +168,10 @@ fn compare(site: &Site, confirmed: &BTreeMap<String, BTreeSet<u64>>) -> Harm {
     ));
     let (mut harm, mut missing) = (Harm::NONE, confirmed.clone());
     for row in rows {
-        let (run, number) = (row["run"].as_str().unwrap(), row["number"].as_u64().unwrap());
+        let (run, number) = (
+            row["run"].as_str().unwrap(),
+            row["number"].as_u64().unwrap(),
+        );
         let is_intact = Telemetry::run(run).message(number).payload == row["raw"].as_str().unwrap();
         match missing.get_mut(run) {
             Some(numbers) if is_intact => _ = numbers.remove(&number),
@@ -160,7 +181,10 @@ fn compare(site: &Site, confirmed: &BTreeMap<String, BTreeSet<u64>>) -> Harm {
     }
     for (run, numbers) in missing {
         if let (Some(first), Some(last)) = (numbers.first(), numbers.last()) {
-            println!("{run} lacks {} records, from number {first} to {last}", numbers.len());
+            println!(
+                "{run} lacks {} records, from number {first} to {last}",
+                numbers.len()
+            );
         }
         harm.missing += numbers.len();
     }

@@ -28,7 +28,10 @@ pub struct Publisher {
 impl Publisher {
     /// Publishes the records of a new run, from number 0.
     pub fn start(nats: &NatsClient, run: &str) -> Publisher {
-        let (client, telemetry) = (nats.connection().expect("connect to NATS"), Telemetry::run(run));
+        let (client, telemetry) = (
+            nats.connection().expect("connect to NATS"),
+            Telemetry::run(run),
+        );
         let confirmed = Arc::new(Mutex::new(BTreeSet::new()));
         let (stop, stopped) = oneshot::channel();
         let account = confirmed.clone();
@@ -49,14 +52,20 @@ impl Publisher {
                 }
             });
         });
-        Publisher { confirmed, stop, thread }
+        Publisher {
+            confirmed,
+            stop,
+            thread,
+        }
     }
 
     #[track_caller]
     pub fn wait_for_more(&self, messages: usize) {
         let count = || self.confirmed.lock().unwrap().len();
         let goal = count() + messages;
-        wait_until(&format!("NATS has confirmed {goal} messages"), || count() >= goal);
+        wait_until(&format!("NATS has confirmed {goal} messages"), || {
+            count() >= goal
+        });
     }
 
     /// Returns the numbers of the records that NATS confirmed. NATS need not be running.
@@ -69,7 +78,9 @@ impl Publisher {
 
 async fn is_confirmed(client: &Client, telemetry: &Telemetry, number: u64) -> bool {
     let message = telemetry.message(number);
-    let Ok(reply) = client.request(message.subject, message.payload).await else { return false };
+    let Ok(reply) = client.request(message.subject, message.payload).await else {
+        return false;
+    };
     let ack: Value = serde_json::from_slice(&reply.payload).expect("NATS answers in JSON");
     assert!(ack["error"].is_null(), "NATS refused a message: {ack}");
     true

@@ -16,8 +16,11 @@ pub struct Shell {
 impl Shell {
     /// Waits until the guest has booted far enough to take commands.
     pub fn open(port: UnixStream) -> Shell {
-        port.set_read_timeout(Some(patience())).expect("set a timeout");
-        let mut shell = Shell { port: BufReader::new(port) };
+        port.set_read_timeout(Some(patience()))
+            .expect("set a timeout");
+        let mut shell = Shell {
+            port: BufReader::new(port),
+        };
         shell.read_answer().expect("the guest did not boot");
         shell
     }
@@ -28,8 +31,9 @@ impl Shell {
         let line = format!("sh -ec '{quoted}' </dev/null; printf '\\n{END}%d\\n' $?\n");
         self.port.get_mut().write_all(line.as_bytes())?;
         // A late answer would be taken for that of the next command, so there is no second try.
-        let (output, status) =
-            self.read_answer().unwrap_or_else(|error| panic!("{script}\ngot no answer: {error:#}"));
+        let (output, status) = self
+            .read_answer()
+            .unwrap_or_else(|error| panic!("{script}\ngot no answer: {error:#}"));
         ensure!(status == "0", "it exited with {status}:\n{output}");
         Ok(output)
     }
@@ -37,7 +41,10 @@ impl Shell {
     fn read_answer(&mut self) -> anyhow::Result<(String, String)> {
         let mut output = String::new();
         loop {
-            let line = (&mut self.port).lines().next().context("qemu has ended")??;
+            let line = (&mut self.port)
+                .lines()
+                .next()
+                .context("qemu has ended")??;
             if let Some(status) = line.strip_prefix(END) {
                 return Ok((output.trim().to_owned(), status.to_owned()));
             }

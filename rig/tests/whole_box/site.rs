@@ -35,12 +35,20 @@ impl Site {
 
         let link_url: reqwest::Url = link.url().parse().expect("the proxy has a URL");
         let mut guest = Guest::new(link_url.port().expect("the URL has a port"));
-        guest.add_file(&servers::nats_server(NatsVersion::Newest), "/usr/local/bin/nats-server");
+        guest.add_file(
+            &servers::nats_server(NatsVersion::Newest),
+            "/usr/local/bin/nats-server",
+        );
         guest.add_file(Path::new(&setting("SPOOL_DEB")), PACKAGE);
         guest.add_file(Path::new(&setting("SPOOL_FIRST_DEB")), FIRST_PACKAGE);
         guest.power_on();
 
-        let site = Site { guest, link, clickhouse, telemetry: Telemetry::run("a") };
+        let site = Site {
+            guest,
+            link,
+            clickhouse,
+            telemetry: Telemetry::run("a"),
+        };
         // A work queue deletes what is acknowledged, which leaves spool's log as the only copy.
         let mut stream = telemetry::stream_config();
         stream["retention"] = json!("workqueue");
@@ -61,13 +69,15 @@ impl Site {
         self.guest.run(&format!("dpkg --install {package}"));
         self.configure("stream", STREAM);
         self.configure("database", "opex");
-        self.guest.run(&format!("sed -i s/127.0.0.1:8123/{UPLINK}/ {CONFIG}"));
+        self.guest
+            .run(&format!("sed -i s/127.0.0.1:8123/{UPLINK}/ {CONFIG}"));
     }
 
     /// Changes the value of a key that the config already has.
     pub fn configure(&mut self, key: &str, value: &str) {
-        self.guest
-            .run(&format!("grep -q '^ *{key}:' {CONFIG}; sed -i '/^ *{key}:/s/:.*/: {value}/' {CONFIG}"));
+        self.guest.run(&format!(
+            "grep -q '^ *{key}:' {CONFIG}; sed -i '/^ *{key}:/s/:.*/: {value}/' {CONFIG}"
+        ));
     }
 
     /// Waits until the guest's NATS listens, and connects to it.
@@ -86,13 +96,16 @@ impl Site {
 
     /// A property of the unit, as systemd shows it.
     pub fn unit(&mut self, property: &str) -> String {
-        self.guest.run(&format!("systemctl show spool --value --property {property}"))
+        self.guest.run(&format!(
+            "systemctl show spool --value --property {property}"
+        ))
     }
 
     /// What `spool inspect` says of the pipeline, whatever its verdict.
     pub fn inspect(&mut self) -> Value {
         let text = self.guest.run("spool inspect --json || true");
-        let mut all: Value = serde_json::from_str(&text).unwrap_or_else(|_| panic!("inspect said: {text}"));
+        let mut all: Value =
+            serde_json::from_str(&text).unwrap_or_else(|_| panic!("inspect said: {text}"));
         all["pipelines"][0].take()
     }
 
@@ -101,7 +114,9 @@ impl Site {
     pub fn wait_until_stream_is_empty(&mut self) {
         let nats = self.nats();
         nats.wait_until_acknowledged(STREAM, CONSUMER);
-        wait_for("the stream's size", json!(0), || nats.stream_info(STREAM)["state"]["messages"].take());
+        wait_for("the stream's size", json!(0), || {
+            nats.stream_info(STREAM)["state"]["messages"].take()
+        });
     }
 
     /// Waits until nothing in the guest could still add a row to the table.

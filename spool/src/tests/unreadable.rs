@@ -6,7 +6,11 @@ use super::*;
 use crate::simulation::ReadFault;
 
 const PAGE: u64 = 4096;
-const LIMITS: Limits = Limits { max_bytes: 64 * PAGE, segment_bytes: 4 * PAGE, ..super::LIMITS };
+const LIMITS: Limits = Limits {
+    max_bytes: 64 * PAGE,
+    segment_bytes: 4 * PAGE,
+    ..super::LIMITS
+};
 
 fn open(disk: &Arc<SimulatedDisk>) -> Result<(Arc<Log>, Writer)> {
     let log = Log::new(disk.clone(), dir(), LIMITS);
@@ -18,27 +22,43 @@ fn two_segments() -> (Arc<SimulatedDisk>, Vec<PathBuf>, u64) {
     let disk = SimulatedDisk::new(1);
     let (_, mut writer) = open(&disk).unwrap();
     let written = |path: &Path| written_length(&disk.contents(path).unwrap()) as u64;
-    while disk.paths().get(1).cloned().is_none_or(|second| written(&second) < 5 * PAGE / 2) {
+    while disk
+        .paths()
+        .get(1)
+        .cloned()
+        .is_none_or(|second| written(&second) < 5 * PAGE / 2)
+    {
         append(&mut writer).unwrap();
     }
     (disk.clone(), disk.paths(), writer.tail().end.0)
 }
 
 fn files(disk: &SimulatedDisk) -> Vec<(Option<Vec<u8>>, PathBuf)> {
-    disk.paths().into_iter().map(|path| (disk.contents(&path), path)).collect()
+    disk.paths()
+        .into_iter()
+        .map(|path| (disk.contents(&path), path))
+        .collect()
 }
 
 fn set_aside(disk: &Arc<SimulatedDisk>, path: &Path, page: u64) {
     disk.spoil(path, page * PAGE..(page + 1) * PAGE);
     let unreadable = Unreadable::find(&**disk, path).unwrap().unwrap();
     assert!(unreadable.retry(&**disk).is_err());
-    assert_eq!(unreadable.set_aside(&**disk).unwrap(), Some(page * PAGE..(page + 1) * PAGE));
+    assert_eq!(
+        unreadable.set_aside(&**disk).unwrap(),
+        Some(page * PAGE..(page + 1) * PAGE)
+    );
 }
 
 #[test]
 fn whichever_read_fails_recovery_fails_or_finds_everything_and_changes_no_byte() {
     let (whole, _, end) = two_segments();
-    for fault in [ReadFault::Once, ReadFault::Page, ReadFault::File, ReadFault::Disk] {
+    for fault in [
+        ReadFault::Once,
+        ReadFault::Page,
+        ReadFault::File,
+        ReadFault::Disk,
+    ] {
         for nth in 1.. {
             let disk = whole.copy();
             disk.fail_read(nth, fault);
@@ -58,10 +78,14 @@ fn a_reader_gives_the_frames_before_a_bad_page_and_then_names_the_file() {
     let (disk, paths, _) = two_segments();
     disk.spoil(&paths[0], 2 * PAGE..3 * PAGE);
     let mut reader = Reader::new(disk, dir());
-    let (frames, error): (Vec<_>, Vec<_>) =
-        (0..200).map(|_| reader.next_frame()).partition(|frame| frame.is_ok());
+    let (frames, error): (Vec<_>, Vec<_>) = (0..200)
+        .map(|_| reader.next_frame())
+        .partition(|frame| frame.is_ok());
     assert!(frames.len() > 20);
-    assert_eq!(error[0].as_ref().unwrap_err().unreadable_file(), Some(&*paths[0]));
+    assert_eq!(
+        error[0].as_ref().unwrap_err().unreadable_file(),
+        Some(&*paths[0])
+    );
 }
 
 #[test]
@@ -74,7 +98,10 @@ fn a_page_that_is_set_aside_costs_its_own_frames_for_as_long_as_it_fails() {
 
     disk.spoil(&paths[0], 3 * PAGE..4 * PAGE);
     let mut reader = Reader::new(disk.clone(), dir());
-    assert!((0..end).any(|_| reader.next_frame().is_err()), "another page is not set aside with it");
+    assert!(
+        (0..end).any(|_| reader.next_frame().is_err()),
+        "another page is not set aside with it"
+    );
 
     disk.mend_reads();
     assert_eq!(read_all(&disk), Vec::from_iter(0..end));
@@ -118,7 +145,10 @@ fn a_segment_that_is_kept_counts_towards_the_limit() {
     log.keep(vec![Offset(5)..Offset(6), Offset(7)..Offset(8)]);
     while append(&mut writer).is_ok() {}
     log.remove(Offset(0), writer.tail().end).unwrap();
-    assert_eq!((&disk.paths()[0], log.used_bytes()), (&paths[0], 2 * LIMITS.segment_bytes));
+    assert_eq!(
+        (&disk.paths()[0], log.used_bytes()),
+        (&paths[0], 2 * LIMITS.segment_bytes)
+    );
     assert_eq!(log.first_end(Offset(0)), None);
 }
 
@@ -132,14 +162,24 @@ fn a_checkpoint_that_cannot_be_read_is_not_a_missing_one() {
     let (path, before) = (dir().join("checkpoint"), files(&disk));
 
     disk.spoil(&path, 5 * PAGE..6 * PAGE);
-    assert_eq!(Checkpoint::read(&*disk, dir()).unwrap().unwrap(), b"newer"[..], "that page holds nothing");
+    assert_eq!(
+        Checkpoint::read(&*disk, dir()).unwrap().unwrap(),
+        b"newer"[..],
+        "that page holds nothing"
+    );
     disk.mend_reads();
 
     disk.spoil(&path, Checkpoint::BYTES / 2..Checkpoint::BYTES / 2 + PAGE);
     assert!(Checkpoint::open(disk.clone(), dir()).is_err() && files(&disk) == before);
 
     set_aside(&disk, &path, Checkpoint::BYTES / 2 / PAGE);
-    assert_eq!(Checkpoint::open(disk.clone(), dir()).unwrap().1.unwrap(), b"older"[..]);
+    assert_eq!(
+        Checkpoint::open(disk.clone(), dir()).unwrap().1.unwrap(),
+        b"older"[..]
+    );
     assert_eq!(disk.contents(&path.with_extension("old")), before[0].0);
-    assert_eq!(Checkpoint::read(&*disk, dir()).unwrap().unwrap(), b"older"[..]);
+    assert_eq!(
+        Checkpoint::read(&*disk, dir()).unwrap().unwrap(),
+        b"older"[..]
+    );
 }

@@ -17,7 +17,10 @@ pub struct Name {
 
 impl Name {
     pub fn new(database: &str, table: &str) -> Self {
-        Self { database: database.to_owned(), table: table.to_owned() }
+        Self {
+            database: database.to_owned(),
+            table: table.to_owned(),
+        }
     }
 
     pub fn quoted(&self) -> String {
@@ -36,7 +39,11 @@ impl fmt::Display for Name {
 pub fn typed(name: &str) -> String {
     let is_plain = name.starts_with(|c: char| !c.is_ascii_digit())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    if is_plain { name.to_owned() } else { identifier(name) }
+    if is_plain {
+        name.to_owned()
+    } else {
+        identifier(name)
+    }
 }
 
 #[derive(Debug, Clone, Default)]
@@ -70,8 +77,13 @@ pub fn query(names: &[Name], cluster: Option<&str>) -> String {
         Some(cluster) => format!("cluster({},system.{table})", string(cluster)),
         None => format!("system.{table}"),
     };
-    let all =
-        |part: fn(&Name) -> &str| names.iter().map(|name| string(part(name))).collect::<Vec<_>>().join(",");
+    let all = |part: fn(&Name) -> &str| {
+        names
+            .iter()
+            .map(|name| string(part(name)))
+            .collect::<Vec<_>>()
+            .join(",")
+    };
     let (databases, tables) = (all(|name| &name.database), all(|name| &name.table));
     // A table's UUID is not enough, since ON CLUSTER gives every server's table the same one.
     format!(
@@ -105,8 +117,10 @@ pub fn parse(rows: Vec<Vec<String>>) -> Option<Catalog> {
                 ],
             ) => {
                 let views: Vec<(String, String)> = serde_json::from_str(&views).ok()?;
-                let mut views: Vec<_> =
-                    views.into_iter().map(|(database, table)| Name { database, table }).collect();
+                let mut views: Vec<_> = views
+                    .into_iter()
+                    .map(|(database, table)| Name { database, table })
+                    .collect();
                 views.sort();
                 let (name, columns) = (Name { database, table }, Vec::new());
                 catalog.insert(
@@ -126,10 +140,25 @@ pub fn parse(rows: Vec<Vec<String>>) -> Option<Catalog> {
                 );
             }
             Err(row) => {
-                let [database, table, position, name, type_name, default_kind, default_expression] =
-                    row.try_into().ok()?;
-                let column = Column { name, type_name, default_kind, default_expression };
-                columns.insert((Name { database, table }, position.parse::<u64>().ok()?), column);
+                let [
+                    database,
+                    table,
+                    position,
+                    name,
+                    type_name,
+                    default_kind,
+                    default_expression,
+                ] = row.try_into().ok()?;
+                let column = Column {
+                    name,
+                    type_name,
+                    default_kind,
+                    default_expression,
+                };
+                columns.insert(
+                    (Name { database, table }, position.parse::<u64>().ok()?),
+                    column,
+                );
             }
         }
     }
@@ -151,7 +180,10 @@ impl Definition {
     }
 
     pub fn is_replicated(&self) -> bool {
-        self.is_merge_tree() && ["Replicated", "Shared"].iter().any(|kind| self.engine.starts_with(kind))
+        self.is_merge_tree()
+            && ["Replicated", "Shared"]
+                .iter()
+                .any(|kind| self.engine.starts_with(kind))
     }
 
     pub fn is_distributed(&self) -> bool {
@@ -160,13 +192,22 @@ impl Definition {
 
     /// The rest of the MergeTree family merges rows that share a key.
     pub fn keeps_rows(&self) -> bool {
-        let family = self.engine.trim_start_matches("Replicated").trim_start_matches("Shared");
-        matches!(family, "MergeTree" | "Log" | "TinyLog" | "StripeLog" | "Memory")
+        let family = self
+            .engine
+            .trim_start_matches("Replicated")
+            .trim_start_matches("Shared");
+        matches!(
+            family,
+            "MergeTree" | "Log" | "TinyLog" | "StripeLog" | "Memory"
+        )
     }
 
     /// One of the engine's arguments, as SQL.
     pub fn argument(&self, index: usize) -> Option<&str> {
-        let rest = self.engine_full.strip_prefix(&self.engine).filter(|rest| rest.starts_with('('))?;
+        let rest = self
+            .engine_full
+            .strip_prefix(&self.engine)
+            .filter(|rest| rest.starts_with('('))?;
         ddl::list(ddl::bracketed(rest)?).get(index).copied()
     }
 
@@ -177,47 +218,70 @@ impl Definition {
             "Buffer" => 0,
             "Distributed" => 1,
             "MaterializedView" => {
-                let Some((_, target)) = ddl::cut(ddl::before(&self.create_query, &["(", "AS"]), "TO") else {
+                let Some((_, target)) =
+                    ddl::cut(ddl::before(&self.create_query, &["(", "AS"]), "TO")
+                else {
                     return Some(match self.uuid.as_str() {
                         NIL_UUID => own(&format!(".inner.{}", self.name.table)),
                         uuid => own(&format!(".inner_id.{uuid}")),
                     });
                 };
                 let (database, table) = ddl::cut(target, ".")?;
-                return Some(Name { database: ddl::unquote(database), table: ddl::name(table)?.0 });
+                return Some(Name {
+                    database: ddl::unquote(database),
+                    table: ddl::name(table)?.0,
+                });
             }
             _ => return None,
         };
-        let (database, table) =
-            (ddl::unquote(self.argument(first)?), ddl::unquote(self.argument(first + 1)?));
-        (!table.is_empty()).then(|| if database.is_empty() { own(&table) } else { Name { database, table } })
+        let (database, table) = (
+            ddl::unquote(self.argument(first)?),
+            ddl::unquote(self.argument(first + 1)?),
+        );
+        (!table.is_empty()).then(|| {
+            if database.is_empty() {
+                own(&table)
+            } else {
+                Name { database, table }
+            }
+        })
     }
 
     /// A number in the table's own SETTINGS.
     pub fn setting(&self, name: &str) -> Option<u64> {
         let settings = ddl::list(ddl::cut(&self.engine_full, "SETTINGS")?.1).into_iter();
-        let (_, value) = settings.filter_map(|item| ddl::cut(item, "=")).find(|(key, _)| *key == name)?;
+        let (_, value) = settings
+            .filter_map(|item| ddl::cut(item, "="))
+            .find(|(key, _)| *key == name)?;
         ddl::unquote(value).parse().ok()
     }
 
     /// Its columns, indexes, constraints and projections.
     fn elements(&self) -> Vec<&str> {
-        ddl::bracketed(&self.create_query).map(ddl::list).unwrap_or_default()
+        ddl::bracketed(&self.create_query)
+            .map(ddl::list)
+            .unwrap_or_default()
     }
 
     fn named_elements(&self, kind: &str) -> impl Iterator<Item = (String, &str)> {
-        self.elements().into_iter().filter_map(move |element| ddl::name(element.strip_prefix(kind)?))
+        self.elements()
+            .into_iter()
+            .filter_map(move |element| ddl::name(element.strip_prefix(kind)?))
     }
 
     /// Each CHECK constraint's name and condition.
     pub fn checks(&self) -> Vec<(String, &str)> {
         let constraints = self.named_elements("CONSTRAINT ");
-        constraints.filter_map(|(name, rest)| Some((name, rest.strip_prefix("CHECK ")?))).collect()
+        constraints
+            .filter_map(|(name, rest)| Some((name, rest.strip_prefix("CHECK ")?)))
+            .collect()
     }
 
     /// Each skip index's expression, and its type with what follows.
     pub fn indexes(&self) -> Vec<(&str, &str)> {
-        self.named_elements("INDEX ").filter_map(|(_, rest)| ddl::cut(rest, "TYPE")).collect()
+        self.named_elements("INDEX ")
+            .filter_map(|(_, rest)| ddl::cut(rest, "TYPE"))
+            .collect()
     }
 
     /// Whether a column's values are erased after a time.
@@ -228,7 +292,9 @@ impl Definition {
 
     /// The rules of the table's TTL. Those after a GROUP BY cannot be told from its keys, and are left out.
     fn ttl_rules(&self) -> Vec<&str> {
-        let Some((_, clause)) = ddl::cut(&self.engine_full, "TTL") else { return Vec::new() };
+        let Some((_, clause)) = ddl::cut(&self.engine_full, "TTL") else {
+            return Vec::new();
+        };
         ddl::list(ddl::before(clause, &["SETTINGS", "GROUP"]))
     }
 
@@ -242,13 +308,18 @@ impl Definition {
         let rules = self.ttl_rules().into_iter().zip(self.ttl_times());
         rules
             .filter(|(rule, _)| ddl::before(rule, &["TO", "RECOMPRESS"]) == *rule)
-            .map(|(rule, time)| Expiry { time, condition: ddl::cut(rule, "WHERE").map(|(_, rest)| rest) })
+            .map(|(rule, time)| Expiry {
+                time,
+                condition: ddl::cut(rule, "WHERE").map(|(_, rest)| rest),
+            })
             .collect()
     }
 
     /// The columns that a materialized view computes, each with its expression.
     pub fn view_results(&self) -> Vec<(String, String)> {
-        let Some((_, select)) = ddl::cut(&self.create_query, "SELECT") else { return Vec::new() };
+        let Some((_, select)) = ddl::cut(&self.create_query, "SELECT") else {
+            return Vec::new();
+        };
         let results = ddl::list(ddl::before(select, &["FROM"])).into_iter();
         let result = |sql| match ddl::cut(sql, "AS") {
             Some((expression, alias)) => (ddl::unquote(alias), expression.to_owned()),
@@ -263,12 +334,18 @@ impl Definition {
         let (mut pending, mut seen) = (vec![expression], Vec::new());
         while let Some(expression) = pending.pop() {
             let (functions, names) = ddl::mentions(expression);
-            if let Some(function) = functions.into_iter().find(|function| is_unrepeatable(function)) {
+            if let Some(function) = functions
+                .into_iter()
+                .find(|function| is_unrepeatable(function))
+            {
                 return Some(format!("{function}()"));
             }
             for name in names {
                 if !seen.contains(&name) {
-                    let own = filled.iter().find(|(column, _)| *column == name).map(|(_, sql)| sql);
+                    let own = filled
+                        .iter()
+                        .find(|(column, _)| *column == name)
+                        .map(|(_, sql)| sql);
                     let default = self.column(&name).map(|column| &column.default_expression);
                     pending.extend(own.or(default).map(String::as_str));
                     seen.push(name);
@@ -280,8 +357,22 @@ impl Definition {
 }
 
 fn is_unrepeatable(function: &str) -> bool {
-    const PREFIXES: &[&str] = &["rand", "now", "generate", "rownumberin", "current_", "utc_timestamp"];
-    const NAMES: &[&str] = &["today", "yesterday", "curdate", "utctimestamp", "blocknumber", "uptime"];
+    const PREFIXES: &[&str] = &[
+        "rand",
+        "now",
+        "generate",
+        "rownumberin",
+        "current_",
+        "utc_timestamp",
+    ];
+    const NAMES: &[&str] = &[
+        "today",
+        "yesterday",
+        "curdate",
+        "utctimestamp",
+        "blocknumber",
+        "uptime",
+    ];
     let function = function.to_ascii_lowercase();
     PREFIXES.iter().any(|prefix| function.starts_with(prefix)) || NAMES.contains(&function.as_str())
 }

@@ -38,12 +38,16 @@ pub struct Described {
 
 impl Described {
     pub fn nothing(config: &config::ClickHouse) -> Self {
-        Self { names: vec![Name::new(&config.database, &config.table)] }
+        Self {
+            names: vec![Name::new(&config.database, &config.table)],
+        }
     }
 
     /// An expression that changes with every ALTER, and is the same on every replica.
     pub fn fingerprint_sql(&self) -> String {
-        let all = |part: fn(&Name) -> &str| Vec::from_iter(self.names.iter().map(|name| string(part(name))));
+        let all = |part: fn(&Name) -> &str| {
+            Vec::from_iter(self.names.iter().map(|name| string(part(name))))
+        };
         // Old servers have no metadata_version, and the pattern then matches nothing.
         format!(
             "(SELECT sum(cityHash64(create_table_query,dependencies_table,COLUMNS('^metadata_version$'),\
@@ -60,27 +64,59 @@ pub fn describe(
     profile: &Profile,
     described: &Mutex<Described>,
 ) -> Result<Table, Error> {
-    let reader = Reader { connection, profile };
+    let reader = Reader {
+        connection,
+        profile,
+    };
     let mut findings = Vec::new();
     let target = &reader.target(&mut findings)?;
     let catalog = &reader.downstream(target)?;
     let store = level::store(target, catalog).unwrap_or(target);
-    let config::ClickHouse { columns, decode, settings, .. } = &connection.config;
-    let zone = settings.get("session_timezone").filter(|zone| !zone.is_empty()).unwrap_or(&profile.zone);
-    let mapping = Mapping::new(&target.name.to_string(), &target.columns, columns, decode, zone).or_else(
-        |message| {
-            // Columns are hidden from a user who has no grant on them, and the server's refusal says so.
-            reader.run(&format!("INSERT INTO {} FORMAT Native", target.name.quoted()))?;
-            Err(Error::operator(message, "Correct clickhouse.columns, or the table."))
-        },
-    )?;
+    let config::ClickHouse {
+        columns,
+        decode,
+        settings,
+        ..
+    } = &connection.config;
+    let zone = settings
+        .get("session_timezone")
+        .filter(|zone| !zone.is_empty())
+        .unwrap_or(&profile.zone);
+    let mapping = Mapping::new(
+        &target.name.to_string(),
+        &target.columns,
+        columns,
+        decode,
+        zone,
+    )
+    .or_else(|message| {
+        // Columns are hidden from a user who has no grant on them, and the server's refusal says so.
+        reader.run(&format!(
+            "INSERT INTO {} FORMAT Native",
+            target.name.quoted()
+        ))?;
+        Err(Error::operator(
+            message,
+            "Correct clickhouse.columns, or the table.",
+        ))
+    })?;
 
-    let (sql, Contents { inputs: fields, conversion, .. }) = insert_sql(&target.name, &mapping);
+    let (
+        sql,
+        Contents {
+            inputs: fields,
+            conversion,
+            ..
+        },
+    ) = insert_sql(&target.name, &mapping);
     let is_converted = !conversion.fields.is_empty() || decode.makes_many_rows();
     let feeds_views = level::feeds_views(target, catalog);
     let windows = reader.windows(catalog)?;
-    let (access, tiebreaker) =
-        if store.keeps_rows() { reader.access(target, store, &mapping)? } else { Default::default() };
+    let (access, tiebreaker) = if store.keeps_rows() {
+        reader.access(target, store, &mapping)?
+    } else {
+        Default::default()
+    };
     let filled = filled(target, &mapping, &connection.config.columns);
     let verdict = level::judge(&Survey {
         target,
@@ -105,44 +141,81 @@ pub fn describe(
             &profile.user,
         ));
     }
-    findings.extend(rate::findings(&|select| reader.cached(select), catalog, windows, verdict.level)?);
+    findings.extend(rate::findings(
+        &|select| reader.cached(select),
+        catalog,
+        windows,
+        verdict.level,
+    )?);
     let statement = Statement {
         database: target.name.database.clone(),
         table: target.name.table.clone(),
         home: reader.home(target)?,
         sql,
         fields,
-        conversion: serde_json::to_string(&conversion).ok().filter(|_| is_converted).unwrap_or_default(),
+        conversion: serde_json::to_string(&conversion)
+            .ok()
+            .filter(|_| is_converted)
+            .unwrap_or_default(),
         level: verdict.level,
         by_identity: verdict.by_identity,
-        payload_column: mapping.payload_column().filter(|_| verdict.by_payload).map(str::to_owned),
+        payload_column: mapping
+            .payload_column()
+            .filter(|_| verdict.by_payload)
+            .map(str::to_owned),
         feeds_views,
         replicated: target.is_replicated(),
         tiebreaker,
         spool_id: 0,
     };
     let mut names = Described::nothing(&connection.config).names;
-    names.extend(catalog.keys().filter(|name| !names.contains(name)).cloned().collect::<Vec<_>>());
+    names.extend(
+        catalog
+            .keys()
+            .filter(|name| !names.contains(name))
+            .cloned()
+            .collect::<Vec<_>>(),
+    );
     *described.lock() = Described { names };
     connection.set_replicated(statement.replicated);
     if profile.gateway.strips_settings {
-        let message = "a gateway strips settings from the URL, so spool carries them in the SQL".to_owned();
-        findings.push(Finding { warning: false, message, fix: None });
+        let message =
+            "a gateway strips settings from the URL, so spool carries them in the SQL".to_owned();
+        findings.push(Finding {
+            warning: false,
+            message,
+            fix: None,
+        });
     }
     let parameters = profile.for_insert(&statement, &connection.config.settings)?;
     connection
         .send_insert(&statement, parameters, &[], &mut || {})
-        .map_err(|error| reader.find_failing_sql(&error).unwrap_or_else(|| as_table_error(error)))?;
+        .map_err(|error| {
+            reader
+                .find_failing_sql(&error)
+                .unwrap_or_else(|| as_table_error(error))
+        })?;
 
-    let setting = |name| connection.config.settings.get(name).map(String::as_str).or(profile.value(name));
+    let setting = |name| {
+        connection
+            .config
+            .settings
+            .get(name)
+            .map(String::as_str)
+            .or(profile.value(name))
+    };
     let with_indexes = setting("materialize_skip_indexes_on_insert") != Some("0")
         && setting("exclude_materialize_skip_indexes_on_insert").is_none_or(str::is_empty);
-    let definitions = catalog.values().flat_map(|table| [&table.uuid, &table.create_query]);
+    let definitions = catalog
+        .values()
+        .flat_map(|table| [&table.uuid, &table.create_query]);
     let dry_run = expressions::dry_run(mapping, (target, store), &filled, with_indexes);
     Ok(Table {
         can_ask: !statement.replicated && !profile.gateway.replaces_query_id,
         has_ttl: dry_run.expired.is_some(),
-        fingerprint: definitions.chain([&statement.sql]).fold(0, |hash, text| xxh64(text.as_bytes(), hash)),
+        fingerprint: definitions
+            .chain([&statement.sql])
+            .fold(0, |hash, text| xxh64(text.as_bytes(), hash)),
         statement,
         findings,
         dry_run: Some(dry_run),
@@ -160,19 +233,28 @@ fn as_table_error(error: Error) -> Error {
 }
 
 fn insert_sql(table: &Name, mapping: &Mapping) -> (String, Contents) {
-    let columns: Vec<String> = mapping.columns.iter().map(|column| identifier(column)).collect();
+    let columns: Vec<String> = mapping
+        .columns
+        .iter()
+        .map(|column| identifier(column))
+        .collect();
     let insert = format!("INSERT INTO {} ({})", table.quoted(), columns.join(","));
     if let Some(contents) = &mapping.direct {
         return (format!("{insert} FORMAT Native"), contents.clone());
     }
     let select = mapping.select(&format!("input({})", string(&mapping.selected.structure)));
-    (format!("{insert} {select} FORMAT Native"), mapping.selected.clone())
+    (
+        format!("{insert} {select} FORMAT Native"),
+        mapping.selected.clone(),
+    )
 }
 
 /// See [`Survey::filled`]. A column that is mapped falls back on its default; one that is sent never does.
 fn filled(table: &Definition, mapping: &Mapping, config: &Columns) -> Vec<(String, String)> {
     let source = |name: &String| {
-        let default = table.column(name).map_or("", |column| &column.default_expression);
+        let default = table
+            .column(name)
+            .map_or("", |column| &column.default_expression);
         let is_envelope = name == "raw" || name.starts_with("nats_");
         let configured = match config {
             Columns::Mapped(entries) => entries.iter().find(|(column, _)| column == name),
@@ -184,7 +266,11 @@ fn filled(table: &Definition, mapping: &Mapping, config: &Columns) -> Vec<(Strin
             _ => format!("({default})"),
         }
     };
-    mapping.columns.iter().map(|name| (name.clone(), source(name))).collect()
+    mapping
+        .columns
+        .iter()
+        .map(|name| (name.clone(), source(name)))
+        .collect()
 }
 
 struct Reader<'a> {
@@ -194,7 +280,8 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn rows(&self, select: &str) -> Result<Rows, Error> {
-        self.connection.rows(select, self.profile.for_catalog(), Effort::Light)
+        self.connection
+            .rows(select, self.profile.for_catalog(), Effort::Light)
     }
 
     fn cached(&self, select: &str) -> Result<Option<Rows>, Error> {
@@ -202,60 +289,108 @@ impl Reader<'_> {
     }
 
     fn run(&self, sql: &str) -> Result<Vec<u8>, Error> {
-        self.connection.run(Query::new(sql, self.profile.for_catalog(), Effort::Light))
+        self.connection
+            .run(Query::new(sql, self.profile.for_catalog(), Effort::Light))
     }
 
     /// The server's error for the INSERT speaks of SQL that the user has never seen. So each of their own
     /// expressions is tried alone.
     fn find_failing_sql(&self, refusal: &Error) -> Option<Error> {
         let config = &self.connection.config;
-        let (Columns::Mapped(columns), Some(_)) = (&config.columns, refusal.code) else { return None };
+        let (Columns::Mapped(columns), Some(_)) = (&config.columns, refusal.code) else {
+            return None;
+        };
         let names = ["payload", "subject", "document", "element"];
-        let names = &names[..if config.decode == Decode::default() { 2 } else { 4 }];
-        let scope = Vec::from_iter(names.iter().map(|name| format!("materialize('') AS {name}"))).join(",");
+        let names = &names[..if config.decode == Decode::default() {
+            2
+        } else {
+            4
+        }];
+        let scope = Vec::from_iter(
+            names
+                .iter()
+                .map(|name| format!("materialize('') AS {name}")),
+        )
+        .join(",");
         columns.iter().find_map(|(column, source)| {
-            let ColumnSource::Sql(sql) = source else { return None };
-            let error = self.run(&format!("SELECT ({sql}\n) FROM (SELECT {scope} LIMIT 0)")).err()?;
+            let ColumnSource::Sql(sql) = source else {
+                return None;
+            };
+            let error = self
+                .run(&format!("SELECT ({sql}\n) FROM (SELECT {scope} LIMIT 0)"))
+                .err()?;
             // The server goes on to quote the query.
-            let quotes = [";", "\n", " FROM (SELECT ", " in scope SELECT", " In scope SELECT"];
-            let words = quotes.iter().try_fold(&*error.message, |words, quote| words.split(quote).next())?;
-            let fix =
-                format!("Correct it in clickhouse.columns. The names in scope are {}.", names.join(", "));
-            let blamed = Error::operator(format!("the sql of column {column:?} does not work: {words}"), fix);
+            let quotes = [
+                ";",
+                "\n",
+                " FROM (SELECT ",
+                " in scope SELECT",
+                " In scope SELECT",
+            ];
+            let words = quotes
+                .iter()
+                .try_fold(&*error.message, |words, quote| words.split(quote).next())?;
+            let fix = format!(
+                "Correct it in clickhouse.columns. The names in scope are {}.",
+                names.join(", ")
+            );
+            let blamed = Error::operator(
+                format!("the sql of column {column:?} does not work: {words}"),
+                fix,
+            );
             (error.code == refusal.code).then_some(blamed)
         })
     }
 
     fn definitions(&self, names: &[Name], cluster: Option<&str>) -> Result<Catalog, Error> {
         let select = definition::query(names, cluster);
-        let rows =
-            if cluster.is_some() { self.cached(&select)?.unwrap_or_default() } else { self.rows(&select)? };
-        let mut catalog = definition::parse(rows).ok_or_else(|| self.connection.asked(None).garbled())?;
+        let rows = if cluster.is_some() {
+            self.cached(&select)?.unwrap_or_default()
+        } else {
+            self.rows(&select)?
+        };
+        let mut catalog =
+            definition::parse(rows).ok_or_else(|| self.connection.asked(None).garbled())?;
         catalog.retain(|name, _| names.contains(name));
         Ok(catalog)
     }
 
     fn definition(&self, name: &Name) -> Result<Definition, Error> {
-        if let Some(table) = self.definitions(std::slice::from_ref(name), None)?.remove(name) {
+        if let Some(table) = self
+            .definitions(std::slice::from_ref(name), None)?
+            .remove(name)
+        {
             return Ok(table);
         }
         // It is missing or hidden from us. The server's refusal says which.
         self.run(&format!("INSERT INTO {} FORMAT Native", name.quoted()))?;
-        let retry = self.definitions(std::slice::from_ref(name), None)?.remove(name);
+        let retry = self
+            .definitions(std::slice::from_ref(name), None)?
+            .remove(name);
         retry.ok_or_else(|| {
             let user = definition::typed(&self.profile.user);
-            Error::operator(format!("{user} cannot see {name}"), format!("GRANT INSERT ON {name} TO {user}"))
+            Error::operator(
+                format!("{user} cannot see {name}"),
+                format!("GRANT INSERT ON {name} TO {user}"),
+            )
         })
     }
 
     /// The configured table, or the one behind it if that is a Buffer.
     fn target(&self, findings: &mut Vec<Finding>) -> Result<Definition, Error> {
-        let mut table =
-            self.definition(&Name::new(&self.connection.config.database, &self.connection.config.table))?;
+        let mut table = self.definition(&Name::new(
+            &self.connection.config.database,
+            &self.connection.config.table,
+        ))?;
         for _ in 0..MAX_HOPS {
-            let Some(destination) = table.destination().filter(|_| table.engine == "Buffer") else { break };
-            let skipped =
-                if table.views.is_empty() { "" } else { "; the Buffer table's own views get no rows" };
+            let Some(destination) = table.destination().filter(|_| table.engine == "Buffer") else {
+                break;
+            };
+            let skipped = if table.views.is_empty() {
+                ""
+            } else {
+                "; the Buffer table's own views get no rows"
+            };
             findings.push(Finding {
                 warning: !table.views.is_empty(),
                 message: format!(
@@ -268,20 +403,30 @@ impl Reader<'_> {
             table = self.definition(&destination)?;
         }
         if table.engine == "Buffer" {
-            let message = format!("{} is a Buffer table with no destination that stores rows", table.name);
-            return Err(Error::operator(message, "Set clickhouse.sink_table to a MergeTree table."));
+            let message = format!(
+                "{} is a Buffer table with no destination that stores rows",
+                table.name
+            );
+            return Err(Error::operator(
+                message,
+                "Set clickhouse.sink_table to a MergeTree table.",
+            ));
         }
         Ok(table)
     }
 
     /// `target`, and what we may see of the views, their targets and the shards that its rows reach.
     fn downstream(&self, target: &Definition) -> Result<Catalog, Error> {
-        let cluster = target.argument(0).filter(|_| target.is_distributed()).map(ddl::unquote);
+        let cluster = target
+            .argument(0)
+            .filter(|_| target.is_distributed())
+            .map(ddl::unquote);
         let mut catalog = Catalog::new();
         let mut found = Catalog::from([(target.name.clone(), target.clone())]);
         for _ in 0..MAX_HOPS {
-            let next =
-                found.values().flat_map(|table| table.views.iter().cloned().chain(table.destination()));
+            let next = found
+                .values()
+                .flat_map(|table| table.views.iter().cloned().chain(table.destination()));
             let mut names: Vec<Name> = next.collect();
             catalog.append(&mut found);
             names.retain(|name| !catalog.contains_key(name));
@@ -300,7 +445,9 @@ impl Reader<'_> {
     fn windows(&self, catalog: &Catalog) -> Result<Windows, Error> {
         let mut windows = Windows::default();
         let mut tables = catalog.values().filter(|table| table.is_merge_tree());
-        if tables.all(|table| !table.is_replicated() && table.setting(windows.of(table).0).is_some()) {
+        if tables
+            .all(|table| !table.is_replicated() && table.setting(windows.of(table).0).is_some())
+        {
             return Ok(windows);
         }
         let mut read = |table: &str, prefix: &str| {
@@ -308,7 +455,9 @@ impl Reader<'_> {
                 "SELECT [name,value] AS r FROM system.{table} WHERE name LIKE '{prefix}_deduplication_window%'"
             );
             for row in self.cached(&select)?.unwrap_or_default() {
-                let [name, value] = row.as_slice() else { continue };
+                let [name, value] = row.as_slice() else {
+                    continue;
+                };
                 let window = match name.as_str() {
                     "non_replicated_deduplication_window" => &mut windows.plain,
                     "replicated_deduplication_window" => &mut windows.replicated,
@@ -333,14 +482,23 @@ impl Reader<'_> {
         mapping: &Mapping,
     ) -> Result<(Access, Option<Tiebreaker>), Error> {
         let (name, payload_column) = (table.name.quoted(), mapping.payload_column());
-        let identity: Vec<&str> =
-            IDENTITY.into_iter().chain([ITEM]).filter(|column| table.column(column).is_some()).collect();
+        let identity: Vec<&str> = IDENTITY
+            .into_iter()
+            .chain([ITEM])
+            .filter(|column| table.column(column).is_some())
+            .collect();
         let probe = |columns: &[&str]| {
             let columns: Vec<String> = columns.iter().map(|column| identifier(column)).collect();
-            format!("SELECT [toString(ignore({}))] AS r FROM {name} LIMIT 0", columns.join(","))
+            format!(
+                "SELECT [toString(ignore({}))] AS r FROM {name} LIMIT 0",
+                columns.join(",")
+            )
         };
         let tiebreakers = level::tiebreakers(mapping, store);
-        let others = tiebreakers.clone().map(|tiebreaker| tiebreaker.column()).chain(payload_column);
+        let others = tiebreakers
+            .clone()
+            .map(|tiebreaker| tiebreaker.column())
+            .chain(payload_column);
         let all: Vec<&str> = identity.iter().copied().chain(others).collect();
         let reads_all = !all.is_empty() && unless_refused(self.rows(&probe(&all)))?.is_some();
         // Grants may be by column.
@@ -361,7 +519,11 @@ impl Reader<'_> {
             payload: payload_column.is_some() && reads(payload_column)?,
             sync_replica: !must_sync || self.may_sync(&name)?,
             drops_sessions: must_sync && !replica::checks_sessions(self.connection, self.profile)?,
-            policy: if reads_identity { self.hiding_policy(&table.name)? } else { None },
+            policy: if reads_identity {
+                self.hiding_policy(&table.name)?
+            } else {
+                None
+            },
             locked_setting: self.profile.locked_for_look(),
         };
         Ok((access, tiebreaker))
@@ -373,9 +535,16 @@ impl Reader<'_> {
             return Ok(answer.starts_with(b"1"));
         }
         // A server too old for that question can only be tried.
-        let sync = || match replica::sync(self.connection, self.profile, table, Session(self.connection.id)) {
+        let sync = || match replica::sync(
+            self.connection,
+            self.profile,
+            table,
+            Session(self.connection.id),
+        ) {
             // It has begun to wait for another replica, so it may.
-            Err(error) if error.code.is_some() && error.class != super::Class::Operator => Ok(Rows::new()),
+            Err(error) if error.code.is_some() && error.class != super::Class::Operator => {
+                Ok(Rows::new())
+            }
             synced => synced.map(|()| Rows::new()),
         };
         Ok(self.connection.cached(&check, sync)?.is_some())
@@ -393,12 +562,16 @@ impl Reader<'_> {
         );
         let rows = self.cached(&select)?.unwrap_or_default();
         let policies = rows.iter().filter_map(|row| match row.as_slice() {
-            [name, filter, restrictive] => {
-                Some((name, matches!(filter.as_str(), "1" | "true"), restrictive == "1"))
-            }
+            [name, filter, restrictive] => Some((
+                name,
+                matches!(filter.as_str(), "1" | "true"),
+                restrictive == "1",
+            )),
             _ => None,
         });
-        let is_open = policies.clone().any(|(_, shows_all, restrictive)| shows_all && !restrictive);
+        let is_open = policies
+            .clone()
+            .any(|(_, shows_all, restrictive)| shows_all && !restrictive);
         let mut hiding =
             policies.filter(|&(_, shows_all, restrictive)| !shows_all && (restrictive || !is_open));
         Ok(hiding.next().map(|(name, ..)| name.clone()))
@@ -414,7 +587,10 @@ impl Reader<'_> {
 }
 
 /// See [`Statement::home`]. `lookup` gives the value of one of the server's macros.
-fn home(table: &Definition, lookup: impl Fn(&str) -> Result<Option<String>, Error>) -> Result<String, Error> {
+fn home(
+    table: &Definition,
+    lookup: impl Fn(&str) -> Result<Option<String>, Error>,
+) -> Result<String, Error> {
     let first_argument = table.argument(0).map(ddl::unquote).unwrap_or_default();
     let expand = |text: &str| {
         let mut pieces = text.split('{');
@@ -433,11 +609,19 @@ fn home(table: &Definition, lookup: impl Fn(&str) -> Result<Option<String>, Erro
         Ok::<_, Error>(expanded)
     };
     Ok(if table.is_distributed() {
-        format!("{DISTRIBUTED_HOME}{} {}", expand(&first_argument)?, table.destination().unwrap_or_default())
+        format!(
+            "{DISTRIBUTED_HOME}{} {}",
+            expand(&first_argument)?,
+            table.destination().unwrap_or_default()
+        )
     } else if table.is_replicated() && table.engine.starts_with("Shared") {
         format!("{SHARED_HOME}{}", table.uuid)
     } else if table.is_replicated() && !first_argument.is_empty() {
-        format!("keeper {} {}", expand(&first_argument)?, lookup("cluster")?.unwrap_or_default())
+        format!(
+            "keeper {} {}",
+            expand(&first_argument)?,
+            lookup("cluster")?.unwrap_or_default()
+        )
     } else {
         format!("server {}", table.place)
     })

@@ -28,7 +28,9 @@ pub fn findings(
     let mut findings = Vec::new();
     for store in catalog.values().filter(|store| store.is_merge_tree()) {
         let (name, (setting, window)) = (&store.name, windows.of(store));
-        let Some((blocks, seconds)) = recent_blocks(ask, name)? else { continue };
+        let Some((blocks, seconds)) = recent_blocks(ask, name)? else {
+            continue;
+        };
         let lasts = window.saturating_mul(seconds) / blocks;
         if window > 0 && lasts < WANTED_SECONDS {
             let then = if is_repaired {
@@ -60,8 +62,13 @@ fn recent_blocks(ask: Ask<'_>, table: &Name) -> Result<Option<(u64, u64)>, Error
         string(&table.table)
     );
     let row = ask(&select)?.into_iter().flatten().flatten();
-    Ok(match row.filter_map(|number| number.parse().ok()).collect::<Vec<u64>>()[..] {
-        [blocks, seconds] if blocks > 0 => Some((blocks, seconds.max(MIN_SAMPLE_SECONDS))),
-        _ => None,
-    })
+    Ok(
+        match row
+            .filter_map(|number| number.parse().ok())
+            .collect::<Vec<u64>>()[..]
+        {
+            [blocks, seconds] if blocks > 0 => Some((blocks, seconds.max(MIN_SAMPLE_SECONDS))),
+            _ => None,
+        },
+    )
 }

@@ -4,18 +4,29 @@
 const CARRIER: &str = "Cannot parse string '";
 const REFUSALS: [&str; 2] = ["column \"", "payload: "];
 /// What follows these repeats the query.
-const TAILS: [&str; 5] =
-    [": while executing", ": While executing", ": In scope", ": While processing", " (version "];
+const TAILS: [&str; 5] = [
+    ": while executing",
+    ": While executing",
+    ": In scope",
+    ": While processing",
+    " (version ",
+];
 
 pub fn explain(message: &str) -> String {
-    let message = message.split_once("DB::Exception: ").map_or(message, |(_, rest)| rest);
+    let message = message
+        .split_once("DB::Exception: ")
+        .map_or(message, |(_, rest)| rest);
     if let Some(quoted) = message.strip_prefix(CARRIER)
         && let Some(text) = unquote(quoted)
         && REFUSALS.iter().any(|start| text.starts_with(start))
     {
         return text;
     }
-    let end = TAILS.iter().filter_map(|tail| message.find(tail)).min().unwrap_or(message.len());
+    let end = TAILS
+        .iter()
+        .filter_map(|tail| message.find(tail))
+        .min()
+        .unwrap_or(message.len());
     message[..end].trim().to_owned()
 }
 

@@ -16,7 +16,10 @@ pub struct Functions {
 
 impl Functions {
     pub fn new(prefix: &str) -> Self {
-        Self { prefix: prefix.to_owned(), definitions: Vec::new() }
+        Self {
+            prefix: prefix.to_owned(),
+            definitions: Vec::new(),
+        }
     }
 
     /// `lambda AS name` for each function.
@@ -28,10 +31,14 @@ impl Functions {
     /// Calls the function that has these parameters and this body, defining it if it is new.
     pub fn call(&mut self, parameters: &str, body: &str, arguments: &[&str]) -> String {
         let lambda = format!("({parameters})->{body}");
-        let number = self.definitions.iter().position(|known| *known == lambda).unwrap_or_else(|| {
-            self.definitions.push(lambda);
-            self.definitions.len() - 1
-        });
+        let number = self
+            .definitions
+            .iter()
+            .position(|known| *known == lambda)
+            .unwrap_or_else(|| {
+                self.definitions.push(lambda);
+                self.definitions.len() - 1
+            });
         format!("{}f{number}({})", self.prefix, arguments.join(","))
     }
 
@@ -39,7 +46,8 @@ impl Functions {
     ///
     /// `throwIf` takes only a constant message. A failed parse quotes its text, with a row's code (6).
     pub fn refuse(&mut self, bad: &str, cause: &str, value: &str) -> String {
-        let body = format!("toUInt8(if(b,concat(m,': ',leftUTF8(toValidUTF8(v),{QUOTED_CHARS})),'0'))");
+        let body =
+            format!("toUInt8(if(b,concat(m,': ',leftUTF8(toValidUTF8(v),{QUOTED_CHARS})),'0'))");
         self.call("b,m,v", &body, &[bad, cause, value])
     }
 
@@ -52,8 +60,12 @@ impl Functions {
         let zeros = "repeat('0',toUInt16OrZero(g[5]))";
         let digits = format!("concat({zeros},g[2],g[3],{zeros})");
         let point = "length(g[2])+if(g[4]='',2,0)*toUInt16OrZero(g[5])";
-        let moved = format!("concat(g[1],substring({digits},1,{point}),'.',substring({digits},{point}+1))");
-        let trimmed = format!("replaceRegexpOne({moved},{idle_zeros},{})", string(r"\1\2\3\4"));
+        let moved =
+            format!("concat(g[1],substring({digits},1,{point}),'.',substring({digits},{point}+1))");
+        let trimmed = format!(
+            "replaceRegexpOne({moved},{idle_zeros},{})",
+            string(r"\1\2\3\4")
+        );
         let rewritten = bind("g", &format!("extractGroups(t,{number})"), &trimmed);
         self.call("t", &format!("if(match(t,{plain}),t,{rewritten})"), &[text])
     }
@@ -71,15 +83,19 @@ impl Functions {
             let parsed = format!("toDateTime64OrZero(s,3{zone})");
             self.call(
                 "s",
-                &format!("if(toString({parsed})=concat(s,'.000'),toUnixTimestamp64Milli({parsed}),NULL)"),
+                &format!(
+                    "if(toString({parsed})=concat(s,'.000'),toUnixTimestamp64Milli({parsed}),NULL)"
+                ),
                 &["w"],
             )
         };
         let (local, utc) = (seconds(&zone), seconds(",'UTC'"));
         let offset = "if(g[8]='-',-60000,60000)*(toUInt8OrZero(g[9])*60+toUInt8OrZero(g[10]))";
-        let calendar =
-            format!("toInt128(if(g[7]='',{local},{utc}-{offset}))*1000000+toUInt32(rightPad(g[6],9,'0'))");
-        let wall_clock = "concat(g[1],'-',g[2],'-',g[3],' ',if(g[4]='','00:00',g[4]),if(g[5]='',':00',g[5]))";
+        let calendar = format!(
+            "toInt128(if(g[7]='',{local},{utc}-{offset}))*1000000+toUInt32(rightPad(g[6],9,'0'))"
+        );
+        let wall_clock =
+            "concat(g[1],'-',g[2],'-',g[3],' ',if(g[4]='','00:00',g[4]),if(g[5]='',':00',g[5]))";
         let calendar = self.call("g,w", &calendar, &["g", wall_clock]);
         let calendar = bind("g", &format!("extractGroups(t,{spelling})"), &calendar);
 
@@ -92,7 +108,11 @@ impl Functions {
              toInt128OrNull(rightPad(replaceOne(p,'.',''),least({whole},20)+{missing},'0')))"
         );
         let epoch = bind("p", &self.plain_number("t"), &epoch);
-        self.call("t", &format!("if(match(t,'^[0-9]{{4}}[-/]'),{calendar},{epoch})"), &[text])
+        self.call(
+            "t",
+            &format!("if(match(t,'^[0-9]{{4}}[-/]'),{calendar},{epoch})"),
+            &[text],
+        )
     }
 }
 

@@ -63,11 +63,19 @@ impl Column {
     /// ClickHouse turns a block's Strings into LowCardinality ones as it reads them.
     fn takes_as_it_is(&self, input: Input) -> bool {
         let is_dictionary = self.type_name == "LowCardinality(String)";
-        input.type_name() == if is_dictionary { "String" } else { &self.type_name }
+        input.type_name()
+            == if is_dictionary {
+                "String"
+            } else {
+                &self.type_name
+            }
     }
 
     fn envelope(&self) -> Option<Input> {
-        let input = ENVELOPE.iter().find(|(name, _)| *name == self.name).map(|&(_, input)| input);
+        let input = ENVELOPE
+            .iter()
+            .find(|(name, _)| *name == self.name)
+            .map(|&(_, input)| input);
         // A look compares it with a number.
         input.filter(|input| {
             !matches!(input, Input::Spool | Input::Item) || self.type_name == input.type_name()
@@ -96,7 +104,8 @@ impl Column {
         match source {
             Source::Input(input) => !self.takes_as_it_is(*input),
             Source::Box(take) => {
-                self.may_default(take) || Type::parse(&self.type_name).is_some_and(|kind| kind.holds_json())
+                self.may_default(take)
+                    || Type::parse(&self.type_name).is_some_and(|kind| kind.holds_json())
             }
             Source::Sql(_) => true,
         }
@@ -178,11 +187,22 @@ pub struct Contents {
 impl Contents {
     fn new(inputs: Vec<(String, Input)>, conversion: Conversion) -> Result<Self, String> {
         let converter = Converter::new(&conversion)?;
-        let envelope = inputs.iter().map(|(name, input)| (name.as_str(), input.type_name()));
-        let columns = envelope.chain(converter.layout().map(|column| (column.name, column.type_name)));
+        let envelope = inputs
+            .iter()
+            .map(|(name, input)| (name.as_str(), input.type_name()));
+        let columns = envelope.chain(
+            converter
+                .layout()
+                .map(|column| (column.name, column.type_name)),
+        );
         let structure =
-            Vec::from_iter(columns.map(|(name, kind)| format!("{} {kind}", identifier(name)))).join(",");
-        Ok(Self { inputs, conversion, structure })
+            Vec::from_iter(columns.map(|(name, kind)| format!("{} {kind}", identifier(name))))
+                .join(",");
+        Ok(Self {
+            inputs,
+            conversion,
+            structure,
+        })
     }
 }
 
@@ -190,11 +210,15 @@ impl Contents {
 fn documents_for_sql(filled: &[(&Column, Source)], decode: &Decode) -> Vec<Field> {
     let is_named = |name: &str| {
         let names = |sql: &str| ddl::mentions(sql).1.iter().any(|mention| mention == name);
-        filled.iter().any(|(_, source)| matches!(source, Source::Sql(sql) if names(sql)))
+        filled
+            .iter()
+            .any(|(_, source)| matches!(source, Source::Sql(sql) if names(sql)))
     };
     // Without a `decode`, these words may be a lambda's own, over a payload that is no JSON.
     let all = [("document", Vec::new()), ("element", decode.split.clone())];
-    let named = all.into_iter().filter(|(name, _)| *decode != Decode::default() && is_named(name));
+    let named = all
+        .into_iter()
+        .filter(|(name, _)| *decode != Decode::default() && is_named(name));
     let field = |(name, path): (&str, _)| Field {
         name: name.to_owned(),
         column: None,
@@ -224,11 +248,16 @@ impl Mapping {
         let contents = |inputs, fields| {
             Contents::new(
                 inputs,
-                Conversion { decode: decode.clone(), fields, server_zone: server_zone.to_owned() },
+                Conversion {
+                    decode: decode.clone(),
+                    fields,
+                    server_zone: server_zone.to_owned(),
+                },
             )
         };
 
-        let (mut inputs, mut direct_inputs, mut direct_fields) = (BTreeSet::new(), Vec::new(), Vec::new());
+        let (mut inputs, mut direct_inputs, mut direct_fields) =
+            (BTreeSet::new(), Vec::new(), Vec::new());
         for (column, source) in &filled {
             match source {
                 Source::Input(input) => {
@@ -239,11 +268,20 @@ impl Mapping {
                 Source::Sql(sql) => inputs.extend(inputs_of(sql)),
             }
         }
-        let inputs = inputs.into_iter().map(|input| (input.name().to_owned(), input)).collect();
-        let selected =
-            contents(inputs, [select.fields.clone(), documents_for_sql(&filled, decode)].concat())?;
-        let is_direct = !filled.iter().any(|(column, source)| column.needs_select(source));
-        let direct = is_direct.then(|| contents(direct_inputs, direct_fields)).transpose()?;
+        let inputs = inputs
+            .into_iter()
+            .map(|input| (input.name().to_owned(), input))
+            .collect();
+        let selected = contents(
+            inputs,
+            [select.fields.clone(), documents_for_sql(&filled, decode)].concat(),
+        )?;
+        let is_direct = !filled
+            .iter()
+            .any(|(column, source)| column.needs_select(source));
+        let direct = is_direct
+            .then(|| contents(direct_inputs, direct_fields))
+            .transpose()?;
 
         let payload_column = filled.iter().find(|(column, source)| {
             matches!(source, Source::Input(Input::Payload))
@@ -259,10 +297,20 @@ impl Mapping {
                     && Type::parse(&column.type_name).is_some_and(|kind| kind.is_string())
             })
         };
-        let candidates = [(Tiebreaker::Stream, Input::Stream), (Tiebreaker::Payload, Input::Payload)];
+        let candidates = [
+            (Tiebreaker::Stream, Input::Stream),
+            (Tiebreaker::Payload, Input::Payload),
+        ];
         Ok(Self {
-            tiebreakers: candidates.into_iter().filter(holds).map(|(tiebreaker, _)| tiebreaker).collect(),
-            columns: filled.iter().map(|(column, _)| column.name.clone()).collect(),
+            tiebreakers: candidates
+                .into_iter()
+                .filter(holds)
+                .map(|(tiebreaker, _)| tiebreaker)
+                .collect(),
+            columns: filled
+                .iter()
+                .map(|(column, _)| column.name.clone())
+                .collect(),
             select,
             selected,
             direct,
@@ -293,7 +341,10 @@ impl Mapping {
 
 /// A payload is sent only for an expression that may read it, since a split repeats it in every row.
 fn inputs_of(sql: &str) -> impl Iterator<Item = Input> {
-    [Input::Subject].into_iter().chain(sql.contains(Input::Payload.name()).then_some(Input::Payload))
+    [Input::Subject].into_iter().chain(
+        sql.contains(Input::Payload.name())
+            .then_some(Input::Payload),
+    )
 }
 
 /// The columns to fill, in the table's order. Never empty.
@@ -302,34 +353,54 @@ fn sources<'a>(
     columns: &'a [Column],
     config: &Columns,
 ) -> Result<Vec<(&'a Column, Source)>, String> {
-    let insertable: Vec<&Column> = columns.iter().filter(|column| column.is_insertable()).collect();
-    let absent = |name: &str, advice: &str| match columns.iter().find(|column| column.name == name) {
+    let insertable: Vec<&Column> = columns
+        .iter()
+        .filter(|column| column.is_insertable())
+        .collect();
+    let absent = |name: &str, advice: &str| match columns.iter().find(|column| column.name == name)
+    {
         Some(Column { default_kind, .. }) => {
             format!(
                 "column {name:?} of {table_name} is {default_kind}, so nothing can be inserted into it. {advice}"
             )
         }
         None => {
-            let names: Vec<&str> = insertable.iter().map(|column| column.name.as_str()).collect();
-            format!("{table_name} has no column {name:?}; it has: {}. {advice}", names.join(", "))
+            let names: Vec<&str> = insertable
+                .iter()
+                .map(|column| column.name.as_str())
+                .collect();
+            format!(
+                "{table_name} has no column {name:?}; it has: {}. {advice}",
+                names.join(", ")
+            )
         }
     };
 
     let chosen: Vec<(&str, Source)> = match config {
         Columns::Raw => {
-            let column = raw_column(&insertable).ok_or_else(|| absent(RAW, "Set clickhouse.columns."))?;
+            let column =
+                raw_column(&insertable).ok_or_else(|| absent(RAW, "Set clickhouse.columns."))?;
             vec![(&column.name, Source::Input(Input::Payload))]
         }
         Columns::ByName => insertable
             .iter()
             .filter(|column| column.envelope().is_none())
-            .map(|column| (column.name.as_str(), Source::Box(Take::ByName(column.name.clone()))))
+            .map(|column| {
+                (
+                    column.name.as_str(),
+                    Source::Box(Take::ByName(column.name.clone())),
+                )
+            })
             .collect(),
-        Columns::Mapped(entries) => {
-            entries.iter().map(|(name, source)| (name.as_str(), Source::from(source))).collect()
-        }
+        Columns::Mapped(entries) => entries
+            .iter()
+            .map(|(name, source)| (name.as_str(), Source::from(source)))
+            .collect(),
     };
-    if let Some((name, _)) = chosen.iter().find(|(name, _)| insertable.iter().all(|c| c.name != *name)) {
+    if let Some((name, _)) = chosen
+        .iter()
+        .find(|(name, _)| insertable.iter().all(|c| c.name != *name))
+    {
         return Err(absent(name, "Correct clickhouse.columns, or the table."));
     }
 
@@ -344,15 +415,23 @@ fn sources<'a>(
     let filled: Vec<_> = insertable
         .iter()
         .filter_map(|&column| {
-            let chosen = chosen.iter().find(|(name, _)| *name == column.name).map(|(_, source)| source);
-            let is_structured =
-                Type::parse(&column.type_name).is_some_and(|kind| !matches!(kind.shape, Shape::Scalar(_)));
-            Some(match chosen.cloned().or_else(|| column.envelope().map(Source::Input))? {
-                Source::Input(Input::Payload) if is_structured => {
-                    (column, Source::Box(Take::Path(Vec::new())))
-                }
-                source => (column, source),
-            })
+            let chosen = chosen
+                .iter()
+                .find(|(name, _)| *name == column.name)
+                .map(|(_, source)| source);
+            let is_structured = Type::parse(&column.type_name)
+                .is_some_and(|kind| !matches!(kind.shape, Shape::Scalar(_)));
+            Some(
+                match chosen
+                    .cloned()
+                    .or_else(|| column.envelope().map(Source::Input))?
+                {
+                    Source::Input(Input::Payload) if is_structured => {
+                        (column, Source::Box(Take::Path(Vec::new())))
+                    }
+                    source => (column, source),
+                },
+            )
         })
         .collect();
     if filled.is_empty() {
@@ -364,12 +443,16 @@ fn sources<'a>(
 /// `raw`, or else the only String column. A plain String goes before a LowCardinality or Nullable one.
 fn raw_column<'a>(insertable: &[&'a Column]) -> Option<&'a Column> {
     let only = |wanted: fn(&Column) -> bool| {
-        let mut found = insertable.iter().filter(|column| column.envelope().is_none() && wanted(column));
+        let mut found = insertable
+            .iter()
+            .filter(|column| column.envelope().is_none() && wanted(column));
         found.next().filter(|_| found.next().is_none()).copied()
     };
     (insertable.iter().find(|column| column.name == RAW).copied())
         .or_else(|| only(|column| column.type_name == "String"))
-        .or_else(|| only(|column| Type::parse(&column.type_name).is_some_and(|kind| kind.is_string())))
+        .or_else(|| {
+            only(|column| Type::parse(&column.type_name).is_some_and(|kind| kind.is_string()))
+        })
 }
 
 impl From<&ColumnSource> for Source {
@@ -392,7 +475,10 @@ impl From<&ColumnSource> for Source {
 /// Under either of its names, which may be quoted or have a comment after it.
 fn calls_array_join(sql: &str) -> bool {
     let sql = sql.split_whitespace().collect::<String>().to_lowercase();
-    let is_called =
-        |name| sql.split(name).skip(1).any(|rest| rest.starts_with(['(', '/', '-', '#', '`', '"']));
+    let is_called = |name| {
+        sql.split(name)
+            .skip(1)
+            .any(|rest| rest.starts_with(['(', '/', '-', '#', '`', '"']))
+    };
     is_called("arrayjoin") || is_called("unnest")
 }

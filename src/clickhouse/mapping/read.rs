@@ -26,7 +26,13 @@ pub fn zero(scalar: &Scalar) -> String {
 }
 
 /// Reads a scalar from its text.
-pub fn text(functions: &mut Functions, kind: &Type, scalar: &Scalar, text: &str, label: &str) -> String {
+pub fn text(
+    functions: &mut Functions,
+    kind: &Type,
+    scalar: &Scalar,
+    text: &str,
+    label: &str,
+) -> String {
     let name = kind.name.as_str();
     let article = if name.starts_with('I') { "an" } else { "a" };
     let mut cause = string(&format!("not {article} {name}"));
@@ -35,19 +41,29 @@ pub fn text(functions: &mut Functions, kind: &Type, scalar: &Scalar, text: &str,
     // What `v` is, whether it is good, and the value that it makes.
     let (parsed, good, value) = match scalar {
         Scalar::String => return text.to_owned(),
-        Scalar::FixedString(bytes) => {
-            ("length(t)".into(), format!("v<={bytes}"), format!("toFixedString(left(t,{bytes}),{bytes})"))
-        }
-        Scalar::Bool => {
-            ("indexOf(['false','0','true','1'],lower(t))".into(), "v>0".into(), "toBool(v>2)".into())
-        }
+        Scalar::FixedString(bytes) => (
+            "length(t)".into(),
+            format!("v<={bytes}"),
+            format!("toFixedString(left(t,{bytes}),{bytes})"),
+        ),
+        Scalar::Bool => (
+            "indexOf(['false','0','true','1'],lower(t))".into(),
+            "v>0".into(),
+            "toBool(v>2)".into(),
+        ),
         Scalar::Integer { .. } => {
             let value = format!("to{name}OrZero(v)");
-            (functions.plain_number(flag_as_number), format!("toString({value})=v"), value)
+            (
+                functions.plain_number(flag_as_number),
+                format!("toString({value})=v"),
+                value,
+            )
         }
         Scalar::Float { .. } => {
-            let (value, digits) =
-                (format!("to{name}OrZero(v)"), string(r"^[-+]?\d+\.?\d*(?:[eE][-+]?\d+)?$"));
+            let (value, digits) = (
+                format!("to{name}OrZero(v)"),
+                string(r"^[-+]?\d+\.?\d*(?:[eE][-+]?\d+)?$"),
+            );
             let good = format!(
                 "match(v,{digits}) AND ifNull(isFinite(to{name}OrNull(v)),0) \
                  OR match(v,'^(?i:nan|-?inf|-?infinity)$')"
@@ -55,30 +71,40 @@ pub fn text(functions: &mut Functions, kind: &Type, scalar: &Scalar, text: &str,
             (flag_as_number.into(), good, value)
         }
         Scalar::Decimal { precision, scale } => {
-            let fits =
-                format!(r"^-?(?:0|\d{{0,{}}})(?:\.\d{{0,{scale}}})?$", precision.saturating_sub(*scale));
+            let fits = format!(
+                r"^-?(?:0|\d{{0,{}}})(?:\.\d{{0,{scale}}})?$",
+                precision.saturating_sub(*scale)
+            );
             let good = format!("(v!='.' AND match(v,{}))", string(&fits));
             let value = format!("CAST(if({good},v,'0'),{})", string(name));
             (functions.plain_number("t"), good, value)
         }
         Scalar::Enum { members, .. } => {
             cause = string("not in the Enum");
-            let list =
-                |item: fn(&(String, i16)) -> String| members.iter().map(item).collect::<Vec<_>>().join(",");
-            let (names, numbers) =
-                (list(|(name, _)| string(name)), list(|(_, number)| format!("'{number}'")));
+            let list = |item: fn(&(String, i16)) -> String| {
+                members.iter().map(item).collect::<Vec<_>>().join(",")
+            };
+            let (names, numbers) = (
+                list(|(name, _)| string(name)),
+                list(|(_, number)| format!("'{number}'")),
+            );
             let position = format!("(toInt32(greatest(v,1))-1)%{}+1", members.len());
             let value = format!("CAST([{names}][{position}],{})", string(name));
-            (format!("indexOf([{names},{numbers}],t)"), "v>0".into(), value)
+            (
+                format!("indexOf([{names},{numbers}],t)"),
+                "v>0".into(),
+                value,
+            )
         }
         Scalar::Uuid => {
-            let good =
-                "match(t,'^[[:xdigit:]]{8}(?:(?:-[[:xdigit:]]{4}){3}-|[[:xdigit:]]{12})[[:xdigit:]]{12}$')";
+            let good = "match(t,'^[[:xdigit:]]{8}(?:(?:-[[:xdigit:]]{4}){3}-|[[:xdigit:]]{12})[[:xdigit:]]{12}$')";
             ("toUUIDOrZero(t)".into(), good.into(), "v".into())
         }
-        Scalar::Ipv4 | Scalar::Ipv6 => {
-            (format!("to{name}OrNull(t)"), "isNotNull(v)".into(), "assumeNotNull(v)".into())
-        }
+        Scalar::Ipv4 | Scalar::Ipv6 => (
+            format!("to{name}OrNull(t)"),
+            "isNotNull(v)".into(),
+            "assumeNotNull(v)".into(),
+        ),
         Scalar::Date | Scalar::Date32 | Scalar::Time { .. } => {
             let ambiguous = format!("match(t,{})", string(AMBIGUOUS_TIME));
             let repeated = is_repeated(scalar);
@@ -88,11 +114,18 @@ pub fn text(functions: &mut Functions, kind: &Type, scalar: &Scalar, text: &str,
                 string(&format!("out of range for {name}"))
             );
             let (nanoseconds, in_range, value) = time(functions, scalar, name);
-            (nanoseconds, format!("{in_range} AND NOT {ambiguous} AND NOT {repeated}"), value)
+            (
+                nanoseconds,
+                format!("{in_range} AND NOT {ambiguous} AND NOT {repeated}"),
+                value,
+            )
         }
     };
     let refuse = functions.refuse(&format!("NOT ({good})"), &format!("concat(c,{cause})"), "t");
-    let checked = format!("if({refuse},defaultValueOfTypeName({}),{value})", string(name));
+    let checked = format!(
+        "if({refuse},defaultValueOfTypeName({}),{value})",
+        string(name)
+    );
     functions.call("t,c", &bind("v", &parsed, &checked), &[text, label])
 }
 
@@ -100,11 +133,16 @@ pub fn text(functions: &mut Functions, kind: &Type, scalar: &Scalar, text: &str,
 fn is_repeated(scalar: &Scalar) -> String {
     let zone = match scalar {
         Scalar::Time { zone: None, .. } => String::new(),
-        Scalar::Time { zone: Some(zone), .. } if zone != "UTC" => format!(",{}", string(zone)),
+        Scalar::Time {
+            zone: Some(zone), ..
+        } if zone != "UTC" => format!(",{}", string(zone)),
         _ => return "false".to_owned(),
     };
-    let offset =
-        |shift| format!("timeZoneOffset(toDateTime64(toInt64(intDiv(ifNull(v,0),{SECOND})){shift},0{zone}))");
+    let offset = |shift| {
+        format!(
+            "timeZoneOffset(toDateTime64(toInt64(intDiv(ifNull(v,0),{SECOND})){shift},0{zone}))"
+        )
+    };
     format!(
         "(match(t,'^[-/0-9]{{10}}[Tt ][0-9:.,]+$') AND arrayExists(d->{}-{}=d,[-3600,-1800,1800,3600]))",
         offset(""),
@@ -116,8 +154,14 @@ fn is_repeated(scalar: &Scalar) -> String {
 fn time(functions: &mut Functions, scalar: &Scalar, name: &str) -> (String, String, String) {
     let (unit, ticks) = ticks_of(scalar);
     let (zone, storage) = match scalar {
-        Scalar::Time { precision: Some(_), zone } => (zone.as_deref(), "Int64"),
-        Scalar::Time { precision: None, zone } => (zone.as_deref(), "UInt32"),
+        Scalar::Time {
+            precision: Some(_),
+            zone,
+        } => (zone.as_deref(), "Int64"),
+        Scalar::Time {
+            precision: None,
+            zone,
+        } => (zone.as_deref(), "UInt32"),
         Scalar::Date32 => (Some("UTC"), "Int32"),
         _ => (Some("UTC"), "UInt16"),
     };

@@ -17,7 +17,8 @@ use crate::config;
 
 const IDENTITY: &str = "nats_sequence UInt64, nats_timestamp DateTime64(9)";
 const WINDOW: &str = "SETTINGS non_replicated_deduplication_window = 100";
-const PLAIN: &str = "ENGINE = MergeTree ORDER BY tuple() SETTINGS non_replicated_deduplication_window = 100";
+const PLAIN: &str =
+    "ENGINE = MergeTree ORDER BY tuple() SETTINGS non_replicated_deduplication_window = 100";
 
 /// `more` holds further keys of the config's `clickhouse` section.
 fn client(url: &str, table: &str, more: &str) -> Client {
@@ -33,7 +34,10 @@ fn server(users: &[User]) -> ClickHouse {
     let cluster = "<remote_servers><c><shard><replica>
         <host>127.0.0.1</host><port>{tcp_port}</port>
     </replica></shard></c></remote_servers>";
-    let server = ClickHouse::builder().config(cluster).users(&users_xml(users)).start();
+    let server = ClickHouse::builder()
+        .config(cluster)
+        .users(&users_xml(users))
+        .start();
     server.query("CREATE DATABASE d");
     server
 }
@@ -44,16 +48,23 @@ struct User {
 }
 
 fn user(name: &str, profile: &str, grants: &[&str]) -> User {
-    let grants: String = grants.iter().map(|grant| format!("<query>GRANT {grant}</query>")).collect();
+    let grants: String = grants
+        .iter()
+        .map(|grant| format!("<query>GRANT {grant}</query>"))
+        .collect();
     User {
         profile: format!("<{name}>{profile}</{name}>"),
-        login: format!("<{name}><password/><profile>{name}</profile><grants>{grants}</grants></{name}>"),
+        login: format!(
+            "<{name}><password/><profile>{name}</profile><grants>{grants}</grants></{name}>"
+        ),
     }
 }
 
 fn users_xml(users: &[User]) -> String {
-    let (profiles, logins): (String, String) =
-        users.iter().map(|user| (&*user.profile, &*user.login)).unzip();
+    let (profiles, logins): (String, String) = users
+        .iter()
+        .map(|user| (&*user.profile, &*user.login))
+        .unzip();
     format!("<profiles>{profiles}</profiles><users>{logins}</users>")
 }
 
@@ -73,7 +84,15 @@ fn identity(sequence: u64) -> Identity {
 }
 
 fn row(identity: Identity, payload: &[u8]) -> Row<'_> {
-    Row::whole("S", Record { identity, subject: b"a.b", headers: b"K: v\r\n", payload })
+    Row::whole(
+        "S",
+        Record {
+            identity,
+            subject: b"a.b",
+            headers: b"K: v\r\n",
+            payload,
+        },
+    )
 }
 
 fn sought(rows: &[Row<'_>]) -> Vec<Sought> {
@@ -81,24 +100,39 @@ fn sought(rows: &[Row<'_>]) -> Vec<Sought> {
 }
 
 fn rows<T: AsRef<[u8]>>(payloads: &[T]) -> Vec<Row<'_>> {
-    payloads.iter().zip(1..).map(|(payload, sequence)| row(identity(sequence), payload.as_ref())).collect()
+    payloads
+        .iter()
+        .zip(1..)
+        .map(|(payload, sequence)| row(identity(sequence), payload.as_ref()))
+        .collect()
 }
 
 fn send(client: &Client, table: &Table, token: u8, rows: &[Row<'_>]) -> Result<(), Error> {
     let mut block = table.statement.block_builder().unwrap();
-    rows.iter().for_each(|row| _ = block.push(row).unwrap().unwrap());
+    rows.iter()
+        .for_each(|row| _ = block.push(row).unwrap().unwrap());
     let block = block.finish().unwrap();
     once_the_id_is_free(|| {
         let mut calls = 0;
-        let result = client.insert(&table.statement, Token([token; 16]), &block, &mut || calls += 1);
+        let result = client.insert(&table.statement, Token([token; 16]), &block, &mut || {
+            calls += 1
+        });
         assert_eq!(calls, 1);
         result
     })
 }
 
 #[track_caller]
-fn assert_error<T: std::fmt::Debug>(result: Result<T, Error>, class: Class, landed: Landed, words: &str) {
+fn assert_error<T: std::fmt::Debug>(
+    result: Result<T, Error>,
+    class: Class,
+    landed: Landed,
+    words: &str,
+) {
     let error = result.unwrap_err();
     let text = format!("{error} {}", error.fix.as_deref().unwrap_or_default());
-    assert!((error.class, error.landed) == (class, landed) && text.contains(words), "{error:?}");
+    assert!(
+        (error.class, error.landed) == (class, landed) && text.contains(words),
+        "{error:?}"
+    );
 }

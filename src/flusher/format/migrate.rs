@@ -30,15 +30,29 @@ pub fn ledger(mut old: v1::Ledger) -> Option<Ledger> {
     for stretch in old.trail.iter().chain(&old.dropped) {
         add_stretch(&mut ledger, stretch, &old);
     }
-    fill(&mut ledger, Book::Log, 0..old.delivered.0, |keys| delivered(keys, None, &old));
-    fill(&mut ledger, Book::Letters, 0..old.dead.settled.min(old.dead.delivered).0, |_| Change::Settle(None));
+    fill(&mut ledger, Book::Log, 0..old.delivered.0, |keys| {
+        delivered(keys, None, &old)
+    });
+    fill(
+        &mut ledger,
+        Book::Letters,
+        0..old.dead.settled.min(old.dead.delivered).0,
+        |_| Change::Settle(None),
+    );
     let by_identity = old.table.as_ref().is_some_and(|table| table.by_identity);
     fill(&mut ledger, Book::Letters, 0..old.dead.delivered.0, |_| {
         Change::Send(None, receipt(by_identity, &old))
     });
     ledger.doubt_until(Book::Log, old.forgotten_until.0);
 
-    let v1::Ledger { filtered_rows, lost_rows, discarded_rows, possibly_doubled_rows, losses, .. } = old;
+    let v1::Ledger {
+        filtered_rows,
+        lost_rows,
+        discarded_rows,
+        possibly_doubled_rows,
+        losses,
+        ..
+    } = old;
     ledger.totals = Totals {
         filtered_rows,
         lost_rows,
@@ -47,33 +61,54 @@ pub fn ledger(mut old: v1::Ledger) -> Option<Ledger> {
         cleared_doubles: 0,
         losses,
     };
-    ledger.table = old.table.map(|v1::Table { name, home, level, .. }| SeenTable { name, home, level });
-    (ledger.tail, ledger.letters_tail, ledger.retry_until) = (old.tail, old.dead.tail, old.dead.retry_until);
-    (ledger.hides_rows, ledger.last_repair, ledger.log_limit_bytes) =
-        (old.hides_rows, old.last_repair, old.log_limit_bytes);
+    ledger.table = old.table.map(
+        |v1::Table {
+             name, home, level, ..
+         }| SeenTable { name, home, level },
+    );
+    (ledger.tail, ledger.letters_tail, ledger.retry_until) =
+        (old.tail, old.dead.tail, old.dead.retry_until);
+    (
+        ledger.hides_rows,
+        ledger.last_repair,
+        ledger.log_limit_bytes,
+    ) = (old.hides_rows, old.last_repair, old.log_limit_bytes);
     ledger.take_unsaved();
     Some(ledger)
 }
 
 /// Applies `change` to each part of `keys` that no run has yet.
 fn fill(ledger: &mut Ledger, book: Book, keys: Range<u64>, change: impl Fn(&Range<u64>) -> Change) {
-    let free = ledger.map(book).waiting(keys.end).map(|free| free.start.max(keys.start)..free.end);
+    let free = ledger
+        .map(book)
+        .waiting(keys.end)
+        .map(|free| free.start.max(keys.start)..free.end);
     for free in Vec::from_iter(free.filter(|free| !free.is_empty())) {
         ledger.change(book, free.clone(), change(&free));
     }
 }
 
 fn server_run(old: &v1::Ledger) -> Option<ServerRun> {
-    old.server_start.clone().map(|(host, started_at)| ServerRun { host, started_at })
+    old.server_start
+        .clone()
+        .map(|(host, started_at)| ServerRun { host, started_at })
 }
 
 /// Version 1 kept no digests, so its unsettled rows are looked for one by one.
 fn receipt(by_identity: bool, old: &v1::Ledger) -> Receipt {
     Receipt {
-        home: old.table.as_ref().map(|table| table.home.clone()).unwrap_or_default(),
+        home: old
+            .table
+            .as_ref()
+            .map(|table| table.home.clone())
+            .unwrap_or_default(),
         server_run: server_run(old),
         fingerprint: None,
-        proof: if by_identity { Proof::Rows } else { Proof::ServerRun },
+        proof: if by_identity {
+            Proof::Rows
+        } else {
+            Proof::ServerRun
+        },
         is_unanswered: false,
         failing_ms: 0,
         elsewhere: None,
@@ -106,14 +141,24 @@ fn migrate_stretch(old: &v1::Stretch) -> Stretch {
 }
 
 fn add_stretch(ledger: &mut Ledger, old_stretch: &v1::Stretch, old: &v1::Ledger) {
-    let (mut stretch, mut keys) =
-        (migrate_stretch(old_stretch), old_stretch.offsets.start.0..old_stretch.offsets.end.0);
+    let (mut stretch, mut keys) = (
+        migrate_stretch(old_stretch),
+        old_stretch.offsets.start.0..old_stretch.offsets.end.0,
+    );
     if old_stretch.sent == Sent::Never {
-        return fill(ledger, Book::Log, keys, |_| Change::Lose(Some(stretch.clone()), LossCause::DropOldest));
+        return fill(ledger, Book::Log, keys, |_| {
+            Change::Lose(Some(stretch.clone()), LossCause::DropOldest)
+        });
     }
-    let v1::Mark { offset: Offset(mark), after } = old.settled;
+    let v1::Mark {
+        offset: Offset(mark),
+        after,
+    } = old.settled;
     if keys.start < mark && mark < keys.end {
-        let settled = Stretch { right: Edge::inside(after), ..stretch.clone() };
+        let settled = Stretch {
+            right: Edge::inside(after),
+            ..stretch.clone()
+        };
         add_parts(ledger, keys.start..mark, settled, old);
         (keys.start, stretch.left) = (mark, Edge::outside(after));
     }
@@ -125,7 +170,10 @@ fn add_parts(ledger: &mut Ledger, keys: Range<u64>, whole: Stretch, old: &v1::Le
     let holes = Vec::from_iter(ledger.map(Book::Log).holes().map(|(run, _)| run.clone()));
     fill(ledger, Book::Log, keys.clone(), |part| {
         let mut stretch = whole.clone();
-        for (hole, edges) in holes.iter().filter_map(|hole| Some((&hole.keys, hole.stretch.as_ref()?))) {
+        for (hole, edges) in holes
+            .iter()
+            .filter_map(|hole| Some((&hole.keys, hole.stretch.as_ref()?)))
+        {
             if hole.end == part.start && keys.start < part.start {
                 stretch.left = edges.right.flipped();
             } else if hole.start == part.end && part.end < keys.end {
@@ -137,15 +185,36 @@ fn add_parts(ledger: &mut Ledger, keys: Range<u64>, whole: Stretch, old: &v1::Le
 }
 
 fn add_hole(ledger: &mut Ledger, old_hole: &v1::Hole, old: &v1::Ledger) {
-    let v1::Hole { offsets, rows, dead_rows, extent, tried } = old_hole;
-    let around = old.trail.iter().find(|stretch| stretch.offsets.contains(&offsets.start));
+    let v1::Hole {
+        offsets,
+        rows,
+        dead_rows,
+        extent,
+        tried,
+    } = old_hole;
+    let around = old
+        .trail
+        .iter()
+        .find(|stretch| stretch.offsets.contains(&offsets.start));
     let mut stretch = around.map(migrate_stretch).unwrap_or_default();
     stretch.rules = extent.rules.clone();
-    if let Origin::Stream { source, left, right } = &extent.origin {
+    if let Origin::Stream {
+        source,
+        left,
+        right,
+    } = &extent.origin
+    {
         let is_left_known = Sequence(0) < left.sequence && left.sequence < right.sequence;
         stretch.source = source.clone();
-        stretch.left = if is_left_known { Edge::outside(*left) } else { Edge::bound(source.start) };
-        stretch.right = Edge { identity: *right, is_inside: right.sequence.0 < extent.keys.end };
+        stretch.left = if is_left_known {
+            Edge::outside(*left)
+        } else {
+            Edge::bound(source.start)
+        };
+        stretch.right = Edge {
+            identity: *right,
+            is_inside: right.sequence.0 < extent.keys.end,
+        };
     }
     let (book, keys) = match extent.origin {
         Origin::DeadLetters => (Book::Letters, extent.keys.clone()),
@@ -162,7 +231,9 @@ fn add_hole(ledger: &mut Ledger, old_hole: &v1::Hole, old: &v1::Ledger) {
         unsure_rows: 0,
         receipt: has_given_rows.then(|| receipt(stretch.by_identity, old)),
     };
-    fill(ledger, book, keys, |_| Change::Damage(Some(stretch.clone()), hole.clone()));
+    fill(ledger, book, keys, |_| {
+        Change::Damage(Some(stretch.clone()), hole.clone())
+    });
 }
 
 /// It keeps its token, its statement and its rows, and so is finished as it was stored.
@@ -186,7 +257,11 @@ fn migrate_plan(plan: v1::Plan, old: &v1::Ledger) -> Option<Plan> {
         replicated,
         tiebreaker,
     } = plan.statement;
-    let highest = old.trail.iter().map(|stretch| stretch.last).fold(old.tail.last, Identity::max);
+    let highest = old
+        .trail
+        .iter()
+        .map(|stretch| stretch.last)
+        .fold(old.tail.last, Identity::max);
     Some(Plan {
         id: plan.token,
         purpose,
@@ -236,8 +311,10 @@ fn add_plan(ledger: &mut Ledger, plan: Plan) {
         Purpose::Restore(_) | Purpose::Repair => return ledger.put_plan(plan, Save::Later),
     };
     let keys = plan.extent.keys.clone();
-    let has_hole =
-        ledger.map(book).holes().any(|(hole, _)| hole.keys.start < keys.end && keys.start < hole.keys.end);
+    let has_hole = ledger
+        .map(book)
+        .holes()
+        .any(|(hole, _)| hole.keys.start < keys.end && keys.start < hole.keys.end);
     if has_hole {
         // A plan whose rows are damaged is given up, and what is left of them is looked for.
         return ledger.doubt_until(book, keys.end);

@@ -25,11 +25,18 @@ pub fn is_current(bytes: &[u8]) -> bool {
 }
 
 pub fn ledger(bytes: &[u8], dir: &Path) -> Result<Ledger> {
-    decode(bytes, migrate::ledger).filter(Ledger::is_sound).ok_or_else(|| undecodable(dir))
+    decode(bytes, migrate::ledger)
+        .filter(Ledger::is_sound)
+        .ok_or_else(|| undecodable(dir))
 }
 
 pub fn gone(bytes: &[u8], dir: &Path) -> Result<Gone> {
-    let from_version_1 = |discarded| Some(Gone { discarded, evicted: Vec::new() });
+    let from_version_1 = |discarded| {
+        Some(Gone {
+            discarded,
+            evicted: Vec::new(),
+        })
+    };
     decode(bytes, from_version_1).ok_or_else(|| undecodable(dir))
 }
 
@@ -45,7 +52,8 @@ fn decode<Old: DeserializeOwned, T: DeserializeOwned>(
 
 /// Its checksum has passed, so this is not damage. Taking it for lost would send rows again.
 fn undecodable(dir: &Path) -> Error {
-    let cause = "it is whole, but this release does not understand it. Install the release that wrote it";
+    let cause =
+        "it is whole, but this release does not understand it. Install the release that wrote it";
     Error::Io {
         action: "decode",
         path: dir.join("checkpoint"),

@@ -58,7 +58,11 @@ pub enum Remedy {
 impl Stage {
     /// For a plan that has just been made durable.
     pub fn of_new(token_use: TokenUse) -> Self {
-        if token_use == TokenUse::Open { Self::Looking(Landed::Nothing) } else { Self::Resolving }
+        if token_use == TokenUse::Open {
+            Self::Looking(Landed::Nothing)
+        } else {
+            Self::Resolving
+        }
     }
 
     /// For a plan that was read from the disk. Nothing is known of its requests.

@@ -106,12 +106,17 @@ impl Tally {
 impl Claims {
     pub fn new() -> io::Result<Self> {
         let file = tempfile::tempfile_in(scratch_dir()).map_err(no_room)?;
-        Ok(Self { file: BufWriter::new(file), rows: 0, verdicts: Vec::new() })
+        Ok(Self {
+            file: BufWriter::new(file),
+            rows: 0,
+            verdicts: Vec::new(),
+        })
     }
 
     pub fn push(&mut self, claim: &Claim) -> io::Result<()> {
         let item_and_kind = u64::from(claim.item) << 8 | claim.kind as u64;
-        let words = [claim.sequence, item_and_kind, claim.hash, claim.content].map(u64::to_le_bytes);
+        let words =
+            [claim.sequence, item_and_kind, claim.hash, claim.content].map(u64::to_le_bytes);
         self.rows += 1;
         self.file.write_all(words.as_flattened()).map_err(no_room)
     }
@@ -133,11 +138,16 @@ impl Claims {
                 }
             })?;
             let stored = count(&Vec::from_iter(tallies.keys().copied()))?;
-            tallies.values_mut().zip(stored).for_each(|(tally, stored)| tally.stored = stored);
+            tallies
+                .values_mut()
+                .zip(stored)
+                .for_each(|(tally, stored)| tally.stored = stored);
             explained_rows += tallies.values().map(Tally::explained_rows).sum::<u64>();
             self.each(|index, claim| {
                 if claim.kind == Kind::Owed && claim.hash % classes == class {
-                    verdicts[index] = tallies.get_mut(&claim.hash).map_or(Verdict::Unknown, Tally::judge);
+                    verdicts[index] = tallies
+                        .get_mut(&claim.hash)
+                        .map_or(Verdict::Unknown, Tally::judge);
                 }
             })?;
         }
@@ -172,14 +182,26 @@ impl Claims {
             file.read_exact(words.as_flattened_mut())?;
             let [sequence, item_and_kind, hash, content] = words.map(u64::from_le_bytes);
             let kind = KINDS[item_and_kind as u8 as usize % KINDS.len()];
-            visit(index, &Claim { sequence, item: (item_and_kind >> 8) as u32, kind, hash, content });
+            visit(
+                index,
+                &Claim {
+                    sequence,
+                    item: (item_and_kind >> 8) as u32,
+                    kind,
+                    hash,
+                    content,
+                },
+            );
         }
         Ok(())
     }
 }
 
 fn no_room(error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot write a temporary file: {error}. Set TMPDIR"))
+    io::Error::new(
+        error.kind(),
+        format!("cannot write a temporary file: {error}. Set TMPDIR"),
+    )
 }
 
 #[cfg(test)]
@@ -206,33 +228,64 @@ mod tests {
                 rows.push((claim, random.bool()));
             }
             let stored = |hash: &u64| {
-                rows.iter().filter(|(claim, is_there)| claim.hash == *hash && *is_there).count() as u32
+                rows.iter()
+                    .filter(|(claim, is_there)| claim.hash == *hash && *is_there)
+                    .count() as u32
             };
-            claims.judge(|hashes| Ok(hashes.iter().map(stored).collect()), |_, _| {}).unwrap();
+            claims
+                .judge(|hashes| Ok(hashes.iter().map(stored).collect()), |_, _| {})
+                .unwrap();
             let mut verdicts = HashMap::new();
-            claims.each_message(|sequence, rows| _ = verdicts.insert(sequence, rows[0].1)).unwrap();
+            claims
+                .each_message(|sequence, rows| _ = verdicts.insert(sequence, rows[0].1))
+                .unwrap();
 
             for content in 0..8 {
-                let alike =
-                    rows.iter().filter(|(claim, _)| (claim.content, claim.kind) == (content, Kind::Owed));
+                let alike = rows
+                    .iter()
+                    .filter(|(claim, _)| (claim.content, claim.kind) == (content, Kind::Owed));
                 let absent = alike.clone().filter(|(_, is_there)| !is_there).count();
-                let judged =
-                    |verdict| alike.clone().filter(|(claim, _)| verdicts[&claim.sequence] == verdict).count();
+                let judged = |verdict| {
+                    alike
+                        .clone()
+                        .filter(|(claim, _)| verdicts[&claim.sequence] == verdict)
+                        .count()
+                };
                 let (missing, unknown) = (judged(Verdict::Missing), judged(Verdict::Unknown));
-                assert!((missing..=missing + unknown).contains(&absent), "{rows:?} gave {verdicts:?}");
+                assert!(
+                    (missing..=missing + unknown).contains(&absent),
+                    "{rows:?} gave {verdicts:?}"
+                );
             }
         }
     }
 
     #[test]
     fn older_rows_of_a_key_that_repeats_prove_nothing() {
-        let verdict = |claims| Tally { claims: [claims, 0, 0], stored: 9, ..Tally::default() }.judge();
-        assert_eq!([verdict(1), verdict(5)], [Verdict::Stored, Verdict::Unknown]);
+        let verdict = |claims| {
+            Tally {
+                claims: [claims, 0, 0],
+                stored: 9,
+                ..Tally::default()
+            }
+            .judge()
+        };
+        assert_eq!(
+            [verdict(1), verdict(5)],
+            [Verdict::Stored, Verdict::Unknown]
+        );
     }
 
     #[test]
     fn of_three_rows_that_are_alike_the_one_that_the_table_lacks_is_sent() {
-        let mut tally = Tally { claims: [3, 0, 0], stored: 2, ..Tally::default() };
-        assert_eq!([(); 3].map(|()| tally.judge()), [Verdict::Missing, Verdict::Stored, Verdict::Stored]);
+        let mut tally = Tally {
+            claims: [3, 0, 0],
+            stored: 2,
+            ..Tally::default()
+        };
+        assert_eq!(
+            [(); 3].map(|()| tally.judge()),
+            [Verdict::Missing, Verdict::Stored, Verdict::Stored]
+        );
     }
 }

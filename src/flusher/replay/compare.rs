@@ -32,17 +32,32 @@ pub struct Comparison<'a> {
 impl Comparison<'_> {
     /// The report does not count the missing messages yet, since some may be past the table's TTL.
     pub fn run(&self) -> anyhow::Result<(Report, Absent)> {
-        let Self { replay, scope, target, .. } = self;
-        let mut report = Report { daemon_from_sequence: scope.horizon, ..Report::default() };
+        let Self {
+            replay,
+            scope,
+            target,
+            ..
+        } = self;
+        let mut report = Report {
+            daemon_from_sequence: scope.horizon,
+            ..Report::default()
+        };
         let (mut missing, held) = (Absent::default(), replay.held());
         let selected = held.start.max(replay.first_selected.0)
-            ..held.end.min(replay.selection.sequences.end.0).min(scope.horizon);
+            ..held
+                .end
+                .min(replay.selection.sequences.end.0)
+                .min(scope.horizon);
         self.note_what_is_gone(&mut report);
         if selected.is_empty() {
             return Ok((report, missing));
         }
         // A row with a selected message's key may be that of any other message.
-        let mut claims = target.fallback.as_ref().map(|_| Claims::new()).transpose()?;
+        let mut claims = target
+            .fallback
+            .as_ref()
+            .map(|_| Claims::new())
+            .transpose()?;
         let sequences = if claims.is_some() { held } else { selected };
         read::each_batch(replay, &Keys::of(sequences.clone()), |batch| {
             replay.progress.show(
@@ -73,7 +88,11 @@ impl Comparison<'_> {
         let gone = selection.sequences.start.0..selection.sequences.end.min(first.sequence).0;
         if is_named && !gone.is_empty() {
             report.unchecked_rows += gone.end - gone.start;
-            report.note(&format!("the stream no longer has sequences {} to {}", gone.start, gone.end - 1));
+            report.note(&format!(
+                "the stream no longer has sequences {} to {}",
+                gone.start,
+                gone.end - 1
+            ));
         }
         let since = selection.times.start;
         if since > Selection::ALL.times.start
@@ -90,8 +109,9 @@ impl Comparison<'_> {
         let selected = batch.collect(&batch.loaded, false, |key, row| {
             selection.contains(row.record.identity).then_some(key)
         })?;
-        let mut owed =
-            Keys::from_iter(selected.into_iter().flatten()).within(0..self.scope.horizon).without(self.sent);
+        let mut owed = Keys::from_iter(selected.into_iter().flatten())
+            .within(0..self.scope.horizon)
+            .without(self.sent);
         let mut leave_out = |keys: &Keys, count: &mut u64| {
             let rest = owed.without(keys);
             *count += owed.count() - rest.count();
@@ -100,7 +120,10 @@ impl Comparison<'_> {
         leave_out(&self.scope.owed, &mut report.daemon_rows);
         leave_out(&self.scope.unsettled, &mut report.daemon_rows);
         leave_out(&batch.filtered, &mut report.filtered_rows);
-        leave_out(&self.scope.filtered_earlier(batch, &self.replay.rules())?, &mut report.filtered_rows);
+        leave_out(
+            &self.scope.filtered_earlier(batch, &self.replay.rules())?,
+            &mut report.filtered_rows,
+        );
         leave_out(self.refused, &mut report.refused_rows);
         // Before the table is asked: a letter that has been retried since is then either here or there.
         let dead = self.scope.dead_among(batch, &batch.wanted())?;
@@ -113,15 +136,32 @@ impl Comparison<'_> {
     }
 
     /// Looks by identity. Returns those of `owed` that are absent so far, and all messages of which no row is seen.
-    fn look(&self, batch: &Batch, owed: &Keys, report: &mut Report) -> anyhow::Result<(Absent, Keys)> {
+    fn look(
+        &self,
+        batch: &Batch,
+        owed: &Keys,
+        report: &mut Report,
+    ) -> anyhow::Result<(Absent, Keys)> {
         let statement = self.target.statement();
         if !statement.by_identity {
-            return Ok((Absent { keys: owed.clone(), ..Absent::default() }, batch.wanted()));
+            return Ok((
+                Absent {
+                    keys: owed.clone(),
+                    ..Absent::default()
+                },
+                batch.wanted(),
+            ));
         }
-        let sought = if self.target.fallback.is_some() { batch.wanted() } else { owed.clone() };
+        let sought = if self.target.fallback.is_some() {
+            batch.wanted()
+        } else {
+            owed.clone()
+        };
         let count = |sought: &_| self.target.count_identities(sought);
-        let Absent { keys, mut present_items } =
-            Presence::of(batch, &sought, statement.compares_payloads(), count)?.into();
+        let Absent {
+            keys,
+            mut present_items,
+        } = Presence::of(batch, &sought, statement.compares_payloads(), count)?.into();
         report.stored_rows += owed.without(&keys).count();
         let unseen = keys.without(&present_items.keys().copied().collect());
 
@@ -130,13 +170,21 @@ impl Comparison<'_> {
         let has_same_items =
             |key: u64| self.scope.was_numbered_as(key, &today) || self.note.has_tried(key, &today);
         present_items.retain(|key, _| owed.contains(*key));
-        let unsure: Keys =
-            present_items.extract_if(.., |key, _| !has_same_items(*key)).map(|(key, _)| key).collect();
+        let unsure: Keys = present_items
+            .extract_if(.., |key, _| !has_same_items(*key))
+            .map(|(key, _)| key)
+            .collect();
         if !unsure.is_empty() {
             report.unchecked_rows += unsure.count();
             report.note(IN_PART);
         }
-        Ok((Absent { keys: keys.shared_with(owed).without(&unsure), present_items }, unseen))
+        Ok((
+            Absent {
+                keys: keys.shared_with(owed).without(&unsure),
+                present_items,
+            },
+            unseen,
+        ))
     }
 
     /// Notes the rows of the `unseen` messages, any of which may be in the table with no identity.
@@ -158,10 +206,13 @@ impl Comparison<'_> {
             Some(Fallback::Key(key)) => self.target.keys_of(key, &messages)?,
             _ => messages
                 .iter()
-                .map(|message| vec![payload_hash(message.record.payload); message.sought_items().len()])
+                .map(|message| {
+                    vec![payload_hash(message.record.payload); message.sought_items().len()]
+                })
                 .collect(),
         };
-        for ((sequence, message), hashes) in window.keys.iter().copied().zip(&messages).zip(hashes) {
+        for ((sequence, message), hashes) in window.keys.iter().copied().zip(&messages).zip(hashes)
+        {
             let kind = match owed.contains(sequence) {
                 true => Kind::Owed,
                 false if self.scope.owed.contains(sequence) => Kind::Coming,
@@ -171,17 +222,35 @@ impl Comparison<'_> {
                 report.refused_rows += u64::from(kind == Kind::Owed);
                 continue;
             }
-            let content =
-                xxhash_rust::xxh64::xxh64(message.record.payload, payload_hash(message.record.subject));
+            let content = xxhash_rust::xxh64::xxh64(
+                message.record.payload,
+                payload_hash(message.record.subject),
+            );
             for (&item, hash) in message.sought_items().iter().zip(hashes) {
-                claims.push(&Claim { sequence, item, kind, hash, content: content ^ u64::from(item) })?;
+                claims.push(&Claim {
+                    sequence,
+                    item,
+                    kind,
+                    hash,
+                    content: content ^ u64::from(item),
+                })?;
             }
         }
         Ok(())
     }
 
-    fn judge(&self, mut claims: Claims, missing: &mut Absent, report: &mut Report) -> anyhow::Result<()> {
-        let Self { replay, scope, target, .. } = self;
+    fn judge(
+        &self,
+        mut claims: Claims,
+        missing: &mut Absent,
+        report: &mut Report,
+    ) -> anyhow::Result<()> {
+        let Self {
+            replay,
+            scope,
+            target,
+            ..
+        } = self;
         let explained_rows = claims.judge(
             |hashes| Ok(target.count_hashes(hashes)?),
             |done, all| replay.progress.show("comparing", done, all),
@@ -189,8 +258,11 @@ impl Comparison<'_> {
         let mut origins = Origins::default();
         let mut found_missing = Keys::default();
         claims.each_message(|sequence, rows| {
-            let with =
-                |wanted| rows.iter().filter(move |(_, verdict)| *verdict == wanted).map(|(item, _)| *item);
+            let with = |wanted| {
+                rows.iter()
+                    .filter(move |(_, verdict)| *verdict == wanted)
+                    .map(|(item, _)| *item)
+            };
             let is_earlier = sequence < replay.reach.start.0;
             if with(Verdict::Unknown).next().is_some() {
                 report.unchecked_rows += 1;
@@ -203,11 +275,14 @@ impl Comparison<'_> {
                 if is_earlier {
                     origins.earlier_missing += 1;
                 } else if !scope.lost.contains(sequence) {
-                    let has_identity = target.statement().by_identity && scope.was_sent_by_identity(sequence);
+                    let has_identity =
+                        target.statement().by_identity && scope.was_sent_by_identity(sequence);
                     origins.own_missing += u64::from(!has_identity);
                 }
                 let present = Vec::from_iter(with(Verdict::Stored));
-                missing.present_items.extend((!present.is_empty()).then_some((sequence, present)));
+                missing
+                    .present_items
+                    .extend((!present.is_empty()).then_some((sequence, present)));
             }
         })?;
         found_missing.add_all(&missing.keys);
@@ -234,7 +309,14 @@ struct Origins {
 impl Origins {
     /// A row that matches no message may be a missing one, in a form that we do not recognise.
     fn check_none_may_be_unmatched(&self, target: &Target, unmatched: u64) -> anyhow::Result<()> {
-        let (Self { earlier_stored, earlier_missing, own_missing }, name) = (*self, target.name());
+        let (
+            Self {
+                earlier_stored,
+                earlier_missing,
+                own_missing,
+            },
+            name,
+        ) = (*self, target.name());
         ensure!(
             own_missing == 0,
             "{own_missing} messages that this spool has delivered are not found in {name}, but {unmatched} of its \

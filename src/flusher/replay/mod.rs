@@ -128,7 +128,13 @@ impl Replay<'_> {
                 sent: &sent,
             };
             let (mut report, missing) = comparison.run()?;
-            let sender = Sender::new(self, target, &mut note, &mut report, (&mut refused, &mut sent));
+            let sender = Sender::new(
+                self,
+                target,
+                &mut note,
+                &mut report,
+                (&mut refused, &mut sent),
+            );
             if sender.run(&missing)? {
                 report.sent_rows = sent.count();
                 report.missing_rows += sent.count();

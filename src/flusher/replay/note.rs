@@ -56,7 +56,11 @@ impl Note {
                 stored.with_context(|| format!("cannot read {}. {fix}", path.display()))?
             }
         };
-        Ok(Self { path, stored, server_time: (0, Instant::now()) })
+        Ok(Self {
+            path,
+            stored,
+            server_time: (0, Instant::now()),
+        })
     }
 
     pub fn has_insert(&self) -> bool {
@@ -75,13 +79,26 @@ impl Note {
         progress: &dyn Progress,
     ) -> anyhow::Result<()> {
         let pulse = patiently(|| target.client.pulse())?;
-        self.server_time = (pulse.started_at.saturating_add_unsigned(pulse.uptime_seconds), Instant::now());
-        let Some((token, sent_at)) = self.stored.insert else { return Ok(()) };
+        self.server_time = (
+            pulse
+                .started_at
+                .saturating_add_unsigned(pulse.uptime_seconds),
+            Instant::now(),
+        );
+        let Some((token, sent_at)) = self.stored.insert else {
+            return Ok(());
+        };
 
         // Both times are in whole seconds.
-        let age =
-            Duration::from_secs(u64::try_from(self.server_time.0.saturating_sub(sent_at) - 1).unwrap_or(0));
-        let wait = if target.table.can_ask { ON_ITS_WAY } else { retain.max(ON_ITS_WAY) }.saturating_sub(age);
+        let age = Duration::from_secs(
+            u64::try_from(self.server_time.0.saturating_sub(sent_at) - 1).unwrap_or(0),
+        );
+        let wait = if target.table.can_ask {
+            ON_ITS_WAY
+        } else {
+            retain.max(ON_ITS_WAY)
+        }
+        .saturating_sub(age);
         if !wait.is_zero() {
             let wait = humantime::format_duration(wait);
             progress.remark(&format!(
@@ -95,15 +112,31 @@ impl Note {
         self.after_insert()
     }
 
-    pub fn before_insert(&mut self, token: Token, sequences: Range<u64>, rules: Rules) -> anyhow::Result<()> {
-        let Stored { tried, rules: earlier_rules, .. } = &self.stored;
+    pub fn before_insert(
+        &mut self,
+        token: Token,
+        sequences: Range<u64>,
+        rules: Rules,
+    ) -> anyhow::Result<()> {
+        let Stored {
+            tried,
+            rules: earlier_rules,
+            ..
+        } = &self.stored;
         let tried = match tried.is_empty() || *earlier_rules != rules {
             true => sequences,
             false => tried.start.min(sequences.start)..tried.end.max(sequences.end),
         };
         let (seconds, then) = self.server_time;
-        let insert = Some((token, seconds.saturating_add_unsigned(then.elapsed().as_secs())));
-        self.stored = Stored { insert, tried, rules };
+        let insert = Some((
+            token,
+            seconds.saturating_add_unsigned(then.elapsed().as_secs()),
+        ));
+        self.stored = Stored {
+            insert,
+            tried,
+            rules,
+        };
         self.write()
     }
 

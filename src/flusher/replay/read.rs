@@ -24,16 +24,25 @@ pub fn each_batch(
     wanted: &Keys,
     mut visit: impl FnMut(&Batch) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let (Some(first), Some(last)) = (wanted.first(), wanted.last()) else { return Ok(()) };
+    let (Some(first), Some(last)) = (wanted.first(), wanted.last()) else {
+        return Ok(());
+    };
     let (nats, rules) = (&replay.pipeline.nats, replay.rules());
-    let scan = Scan::new(nats, Sequence(first)..Sequence(last + 1), replay.stream.state.last());
+    let scan = Scan::new(
+        nats,
+        Sequence(first)..Sequence(last + 1),
+        replay.stream.state.last(),
+    );
     thread::scope(|scope| {
         let (sender, batches) = mpsc::sync_channel(0);
-        thread::Builder::new().name("read".into()).spawn_scoped(scope, move || {
-            if let Err(error) = read(scan, nats, wanted, |batch| sender.send(Ok(batch)).is_ok()) {
-                let _ = sender.send(Err(error));
-            }
-        })?;
+        thread::Builder::new()
+            .name("read".into())
+            .spawn_scoped(scope, move || {
+                if let Err(error) = read(scan, nats, wanted, |batch| sender.send(Ok(batch)).is_ok())
+                {
+                    let _ = sender.send(Err(error));
+                }
+            })?;
         for read in batches {
             let mut rest: Batch = read?;
             while !rest.loaded.is_empty() {
@@ -72,18 +81,32 @@ fn read(
                     group.push(&record);
                     loaded.add(sequence);
                 }
-                if is_full(&group) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                if is_full(&group) {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                }
             })?;
         }
         let is_last_group = next.is_none() && !group.is_empty();
         if is_full(&group) || is_last_group {
             let frame = Frame::pack(&group, &[], &Tail::default())?;
             let unpacked = frame.unpack();
-            let part =
-                Part { frame, source: source.clone(), turn: Turn::default(), is_by_sequence: true, unpacked };
+            let part = Part {
+                frame,
+                source: source.clone(),
+                turn: Turn::default(),
+                is_by_sequence: true,
+                unpacked,
+            };
             let loaded = std::mem::take(&mut loaded);
             group.clear();
-            if !hand_over(Batch { range: part.keys(), parts: vec![part], loaded, ..Batch::default() }) {
+            if !hand_over(Batch {
+                range: part.keys(),
+                parts: vec![part],
+                loaded,
+                ..Batch::default()
+            }) {
                 return Ok(());
             }
         }

@@ -73,17 +73,30 @@ impl<'a> Scope<'a> {
         }
         for plan in ledger.plans() {
             // Its bounds are those of whole frames, and a repair is of rows that were sent before.
-            let set = if plan.purpose == Purpose::Repair { &mut scope.unsettled } else { &mut scope.owed };
+            let set = if plan.purpose == Purpose::Repair {
+                &mut scope.unsettled
+            } else {
+                &mut scope.owed
+            };
             set.add_run(keys(plan.sequences.clone()));
         }
-        for (run, _) in BOOKS.into_iter().flat_map(|book| ledger.map(book).receipts()) {
-            scope
-                .unsettled
-                .add_run(run.stretch.as_ref().map_or(0..u64::MAX, |stretch| keys(stretch.sequences())));
+        for (run, _) in BOOKS
+            .into_iter()
+            .flat_map(|book| ledger.map(book).receipts())
+        {
+            scope.unsettled.add_run(
+                run.stretch
+                    .as_ref()
+                    .map_or(0..u64::MAX, |stretch| keys(stretch.sequences())),
+            );
         }
         let stream = &replay.pipeline.nats.stream;
         for run in ledger.map(Book::Log).runs() {
-            if let Some(stretch) = run.stretch.as_ref().filter(|stretch| stretch.source.stream == *stream) {
+            if let Some(stretch) = run
+                .stretch
+                .as_ref()
+                .filter(|stretch| stretch.source.stream == *stream)
+            {
                 scope.stretches.push(stretch);
                 if matches!(run.state, State::Lost(_)) {
                     scope.lost.add_run(keys(stretch.sequences()));
@@ -101,7 +114,12 @@ impl<'a> Scope<'a> {
             return Ok(LeftOut::default());
         }
         let rows = batch.collect(rows, false, |key, row| (key, row.record.identity))?;
-        Ok(dead::left_out(&rows, ledger, &self.gone, &mut self.snapshot.dead_reader())?)
+        Ok(dead::left_out(
+            &rows,
+            ledger,
+            &self.gone,
+            &mut self.snapshot.dead_reader(),
+        )?)
     }
 
     /// Those of the batch's rows that the subjects or a rule left out when the daemon came to them.
@@ -116,7 +134,11 @@ impl<'a> Scope<'a> {
                 filtered.add_all(&untaken.into_iter().flatten().collect());
             }
             if stretch.rules != *today && !loaded.is_empty() {
-                let mut then = Batch { loaded, parts: batch.parts.clone(), ..Batch::default() };
+                let mut then = Batch {
+                    loaded,
+                    parts: batch.parts.clone(),
+                    ..Batch::default()
+                };
                 then.apply(&stretch.rules, u64::MAX)?;
                 filtered.add_all(&then.filtered);
             }
@@ -130,7 +152,9 @@ impl<'a> Scope<'a> {
 
     /// Whether its rows have the items that they would get `today`.
     pub fn was_numbered_as(&self, sequence: u64, today: &Rules) -> bool {
-        self.was_sent(sequence, |stretch| stretch.by_identity && stretch.rules == *today)
+        self.was_sent(sequence, |stretch| {
+            stretch.by_identity && stretch.rules == *today
+        })
     }
 
     fn was_sent(&self, sequence: u64, how: impl Fn(&Stretch) -> bool) -> bool {
@@ -146,16 +170,35 @@ fn keys(sequences: Range<Sequence>) -> Range<u64> {
 
 /// No waiting row has a lower sequence.
 fn first_waiting(snapshot: &Snapshot) -> anyhow::Result<Sequence> {
-    let Some(waiting) = snapshot.ledger.map(Book::Log).waiting(snapshot.tail.end.0).next() else {
+    let Some(waiting) = snapshot
+        .ledger
+        .map(Book::Log)
+        .waiting(snapshot.tail.end.0)
+        .next()
+    else {
         return Ok(Sequence(u64::MAX));
     };
     let turn = Provenance::decode(&snapshot.tail.source).turn;
-    ensure!(turn.offset.0 <= waiting.start, "the waiting rows are not in the stream's order. {LET_IT_DRAIN}");
+    ensure!(
+        turn.offset.0 <= waiting.start,
+        "the waiting rows are not in the stream's order. {LET_IT_DRAIN}"
+    );
 
     // The daemon may have delivered it and deleted its segment by now, but it has then named the row before.
-    let before = waiting.start.checked_sub(1).filter(|_| turn.offset.0 < waiting.start);
-    let stretch = before.and_then(|offset| snapshot.ledger.map(Book::Log).run_at(offset)?.stretch.as_ref());
-    if let Some(stretch) = stretch.filter(|stretch| stretch.right.is_inside && stretch.turn == turn) {
+    let before = waiting
+        .start
+        .checked_sub(1)
+        .filter(|_| turn.offset.0 < waiting.start);
+    let stretch = before.and_then(|offset| {
+        snapshot
+            .ledger
+            .map(Book::Log)
+            .run_at(offset)?
+            .stretch
+            .as_ref()
+    });
+    if let Some(stretch) = stretch.filter(|stretch| stretch.right.is_inside && stretch.turn == turn)
+    {
         return Ok(stretch.sequences().end);
     }
     let log = Reader::new(snapshot.disk.clone(), &snapshot.dir);

@@ -18,7 +18,11 @@ use crate::flusher::pace::{Limit, Pace};
 use crate::flusher::settings::MAX_BATCH_ROWS;
 
 /// For an insert that a busy server has turned away.
-const RETRY_WAITS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(16)];
+const RETRY_WAITS: [Duration; 3] = [
+    Duration::from_secs(1),
+    Duration::from_secs(4),
+    Duration::from_secs(16),
+];
 /// Of the reasons why the table refuses messages, so many are told.
 const MAX_REASONS: usize = 8;
 
@@ -46,7 +50,13 @@ impl<'a> Sender<'a> {
         (refused, sent): (&'a mut Keys, &'a mut Keys),
     ) -> Self {
         let rows = MAX_BATCH_ROWS.min(replay.pipeline.clickhouse.batch_rows as u64);
-        let pace = Pace::new(Limit { rows, bytes: u64::MAX }, CatchUp::OldestFirst);
+        let pace = Pace::new(
+            Limit {
+                rows,
+                bytes: u64::MAX,
+            },
+            CatchUp::OldestFirst,
+        );
         Self {
             replay,
             target,
@@ -64,22 +74,38 @@ impl<'a> Sender<'a> {
     pub fn run(mut self, missing: &Absent) -> anyhow::Result<bool> {
         let (replay, all_rows, mut done_rows) = (self.replay, missing.keys.count(), 0);
         read::each_batch(replay, &missing.keys, |batch| {
-            let present =
-                missing.present_items.range(batch.range.clone()).map(|(key, items)| (*key, items.clone()));
+            let present = missing
+                .present_items
+                .range(batch.range.clone())
+                .map(|(key, items)| (*key, items.clone()));
             self.send_batch(&batch.lacking(&present.collect()))?;
             done_rows += batch.loaded.count();
-            replay.progress.show(if replay.is_dry_run { "checking" } else { "sending" }, done_rows, all_rows);
+            replay.progress.show(
+                if replay.is_dry_run {
+                    "checking"
+                } else {
+                    "sending"
+                },
+                done_rows,
+                all_rows,
+            );
             Ok(())
         })?;
         if done_rows < all_rows {
             self.report.unchecked_rows += all_rows - done_rows;
-            self.report.note("the stream removed some missing messages before they could be sent");
+            self.report
+                .note("the stream removed some missing messages before they could be sent");
         }
         Ok(!self.must_compare_again)
     }
 
     fn send_batch(&mut self, batch: &Batch) -> anyhow::Result<()> {
-        let expired = past_ttl(&self.target.client, &self.target.table, batch, &batch.wanted())?;
+        let expired = past_ttl(
+            &self.target.client,
+            &self.target.table,
+            batch,
+            &batch.wanted(),
+        )?;
         self.report.past_ttl_rows += expired.count();
         let mut rest = batch.wanted().without(&expired);
         let (stored_bytes, _) = batch.stored_and_raw_bytes();
@@ -87,7 +113,10 @@ impl<'a> Sender<'a> {
         let mut most_messages = u64::MAX;
         while !rest.is_empty() {
             let limit = self.pace.limit();
-            let messages = most_messages.min(limit.rows).min(limit.bytes / message_bytes).max(1);
+            let messages = most_messages
+                .min(limit.rows)
+                .min(limit.bytes / message_bytes)
+                .max(1);
             let keys: Keys = rest.iter().take(messages as usize).collect();
             if self.send_some(batch, &keys)? {
                 rest = rest.without(&keys);
@@ -111,14 +140,18 @@ impl<'a> Sender<'a> {
                 Ok(()) => self.sent.add_all(&keys),
                 Err(error) if error.class == Class::TooLarge && error.landed == Landed::Nothing => {
                     self.pace.refused(block.rows as u64, block.len() as u64);
-                    let Some(only) = keys.first().filter(|_| keys.count() == 1) else { return Ok(false) };
+                    let Some(only) = keys.first().filter(|_| keys.count() == 1) else {
+                        return Ok(false);
+                    };
                     self.refuse(only, &error.message);
                 }
                 Err(error) if error.class == Class::Row => self.screen(batch, &keys, error)?,
                 Err(error) => return Err(self.give_up(&error)),
             }
         }
-        refused.iter().for_each(|(key, reason)| self.refuse(*key, reason));
+        refused
+            .iter()
+            .for_each(|(key, reason)| self.refuse(*key, reason));
         Ok(true)
     }
 
@@ -126,14 +159,26 @@ impl<'a> Sender<'a> {
     fn insert(&mut self, block: &Block, keys: &Keys) -> anyhow::Result<Result<(), Error>> {
         let sequences = keys.first().unwrap_or(0)..keys.last().map_or(0, |last| last + 1);
         // Without their items, the next run could not tell which rows of a message have landed.
-        let sequences = if self.target.statement().by_identity { sequences } else { 0..0 };
+        let sequences = if self.target.statement().by_identity {
+            sequences
+        } else {
+            0..0
+        };
         let mut waits = RETRY_WAITS.into_iter();
         loop {
             let inserting = self.replay.inserting.lock();
             let (token, began) = (Token(fastrand::u128(..).to_be_bytes()), Instant::now());
-            self.note.before_insert(token, sequences.clone(), self.replay.rules())?;
-            let answer = self.target.client.insert(self.target.statement(), token, block, &mut || {});
-            if answer.as_ref().err().is_none_or(|error| error.landed != Landed::Unknown) {
+            self.note
+                .before_insert(token, sequences.clone(), self.replay.rules())?;
+            let answer =
+                self.target
+                    .client
+                    .insert(self.target.statement(), token, block, &mut || {});
+            if answer
+                .as_ref()
+                .err()
+                .is_none_or(|error| error.landed != Landed::Unknown)
+            {
                 self.note.after_insert()?;
             }
             parking_lot::MutexGuard::unlock_fair(inserting);
@@ -158,7 +203,9 @@ impl<'a> Sender<'a> {
         if bad_rows.is_empty() || refusal.landed == Landed::Unknown {
             return Err(self.give_up(&refusal));
         }
-        bad_rows.iter().for_each(|(index, reason)| self.refuse(window.keys[*index], reason));
+        bad_rows
+            .iter()
+            .for_each(|(index, reason)| self.refuse(window.keys[*index], reason));
         self.must_compare_again = true;
         Ok(())
     }
@@ -168,7 +215,9 @@ impl<'a> Sender<'a> {
         self.report.refused_rows += 1;
         let kind = cause_kind(reason);
         if !self.reasons.contains(&kind) && self.reasons.len() < MAX_REASONS {
-            self.replay.progress.remark(&format!("the table refuses message {sequence}: {reason}"));
+            self.replay
+                .progress
+                .remark(&format!("the table refuses message {sequence}: {reason}"));
             self.reasons.push(kind);
         }
     }

@@ -2,7 +2,9 @@
 
 use anyhow::{bail, ensure};
 
-use crate::clickhouse::{Among, Class, Client, Error, Key, Row, Server, Session, Sought, Statement, Table};
+use crate::clickhouse::{
+    Among, Class, Client, Error, Key, Row, Server, Session, Sought, Statement, Table,
+};
 use crate::flusher::look::{WINDOW_BYTES, WINDOW_ROWS};
 use crate::flusher::verify::{in_pieces, patiently};
 
@@ -35,7 +37,13 @@ impl Target {
     ) -> anyhow::Result<Self> {
         let (client, mut table) = one_table(clients)?;
         table.statement.spool_id = spool_id;
-        let mut target = Self { client, table, fallback: None, anonymous_rows: 0, is_forced };
+        let mut target = Self {
+            client,
+            table,
+            fallback: None,
+            anonymous_rows: 0,
+            is_forced,
+        };
         let (name, statement) = (target.name(), target.statement());
         ensure!(
             !statement.is_distributed(),
@@ -43,7 +51,11 @@ impl Target {
              Set clickhouse.sink_table to the table of the shards, if there is only one shard."
         );
         ensure!(
-            target.table.dry_run.as_ref().is_some_and(|dry_run| dry_run.keeps_rows),
+            target
+                .table
+                .dry_run
+                .as_ref()
+                .is_some_and(|dry_run| dry_run.keeps_rows),
             "the engine of {name} does not keep rows as they are inserted, so nothing can tell which are missing. \
              Replay into a MergeTree table."
         );
@@ -90,7 +102,10 @@ impl Target {
     }
 
     pub(super) fn expires_by_insert_time(&self) -> bool {
-        self.table.dry_run.as_ref().is_some_and(|dry_run| dry_run.expires_by_insert_time)
+        self.table
+            .dry_run
+            .as_ref()
+            .is_some_and(|dry_run| dry_run.expires_by_insert_time)
     }
 
     pub(super) fn statement(&self) -> &Statement {
@@ -101,50 +116,85 @@ impl Target {
         if self.statement().payload_column.as_slice() == columns {
             return Ok(Fallback::NamedPayload);
         }
-        Ok(Fallback::Key(Key::new(&self.table, columns).map_err(anyhow::Error::msg)?))
+        Ok(Fallback::Key(
+            Key::new(&self.table, columns).map_err(anyhow::Error::msg)?,
+        ))
     }
 
     /// That a row is absent counts only on a replica that has caught up.
     fn session(&self) -> Result<Option<Session>, Error> {
-        self.statement().replicated.then(|| self.client.catch_up(self.statement())).transpose()
+        self.statement()
+            .replicated
+            .then(|| self.client.catch_up(self.statement()))
+            .transpose()
     }
 
     fn among(&self) -> Among {
-        if self.statement().by_identity { Among::RowsWithoutIdentity } else { Among::AllRows }
+        if self.statement().by_identity {
+            Among::RowsWithoutIdentity
+        } else {
+            Among::AllRows
+        }
     }
 
     fn count_rows(&mut self) -> Result<(), Error> {
-        self.anonymous_rows =
-            patiently(|| self.client.count_rows(self.statement(), (self.among(), self.session()?)))?;
+        self.anonymous_rows = patiently(|| {
+            self.client
+                .count_rows(self.statement(), (self.among(), self.session()?))
+        })?;
         Ok(())
     }
 
     pub(super) fn count_identities(&self, sought: &[Sought]) -> Result<Vec<u32>, Error> {
-        in_pieces(sought, &|sought| self.client.count_identities(self.statement(), sought, self.session()?))
+        in_pieces(sought, &|sought| {
+            self.client
+                .count_identities(self.statement(), sought, self.session()?)
+        })
     }
 
     /// Among the rows that have no identity.
     pub(super) fn count_hashes(&self, hashes: &[u64]) -> Result<Vec<u32>, Error> {
         in_pieces(hashes, &|hashes| match &self.fallback {
-            Some(Fallback::Key(key)) => {
-                self.client.count_keys(self.statement(), key, hashes, (self.among(), self.session()?))
+            Some(Fallback::Key(key)) => self.client.count_keys(
+                self.statement(),
+                key,
+                hashes,
+                (self.among(), self.session()?),
+            ),
+            _ => {
+                self.client
+                    .count_payloads(self.statement(), hashes, self.among(), self.session()?)
             }
-            _ => self.client.count_payloads(self.statement(), hashes, self.among(), self.session()?),
         })
     }
 
     /// The key of each row of each of `messages`. One that the table would refuse has none.
     pub(super) fn keys_of(&self, key: &Key, messages: &[Row<'_>]) -> Result<Vec<Vec<u64>>, Error> {
-        let ask =
-            |messages: &[Row<'_>]| in_pieces(messages, &|some| self.client.keys_of(&self.table, key, some));
+        let ask = |messages: &[Row<'_>]| {
+            in_pieces(messages, &|some| {
+                self.client.keys_of(&self.table, key, some)
+            })
+        };
         match ask(messages) {
             Err(error) if error.class == Class::Row => {
-                let refused =
-                    Vec::from_iter(self.refused_among(messages)?.into_iter().map(|(index, _)| index));
+                let refused = Vec::from_iter(
+                    self.refused_among(messages)?
+                        .into_iter()
+                        .map(|(index, _)| index),
+                );
                 let is_taken = |index: &usize| refused.binary_search(index).is_err();
-                let taken = Vec::from_iter((0..messages.len()).filter(is_taken).map(|index| messages[index]));
+                let taken = Vec::from_iter(
+                    (0..messages.len())
+                        .filter(is_taken)
+                        .map(|index| messages[index]),
+                );
                 let mut keys = ask(&taken)?.into_iter();
-                let of_message = |index| is_taken(&index).then(|| keys.next()).flatten().unwrap_or_default();
+                let of_message = |index| {
+                    is_taken(&index)
+                        .then(|| keys.next())
+                        .flatten()
+                        .unwrap_or_default()
+                };
                 Ok((0..messages.len()).map(of_message).collect())
             }
             keys => keys,
@@ -152,7 +202,10 @@ impl Target {
     }
 
     /// The places of those of `messages` that the table would refuse, in order, each with the reason.
-    pub(super) fn refused_among(&self, messages: &[Row<'_>]) -> Result<Vec<(usize, String)>, Error> {
+    pub(super) fn refused_among(
+        &self,
+        messages: &[Row<'_>],
+    ) -> Result<Vec<(usize, String)>, Error> {
         let (mut refused, mut start) = (Vec::new(), 0);
         while start < messages.len() {
             let rest = &messages[start..];
@@ -183,12 +236,16 @@ fn one_table(clients: Vec<Client>) -> anyhow::Result<(Client, Table)> {
             Err(error) => away = Some(error),
         }
     }
-    let is_replicated = found.first().is_some_and(|(_, table)| table.statement.replicated);
+    let is_replicated = found
+        .first()
+        .is_some_and(|(_, table)| table.statement.replicated);
     if let Some(error) = away.filter(|_| !is_replicated) {
         return Err(error.into());
     }
     ensure!(
-        found.windows(2).all(|pair| pair[0].1.statement.home == pair[1].1.statement.home),
+        found
+            .windows(2)
+            .all(|pair| pair[0].1.statement.home == pair[1].1.statement.home),
         "the servers in clickhouse.url have separate tables, so a row that one lacks may be in another. \
          List only replicas of one table."
     );

@@ -35,7 +35,10 @@ use crate::jetstream::Connector;
 use crate::source::Provenance;
 use payloads::Pages;
 
-const CHUNK: Limit = Limit { rows: 50_000, bytes: 4 << 20 };
+const CHUNK: Limit = Limit {
+    rows: 50_000,
+    bytes: 4 << 20,
+};
 
 const FORGOTTEN: &str = "they were delivered before the oldest range that the checkpoint names";
 const DAMAGED: &str = "they are damaged or unreadable in the log, and wait to be delivered";
@@ -99,7 +102,14 @@ impl<'a> Verification<'a> {
     ) -> Self {
         let log = Reader::new(snapshot.disk.clone(), &snapshot.dir);
         let loader = Loader::new(log, snapshot.dead_reader(), Some(connector));
-        Self { snapshot, tables, witness, loader, selection: Selection::ALL, report: Report::default() }
+        Self {
+            snapshot,
+            tables,
+            witness,
+            loader,
+            selection: Selection::ALL,
+            report: Report::default(),
+        }
     }
 
     /// Its report then says nothing of the other rows, and must confirm none.
@@ -122,7 +132,8 @@ impl<'a> Verification<'a> {
                 self.judge(&place, &entries, None)?;
             }
         }
-        self.report.waiting_rows = ledger.backlog_rows(self.snapshot.tail.end) - ledger.damaged_rows();
+        self.report.waiting_rows =
+            ledger.backlog_rows(self.snapshot.tail.end) - ledger.damaged_rows();
         self.report.notes.extend(self.tables.notes());
         self.report.sort();
         Ok(self.report)
@@ -137,21 +148,36 @@ impl<'a> Verification<'a> {
         let (mut survey, mut all_rows, mut done_rows) = (Survey::default(), 0, 0);
         let is_selected = |run: &Run| {
             // Rows that are no longer named are older than those that follow them.
-            let later =
-                ledger.map(Book::Log).runs().iter().filter(|later| later.keys.start >= run.keys.start);
-            let Some(named) = later.filter_map(|later| later.stretch.as_ref()).next() else { return true };
-            let sequences =
-                if run.stretch.is_some() { named.sequences() } else { Sequence(0)..named.sequences().start };
+            let later = ledger
+                .map(Book::Log)
+                .runs()
+                .iter()
+                .filter(|later| later.keys.start >= run.keys.start);
+            let Some(named) = later.filter_map(|later| later.stretch.as_ref()).next() else {
+                return true;
+            };
+            let sequences = if run.stretch.is_some() {
+                named.sequences()
+            } else {
+                Sequence(0)..named.sequences().start
+            };
             self.selection == Selection::ALL || self.selection.may_overlap(&sequences)
         };
-        let holes =
-            Vec::from_iter(ledger.map(Book::Log).holes().map(|(run, _)| run).filter(|run| is_selected(run)));
+        let holes = Vec::from_iter(
+            ledger
+                .map(Book::Log)
+                .holes()
+                .map(|(run, _)| run)
+                .filter(|run| is_selected(run)),
+        );
         let runs = Vec::from_iter(
-            delivered(ledger).filter(|run| is_selected(run) || (pages.is_some() && run.stretch.is_some())),
+            delivered(ledger)
+                .filter(|run| is_selected(run) || (pages.is_some() && run.stretch.is_some())),
         );
         for run in runs {
             let Some(stretch) = &run.stretch else {
-                self.report.leave_unchecked(run.rows(), Offset(run.keys.end), FORGOTTEN);
+                self.report
+                    .leave_unchecked(run.rows(), Offset(run.keys.end), FORGOTTEN);
                 continue;
             };
             survey.add(
@@ -163,7 +189,8 @@ impl<'a> Verification<'a> {
             all_rows += run.rows();
         }
         for run in holes {
-            self.report.leave_unchecked(run.rows(), Offset(run.keys.end), DAMAGED);
+            self.report
+                .leave_unchecked(run.rows(), Offset(run.keys.end), DAMAGED);
         }
         let (mut no_stream, turn) = (None, Provenance::decode(&self.snapshot.tail.source).turn);
         while let Some((extent, by_identity)) = survey.next_extent() {
@@ -174,7 +201,10 @@ impl<'a> Verification<'a> {
                     Ok(batch) if batch.may_be_newer(turn) => survey.skip(),
                     Ok(batch) => {
                         self.look(
-                            &Extent { keys: batch.range.clone(), ..extent.clone() },
+                            &Extent {
+                                keys: batch.range.clone(),
+                                ..extent.clone()
+                            },
                             by_identity,
                             &batch,
                             pages,
@@ -190,7 +220,11 @@ impl<'a> Verification<'a> {
                 }
             }
             for (offsets, rows) in std::mem::take(&mut survey.unreachable) {
-                self.report.leave_unchecked(rows, Offset(offsets.end), no_stream.as_deref().unwrap_or(GONE));
+                self.report.leave_unchecked(
+                    rows,
+                    Offset(offsets.end),
+                    no_stream.as_deref().unwrap_or(GONE),
+                );
             }
         }
         Ok(())
@@ -203,35 +237,63 @@ impl<'a> Verification<'a> {
         batch: &Batch,
         pages: &mut Option<Pages<Place>>,
     ) -> anyhow::Result<()> {
-        let Some(part) = batch.parts.first() else { return Ok(()) };
-        let place = Place { extent: extent.clone(), stream: part.source.stream.clone() };
-        let filtered =
-            batch.collect(&batch.filtered, false, |_, row| self.selection.contains(row.record.identity))?;
-        self.report.filtered_rows += filtered.into_iter().filter(|is_selected| *is_selected).count() as u64;
+        let Some(part) = batch.parts.first() else {
+            return Ok(());
+        };
+        let place = Place {
+            extent: extent.clone(),
+            stream: part.source.stream.clone(),
+        };
+        let filtered = batch.collect(&batch.filtered, false, |_, row| {
+            self.selection.contains(row.record.identity)
+        })?;
+        self.report.filtered_rows += filtered
+            .into_iter()
+            .filter(|is_selected| *is_selected)
+            .count() as u64;
 
         let mut entries = batch.collect(&batch.wanted(), true, |key, row| {
-            let (sequence, hash) = (row.record.identity.sequence, payload_hash(row.record.payload));
+            let (sequence, hash) = (
+                row.record.identity.sequence,
+                payload_hash(row.record.payload),
+            );
             let is_selected = self.selection.contains(row.record.identity);
-            Entry { key, sequence, hash, copies: 0, basis: Basis::Identity, is_selected }
+            Entry {
+                key,
+                sequence,
+                hash,
+                copies: 0,
+                basis: Basis::Identity,
+                is_selected,
+            }
         })?;
         let mut present_items = Items::new();
         if self.tables.by_identity() {
             let count = |sought: &_| self.tables.count_identities(sought);
             let Presence { copies, items } = Presence::of(batch, &batch.wanted(), true, count)?;
-            entries.iter_mut().zip(copies).for_each(|(entry, (_, copies))| entry.copies = copies);
+            entries
+                .iter_mut()
+                .zip(copies)
+                .for_each(|(entry, (_, copies))| entry.copies = copies);
             present_items = items;
         }
         if !self.is_by_identity(by_identity) {
             let dead = self.left_out(batch, &absent(&entries))?.surely;
             for entry in entries.iter_mut().filter(|entry| entry.copies == 0) {
-                entry.basis = if dead.contains(entry.key) { Basis::Excused } else { Basis::Payload };
+                entry.basis = if dead.contains(entry.key) {
+                    Basis::Excused
+                } else {
+                    Basis::Payload
+                };
             }
         }
         if let Some(pages) = pages {
             return Ok(pages.push(place, &entries)?);
         }
         entries.retain(|entry| entry.is_selected);
-        let unseen = entries.extract_if(.., |entry| entry.basis == Basis::Payload).count();
+        let unseen = entries
+            .extract_if(.., |entry| entry.basis == Basis::Payload)
+            .count();
         self.leave_unchecked(unseen as u64, NO_WAY);
         self.judge(&place, &entries, Some(&batch.lacking(&present_items)))
     }
@@ -260,13 +322,25 @@ impl<'a> Verification<'a> {
 
     /// Visits the rows that may have reached the table since the snapshot, or were in flight then.
     fn later_payloads(&mut self, mut visit: impl FnMut(u64)) -> anyhow::Result<()> {
-        let Snapshot { ledger, disk, dir, .. } = self.snapshot;
+        let Snapshot {
+            ledger, disk, dir, ..
+        } = self.snapshot;
         let now = Snapshot::read_ledger(&**disk, dir)?.unwrap_or_else(|| ledger.clone());
         let mut later = Keys::default();
-        now.map(Book::Log).runs().iter().for_each(|run| later.add_run(run.keys.clone()));
-        let later = delivered(ledger).fold(later, |later, run| later.without(&Keys::of(run.keys.clone())));
+        now.map(Book::Log)
+            .runs()
+            .iter()
+            .for_each(|run| later.add_run(run.keys.clone()));
+        let later = delivered(ledger).fold(later, |later, run| {
+            later.without(&Keys::of(run.keys.clone()))
+        });
         let mut survey = Survey::default();
-        for run in now.map(Book::Log).runs().iter().filter(|run| !matches!(run.state, State::Lost(_))) {
+        for run in now
+            .map(Book::Log)
+            .runs()
+            .iter()
+            .filter(|run| !matches!(run.state, State::Lost(_)))
+        {
             for keys in later.within(run.keys.clone()).runs() {
                 // The stream can stand in only for a whole run.
                 let stretch = run.stretch.as_ref().filter(|_| *keys == run.keys);
@@ -281,7 +355,9 @@ impl<'a> Verification<'a> {
         while let Some((extent, _)) = survey.next_extent() {
             match self.loader.load(extent, Some(CHUNK), &[]) {
                 Ok(batch) => {
-                    batch.collect(&batch.wanted(), true, |_, row| visit(payload_hash(row.record.payload)))?;
+                    batch.collect(&batch.wanted(), true, |_, row| {
+                        visit(payload_hash(row.record.payload))
+                    })?;
                     survey.advance(&batch)?;
                 }
                 Err(Trouble::Nats(_)) => survey.skip(),
@@ -292,7 +368,12 @@ impl<'a> Verification<'a> {
     }
 
     /// Counts entries whose copies are known. Their rows are loaded again if they are needed and not at hand.
-    fn judge(&mut self, place: &Place, entries: &[Entry], batch: Option<&Batch>) -> anyhow::Result<()> {
+    fn judge(
+        &mut self,
+        place: &Place,
+        entries: &[Entry],
+        batch: Option<&Batch>,
+    ) -> anyhow::Result<()> {
         let mut missing = absent(entries);
         if !missing.is_empty() {
             missing = match batch {
@@ -303,11 +384,17 @@ impl<'a> Verification<'a> {
                 }
             };
         }
-        for entry in entries.iter().filter(|entry| entry.copies > 0 || missing.contains(entry.key)) {
+        for entry in entries
+            .iter()
+            .filter(|entry| entry.copies > 0 || missing.contains(entry.key))
+        {
             self.report.count(&place.stream, entry);
         }
         if !missing.is_empty() {
-            self.witness.missing(Request::Repair { extent: place.extent.clone(), missing })?;
+            self.witness.missing(Request::Repair {
+                extent: place.extent.clone(),
+                missing,
+            })?;
             // That may have taken longer than NATS keeps a silent client.
             self.loader.disconnect();
         }
@@ -320,7 +407,9 @@ impl<'a> Verification<'a> {
         self.leave_unchecked(gone.count(), GONE);
         let absent = absent.without(&gone);
 
-        let LeftOut { surely, perhaps, .. } = self.left_out(batch, &absent)?;
+        let LeftOut {
+            surely, perhaps, ..
+        } = self.left_out(batch, &absent)?;
         self.report.dead_rows += surely.count();
         self.leave_unchecked(perhaps.count(), AMONG_DISCARDED);
         let absent = absent.without(&surely).without(&perhaps);
@@ -339,7 +428,12 @@ impl<'a> Verification<'a> {
     fn left_out(&self, batch: &Batch, keys: &Keys) -> anyhow::Result<LeftOut> {
         let rows = batch.collect(keys, false, |key, row| (key, row.record.identity))?;
         let snapshot = self.snapshot;
-        Ok(dead::left_out(&rows, &snapshot.ledger, &snapshot.gone()?, &mut snapshot.dead_reader())?)
+        Ok(dead::left_out(
+            &rows,
+            &snapshot.ledger,
+            &snapshot.gone()?,
+            &mut snapshot.dead_reader(),
+        )?)
     }
 
     /// For rows that may lie anywhere.
@@ -349,11 +443,20 @@ impl<'a> Verification<'a> {
 }
 
 fn absent(entries: &[Entry]) -> Keys {
-    entries.iter().filter(|entry| entry.copies == 0).map(|entry| entry.key).collect()
+    entries
+        .iter()
+        .filter(|entry| entry.copies == 0)
+        .map(|entry| entry.key)
+        .collect()
 }
 
 /// The runs of the log whose rows should be in the table.
 fn delivered(ledger: &Ledger) -> impl Iterator<Item = &Run> {
     let runs = ledger.map(Book::Log).runs().iter();
-    runs.filter(|run| matches!(run.state, State::Sent(_) | State::Settled | State::Unconfirmed { .. }))
+    runs.filter(|run| {
+        matches!(
+            run.state,
+            State::Sent(_) | State::Settled | State::Unconfirmed { .. }
+        )
+    })
 }

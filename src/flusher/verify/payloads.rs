@@ -44,7 +44,9 @@ impl Claims {
     }
 
     fn surplus(&self) -> u32 {
-        self.unclaimed().saturating_sub(self.owed).saturating_sub(self.excused)
+        self.unclaimed()
+            .saturating_sub(self.owed)
+            .saturating_sub(self.excused)
     }
 
     /// The copies of the next owed row. Of rows that are alike the oldest go short, since only
@@ -55,7 +57,10 @@ impl Claims {
             1 => 1 + self.surplus(),
             _ => 1,
         };
-        (self.owed, self.stored) = (self.owed.saturating_sub(1), self.stored.saturating_sub(copies));
+        (self.owed, self.stored) = (
+            self.owed.saturating_sub(1),
+            self.stored.saturating_sub(copies),
+        );
         copies
     }
 }
@@ -63,7 +68,9 @@ impl Claims {
 /// Where a temporary file goes. /tmp is often in memory.
 pub fn scratch_dir() -> PathBuf {
     let on_disk = Some(PathBuf::from("/var/tmp")).filter(|dir| dir.is_dir());
-    on_disk.filter(|_| std::env::var_os("TMPDIR").is_none()).unwrap_or_else(std::env::temp_dir)
+    on_disk
+        .filter(|_| std::env::var_os("TMPDIR").is_none())
+        .unwrap_or_else(std::env::temp_dir)
 }
 
 impl<T: Clone> Pages<T> {
@@ -90,8 +97,12 @@ impl<T: Clone> Pages<T> {
     pub fn push(&mut self, label: T, entries: &[Entry]) -> io::Result<()> {
         let start = self.pages.last().map_or(0, |(_, bytes)| bytes.end);
         self.write(start, entries)?;
-        self.pages.push((label, start..start + (entries.len() * ENTRY_BYTES) as u64));
-        self.payload_rows += entries.iter().filter(|entry| entry.basis == Basis::Payload).count() as u64;
+        self.pages
+            .push((label, start..start + (entries.len() * ENTRY_BYTES) as u64));
+        self.payload_rows += entries
+            .iter()
+            .filter(|entry| entry.basis == Basis::Payload)
+            .count() as u64;
         Ok(())
     }
 
@@ -108,7 +119,10 @@ impl<T: Clone> Pages<T> {
         let words: Vec<[u8; 8]> = entries.iter().flat_map(encode).collect();
         self.file.seek(SeekFrom::Start(position))?;
         self.file.write_all(words.as_flattened()).map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot write a temporary file: {error}. Set TMPDIR."))
+            io::Error::new(
+                error.kind(),
+                format!("cannot write a temporary file: {error}. Set TMPDIR."),
+            )
         })
     }
 
@@ -125,10 +139,17 @@ impl<T: Clone> Pages<T> {
         }
         // A second pass, so that the rows which need no comparing take no memory.
         for index in 0..self.count() {
-            for entry in self.read(index)?.1.iter().filter(|entry| entry.basis != Basis::Payload) {
+            for entry in self
+                .read(index)?
+                .1
+                .iter()
+                .filter(|entry| entry.basis != Basis::Payload)
+            {
                 if let Some(claims) = all.get_mut(&entry.hash) {
                     claims.taken = claims.taken.saturating_add(entry.copies);
-                    claims.excused = claims.excused.saturating_add((entry.basis == Basis::Excused).into());
+                    claims.excused = claims
+                        .excused
+                        .saturating_add((entry.basis == Basis::Excused).into());
                 }
             }
         }
@@ -139,7 +160,10 @@ impl<T: Clone> Pages<T> {
     pub fn deal(&mut self, Tally(mut all): Tally) -> io::Result<()> {
         for index in 0..self.count() {
             let (_, mut entries) = self.read(index)?;
-            for entry in entries.iter_mut().filter(|entry| entry.basis == Basis::Payload) {
+            for entry in entries
+                .iter_mut()
+                .filter(|entry| entry.basis == Basis::Payload)
+            {
                 if let Some(claims) = all.get_mut(&entry.hash) {
                     entry.copies = claims.deal();
                 }
@@ -153,9 +177,15 @@ impl<T: Clone> Pages<T> {
 impl Tally {
     /// `count` says how many rows the table has of each hash.
     pub fn find<E>(&mut self, count: impl FnOnce(&[u64]) -> Result<Vec<u32>, E>) -> Result<(), E> {
-        let (hashes, claims): (Vec<u64>, Vec<_>) =
-            self.0.iter_mut().map(|(hash, claims)| (*hash, claims)).unzip();
-        claims.into_iter().zip(count(&hashes)?).for_each(|(claims, stored)| claims.stored = stored);
+        let (hashes, claims): (Vec<u64>, Vec<_>) = self
+            .0
+            .iter_mut()
+            .map(|(hash, claims)| (*hash, claims))
+            .unzip();
+        claims
+            .into_iter()
+            .zip(count(&hashes)?)
+            .for_each(|(claims, stored)| claims.stored = stored);
         Ok(())
     }
 
@@ -172,7 +202,10 @@ impl Tally {
 
     /// For when some rows could not be read: a payload that recurs among the others is likely theirs too.
     pub fn excuse_recurring(&mut self) {
-        let recurring = self.0.values_mut().filter(|claims| claims.owed > 1 || claims.taken > 0);
+        let recurring = self
+            .0
+            .values_mut()
+            .filter(|claims| claims.owed > 1 || claims.taken > 0);
         recurring.for_each(|claims| claims.excused = u32::MAX);
     }
 }
@@ -211,7 +244,8 @@ mod tests {
             let mut claimed = [[0_u32; BASES.len()]; HASHES];
             for _ in 0..random.u8(1..5) {
                 let entries = (0..random.u64(..15)).map(|key| {
-                    let (hash, basis) = (random.usize(..HASHES), BASES[random.usize(..BASES.len())]);
+                    let (hash, basis) =
+                        (random.usize(..HASHES), BASES[random.usize(..BASES.len())]);
                     claimed[hash][basis as usize] += 1;
                     let copies = (basis == Basis::Identity).into();
                     Entry {
@@ -231,15 +265,23 @@ mod tests {
             for class in 0..classes {
                 let mut tally = pages.tally(class, classes).unwrap();
                 let stored = |&hash: &u64| claimed[hash as usize][0] + unnamed[hash as usize];
-                tally.find(|hashes| io::Result::Ok(hashes.iter().map(stored).collect())).unwrap();
+                tally
+                    .find(|hashes| io::Result::Ok(hashes.iter().map(stored).collect()))
+                    .unwrap();
                 pages.deal(tally).unwrap();
             }
 
-            let entries: Vec<_> = (0..pages.count()).flat_map(|index| pages.read(index).unwrap().1).collect();
-            for (hash, [_, owed, excused]) in claimed.into_iter().enumerate().filter(|(_, rows)| rows[1] > 0)
+            let entries: Vec<_> = (0..pages.count())
+                .flat_map(|index| pages.read(index).unwrap().1)
+                .collect();
+            for (hash, [_, owed, excused]) in claimed
+                .into_iter()
+                .enumerate()
+                .filter(|(_, rows)| rows[1] > 0)
             {
-                let alike =
-                    entries.iter().filter(|row| (row.hash, row.basis) == (hash as u64, Basis::Payload));
+                let alike = entries
+                    .iter()
+                    .filter(|row| (row.hash, row.basis) == (hash as u64, Basis::Payload));
                 let missing = alike.clone().filter(|row| row.copies == 0).count() as u32;
                 let doubled: u32 = alike.map(|row| row.copies.saturating_sub(1)).sum();
                 assert_eq!(missing, owed.saturating_sub(unnamed[hash]));

@@ -68,18 +68,32 @@ impl Report {
             accepts || (is_conclusive && are_all_found)
         };
         let runs = Vec::from_iter(
-            ledger.unconfirmed().filter(is_found).map(|(book, run, _)| (book, run.keys.clone())),
+            ledger
+                .unconfirmed()
+                .filter(is_found)
+                .map(|(book, run, _)| (book, run.keys.clone())),
         );
         let totals = &ledger.totals;
         let cleared_doubles = match is_conclusive {
             _ if accepts => totals.possibly_doubled_rows,
-            true => totals.possibly_doubled_rows.saturating_sub(self.duplicate_rows + self.unchecked_rows),
+            true => totals
+                .possibly_doubled_rows
+                .saturating_sub(self.duplicate_rows + self.unchecked_rows),
             false => 0,
         };
         let home = tables.first().1.statement.home.clone();
-        let seen_in = tables.server_run.clone().filter(|_| !accepts).map(|run| (home, run));
-        (!runs.is_empty() || cleared_doubles > totals.cleared_doubles)
-            .then_some(Request::Verified(Verified { runs, seen_in, cleared_doubles }))
+        let seen_in = tables
+            .server_run
+            .clone()
+            .filter(|_| !accepts)
+            .map(|run| (home, run));
+        (!runs.is_empty() || cleared_doubles > totals.cleared_doubles).then_some(Request::Verified(
+            Verified {
+                runs,
+                seen_in,
+                cleared_doubles,
+            },
+        ))
     }
 
     /// An entry with no copies is missing.
@@ -101,9 +115,16 @@ impl Report {
         }
         self.unchecked_rows += rows;
         self.unchecked_end = self.unchecked_end.max(end);
-        match self.unchecked.iter_mut().find(|known| known.reason == reason) {
+        match self
+            .unchecked
+            .iter_mut()
+            .find(|known| known.reason == reason)
+        {
             Some(known) => known.rows += rows,
-            None => self.unchecked.push(Unchecked { rows, reason: reason.to_owned() }),
+            None => self.unchecked.push(Unchecked {
+                rows,
+                reason: reason.to_owned(),
+            }),
         }
     }
 
@@ -112,7 +133,8 @@ impl Report {
         for spans in [&mut self.missing, &mut self.duplicates] {
             spans.sort_by(|a, b| (&a.stream, a.first_sequence).cmp(&(&b.stream, b.first_sequence)));
             spans.dedup_by(|next, span| {
-                let continues = span.stream == next.stream && span.last_sequence + 1 == next.first_sequence;
+                let continues =
+                    span.stream == next.stream && span.last_sequence + 1 == next.first_sequence;
                 if continues {
                     (span.last_sequence, span.rows) = (next.last_sequence, span.rows + next.rows);
                 }
@@ -126,7 +148,8 @@ fn name(spans: &mut Vec<Span>, stream: &str, &Entry { key, sequence, .. }: &Entr
     let is_full = spans.len() >= MAX_RANGES;
     let takes = |last: &&mut Span| {
         last.stream == stream
-            && (is_full || (key.checked_sub(1) == Some(last.last_key) && last.last_sequence < sequence))
+            && (is_full
+                || (key.checked_sub(1) == Some(last.last_key) && last.last_sequence < sequence))
     };
     match spans.last_mut().filter(takes) {
         Some(last) => {
@@ -146,7 +169,18 @@ fn name(spans: &mut Vec<Span>, stream: &str, &Entry { key, sequence, .. }: &Entr
 
 /// Where the first delivered rows lie that may have any sequence of `stretch`.
 fn first_offset_among(ledger: &Ledger, stretch: Option<&Stretch>) -> u64 {
-    let Some(lowest) = stretch.map(|stretch| stretch.sequences().start) else { return 0 };
-    let may_have = |run: &&Run| run.stretch.as_ref().is_none_or(|near| lowest < near.sequences().end);
-    ledger.map(Book::Log).runs().iter().find(may_have).map_or(0, |run| run.keys.start)
+    let Some(lowest) = stretch.map(|stretch| stretch.sequences().start) else {
+        return 0;
+    };
+    let may_have = |run: &&Run| {
+        run.stretch
+            .as_ref()
+            .is_none_or(|near| lowest < near.sequences().end)
+    };
+    ledger
+        .map(Book::Log)
+        .runs()
+        .iter()
+        .find(may_have)
+        .map_or(0, |run| run.keys.start)
 }

@@ -22,12 +22,19 @@ impl Tables {
         let (mut homes, mut away) = (Vec::<(_, Table)>::new(), Vec::new());
         for server in servers {
             let table = patiently(|| server.describe());
-            if let Some(table) = table.as_ref().ok().filter(|table| table.statement.replicated) {
+            if let Some(table) = table
+                .as_ref()
+                .ok()
+                .filter(|table| table.statement.replicated)
+            {
                 // Rows that are then found are on every replica. If this fails, so may a look, which says why.
                 let _ = server.catch_up(&table.statement);
             }
             match table {
-                Ok(table) if homes.iter().any(|(_, known)| known.statement.home == table.statement.home) => {}
+                Ok(table)
+                    if homes
+                        .iter()
+                        .any(|(_, known)| known.statement.home == table.statement.home) => {}
                 Ok(table) => homes.push((server, table)),
                 Err(error) => away.push(error),
             }
@@ -36,13 +43,23 @@ impl Tables {
         if !is_shared && !away.is_empty() {
             return Err(away.swap_remove(0).into());
         }
-        anyhow::ensure!(!homes.is_empty(), "there is no server to ask: set clickhouse.url");
+        anyhow::ensure!(
+            !homes.is_empty(),
+            "there is no server to ask: set clickhouse.url"
+        );
         let server_run = match &homes[..] {
             [(server, _)] if !is_shared => Some(patiently(|| server.pulse())?),
             _ => None,
         };
-        let server_run = server_run.map(|pulse| ServerRun { host: pulse.host, started_at: pulse.started_at });
-        Ok(Self { homes, away, server_run })
+        let server_run = server_run.map(|pulse| ServerRun {
+            host: pulse.host,
+            started_at: pulse.started_at,
+        });
+        Ok(Self {
+            homes,
+            away,
+            server_run,
+        })
     }
 
     pub fn name(&self) -> String {
@@ -55,15 +72,21 @@ impl Tables {
     }
 
     pub(super) fn by_identity(&self) -> bool {
-        self.homes.iter().all(|(_, table)| table.statement.by_identity)
+        self.homes
+            .iter()
+            .all(|(_, table)| table.statement.by_identity)
     }
 
     pub(super) fn by_payload(&self) -> bool {
-        self.homes.iter().all(|(_, table)| table.statement.payload_column.is_some())
+        self.homes
+            .iter()
+            .all(|(_, table)| table.statement.payload_column.is_some())
     }
 
     pub(super) fn feeds_views(&self) -> bool {
-        self.homes.iter().any(|(_, table)| table.statement.feeds_views)
+        self.homes
+            .iter()
+            .any(|(_, table)| table.statement.feeds_views)
     }
 
     pub(super) fn count_identities(&self, sought: &[Sought]) -> Result<Vec<u32>, Error> {
@@ -74,18 +97,32 @@ impl Tables {
 
     pub(super) fn count_payloads(&self, hashes: &[u64]) -> Result<Vec<u32>, Error> {
         self.sum(hashes, &|server, statement, hashes| {
-            server.count_payloads(statement, hashes, Among::AllRows, session(server, statement)?)
+            server.count_payloads(
+                statement,
+                hashes,
+                Among::AllRows,
+                session(server, statement)?,
+            )
         })
     }
 
     pub(super) fn notes(&self) -> Vec<String> {
-        let mut notes: Vec<_> =
-            self.away.iter().map(|error| format!("a replica was not asked: {error}")).collect();
+        let mut notes: Vec<_> = self
+            .away
+            .iter()
+            .map(|error| format!("a replica was not asked: {error}"))
+            .collect();
         if self.homes.len() > 1 {
-            notes.push(format!("{} servers have separate tables, which were added up", self.homes.len()));
+            notes.push(format!(
+                "{} servers have separate tables, which were added up",
+                self.homes.len()
+            ));
         }
         if self.feeds_views() {
-            notes.push("the targets of views were not checked, and a repair passes through the views".into());
+            notes.push(
+                "the targets of views were not checked, and a repair passes through the views"
+                    .into(),
+            );
         }
         notes
     }
@@ -94,14 +131,19 @@ impl Tables {
         let mut sums = vec![0_u32; rows.len()];
         for (server, table) in self.homes.iter().filter(|_| !rows.is_empty()) {
             let counts = in_pieces(rows, &|rows| count(&**server, &table.statement, rows))?;
-            sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum = sum.saturating_add(count));
+            sums.iter_mut()
+                .zip(counts)
+                .for_each(|(sum, count)| *sum = sum.saturating_add(count));
         }
         Ok(sums)
     }
 }
 
 fn session(server: &dyn Server, statement: &Statement) -> Result<Option<Session>, Error> {
-    statement.replicated.then(|| server.catch_up(statement)).transpose()
+    statement
+        .replicated
+        .then(|| server.catch_up(statement))
+        .transpose()
 }
 
 type Count<'a, T> = &'a dyn Fn(&dyn Server, &Statement, &[T]) -> Result<Vec<u32>, Error>;
@@ -125,7 +167,12 @@ pub fn in_pieces<T, Answer>(
 pub fn patiently<T>(ask: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
     for wait in RETRY_WAITS {
         match ask() {
-            Err(error) if matches!(error.class, Class::Transient | Class::Unsure | Class::Strained) => {
+            Err(error)
+                if matches!(
+                    error.class,
+                    Class::Transient | Class::Unsure | Class::Strained
+                ) =>
+            {
                 std::thread::sleep(wait)
             }
             answer => return answer,

@@ -47,21 +47,34 @@ struct Gap {
 }
 
 impl Accountant {
-    pub fn new(nats: &config::Nats, missed: &Missed, newest: Identity, stream: &StreamInfo) -> Self {
+    pub fn new(
+        nats: &config::Nats,
+        missed: &Missed,
+        newest: Identity,
+        stream: &StreamInfo,
+    ) -> Self {
         // The sequences beyond its end will be used again, by messages that may expire in their turn.
         let accounted = missed.accounted.min(stream.state.last_seq);
         let has_gone_back = accounted < missed.accounted;
-        let vacant = missed.vacant.filter(|vacant| vacant.until <= stream.state.last_seq && !has_gone_back);
+        let vacant = missed
+            .vacant
+            .filter(|vacant| vacant.until <= stream.state.last_seq && !has_gone_back);
         Self {
             stream: nats.stream.clone(),
             subjects: nats.subjects.clone(),
-            missed: Missed { accounted, vacant, ..missed.clone() },
+            missed: Missed {
+                accounted,
+                vacant,
+                ..missed.clone()
+            },
             newest,
             newest_at_last_count: newest,
             takes_all: expiry::takes_whole_stream(&nats.subjects, stream),
             watched_ns: match stream.state.first_seq {
                 _ if accounted == stream.state.last_seq => stream.now_ns,
-                first if first <= accounted + 1 => newest.timestamp_ns.max(stream.state.first().timestamp_ns),
+                first if first <= accounted + 1 => {
+                    newest.timestamp_ns.max(stream.state.first().timestamp_ns)
+                }
                 _ => newest.timestamp_ns,
             },
             begins_by: None,
@@ -89,14 +102,22 @@ impl Accountant {
     pub fn note_newest_removed(&mut self, stream: &StreamInfo) {
         let has_other_cause = !expiry::has_no_gaps_of_its_own(stream)
             || expiry::limits_reach(stream, self.newest.sequence, self.newest.timestamp_ns);
-        if stream.config.max_msgs_per_subject > 0 && stream.state.num_deleted > 0 && !has_other_cause {
+        if stream.config.max_msgs_per_subject > 0
+            && stream.state.num_deleted > 0
+            && !has_other_cause
+        {
             self.pushed_out_until = stream.state.last_seq;
         }
     }
 
     /// At most `count` of the sequences from our start on were empty when this spool began.
     pub fn limit_vacancies(&mut self, count: u64) {
-        if let Some(vacant) = self.missed.vacant.as_mut().filter(|vacant| count < vacant.count) {
+        if let Some(vacant) = self
+            .missed
+            .vacant
+            .as_mut()
+            .filter(|vacant| count < vacant.count)
+        {
             vacant.count = count;
             self.is_worth_saving = true;
         }
@@ -108,7 +129,11 @@ impl Accountant {
         let sequences = sequences.start.max(self.missed.accounted + 1)..sequences.end;
         if !sequences.is_empty() {
             self.pass(Sequence(sequences.end - Sequence(1)));
-            self.count(Loss::of_sequences(LossCause::PossiblyExpired, &self.stream, sequences));
+            self.count(Loss::of_sequences(
+                LossCause::PossiblyExpired,
+                &self.stream,
+                sequences,
+            ));
         }
     }
 
@@ -162,7 +187,9 @@ impl Accountant {
     pub fn preview(&self, stream: &StreamInfo, delivered: Sequence, waiting: u64) -> Missed {
         let mut later = self.clone();
         // Those may yet turn out to be another subject's.
-        later.gaps.retain(|gap| gap.sequences.end <= stream.state.first_seq);
+        later
+            .gaps
+            .retain(|gap| gap.sequences.end <= stream.state.first_seq);
         later.pass(delivered);
         later.note_stream(stream, waiting);
         later.count_gaps(stream, &[]);
@@ -180,7 +207,10 @@ impl Accountant {
             start = ours_from;
             self.is_worth_saving = true;
         }
-        self.gaps.extend((start < end).then_some(Gap { sequences: start..end, waiting }));
+        self.gaps.extend((start < end).then_some(Gap {
+            sequences: start..end,
+            waiting,
+        }));
         self.missed.accounted = Sequence(end - Sequence(1));
     }
 
@@ -196,7 +226,8 @@ impl Accountant {
             return Vec::new();
         }
         let gaps = self.gaps.iter().map(|gap| gap.sequences.clone());
-        gaps.filter(|gap| gap.end > stream.state.first_seq).collect()
+        gaps.filter(|gap| gap.end > stream.state.first_seq)
+            .collect()
     }
 
     /// Counts the gaps so far. `kept` are sequences in them, ascending, where the stream still has
@@ -213,16 +244,28 @@ impl Accountant {
                 None => end,
             };
             let vacancies = self.use_vacancies(&(start..ours_until));
-            self.add_to(&mut expired, LossCause::Expired, start..ours_until, vacancies);
+            self.add_to(
+                &mut expired,
+                LossCause::Expired,
+                start..ours_until,
+                vacancies,
+            );
             // The vacancies may lie in the rest of the gap too. Use them up, or they could hide a
             // later loss.
             self.use_vacancies(&(ours_until..end));
             let doubtful = ours_until..self.possibly_lost_until(&gap, stream);
-            self.add_to(&mut possibly_expired, LossCause::PossiblyExpired, doubtful, 0);
+            self.add_to(
+                &mut possibly_expired,
+                LossCause::PossiblyExpired,
+                doubtful,
+                0,
+            );
         }
         for mut loss in [expired, possibly_expired].into_iter().flatten() {
-            let is_among_vacancies =
-                self.missed.vacant.is_some_and(|vacant| loss.first.sequence <= vacant.until);
+            let is_among_vacancies = self
+                .missed
+                .vacant
+                .is_some_and(|vacant| loss.first.sequence <= vacant.until);
             if self.takes_all && is_among_vacancies {
                 // An earlier gap that was taken for a vacancy may be the one that held the message.
                 loss.first.sequence = Sequence(1);
@@ -230,18 +273,31 @@ impl Accountant {
             self.count(loss);
         }
         let accounted = self.missed.accounted;
-        self.is_worth_saving |= self.missed.vacant.take_if(|vacant| vacant.until <= accounted).is_some();
+        self.is_worth_saving |= self
+            .missed
+            .vacant
+            .take_if(|vacant| vacant.until <= accounted)
+            .is_some();
         if std::mem::replace(&mut self.newest_at_last_count, self.newest) != self.newest {
             self.watched_ns = self.newest.timestamp_ns;
         }
     }
 
     /// Widens `loss` by `sequences`, of which `vacancies` held no message.
-    fn add_to(&self, loss: &mut Option<Loss>, cause: LossCause, sequences: Range<Sequence>, vacancies: u64) {
+    fn add_to(
+        &self,
+        loss: &mut Option<Loss>,
+        cause: LossCause,
+        sequences: Range<Sequence>,
+        vacancies: u64,
+    ) {
         let rows = (sequences.end - sequences.start) - vacancies;
         if rows > 0 {
             let found = Loss::of_sequences(cause, &self.stream, sequences);
-            let loss = loss.get_or_insert(Loss { rows: 0, ..found.clone() });
+            let loss = loss.get_or_insert(Loss {
+                rows: 0,
+                ..found.clone()
+            });
             loss.rows += rows;
             (loss.first, loss.last) = (loss.first.min(found.first), loss.last.max(found.last));
         }
@@ -249,8 +305,12 @@ impl Accountant {
 
     /// How many of `sequences` are taken to have been empty when this spool began.
     fn use_vacancies(&mut self, sequences: &Range<Sequence>) -> u64 {
-        let Some(vacant) = &mut self.missed.vacant else { return 0 };
-        let used = vacant.count.min(sequences.end.min(vacant.until + 1) - sequences.start);
+        let Some(vacant) = &mut self.missed.vacant else {
+            return 0;
+        };
+        let used = vacant
+            .count
+            .min(sequences.end.min(vacant.until + 1) - sequences.start);
         vacant.count -= used;
         self.is_worth_saving |= used > 0;
         used
@@ -262,7 +322,10 @@ impl Accountant {
         let (config, state) = (&stream.config, &stream.state);
         // A limit for each subject removes from among others, but only for as many newer ones of that
         // subject. The server's count of those lags a little, hence the margin.
-        let has_grown = self.missed.vacant.is_none_or(|vacant| state.last_seq > vacant.until);
+        let has_grown = self
+            .missed
+            .vacant
+            .is_none_or(|vacant| state.last_seq > vacant.until);
         let has_as_many_newer = gap.waiting.saturating_mul(2) >= config.max_msgs_per_subject as u64;
         let is_limit_ours = has_as_many_newer || start <= self.pushed_out_until;
         let is_pushed_out = config.max_msgs_per_subject > 0 && is_limit_ours && has_grown;
@@ -270,8 +333,13 @@ impl Accountant {
             return end;
         }
         // A later message with an earlier time shows that the clock was set back, and ages are unknown.
-        let is_set_back = (1..self.newest_at_last_count.timestamp_ns).contains(&state.last().timestamp_ns);
-        let watched_ns = if is_set_back { i64::MAX } else { self.watched_ns };
+        let is_set_back =
+            (1..self.newest_at_last_count.timestamp_ns).contains(&state.last().timestamp_ns);
+        let watched_ns = if is_set_back {
+            i64::MAX
+        } else {
+            self.watched_ns
+        };
         let is_within_reach = is_pushed_out || expiry::limits_reach(stream, start, watched_ns);
         let may_have_held_ours = match config.retention {
             // Its first sequence also moves over messages that it never copied.
@@ -284,7 +352,11 @@ impl Accountant {
             // Other consumers remove their own messages here, so only a limit can have taken ours.
             Retention::Interest | Retention::WorkQueue => is_within_reach,
         };
-        if may_have_held_ours { end.min(state.first_seq) } else { start }
+        if may_have_held_ours {
+            end.min(state.first_seq)
+        } else {
+            start
+        }
     }
 
     /// Whether it must be written to the log even if no message is.

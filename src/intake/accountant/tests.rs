@@ -14,18 +14,27 @@ fn stream(mut config: Value, first: u64, last: u64) -> StreamInfo {
     }
     let state = json!({"first_seq": first, "last_seq": last, "messages": last + 1 - first});
     let stream = serde_json::from_value(json!({"config": config, "state": state})).unwrap();
-    StreamInfo { now_ns: (last as i64 + 1) * SECOND_NS, ..stream }
+    StreamInfo {
+        now_ns: (last as i64 + 1) * SECOND_NS,
+        ..stream
+    }
 }
 
 fn message(sequence: u64) -> Identity {
-    Identity { sequence: Sequence(sequence), timestamp_ns: sequence as i64 * SECOND_NS }
+    Identity {
+        sequence: Sequence(sequence),
+        timestamp_ns: sequence as i64 * SECOND_NS,
+    }
 }
 
 /// For a log that ends with message `newest`.
 fn accountant(subjects: &str, stream: &StreamInfo, newest: u64) -> Accountant {
     let yaml = format!("{{nats: {{stream: S{subjects}}}, clickhouse: {{sink_table: t}}}}");
     let config = config::parse(yaml.as_bytes(), Path::new("/"), &|_| None).unwrap();
-    let missed = Missed { accounted: Sequence(newest), ..Missed::default() };
+    let missed = Missed {
+        accounted: Sequence(newest),
+        ..Missed::default()
+    };
     Accountant::new(&config.pipelines[0].nats, &missed, message(newest), stream)
 }
 
@@ -35,7 +44,10 @@ const FILTERED: &str = ", subjects: [a.ours]";
 /// Expired, and possibly expired.
 fn counts(accountant: &mut Accountant, stream: &StreamInfo) -> (u64, u64) {
     accountant.count_gaps(stream, &[]);
-    (accountant.missed.expired_rows, accountant.missed.possibly_expired_rows)
+    (
+        accountant.missed.expired_rows,
+        accountant.missed.possibly_expired_rows,
+    )
 }
 
 #[test]
@@ -55,7 +67,10 @@ fn each_sequence_that_never_came_is_counted_once() {
 fn what_is_foreseen_leaves_out_the_deliveries_on_their_way_and_changes_nothing() {
     let stream = stream(json!({}), 40, 50);
     let accountant = accountant(ALL, &stream, 10);
-    assert_eq!(accountant.preview(&stream, Sequence(15), 11).expired_rows, 24);
+    assert_eq!(
+        accountant.preview(&stream, Sequence(15), 11).expired_rows,
+        24
+    );
     assert!(!accountant.needs_saving());
 }
 
@@ -63,8 +78,13 @@ fn what_is_foreseen_leaves_out_the_deliveries_on_their_way_and_changes_nothing()
 fn gaps_from_before_the_first_start_are_no_loss_and_hide_none() {
     let stream = stream(json!({}), 1, 20);
     let mut accountant = accountant(ALL, &stream, 0);
-    accountant.missed.vacant = Some(Vacant { count: 10, until: Sequence(20) });
-    [1, 8].into_iter().for_each(|sequence| accountant.take(message(sequence), 0));
+    accountant.missed.vacant = Some(Vacant {
+        count: 10,
+        until: Sequence(20),
+    });
+    [1, 8]
+        .into_iter()
+        .for_each(|sequence| accountant.take(message(sequence), 0));
     assert_eq!(counts(&mut accountant, &stream), (0, 0));
     accountant.take(message(20), 0);
     assert_eq!(counts(&mut accountant, &stream), (7, 0));
@@ -86,7 +106,9 @@ fn a_new_spool_begins_with_the_first_message_that_it_gets() {
 fn a_stream_that_has_gone_back_is_counted_from_its_new_history() {
     let stream = stream(json!({}), 1, 8);
     let mut accountant = accountant(ALL, &stream, 10);
-    [6, 9].into_iter().for_each(|sequence| accountant.take(message(sequence), 0));
+    [6, 9]
+        .into_iter()
+        .for_each(|sequence| accountant.take(message(sequence), 0));
     assert_eq!(counts(&mut accountant, &stream), (2, 0));
 }
 
@@ -121,7 +143,11 @@ fn on_a_shared_queue_only_a_limit_that_reaches_the_gap_makes_it_doubtful() {
         let stream = stream(json!({"retention": "workqueue", limit: value}), 20, 49);
         let mut accountant = accountant(FILTERED, &stream, 10);
         accountant.take(message(20), 0);
-        assert_eq!(counts(&mut accountant, &stream), (0, bound), "{limit}: {value}");
+        assert_eq!(
+            counts(&mut accountant, &stream),
+            (0, bound),
+            "{limit}: {value}"
+        );
     }
 }
 
@@ -129,7 +155,9 @@ fn on_a_shared_queue_only_a_limit_that_reaches_the_gap_makes_it_doubtful() {
 fn a_filtered_mirror_loses_nothing_by_its_gaps_until_it_is_purged() {
     let mirror = |first, last| stream(json!({"mirror": {"filter_subject": "a.ours"}}), first, last);
     let mut accountant = accountant(ALL, &mirror(1, 0), 0);
-    [4, 8].into_iter().for_each(|sequence| accountant.take(message(sequence), 0));
+    [4, 8]
+        .into_iter()
+        .for_each(|sequence| accountant.take(message(sequence), 0));
     assert_eq!(counts(&mut accountant, &mirror(4, 8)), (0, 0));
     accountant.take(message(20), 0);
     assert_eq!(counts(&mut accountant, &mirror(20, 20)), (0, 11));
@@ -138,7 +166,11 @@ fn a_filtered_mirror_loses_nothing_by_its_gaps_until_it_is_purged() {
 #[test]
 fn on_a_shared_queue_a_clock_that_was_set_back_says_nothing_of_age() {
     for (last_second, possibly_expired) in [(40, 0), (5, 9)] {
-        let mut stream = stream(json!({"retention": "interest", "max_age": 100 * SECOND_NS}), 20, 50);
+        let mut stream = stream(
+            json!({"retention": "interest", "max_age": 100 * SECOND_NS}),
+            20,
+            50,
+        );
         stream.state.last_ts = jiff::Timestamp::from_second(last_second).unwrap();
         let mut accountant = accountant(FILTERED, &stream, 10);
         accountant.note_stream(&stream, 5);

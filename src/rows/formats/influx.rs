@@ -14,7 +14,10 @@ type Cause = &'static str;
 
 /// One line for each point. Its timestamp counts ticks of `tick_ns`, and is given in nanoseconds.
 pub fn to_json(text: &str, tick_ns: i64) -> Result<String, Refusal> {
-    let mut reader = Reader { rest: text, json: String::new() };
+    let mut reader = Reader {
+        rest: text,
+        json: String::new(),
+    };
     loop {
         reader.rest = reader.rest.trim_ascii_start();
         let line = reader.rest.lines().next().unwrap_or_default();
@@ -54,18 +57,28 @@ impl<'a> Reader<'a> {
         if self.skip_spaces() && !self.is_at_line_end() {
             let ticks = self.bare().parse::<i64>().ok();
             let time = ticks.and_then(|ticks| ticks.checked_mul(tick_ns));
-            let _ =
-                write!(self.json, r#","timestamp":{}"#, time.ok_or("a bad timestamp, or another precision")?);
+            let _ = write!(
+                self.json,
+                r#","timestamp":{}"#,
+                time.ok_or("a bad timestamp, or another precision")?
+            );
             self.skip_spaces();
         }
         self.json.push_str("}\n");
-        if self.is_at_line_end() { Ok(()) } else { Err("something follows its end") }
+        if self.is_at_line_end() {
+            Ok(())
+        } else {
+            Err("something follows its end")
+        }
     }
 
     fn pairs(&mut self, value: fn(&mut Self) -> Result<(), Cause>) -> Result<(), Cause> {
         let mut keys = Vec::new();
         loop {
-            let key = self.word(KEY_ENDS).filter(|_| self.skip('=')).ok_or("expected key=value")?;
+            let key = self
+                .word(KEY_ENDS)
+                .filter(|_| self.skip('='))
+                .ok_or("expected key=value")?;
             write_string(&mut self.json, &key);
             self.json.push(':');
             value(self)?;
@@ -79,7 +92,11 @@ impl<'a> Reader<'a> {
             self.json.push(',');
         }
         keys.sort_unstable();
-        if keys.windows(2).any(|pair| pair[0] == pair[1]) { Err("a key is repeated") } else { Ok(()) }
+        if keys.windows(2).any(|pair| pair[0] == pair[1]) {
+            Err("a key is repeated")
+        } else {
+            Ok(())
+        }
     }
 
     fn tag_value(&mut self) -> Result<(), Cause> {
@@ -92,7 +109,11 @@ impl<'a> Reader<'a> {
         if self.skip('"') {
             let text = self.until(&['"', '\\'], |c| c == '"');
             write_string(&mut self.json, &text);
-            return if self.skip('"') { Ok(()) } else { Err("a string does not end") };
+            return if self.skip('"') {
+                Ok(())
+            } else {
+                Err("a string does not end")
+            };
         }
         let text = self.bare();
         let json = match (text, text.strip_suffix('i'), text.strip_suffix('u')) {
@@ -100,7 +121,11 @@ impl<'a> Reader<'a> {
             ("f" | "F" | "false" | "False" | "FALSE", ..) => Some("false".to_owned()),
             (_, Some(digits), _) => digits.parse::<i64>().ok().map(|number| number.to_string()),
             (_, _, Some(digits)) => digits.parse::<u64>().ok().map(|number| number.to_string()),
-            _ => text.parse::<f64>().ok().filter(|float| float.is_finite()).map(spell_float),
+            _ => text
+                .parse::<f64>()
+                .ok()
+                .filter(|float| float.is_finite())
+                .map(spell_float),
         };
         self.json.push_str(&json.ok_or("a field has a bad value")?);
         Ok(())
@@ -108,7 +133,8 @@ impl<'a> Reader<'a> {
 
     /// `None` if it is empty.
     fn word(&mut self, ends: &[char]) -> Option<String> {
-        Some(self.until(ends, |c| ends.contains(&c) || c.is_ascii_control())).filter(|word| !word.is_empty())
+        Some(self.until(ends, |c| ends.contains(&c) || c.is_ascii_control()))
+            .filter(|word| !word.is_empty())
     }
 
     /// A backslash escapes only the characters of `escaped`, and stands for itself before any other.
@@ -126,14 +152,20 @@ impl<'a> Reader<'a> {
     }
 
     fn bare(&mut self) -> &'a str {
-        let (text, rest) =
-            self.rest.split_at(self.rest.find([',', ' ', '\r', '\n']).unwrap_or(self.rest.len()));
+        let (text, rest) = self.rest.split_at(
+            self.rest
+                .find([',', ' ', '\r', '\n'])
+                .unwrap_or(self.rest.len()),
+        );
         self.rest = rest;
         text
     }
 
     fn skip(&mut self, wanted: char) -> bool {
-        self.rest.strip_prefix(wanted).map(|rest| self.rest = rest).is_some()
+        self.rest
+            .strip_prefix(wanted)
+            .map(|rest| self.rest = rest)
+            .is_some()
     }
 
     fn skip_spaces(&mut self) -> bool {

@@ -32,7 +32,11 @@ pub fn to_json(descriptor: MessageDescriptor, bytes: &[u8]) -> Result<String, Re
     // A map's entries come in another order each time, and a row is known by its place in its message.
     let json = String::from_utf8(json.0).map_err(|error| refuse(&error))?;
     let mut parser = Parser::default();
-    Ok(parser.parse(&json).map_err(|flaw| flaw.explain(&json))?.root().sorted_json())
+    Ok(parser
+        .parse(&json)
+        .map_err(|flaw| flaw.explain(&json))?
+        .root()
+        .sorted_json())
 }
 
 /// Fails once it holds more than a decoded message may.
@@ -67,7 +71,9 @@ fn measure(
     let (mut any_type, mut any_value) = (None, &[][..]);
     for field in wire::fields(bytes) {
         let (number, value) = field.map_err(|_| "the bytes are malformed or cut short")?;
-        let field = u32::try_from(number).ok().and_then(|number| descriptor.get_field(number));
+        let field = u32::try_from(number)
+            .ok()
+            .and_then(|number| descriptor.get_field(number));
         *values += 1;
         if let (Some(field), Wire::Bytes(inner)) = (field, value) {
             match field.kind() {
@@ -84,8 +90,13 @@ fn measure(
         }
     }
     // An Any holds another message, which is decoded when it becomes JSON.
-    let url =
-        any_type.filter(|_| descriptor.full_name() == "google.protobuf.Any").map(String::from_utf8_lossy);
-    let held = url.and_then(|url| descriptor.parent_pool().get_message_by_name(url.rsplit('/').next()?));
+    let url = any_type
+        .filter(|_| descriptor.full_name() == "google.protobuf.Any")
+        .map(String::from_utf8_lossy);
+    let held = url.and_then(|url| {
+        descriptor
+            .parent_pool()
+            .get_message_by_name(url.rsplit('/').next()?)
+    });
     held.map_or(Ok(()), |held| measure(&held, any_value, depth + 1, values))
 }

@@ -30,7 +30,10 @@ const CELL_SCALARS: usize = 1;
 type Written = Result<(), Malformed>;
 
 pub fn to_json(bytes: &[u8]) -> Result<String, Refusal> {
-    let mut writer = Writer { json: String::new(), depth: 0 };
+    let mut writer = Writer {
+        json: String::new(),
+        depth: 0,
+    };
     match writer.payload(bytes) {
         _ if writer.json.len() > MAX_DECODED_BYTES => Err(too_large()),
         Ok(()) => Ok(writer.json),
@@ -49,7 +52,10 @@ impl<'a> Message<'a> {
         let mut last = [None; 20];
         for field in wire::fields(bytes) {
             let (number, value) = field?;
-            if let Some(slot) = usize::try_from(number).ok().and_then(|number| last.get_mut(number)) {
+            if let Some(slot) = usize::try_from(number)
+                .ok()
+                .and_then(|number| last.get_mut(number))
+            {
                 *slot = Some(value);
             }
         }
@@ -58,7 +64,13 @@ impl<'a> Message<'a> {
 
     fn number(&self, field: usize) -> Result<Option<u64>, Malformed> {
         self.last[field]
-            .map(|value| if let Wire::Varint(number) = value { Ok(number) } else { Err(Malformed) })
+            .map(|value| {
+                if let Wire::Varint(number) = value {
+                    Ok(number)
+                } else {
+                    Err(Malformed)
+                }
+            })
             .transpose()
     }
 
@@ -75,11 +87,17 @@ impl<'a> Message<'a> {
 }
 
 fn bytes_of(value: Wire<'_>) -> Result<&[u8], Malformed> {
-    if let Wire::Bytes(bytes) = value { Ok(bytes) } else { Err(Malformed) }
+    if let Wire::Bytes(bytes) = value {
+        Ok(bytes)
+    } else {
+        Err(Malformed)
+    }
 }
 
 fn name_of(datatype: Option<u64>) -> &'static str {
-    datatype.and_then(|number| DATATYPES.get(usize::try_from(number).ok()?)).unwrap_or(&DATATYPES[0])
+    datatype
+        .and_then(|number| DATATYPES.get(usize::try_from(number).ok()?))
+        .unwrap_or(&DATATYPES[0])
 }
 
 /// Writes a comma after each value, and takes the last one back at a closing bracket.
@@ -97,11 +115,15 @@ impl Writer {
             writer.number_as("seq", payload.number(3)?);
             writer.text_as("uuid", payload.bytes(4)?)?;
             if let Some(body) = payload.bytes(5)? {
-                writer.key("body").text(BASE64_STANDARD.encode(body).as_bytes())?;
+                writer
+                    .key("body")
+                    .text(BASE64_STANDARD.encode(body).as_bytes())?;
             }
             writer
                 .key("metrics")
-                .list(payload.each(2), |writer, metric| writer.metric(bytes_of(metric)?, timestamp))
+                .list(payload.each(2), |writer, metric| {
+                    writer.metric(bytes_of(metric)?, timestamp)
+                })
         })?;
         self.json.pop();
         Ok(())
@@ -121,7 +143,12 @@ impl Writer {
                 writer.key("properties").properties(properties)?;
             }
             writer.key("value");
-            match (metric.number(7)?, metric.bytes(16)?, metric.bytes(17)?, metric.bytes(18)?) {
+            match (
+                metric.number(7)?,
+                metric.bytes(16)?,
+                metric.bytes(17)?,
+                metric.bytes(18)?,
+            ) {
                 (Some(1..), ..) => writer.bare("null"),
                 (_, Some(bytes), ..) => writer.packed(bytes, name_of(datatype)),
                 (_, _, Some(data_set), _) => writer.data_set(data_set),
@@ -137,7 +164,9 @@ impl Writer {
     }
 
     fn scalar(&mut self, message: &Message<'_>, first_field: usize, datatype: &str) -> Written {
-        let mut scalars = message.last[first_field..first_field + 6].iter().enumerate();
+        let mut scalars = message.last[first_field..first_field + 6]
+            .iter()
+            .enumerate();
         match scalars.find_map(|(index, value)| Some((index, (*value)?))) {
             None => self.bare("null"),
             Some((0, Wire::Varint(int))) if datatype != "Int64" => {
@@ -174,8 +203,9 @@ impl Writer {
             "Int64" | "UInt64" | "Double" | "DateTime" => 8,
             "String" => {
                 let strings = bytes.split_inclusive(|byte| *byte == 0);
-                return self
-                    .list(strings, |writer, text| writer.text(text.strip_suffix(b"\0").unwrap_or(text)));
+                return self.list(strings, |writer, text| {
+                    writer.text(text.strip_suffix(b"\0").unwrap_or(text))
+                });
             }
             "Boolean" => {
                 let (count, bits) = bytes.split_first_chunk().ok_or(Malformed)?;
@@ -186,7 +216,10 @@ impl Writer {
             _ => return self.text(BASE64_STANDARD.encode(bytes).as_bytes()),
         };
         self.list(bytes.chunks(width), |writer, chunk| {
-            let bits = chunk.iter().rev().fold(0, |bits, byte| bits << 8 | u64::from(*byte));
+            let bits = chunk
+                .iter()
+                .rev()
+                .fold(0, |bits, byte| bits << 8 | u64::from(*byte));
             match element {
                 _ if chunk.len() < width => Err(Malformed),
                 "Float" => writer.float(f32::from_bits(bits as u32)),
@@ -210,14 +243,25 @@ impl Writer {
         }
         let type_at = |column: usize| name_of(types.get(column).map(|number| u64::from(*number)));
         self.nest('{', |writer| {
-            writer.key("columns").list(data_set.each(2), |writer, name| writer.text(bytes_of(name)?))?;
             writer
-                .key("types")
-                .list(0..types.len(), |writer, column| writer.text(type_at(column).as_bytes()))?;
+                .key("columns")
+                .list(data_set.each(2), |writer, name| {
+                    writer.text(bytes_of(name)?)
+                })?;
+            writer.key("types").list(0..types.len(), |writer, column| {
+                writer.text(type_at(column).as_bytes())
+            })?;
             writer.key("rows").list(data_set.each(4), |writer, row| {
-                writer.list(Message::read(bytes_of(row)?)?.each(1).enumerate(), |writer, (column, cell)| {
-                    writer.scalar(&Message::read(bytes_of(cell)?)?, CELL_SCALARS, type_at(column))
-                })
+                writer.list(
+                    Message::read(bytes_of(row)?)?.each(1).enumerate(),
+                    |writer, (column, cell)| {
+                        writer.scalar(
+                            &Message::read(bytes_of(cell)?)?,
+                            CELL_SCALARS,
+                            type_at(column),
+                        )
+                    },
+                )
             })
         })
     }
@@ -230,16 +274,22 @@ impl Writer {
             writer.flag_as("is_definition", template.number(5)?);
             writer
                 .key("metrics")
-                .list(template.each(2), |writer, metric| writer.metric(bytes_of(metric)?, None))?;
-            writer.key("parameters").list(template.each(3), |writer, parameter| {
-                let parameter = Message::read(bytes_of(parameter)?)?;
-                let datatype = parameter.number(2)?;
-                writer.nest('{', |writer| {
-                    writer.text_as("name", parameter.bytes(1)?)?;
-                    writer.datatype(datatype)?;
-                    writer.key("value").scalar(&parameter, PARAMETER_SCALARS, name_of(datatype))
+                .list(template.each(2), |writer, metric| {
+                    writer.metric(bytes_of(metric)?, None)
+                })?;
+            writer
+                .key("parameters")
+                .list(template.each(3), |writer, parameter| {
+                    let parameter = Message::read(bytes_of(parameter)?)?;
+                    let datatype = parameter.number(2)?;
+                    writer.nest('{', |writer| {
+                        writer.text_as("name", parameter.bytes(1)?)?;
+                        writer.datatype(datatype)?;
+                        writer
+                            .key("value")
+                            .scalar(&parameter, PARAMETER_SCALARS, name_of(datatype))
+                    })
                 })
-            })
         })
     }
 
@@ -251,8 +301,9 @@ impl Writer {
                 writer.key(str::from_utf8(bytes_of(key)?).map_err(|_| Malformed)?);
                 match (value.bytes(9)?, value.bytes(10)?) {
                     (Some(set), _) => writer.properties(set),
-                    (_, Some(sets)) => writer
-                        .list(Message::read(sets)?.each(1), |writer, set| writer.properties(bytes_of(set)?)),
+                    (_, Some(sets)) => writer.list(Message::read(sets)?.each(1), |writer, set| {
+                        writer.properties(bytes_of(set)?)
+                    }),
                     _ => writer.scalar(&value, PARAMETER_SCALARS, name_of(value.number(1)?)),
                 }
             })
@@ -290,7 +341,11 @@ impl Writer {
     /// Every value ends here, so this is where a message that grows too large is given up.
     fn bare(&mut self, value: impl Display) -> Written {
         let _ = write!(self.json, "{value},");
-        if self.json.len() > MAX_DECODED_BYTES { Err(Malformed) } else { Ok(()) }
+        if self.json.len() > MAX_DECODED_BYTES {
+            Err(Malformed)
+        } else {
+            Ok(())
+        }
     }
 
     fn text(&mut self, text: &[u8]) -> Written {
@@ -301,7 +356,11 @@ impl Writer {
     /// JSON has no NaN or infinity, and a column of floats takes them as strings.
     fn float<F: Into<f64> + std::fmt::Debug + Copy>(&mut self, float: F) -> Written {
         let text = format!("{float:?}");
-        if float.into().is_finite() { self.bare(text) } else { self.text(text.as_bytes()) }
+        if float.into().is_finite() {
+            self.bare(text)
+        } else {
+            self.text(text.as_bytes())
+        }
     }
 
     fn text_as(&mut self, key: &str, text: Option<&[u8]>) -> Written {

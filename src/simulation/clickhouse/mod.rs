@@ -100,16 +100,34 @@ pub struct Destination {
 }
 
 impl Destination {
-    fn of<'a>(name: &'static str, targets: impl Iterator<Item = &'a Target> + Clone, item: u32) -> Self {
+    fn of<'a>(
+        name: &'static str,
+        targets: impl Iterator<Item = &'a Target> + Clone,
+        item: u32,
+    ) -> Self {
         let rows = |target: &'a Target| target.rows().copied().filter(move |row| row.item == item);
         // A message that has landed in part is as uncertain as one that the server has lost.
-        let siblings =
-            targets.clone().flat_map(Target::rows).filter(|row| row.item != item).map(|row| row.id);
+        let siblings = targets
+            .clone()
+            .flat_map(Target::rows)
+            .filter(|row| row.item != item)
+            .map(|row| row.id);
         Self {
             name,
-            tables: targets.clone().map(|target| rows(target).collect()).collect(),
-            lost: targets.clone().flat_map(|target| &target.lost).copied().chain(siblings).collect(),
-            past_ttl: targets.flat_map(|target| &target.past_ttl).copied().collect(),
+            tables: targets
+                .clone()
+                .map(|target| rows(target).collect())
+                .collect(),
+            lost: targets
+                .clone()
+                .flat_map(|target| &target.lost)
+                .copied()
+                .chain(siblings)
+                .collect(),
+            past_ttl: targets
+                .flat_map(|target| &target.past_ttl)
+                .copied()
+                .collect(),
         }
     }
 }
@@ -117,18 +135,30 @@ impl Destination {
 impl Shape {
     pub fn level(&self) -> Level {
         match self {
-            Self { has_window: false, .. } => Level::AtLeastOnce,
-            Self { has_identity: true, has_view: false, .. } => Level::ExactlyOnce,
+            Self {
+                has_window: false, ..
+            } => Level::AtLeastOnce,
+            Self {
+                has_identity: true,
+                has_view: false,
+                ..
+            } => Level::ExactlyOnce,
             _ => Level::Deduplicated,
         }
     }
 
     fn statement(&self, home: String, decode: &Decode) -> Statement {
         let is_split = decode.makes_many_rows();
-        let conversion = Conversion { decode: decode.clone(), ..Conversion::default() };
+        let conversion = Conversion {
+            decode: decode.clone(),
+            ..Conversion::default()
+        };
         let mut fields = vec![("raw".to_owned(), Input::Payload)];
         if self.has_identity {
-            fields.extend([("sequence".to_owned(), Input::Sequence), ("time".to_owned(), Input::Timestamp)]);
+            fields.extend([
+                ("sequence".to_owned(), Input::Sequence),
+                ("time".to_owned(), Input::Timestamp),
+            ]);
             fields.extend(is_split.then(|| ("item".to_owned(), Input::Item)));
         }
         Statement {
@@ -137,7 +167,11 @@ impl Shape {
             home,
             sql: format!("INSERT of {} columns", fields.len()),
             fields,
-            conversion: if is_split { serde_json::to_string(&conversion).unwrap() } else { String::new() },
+            conversion: if is_split {
+                serde_json::to_string(&conversion).unwrap()
+            } else {
+                String::new()
+            },
             level: self.level(),
             by_identity: self.has_identity,
             payload_column: (!is_split).then(|| "raw".into()),
@@ -150,7 +184,13 @@ impl Shape {
 }
 
 fn error(class: Class, landed: Landed, message: &str) -> Error {
-    Error { class, landed, message: message.to_owned(), fix: None, code: None }
+    Error {
+        class,
+        landed,
+        message: message.to_owned(),
+        fix: None,
+        code: None,
+    }
 }
 
 impl ClickHouse {
@@ -172,7 +212,9 @@ impl ClickHouse {
             inserted_rows: 0,
             needless_resend: None,
             confirmed: HashMap::new(),
-            starts: (0..shape.replicas as u64).map(|server| Duration::from_secs(2 * server)).collect(),
+            starts: (0..shape.replicas as u64)
+                .map(|server| Duration::from_secs(2 * server))
+                .collect(),
             table: Target::default(),
             view: Target::default(),
             retired: Vec::new(),
@@ -185,13 +227,19 @@ impl ClickHouse {
     pub fn destinations(&self) -> Vec<Destination> {
         let tables = (0..self.readings())
             .map(|item| Destination::of("table", self.retired.iter().chain([&self.table]), item));
-        let views =
-            (0..self.readings()).map(|item| Destination::of("view's target", [&self.view].into_iter(), item));
-        tables.chain(views.filter(|_| self.shape.has_view)).collect()
+        let views = (0..self.readings())
+            .map(|item| Destination::of("view's target", [&self.view].into_iter(), item));
+        tables
+            .chain(views.filter(|_| self.shape.has_view))
+            .collect()
     }
 
     fn readings(&self) -> u32 {
-        if self.decode.makes_many_rows() { READINGS } else { 1 }
+        if self.decode.makes_many_rows() {
+            READINGS
+        } else {
+            1
+        }
     }
 
     pub fn merge(&mut self) {
@@ -229,14 +277,22 @@ impl ClickHouse {
     pub fn store_again(&mut self, id: usize, keeps_token: bool) {
         let mut row = *self.table.rows().find(|row| row.id == id).unwrap();
         row.token.0[0] ^= u8::from(!keeps_token);
-        let insert =
-            Insert { server: 0, token: row.token, has_identity: true, partitions: [(0, vec![row])].into() };
+        let insert = Insert {
+            server: 0,
+            token: row.token,
+            has_identity: true,
+            partitions: [(0, vec![row])].into(),
+        };
         self.table.commit(&insert, false, self.stage.now());
     }
 
     pub fn is_quiet(&self) -> bool {
         let is_whole = self.fetches_stop_until.max(self.zookeeper_away_until) <= self.stage.now();
-        let has_false_part = self.table.parts.iter().any(|part| part.detached_at.is_some());
+        let has_false_part = self
+            .table
+            .parts
+            .iter()
+            .any(|part| part.detached_at.is_some());
         self.running.is_empty()
             && is_whole
             && !has_false_part
@@ -247,10 +303,14 @@ impl ClickHouse {
         let now = self.stage.now();
         while let Some(index) = self.running.iter().position(|(end, _)| *end <= now) {
             let (_, insert) = self.running.remove(index);
-            self.stage.tell(format_args!("clickhouse: the abandoned {} commits", insert.token));
+            self.stage.tell(format_args!(
+                "clickhouse: the abandoned {} commits",
+                insert.token
+            ));
             self.commit(&insert);
         }
-        self.table.lose_parts(|part| part.detached_at.is_some_and(|at| at <= now));
+        self.table
+            .lose_parts(|part| part.detached_at.is_some_and(|at| at <= now));
     }
 
     /// Other writers have filled the window, or a replicated table's hour is over.
@@ -264,7 +324,9 @@ impl ClickHouse {
     /// The promise assumes that a token outlasts an abandoned insert that cannot be asked after.
     fn may_lose_tokens(&self) -> bool {
         self.shape.replicas == 1 && !self.shape.has_gateway
-            || self.abandoned_at.is_none_or(|at| at + 4 * LONGEST_INSERT < self.stage.now())
+            || self
+                .abandoned_at
+                .is_none_or(|at| at + 4 * LONGEST_INSERT < self.stage.now())
     }
 
     pub fn restart(&mut self, server: usize) {
@@ -275,11 +337,19 @@ impl ClickHouse {
 
     /// Young parts and young tokens are lost, each without regard to the other.
     pub fn cut_power(&mut self, server: usize) {
-        let lost_tokens = if self.may_lose_tokens() { [0, 0, 2, WINDOW] } else { [0; 4] };
+        let lost_tokens = if self.may_lose_tokens() {
+            [0, 0, 2, WINDOW]
+        } else {
+            [0; 4]
+        };
         let (stage, now) = (&self.stage, self.stage.now());
         for target in [&mut self.table, &mut self.view] {
-            target.lose_parts(|part| part.server == server && part.safe_from > now && stage.one_in(2));
-            target.window.truncate(target.window.len().saturating_sub(stage.pick(&lost_tokens)));
+            target.lose_parts(|part| {
+                part.server == server && part.safe_from > now && stage.one_in(2)
+            });
+            target
+                .window
+                .truncate(target.window.len().saturating_sub(stage.pick(&lost_tokens)));
         }
         self.restart(server);
     }
@@ -291,24 +361,36 @@ impl ClickHouse {
     fn commit(&mut self, insert: &Insert) {
         // As in `may_lose_tokens`. A real window is far too long for our own inserts to fill it in seconds.
         let is_spared = self.shape.has_gateway || self.shape.replicas > 1;
-        let spared =
-            Vec::from_iter(self.running.iter().map(|(_, running)| running.token).filter(|_| is_spared));
+        let spared = Vec::from_iter(
+            self.running
+                .iter()
+                .map(|(_, running)| running.token)
+                .filter(|_| is_spared),
+        );
         self.table.spared.clone_from(&spared);
         self.view.spared = spared;
-        self.table.commit(insert, self.shape.has_window, self.stage.now());
+        self.table
+            .commit(insert, self.shape.has_window, self.stage.now());
         if insert.has_identity && !self.shape.has_identity {
             self.table.forget_identities();
         }
         if self.shape.has_view && self.obstacle != Some(Obstacle::FailingView) {
-            self.view.commit(insert, self.shape.has_window, self.stage.now());
+            self.view
+                .commit(insert, self.shape.has_window, self.stage.now());
         }
     }
 
     fn is_running(&self, server: usize, token: Token, class: Class) -> Result<(), Error> {
-        let is_running =
-            self.running.iter().any(|(_, insert)| (insert.server, insert.token) == (server, token));
+        let is_running = self
+            .running
+            .iter()
+            .any(|(_, insert)| (insert.server, insert.token) == (server, token));
         match is_running && !self.shape.has_gateway {
-            true => Err(error(class, Landed::Unknown, "216: that query is still running")),
+            true => Err(error(
+                class,
+                Landed::Unknown,
+                "216: that query is still running",
+            )),
             false => Ok(()),
         }
     }
@@ -316,7 +398,11 @@ impl ClickHouse {
     fn demand_identity(&self) -> Result<(), Error> {
         match self.shape.has_identity {
             true => Ok(()),
-            false => Err(error(Class::Operator, Landed::Nothing, "47: unknown identifier")),
+            false => Err(error(
+                Class::Operator,
+                Landed::Nothing,
+                "47: unknown identifier",
+            )),
         }
     }
 
@@ -325,23 +411,40 @@ impl ClickHouse {
             return Err(error(Class::TooLarge, Landed::Nothing, "413"));
         }
         if self.obstacle == Some(Obstacle::Impostor) {
-            return Err(error(Class::Operator, Landed::Unknown, "a 200 without ClickHouse's headers"));
+            return Err(error(
+                Class::Operator,
+                Landed::Unknown,
+                "a 200 without ClickHouse's headers",
+            ));
         }
         if insert.has_identity && !self.shape.has_identity {
-            return Err(error(Class::Operator, Landed::Nothing, "16: no such column"));
+            return Err(error(
+                Class::Operator,
+                Landed::Nothing,
+                "16: no such column",
+            ));
         }
         self.is_running(insert.server, insert.token, Class::Transient)?;
         if self.zookeeper_away_until > self.stage.now() {
-            return Err(error(Class::Transient, Landed::Unknown, "242: the table is read-only"));
+            return Err(error(
+                Class::Transient,
+                Landed::Unknown,
+                "242: the table is read-only",
+            ));
         }
         if self.confirmed.get(&insert.token) == Some(&self.stage.upsets()) {
             self.needless_resend = Some(insert.token);
         }
         self.inserted_rows += insert.partitions.values().flatten().count();
-        let is_refused = |rows: &[StoredRow]| self.shape.is_strict && rows.iter().any(|row| row.is_bad);
+        let is_refused =
+            |rows: &[StoredRow]| self.shape.is_strict && rows.iter().any(|row| row.is_bad);
         if let Some((&partition, _)) = insert.partitions.iter().find(|(_, rows)| is_refused(rows)) {
             self.commit(&insert.before(if self.shape.throws_late { partition } else { 0 }));
-            return Err(error(Class::Row, Landed::Others, "41: cannot read a timestamp"));
+            return Err(error(
+                Class::Row,
+                Landed::Others,
+                "41: cannot read a timestamp",
+            ));
         }
         if std::mem::take(&mut self.dies_with_next_token) {
             return Err(self.die_inserting(&insert, 0));
@@ -358,7 +461,11 @@ impl ClickHouse {
             self.cut_power(insert.server);
         }
         match self.shape.has_view && self.obstacle == Some(Obstacle::FailingView) {
-            true => Err(error(Class::Operator, Landed::Unknown, "while pushing to view")),
+            true => Err(error(
+                Class::Operator,
+                Landed::Unknown,
+                "while pushing to view",
+            )),
             false => Ok(()),
         }
     }
@@ -367,10 +474,18 @@ impl ClickHouse {
         let partition = self.stage.roll(..PARTITIONS as u64) as usize;
         match self.stage.roll(..6) {
             0 => error(Class::Transient, Landed::Nothing, "252: too many parts"),
-            1 => error(Class::Transient, Landed::Unknown, "242: the table is read-only"),
+            1 => error(
+                Class::Transient,
+                Landed::Unknown,
+                "242: the table is read-only",
+            ),
             2 => {
                 self.commit(&insert.before(partition));
-                error(Class::Strained, Landed::Unknown, "241: a memory limit, or a 200 with an exception")
+                error(
+                    Class::Strained,
+                    Landed::Unknown,
+                    "241: a memory limit, or a 200 with an exception",
+                )
             }
             3 | 4 if self.may_die_inserting => self.die_inserting(&insert, partition),
             5 if self.may_lose_zookeeper => self.lose_zookeeper_at_commit(&insert),

@@ -32,11 +32,19 @@ impl ClickHouse {
         let (first, now) = (self.table.parts.len(), self.stage.now());
         let is_new = |partition: &usize| !self.table.window.contains(&(insert.token, *partition));
         let mut unrecorded = insert.clone();
-        unrecorded.partitions.retain(|partition, _| is_new(partition));
+        unrecorded
+            .partitions
+            .retain(|partition, _| is_new(partition));
         self.table.commit(&unrecorded, false, now);
         let detached_at = self.zookeeper_away_until + FALSE_PART;
-        self.table.parts[first..].iter_mut().for_each(|part| part.detached_at = Some(detached_at));
-        error(Class::Transient, Landed::Unknown, "319: the status of the insert is unknown")
+        self.table.parts[first..]
+            .iter_mut()
+            .for_each(|part| part.detached_at = Some(detached_at));
+        error(
+            Class::Transient,
+            Landed::Unknown,
+            "319: the status of the insert is unknown",
+        )
     }
 
     fn has(&self, server: usize, part: &Part) -> bool {
@@ -46,7 +54,11 @@ impl ClickHouse {
     }
 
     pub(super) fn visible(&self, server: usize) -> impl Iterator<Item = &StoredRow> {
-        let parts = self.table.parts.iter().filter(move |part| !self.hides_rows && self.has(server, part));
+        let parts = self
+            .table
+            .parts
+            .iter()
+            .filter(move |part| !self.hides_rows && self.has(server, part));
         parts.flat_map(|part| &part.rows)
     }
 
@@ -54,23 +66,46 @@ impl ClickHouse {
         let now = self.stage.now();
         let is_lacking = |part: &&Part| !self.has(server, part) && part.detached_at.is_none();
         let cannot_fetch = |part: &Part| !self.is_up(part.server) || self.fetches_stop_until > now;
-        if self.zookeeper_away_until > now || self.table.parts.iter().filter(is_lacking).any(cannot_fetch) {
+        if self.zookeeper_away_until > now
+            || self.table.parts.iter().filter(is_lacking).any(cannot_fetch)
+        {
             self.stage.pass(WRITEBACK / 5);
-            return Err(error(Class::Unsure, Landed::Nothing, "159: the replica cannot catch up"));
+            return Err(error(
+                Class::Unsure,
+                Landed::Nothing,
+                "159: the replica cannot catch up",
+            ));
         }
-        for part in self.table.parts.iter_mut().filter(|part| part.server != server) {
+        for part in self
+            .table
+            .parts
+            .iter_mut()
+            .filter(|part| part.server != server)
+        {
             (part.safe_from, part.is_fetched) = (part.safe_from.min(now), true);
         }
-        Ok(Session(2 * self.starts[server].as_millis() as u64 + server as u64))
+        Ok(Session(
+            2 * self.starts[server].as_millis() as u64 + server as u64,
+        ))
     }
 
     /// The server that answers a look which has reached `server` first. After a 372 the client tries again.
-    pub(super) fn server_of(&self, session: Option<Session>, server: usize) -> Result<usize, Error> {
-        let Some(Session(number)) = session else { return Ok(server) };
+    pub(super) fn server_of(
+        &self,
+        session: Option<Session>,
+        server: usize,
+    ) -> Result<usize, Error> {
+        let Some(Session(number)) = session else {
+            return Ok(server);
+        };
         let owner = (number % 2) as usize;
         let is_known = number / 2 == self.starts[owner].as_millis() as u64 && self.is_up(owner);
         if !is_known {
-            return Err(error(Class::Unsure, Landed::Nothing, "372: no such session"));
+            return Err(error(
+                Class::Unsure,
+                Landed::Nothing,
+                "372: no such session",
+            ));
         }
         Ok(owner)
     }
@@ -82,7 +117,12 @@ impl ClickHouse {
         key: impl Fn(&StoredRow) -> Option<K>,
     ) -> Vec<u32> {
         let mut copies = HashMap::<K, u32>::new();
-        self.visible(server).filter_map(key).for_each(|key| *copies.entry(key).or_default() += 1);
-        wanted.iter().map(|key| copies.get(key).copied().unwrap_or(0)).collect()
+        self.visible(server)
+            .filter_map(key)
+            .for_each(|key| *copies.entry(key).or_default() += 1);
+        wanted
+            .iter()
+            .map(|key| copies.get(key).copied().unwrap_or(0))
+            .collect()
     }
 }

@@ -60,24 +60,46 @@ impl Insert {
     pub fn of(server: usize, token: Token, level: Level, block: &Block, readings: u32) -> Self {
         let columns = block::decode(block);
         let number = |column: usize, row: usize| {
-            columns
-                .get(column)
-                .map_or(0, |(_, values)| u64::from_le_bytes(values[row][..].try_into().unwrap()))
+            columns.get(column).map_or(0, |(_, values)| {
+                u64::from_le_bytes(values[row][..].try_into().unwrap())
+            })
         };
         let mut partitions = BTreeMap::<_, Vec<_>>::new();
         for (row, payload) in columns[0].1.iter().enumerate() {
-            let Payload { id, is_bad, is_stale } = Payload::read(payload);
-            let identity =
-                Identity { sequence: Sequence(number(1, row)), timestamp_ns: number(2, row) as i64 };
+            let Payload {
+                id,
+                is_bad,
+                is_stale,
+            } = Payload::read(payload);
+            let identity = Identity {
+                sequence: Sequence(number(1, row)),
+                timestamp_ns: number(2, row) as i64,
+            };
             let item = match columns.get(3) {
                 Some((_, items)) => u32::from_le_bytes(items[row][..].try_into().unwrap()),
                 None => row as u32 % readings,
             };
-            let row =
-                StoredRow { id, item, hash: payload_hash(payload), identity, is_bad, is_stale, token, level };
-            partitions.entry((id + item as usize) % PARTITIONS).or_default().push(row);
+            let row = StoredRow {
+                id,
+                item,
+                hash: payload_hash(payload),
+                identity,
+                is_bad,
+                is_stale,
+                token,
+                level,
+            };
+            partitions
+                .entry((id + item as usize) % PARTITIONS)
+                .or_default()
+                .push(row);
         }
-        Self { server, token, has_identity: columns.len() > 1, partitions }
+        Self {
+            server,
+            token,
+            has_identity: columns.len() > 1,
+            partitions,
+        }
     }
 
     pub fn before(&self, partition: usize) -> Self {
@@ -106,7 +128,13 @@ impl Target {
     /// The server dies with the token of this partition recorded, and its part not.
     pub fn commit_token_alone(&mut self, insert: &Insert, partition: usize) {
         if self.remember(insert.token, partition) {
-            self.note_lost(insert.partitions.get(&partition).cloned().unwrap_or_default());
+            self.note_lost(
+                insert
+                    .partitions
+                    .get(&partition)
+                    .cloned()
+                    .unwrap_or_default(),
+            );
         }
     }
 
@@ -114,7 +142,10 @@ impl Target {
         let is_new = !self.window.contains(&(token, partition));
         self.window.extend(is_new.then_some((token, partition)));
         while self.window.len() > WINDOW
-            && let Some(oldest) = self.window.iter().position(|(token, _)| !self.spared.contains(token))
+            && let Some(oldest) = self
+                .window
+                .iter()
+                .position(|(token, _)| !self.spared.contains(token))
         {
             self.window.remove(oldest);
         }
@@ -126,24 +157,37 @@ impl Target {
     }
 
     pub fn lose_parts(&mut self, is_lost: impl FnMut(&mut Part) -> bool) {
-        let rows = self.parts.extract_if(.., is_lost).flat_map(|part| part.rows).collect();
+        let rows = self
+            .parts
+            .extract_if(.., is_lost)
+            .flat_map(|part| part.rows)
+            .collect();
         self.note_lost(rows);
     }
 
     fn note_lost(&mut self, rows: Vec<StoredRow>) {
         self.lost.extend(rows.iter().map(|row| row.id));
-        self.past_ttl.extend(rows.iter().filter(|row| row.is_stale).map(|row| row.id));
+        self.past_ttl
+            .extend(rows.iter().filter(|row| row.is_stale).map(|row| row.id));
     }
 
     pub fn lose_rows(&mut self, is_lost: impl Fn(usize) -> bool) {
         for part in &mut self.parts {
-            self.lost.extend(part.rows.extract_if(.., |row| is_lost(row.id)).map(|row| row.id));
+            self.lost.extend(
+                part.rows
+                    .extract_if(.., |row| is_lost(row.id))
+                    .map(|row| row.id),
+            );
         }
     }
 
     pub fn drop_stale_rows(&mut self) {
         for part in &mut self.parts {
-            self.past_ttl.extend(part.rows.extract_if(.., |row| row.is_stale).map(|row| row.id));
+            self.past_ttl.extend(
+                part.rows
+                    .extract_if(.., |row| row.is_stale)
+                    .map(|row| row.id),
+            );
         }
     }
 

@@ -114,19 +114,40 @@ impl Nats {
         if !self.is_up() {
             return;
         }
-        self.stage.pass(Duration::from_nanos(self.stage.roll(1..1_000_000)));
+        self.stage
+            .pass(Duration::from_nanos(self.stage.roll(1..1_000_000)));
         let (id, sequence) = (self.messages.len(), Sequence(self.slots.len() as u64 + 1));
         let (message, payload) = self.mix.draw(&self.stage, id);
-        self.messages.push(Message { sequence, is_successor: sequence <= self.highest_sequence, ..message });
+        self.messages.push(Message {
+            sequence,
+            is_successor: sequence <= self.highest_sequence,
+            ..message
+        });
         self.highest_sequence = self.highest_sequence.max(sequence);
 
-        let identity = Identity { sequence, timestamp_ns: self.clock_ns() };
+        let identity = Identity {
+            sequence,
+            timestamp_ns: self.clock_ns(),
+        };
         let subject = if message.is_ours { OURS } else { OTHER }.to_owned();
-        let stored = Stored { identity, subject, payload, ..Stored::default() };
+        let stored = Stored {
+            identity,
+            subject,
+            payload,
+            ..Stored::default()
+        };
         let is_skipped = self.stream.share == Share::Mirrored && !message.is_ours;
-        let mut slot = Slot { id, message: stored, is_removed: is_skipped, is_removal_synced: is_skipped };
+        let mut slot = Slot {
+            id,
+            message: stored,
+            is_removed: is_skipped,
+            is_removal_synced: is_skipped,
+        };
         slot.is_removed |= self.stream.retention == Retention::Interest
-            && !self.consumers.values().any(|consumer| consumer.takes(&slot));
+            && !self
+                .consumers
+                .values()
+                .any(|consumer| consumer.takes(&slot));
         self.messages[id].was_unwanted = slot.is_removed;
         self.messages[id].has_seen_clock_set_back = self.unseen_clock_from.is_some();
         self.slots.push(slot);
@@ -137,13 +158,18 @@ impl Nats {
     }
 
     fn enforce_limit(&mut self) {
-        let (Some(limit), now_ns) = (self.stream.limit, self.clock_ns()) else { return };
+        let (Some(limit), now_ns) = (self.stream.limit, self.clock_ns()) else {
+            return;
+        };
         // Age removes from the front only, whatever the clock has done.
         let is_young = |slot: &&Slot, most: Duration| {
             now_ns - slot.message.identity.timestamp_ns < most.as_nanos() as i64
         };
         let first_young = match limit {
-            Limit::Age(most) => self.kept().find(|slot| is_young(slot, most)).map(|slot| slot.id),
+            Limit::Age(most) => self
+                .kept()
+                .find(|slot| is_young(slot, most))
+                .map(|slot| slot.id),
             _ => None,
         };
         let (mut newer, mut newer_ours) = (0, 0);
@@ -151,7 +177,13 @@ impl Nats {
             let is_ours = self.messages[slot.id].is_ours;
             let is_beyond = match limit {
                 Limit::Messages(most) => newer >= most,
-                Limit::PerSubject(most) => (if is_ours { newer_ours } else { newer - newer_ours }) >= most,
+                Limit::PerSubject(most) => {
+                    (if is_ours {
+                        newer_ours
+                    } else {
+                        newer - newer_ours
+                    }) >= most
+                }
                 Limit::Age(_) => first_young.is_none_or(|first| slot.id < first),
             };
             (newer, newer_ours) = (newer + 1, newer_ours + usize::from(is_ours));
@@ -167,19 +199,25 @@ impl Nats {
     }
 
     pub fn is_all_taken(&self) -> bool {
-        self.consumers.get(CONSUMER).is_some_and(|ours| !self.slots.iter().any(|slot| ours.awaits(slot)))
+        self.consumers
+            .get(CONSUMER)
+            .is_some_and(|ours| !self.slots.iter().any(|slot| ours.awaits(slot)))
     }
 
     pub fn sync(&mut self) {
         self.synced = (self.slots.len(), self.consumers.clone());
-        self.slots.iter_mut().for_each(|slot| slot.is_removal_synced = slot.is_removed);
+        self.slots
+            .iter_mut()
+            .for_each(|slot| slot.is_removal_synced = slot.is_removed);
     }
 
     /// Messages stay, but confirmed acks may come undone.
     pub fn kill(&mut self) {
         if self.stage.one_in(2) {
             self.consumers = self.synced.1.clone();
-            self.slots.iter_mut().for_each(|slot| slot.is_removed = slot.is_removal_synced);
+            self.slots
+                .iter_mut()
+                .for_each(|slot| slot.is_removed = slot.is_removal_synced);
         }
         self.boots += 1;
         self.down_until = self.stage.now() + self.stage.millis(..3000);
@@ -188,7 +226,10 @@ impl Nats {
     /// The newest messages go and their sequences are used again, while the consumer may stay ahead of them.
     pub fn cut_power(&mut self, has_battery_clock: bool) {
         self.kill();
-        self.go_back_to(self.stage.roll(self.synced.0 as u64..=self.slots.len() as u64) as usize);
+        self.go_back_to(
+            self.stage
+                .roll(self.synced.0 as u64..=self.slots.len() as u64) as usize,
+        );
         if self.stage.one_in(4) {
             self.torn = self.consumers.remove(CONSUMER);
         }
@@ -200,22 +241,33 @@ impl Nats {
 
     fn set_clock(&mut self, offset_ns: i64) {
         if offset_ns < std::mem::replace(&mut self.clock_offset_ns, offset_ns) {
-            self.messages.iter_mut().for_each(|message| message.has_seen_clock_set_back = true);
+            self.messages
+                .iter_mut()
+                .for_each(|message| message.has_seen_clock_set_back = true);
             self.unseen_clock_from = Some(self.messages.len());
         }
     }
 
     fn go_back_to(&mut self, length: usize) {
-        self.stage.tell(format_args!("nats: goes back from {} to {length}", self.slots.len()));
+        self.stage.tell(format_args!(
+            "nats: goes back from {} to {length}",
+            self.slots.len()
+        ));
         if length < self.slots.len() {
             self.lose_evidence();
         }
-        self.slots.drain(length..).for_each(|slot| self.messages[slot.id].is_rolled_back = true);
+        self.slots
+            .drain(length..)
+            .for_each(|slot| self.messages[slot.id].is_rolled_back = true);
     }
 
     /// Goes back to a backup of any age, or to nothing, under a clock that may now be far behind.
     pub fn restore(&mut self) {
-        let kept = if self.stage.one_in(2) { 0 } else { self.stage.roll(..=self.slots.len() as u64) };
+        let kept = if self.stage.one_in(2) {
+            0
+        } else {
+            self.stage.roll(..=self.slots.len() as u64)
+        };
         self.restore_to(kept as usize);
     }
 
@@ -275,12 +327,23 @@ impl Nats {
     }
 
     fn slot(&self, sequence: u64) -> Option<&Slot> {
-        self.slots.get(sequence.checked_sub(1)? as usize).filter(|slot| !slot.is_removed)
+        self.slots
+            .get(sequence.checked_sub(1)? as usize)
+            .filter(|slot| !slot.is_removed)
     }
 
     fn drop_unwanted(&mut self) {
-        for slot in self.slots.iter_mut().filter(|_| self.stream.retention == Retention::Interest) {
-            if !slot.is_removed && !self.consumers.values().any(|consumer| consumer.awaits(slot)) {
+        for slot in self
+            .slots
+            .iter_mut()
+            .filter(|_| self.stream.retention == Retention::Interest)
+        {
+            if !slot.is_removed
+                && !self
+                    .consumers
+                    .values()
+                    .any(|consumer| consumer.awaits(slot))
+            {
                 slot.is_removed = true;
                 self.messages[slot.id].was_unwanted = true;
             }
@@ -291,7 +354,10 @@ impl Nats {
         let time = |slot: &Slot| {
             jiff::Timestamp::from_nanosecond(slot.message.identity.timestamp_ns.into()).unwrap()
         };
-        let mut info = StreamInfo { now_ns: self.clock_ns(), ..StreamInfo::default() };
+        let mut info = StreamInfo {
+            now_ns: self.clock_ns(),
+            ..StreamInfo::default()
+        };
         let (config, state) = (&mut info.config, &mut info.state);
         config.retention = self.stream.retention;
         config.max_consumers = self.stream.has_one_consumer_slot.into();
@@ -299,7 +365,8 @@ impl Nats {
             Share::All | Share::Filtered => config.subjects = vec!["plant.*".into()],
             Share::Narrowed => config.subjects = vec![OURS.into()],
             Share::Mirrored => {
-                config.mirror = serde_json::from_value(serde_json::json!({"filter_subject": OURS})).ok()
+                config.mirror =
+                    serde_json::from_value(serde_json::json!({"filter_subject": OURS})).ok()
             }
         }
         match self.stream.limit {
@@ -323,15 +390,29 @@ impl Nats {
 
     /// The next sequence for our consumer, its delivery number, and whether it is a redelivery.
     fn deliver(&mut self) -> Option<(u64, u64, bool)> {
-        let (ours, now) = (self.consumers.get_mut(CONSUMER).filter(|_| !self.is_paused)?, self.stage.now());
+        let (ours, now) = (
+            self.consumers
+                .get_mut(CONSUMER)
+                .filter(|_| !self.is_paused)?,
+            self.stage.now(),
+        );
         ours.pending.retain(|sequence, _| {
-            self.slots.get(*sequence as usize - 1).is_some_and(|slot| !slot.is_removed)
+            self.slots
+                .get(*sequence as usize - 1)
+                .is_some_and(|slot| !slot.is_removed)
         });
         let ack_wait = Duration::from_nanos(ours.config.ack_wait_ns);
-        let overdue =
-            ours.pending.iter().find(|(_, sent)| **sent + ack_wait < now).map(|(sequence, _)| *sequence);
+        let overdue = ours
+            .pending
+            .iter()
+            .find(|(_, sent)| **sent + ack_wait < now)
+            .map(|(sequence, _)| *sequence);
         let has_room = (ours.pending.len() as i64) < ours.config.max_ack_pending;
-        let fresh = self.slots.iter().skip(ours.next as usize - 1).find(|slot| has_room && ours.takes(slot));
+        let fresh = self
+            .slots
+            .iter()
+            .skip(ours.next as usize - 1)
+            .find(|slot| has_room && ours.takes(slot));
         let sequence = overdue.or(fresh.map(|slot| slot.message.identity.sequence.0))?;
         ours.pending.insert(sequence, now);
         ours.next = ours.next.max(sequence + 1);
@@ -340,13 +421,23 @@ impl Nats {
     }
 
     fn undelivered(&self, consumer: &Consumer) -> u64 {
-        self.slots.iter().skip(consumer.next as usize - 1).filter(|slot| consumer.takes(slot)).count() as u64
+        self.slots
+            .iter()
+            .skip(consumer.next as usize - 1)
+            .filter(|slot| consumer.takes(slot))
+            .count() as u64
     }
 
     /// An ack matches by sequence alone.
     fn acknowledge(&mut self, sequence: u64) {
-        let Some(ours) = self.consumers.get_mut(CONSUMER) else { return };
-        let first = if ours.config.ack_policy == AckPolicy::All { 0 } else { sequence };
+        let Some(ours) = self.consumers.get_mut(CONSUMER) else {
+            return;
+        };
+        let first = if ours.config.ack_policy == AckPolicy::All {
+            0
+        } else {
+            sequence
+        };
         for (sequence, _) in ours.pending.extract_if(first..=sequence, |_, _| true) {
             if let Some(slot) = self.slots.get_mut(sequence as usize - 1) {
                 self.unseen_clock_from.take_if(|first| slot.id >= *first);

@@ -31,7 +31,10 @@ fn cases(world: &World) -> Vec<Case> {
     let (nats, heard) = (world.nats(), world.witness.heard());
     let kept = BTreeSet::from_iter(nats.kept_ids());
     let beginning = nats.published_at_first_pull.unwrap_or(usize::MAX);
-    let beginning = heard.logged.first().map_or(beginning, |first| beginning.min(*first));
+    let beginning = heard
+        .logged
+        .first()
+        .map_or(beginning, |first| beginning.min(*first));
     let case = |(id, &message): (usize, &Message)| Case {
         id,
         message,
@@ -50,8 +53,10 @@ impl Case {
     /// Whether it must be in the table or in a report.
     fn is_owed(&self, world: &World) -> bool {
         let message = &self.message;
-        let has_expired = message.removal.is_some() && !message.was_unwanted && !self.is_before_beginning;
-        let was_ours = self.is_in_stream || self.was_logged || message.is_acknowledged || has_expired;
+        let has_expired =
+            message.removal.is_some() && !message.was_unwanted && !self.is_before_beginning;
+        let was_ours =
+            self.is_in_stream || self.was_logged || message.is_acknowledged || has_expired;
         message.is_ours && was_ours && !self.has_left_no_trace(world)
     }
 
@@ -74,7 +79,8 @@ impl Case {
             return true;
         }
         // There, other messages come and go all the time, and only a limit tells that ours went too.
-        let is_shared_queue = stream.share == Share::Filtered && stream.retention != Retention::Limits;
+        let is_shared_queue =
+            stream.share == Share::Filtered && stream.retention != Retention::Limits;
         let is_limit_hidden = match stream.limit {
             Some(Limit::Age(_)) => message.has_seen_clock_set_back,
             _ => message.has_outlived_its_evidence,
@@ -89,7 +95,8 @@ impl Case {
         let setup = &world.setup;
         let may_be_dead = self.was_logged && (self.message.is_bad || world.saw(&[Mishap::Skip]));
         // Unread rows are given up only for room, or on the operator's word.
-        let may_be_given_up = self.was_unread && (setup.segments == TIGHT || world.saw(&[Mishap::Release]));
+        let may_be_given_up =
+            self.was_unread && (setup.segments == TIGHT || world.saw(&[Mishap::Release]));
         let is_gone_from_log = self.is_damaged || may_be_given_up;
         match cause {
             LossCause::Damage => is_gone_from_log,
@@ -107,7 +114,8 @@ impl Case {
                     && !world.harmed.wiped.is_empty()
                     && world.saw(&[Mishap::ConsumerMeddling]);
                 is_passed_over && !was_taken
-                    || !self.is_in_stream && (!was_taken || is_gone_from_log || has_expired_since_cut)
+                    || !self.is_in_stream
+                        && (!was_taken || is_gone_from_log || has_expired_since_cut)
             }
         }
     }
@@ -118,11 +126,17 @@ impl Case {
 }
 
 fn is_counted_by_intake(cause: LossCause) -> bool {
-    matches!(cause, LossCause::Expired | LossCause::PossiblyExpired | LossCause::CutTail)
+    matches!(
+        cause,
+        LossCause::Expired | LossCause::PossiblyExpired | LossCause::CutTail
+    )
 }
 
 fn has_lost_checkpoint(world: &World) -> bool {
-    world.happened.iter().any(|mishap| mishap.harms_checkpoint())
+    world
+        .happened
+        .iter()
+        .any(|mishap| mishap.harms_checkpoint())
 }
 
 fn has_lost_frames(world: &World) -> bool {
@@ -133,9 +147,12 @@ pub fn judge(world: &World, account: &Account, destination: &Destination) -> Res
     let stored = BTreeSet::from_iter(destination.tables.iter().flatten().map(|row| row.id));
     let mut missing = cases(world);
     missing.retain(|case| case.is_owed(world) && !stored.contains(&case.id));
-    missing.retain(|case| !account.dead.contains(&case.id) && !world.dead_in_copies.contains(&case.id));
+    missing.retain(|case| {
+        !account.dead.contains(&case.id) && !world.dead_in_copies.contains(&case.id)
+    });
     let is_evicted = |case: &Case| {
-        account.evicted.contains(&case.message.sequence) && case.allows(world, LossCause::DeadLettersFull)
+        account.evicted.contains(&case.message.sequence)
+            && case.allows(world, LossCause::DeadLettersFull)
     };
     missing.retain(|case| !is_evicted(case));
     missing.retain(|case| !destination.past_ttl.contains(&case.id));
@@ -152,35 +169,57 @@ pub fn judge(world: &World, account: &Account, destination: &Destination) -> Res
     missing.retain(|case| !(case.message.is_offline && case.was_logged));
 
     // The files name a loss whose event died with the daemon. That may be twice, so totals are checked too.
-    let mut losses =
-        Vec::from_iter(heard.losses.iter().chain(&account.missed.losses).chain(&account.facts.losses));
+    let mut losses = Vec::from_iter(
+        heard
+            .losses
+            .iter()
+            .chain(&account.missed.losses)
+            .chain(&account.facts.losses),
+    );
     // They keep only the latest, and damage can take those.
-    let is_forgotten =
-        |shown: &&Loss| has_lost_frames(world) || losses.iter().all(|loss| loss.first != shown.first);
+    let is_forgotten = |shown: &&Loss| {
+        has_lost_frames(world) || losses.iter().all(|loss| loss.first != shown.first)
+    };
     let forgotten = Vec::from_iter(heard.once_shown.values().filter(is_forgotten));
     losses.extend(forgotten);
     let covering = |case: &Case| {
-        let fits =
-            |index: &usize| case.is_covered_by(losses[*index]) && case.allows(world, losses[*index].cause);
+        let fits = |index: &usize| {
+            case.is_covered_by(losses[*index]) && case.allows(world, losses[*index].cause)
+        };
         Vec::from_iter((0..losses.len()).filter(fits))
     };
     let room = Vec::from_iter(losses.iter().map(|loss| loss.rows));
     let reports = matching::assign(&Vec::from_iter(missing.iter().map(covering)), &room);
-    let unexcused = Vec::from_iter(missing.iter().zip(&reports).filter(|(_, report)| report.is_none()));
+    let unexcused = Vec::from_iter(
+        missing
+            .iter()
+            .zip(&reports)
+            .filter(|(_, report)| report.is_none()),
+    );
     if let Some((first, _)) = unexcused.first() {
-        world
-            .stage
-            .tell(format_args!("{first:?}, lost by the table: {}", destination.lost.contains(&first.id)));
+        world.stage.tell(format_args!(
+            "{first:?}, lost by the table: {}",
+            destination.lost.contains(&first.id)
+        ));
         let ids = Vec::from_iter(unexcused.iter().map(|(case, _)| case.id));
-        return Err(format!("missing from the {}, and in no report: {ids:?}", destination.name));
+        return Err(format!(
+            "missing from the {}, and in no report: {ids:?}",
+            destination.name
+        ));
     }
 
-    let by_intake =
-        reports.iter().flatten().filter(|index| is_counted_by_intake(losses[**index].cause)).count();
+    let by_intake = reports
+        .iter()
+        .flatten()
+        .filter(|index| is_counted_by_intake(losses[**index].cause))
+        .count();
     let (facts, missed) = (&account.facts, &account.missed);
     let total = facts.lost_rows + missed.expired_rows + missed.possibly_expired_rows;
-    let forgettable = if has_lost_checkpoint(world) { missing.len() - by_intake } else { 0 }
-        + if has_lost_frames(world) { by_intake } else { 0 };
+    let forgettable = if has_lost_checkpoint(world) {
+        missing.len() - by_intake
+    } else {
+        0
+    } + if has_lost_frames(world) { by_intake } else { 0 };
     require!(
         (missing.len() - forgettable) as u64 <= total,
         "{} messages are missing, and the totals count {total}",
@@ -205,11 +244,19 @@ pub fn judge_reports(world: &World, account: &Account) -> Result<(), String> {
             LossCause::CutTail => stream.retention != Retention::Limits || has_lost_frames(world),
             cause => cases.iter().any(|case| case.allows(world, cause)),
         };
-        require!(has_cause, "a loss by {:?} with nothing to cause it", loss.cause);
+        require!(
+            has_cause,
+            "a loss by {:?} with nothing to cause it",
+            loss.cause
+        );
     }
     if stream.retention == Retention::Limits && stream.share == Share::All && !has_gone_back {
         let is_untaken = |case: &&Case| !case.was_logged || case.is_damaged || case.was_unread;
-        let untaken = cases.iter().filter(|case| case.message.removal.is_some()).filter(is_untaken).count();
+        let untaken = cases
+            .iter()
+            .filter(|case| case.message.removal.is_some())
+            .filter(is_untaken)
+            .count();
         let counted = account.missed.expired_rows;
         require!(
             counted <= untaken as u64,
@@ -217,6 +264,9 @@ pub fn judge_reports(world: &World, account: &Account) -> Result<(), String> {
         );
     }
     let innocent = Vec::from_iter(account.dead.iter().filter(|id| !cases[**id].message.is_bad));
-    require!(innocent.is_empty() || world.saw(&[Mishap::Skip]), "good rows are dead letters: {innocent:?}");
+    require!(
+        innocent.is_empty() || world.saw(&[Mishap::Skip]),
+        "good rows are dead letters: {innocent:?}"
+    );
     Ok(())
 }

@@ -5,11 +5,19 @@
 pub fn assign(claims: &[Vec<usize>], room: &[u64]) -> Vec<Option<usize>> {
     let mut holders = vec![Vec::new(); room.len()];
     for claim in 0..claims.len() {
-        place(claim, claims, room, &mut holders, &mut vec![false; room.len()]);
+        place(
+            claim,
+            claims,
+            room,
+            &mut holders,
+            &mut vec![false; room.len()],
+        );
     }
     let mut reports = vec![None; claims.len()];
     for (report, holders) in holders.iter().enumerate() {
-        holders.iter().for_each(|claim| reports[*claim] = Some(report));
+        holders
+            .iter()
+            .for_each(|claim| reports[*claim] = Some(report));
     }
     reports
 }
@@ -42,5 +50,8 @@ fn place(
 
 #[test]
 fn a_report_excuses_no_more_than_it_counts_and_none_goes_unused() {
-    assert_eq!(assign(&[vec![0, 1], vec![0], vec![0], vec![]], &[1, 1]), [Some(1), Some(0), None, None]);
+    assert_eq!(
+        assign(&[vec![0, 1], vec![0], vec![0], vec![]], &[1, 1]),
+        [Some(1), Some(0), None, None]
+    );
 }

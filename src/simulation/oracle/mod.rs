@@ -48,24 +48,44 @@ impl Account {
             missed: Missed::read(&mut Reader::new(disk, dir))?,
             dead: dead_letters(&snapshot)?.into_iter().collect(),
             evicted: snapshot.evicted_letters()?,
-            unconfirmed: world.witness.heard().unconfirmed(&snapshot.ledger).collect(),
+            unconfirmed: world
+                .witness
+                .heard()
+                .unconfirmed(&snapshot.ledger)
+                .collect(),
         })
     }
 }
 
 pub fn judge(world: &World) -> Result<(), String> {
     let account = Account::read(world).map_err(|error| error.to_string())?;
-    world.stage.tell(format_args!("{:?}\n{:?}\ndead: {:?}", account.facts, account.missed, account.dead));
-    require!(account.facts.backlog_rows == 0, "{} rows still wait", account.facts.backlog_rows);
-    require!(account.facts.unread_rows == 0, "{} rows are still unread", account.facts.unread_rows);
+    world.stage.tell(format_args!(
+        "{:?}\n{:?}\ndead: {:?}",
+        account.facts, account.missed, account.dead
+    ));
+    require!(
+        account.facts.backlog_rows == 0,
+        "{} rows still wait",
+        account.facts.backlog_rows
+    );
+    require!(
+        account.facts.unread_rows == 0,
+        "{} rows are still unread",
+        account.facts.unread_rows
+    );
     if let Some(token) = world.clickhouse().needless_resend {
-        return Err(format!("{token} was sent again after its 200, with nothing to cast doubt on it"));
+        return Err(format!(
+            "{token} was sent again after its 200, with nothing to cast doubt on it"
+        ));
     }
     absences::judge_reports(world, &account)?;
     let destinations = world.clickhouse().destinations();
     for destination in &destinations {
         absences::judge(world, &account, destination)?;
-        destination.tables.iter().try_for_each(|rows| doubles::judge(world, rows))?;
+        destination
+            .tables
+            .iter()
+            .try_for_each(|rows| doubles::judge(world, rows))?;
     }
     Ok(())
 }

@@ -57,7 +57,12 @@ fn fail_call(nth: u64, fault: Fault, is_in_recovery: bool) -> Option<Result<(), 
 
 #[test]
 fn any_read_may_fail_once_or_for_a_few_seconds() {
-    for fault in [ReadFault::Once, ReadFault::Page, ReadFault::File, ReadFault::Disk] {
+    for fault in [
+        ReadFault::Once,
+        ReadFault::Page,
+        ReadFault::File,
+        ReadFault::Disk,
+    ] {
         fail_each_read(fault, Duration::from_secs(3));
     }
 }
@@ -78,7 +83,12 @@ fn fail_each_read(fault: ReadFault, time: Duration) {
 }
 
 /// There are delivered rows, dead letters that are retried, and a backlog that the checkpoint does not name.
-fn fail_read(nth: u64, fault: ReadFault, time: Duration, is_in_recovery: bool) -> Option<Result<(), String>> {
+fn fail_read(
+    nth: u64,
+    fault: ReadFault,
+    time: Duration,
+    is_in_recovery: bool,
+) -> Option<Result<(), String>> {
     let mut world = World::plain(0, |setup| {
         (setup.segments, setup.segment_bytes) = (ROOMY, 3 * 4096);
         (setup.mix.bad, setup.batch_rows) = (10, Some(20));
@@ -103,7 +113,12 @@ fn fail_read(nth: u64, fault: ReadFault, time: Duration, is_in_recovery: bool) -
         world.tick(time / 12, 3, 6);
     }
     world.cut_power();
-    Some(world.calm().and_then(|()| oracle::judge(&world)).and_then(|()| is_account_whole(&world)))
+    Some(
+        world
+            .calm()
+            .and_then(|()| oracle::judge(&world))
+            .and_then(|()| is_account_whole(&world)),
+    )
 }
 
 /// The oracle would accept a loss or a double that is reported. Here there must be none, and no count forgotten.
@@ -119,6 +134,8 @@ fn is_account_whole(world: &World) -> Result<(), String> {
     if is_whole {
         Ok(())
     } else {
-        Err(format!("{published} published, {stored} stored: {facts:?}, {missed:?}"))
+        Err(format!(
+            "{published} published, {stored} stored: {facts:?}, {missed:?}"
+        ))
     }
 }

@@ -60,7 +60,9 @@ fn a_damaged_slot_doubles_no_row_without_a_word_below_exactly_once() {
 /// Only the checkpoint knew that they were unsettled.
 #[test]
 fn a_lost_checkpoint_leaves_rows_unconfirmed_whose_segments_have_gone() {
-    let mut world = World::plain(0, |setup| (setup.shape.has_identity, setup.mix.bad) = (true, 0));
+    let mut world = World::plain(0, |setup| {
+        (setup.shape.has_identity, setup.mix.bad) = (true, 0)
+    });
     world.deliver(300);
     world.crash_clickhouse(|id| id < 5);
     world.strike(Mishap::CheckpointLost);
@@ -78,7 +80,9 @@ fn rows_that_leave_the_stream_before_their_repair_is_sent_are_unconfirmed() {
     world.step_until(|world| world.ledger_shows(|ledger| ledger.is_repairing()));
     world.nats().purge_until(3);
     world.drain().unwrap();
-    assert!(world.ledger_shows(|ledger| ledger.unconfirmed().any(|(book, ..)| book == Book::Repairs)));
+    assert!(
+        world.ledger_shows(|ledger| ledger.unconfirmed().any(|(book, ..)| book == Book::Repairs))
+    );
     keeps_promise(world);
 }
 
@@ -115,7 +119,11 @@ fn a_batch_in_doubt_under_a_row_policy_is_unconfirmed_after_a_crash() {
 fn identity_columns_that_are_dropped_and_added_again_double_no_row() {
     let mut world = World::plain(0, exactly_once);
     world.deliver(5);
-    for mishap in [Mishap::PowerCut, Mishap::IdentityDropped, Mishap::IdentityAdded] {
+    for mishap in [
+        Mishap::PowerCut,
+        Mishap::IdentityDropped,
+        Mishap::IdentityAdded,
+    ] {
         world.strike(mishap);
     }
     keeps_promise(world);
@@ -198,7 +206,9 @@ fn a_hole_across_a_fork_is_named_by_the_sequences_of_both_histories() {
 
 #[test]
 fn drop_oldest_names_damaged_rows_too() {
-    let mut world = World::plain(0, |setup| (setup.on_full, setup.mix.bad) = (OnFull::DropOldest, 0));
+    let mut world = World::plain(0, |setup| {
+        (setup.on_full, setup.mix.bad) = (OnFull::DropOldest, 0)
+    });
     world.spool(60);
     world.stop_daemon();
     world.happened.insert(Mishap::SegmentDamage);
@@ -245,8 +255,11 @@ fn rows_that_are_buried_again_while_their_dead_letters_cannot_be_read_are_retrie
     keeps_promise_at_every_moment(|steps| {
         let mut world = World::plain(0, |setup| {
             roomy(setup);
-            (setup.stream.retention, setup.shape.has_window, setup.mix.bad) =
-                (Retention::WorkQueue, false, 2);
+            (
+                setup.stream.retention,
+                setup.shape.has_window,
+                setup.mix.bad,
+            ) = (Retention::WorkQueue, false, 2);
         });
         world.spool(60);
         (0..steps).for_each(|_| world.tick(Duration::from_millis(100), 0, 1));

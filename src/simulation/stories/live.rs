@@ -20,7 +20,10 @@ fn with_live_rows_ahead(seed: u64, adjust: impl FnOnce(&mut Setup)) -> World {
         world.ledger_shows(|ledger| {
             let first_open = ledger.first_open(Book::Log).0;
             ledger.plans().is_empty()
-                && ledger.map(Book::Log).receipts().any(|(run, _)| run.keys.start > first_open)
+                && ledger
+                    .map(Book::Log)
+                    .receipts()
+                    .any(|(run, _)| run.keys.start > first_open)
         })
     });
     world
@@ -39,8 +42,9 @@ fn a_copy_is_drained_and_released_while_live_rows_are_ahead() {
 #[test]
 fn the_oldest_rows_are_dropped_while_live_rows_are_ahead() {
     for seed in SEEDS {
-        let mut world =
-            with_live_rows_ahead(seed, |setup| (setup.on_full, setup.segments) = (OnFull::DropOldest, 12));
+        let mut world = with_live_rows_ahead(seed, |setup| {
+            (setup.on_full, setup.segments) = (OnFull::DropOldest, 12)
+        });
         world.spool(1_500);
         assert!(world.ledger_shows(|ledger| ledger.totals.lost_rows > 0));
         world.verdict().unwrap();

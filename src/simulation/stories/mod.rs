@@ -37,14 +37,20 @@ fn exactly_once(setup: &mut Setup) {
 
 impl World {
     fn ledger_shows(&self, holds: impl Fn(&Ledger) -> bool) -> bool {
-        self.daemon.as_ref().and_then(|daemon| daemon.flusher.ledger()).is_some_and(holds)
+        self.daemon
+            .as_ref()
+            .and_then(|daemon| daemon.flusher.ledger())
+            .is_some_and(holds)
     }
 
     /// Publishes, and stops as soon as all is delivered. That is long before it has settled.
     fn deliver(&mut self, count: u64) {
         self.publish(count);
         self.step_until(|world| {
-            let is_drained = world.daemon.as_ref().is_some_and(|daemon| daemon.flusher.is_drained());
+            let is_drained = world
+                .daemon
+                .as_ref()
+                .is_some_and(|daemon| daemon.flusher.is_drained());
             is_drained && world.requests.is_empty() && world.nats().is_all_taken()
         });
     }

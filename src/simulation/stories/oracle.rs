@@ -9,7 +9,10 @@ use crate::simulation::world::World;
 #[track_caller]
 fn assert_breach(world: &World, breach: &str) {
     let verdict = oracle::judge(world);
-    assert!(verdict.as_ref().is_err_and(|words| words.contains(breach)), "{verdict:?}");
+    assert!(
+        verdict.as_ref().is_err_and(|words| words.contains(breach)),
+        "{verdict:?}"
+    );
 }
 
 #[test]

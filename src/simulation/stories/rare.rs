@@ -24,13 +24,30 @@ impl World {
     /// Puts each dead letter among the dead letters a second time, as damage to the checkpoint can.
     fn bury_again(&mut self) {
         self.stop_daemon();
-        let limits = Limits { max_bytes: 1 << 20, segment_bytes: 4096, evidence_bytes: 0 };
-        let log = Log::new(self.stage.disk.clone(), &Path::new(DIR).join("dead"), limits);
-        let (mut writer, mut reader) = (Writer::open(log.clone(), &Tail::default()).unwrap(), log.reader());
+        let limits = Limits {
+            max_bytes: 1 << 20,
+            segment_bytes: 4096,
+            evidence_bytes: 0,
+        };
+        let log = Log::new(
+            self.stage.disk.clone(),
+            &Path::new(DIR).join("dead"),
+            limits,
+        );
+        let (mut writer, mut reader) = (
+            Writer::open(log.clone(), &Tail::default()).unwrap(),
+            log.reader(),
+        );
         for frame in Vec::from_iter(std::iter::from_fn(|| reader.next_frame().unwrap())) {
             let mut group = Group::default();
-            frame.unpack().unwrap().records().for_each(|record| group.push(&record));
-            writer.append(&group, frame.source(), |_| Vec::new()).unwrap();
+            frame
+                .unpack()
+                .unwrap()
+                .records()
+                .for_each(|record| group.push(&record));
+            writer
+                .append(&group, frame.source(), |_| Vec::new())
+                .unwrap();
         }
         self.deliver(0);
     }
@@ -80,13 +97,21 @@ fn a_stream_that_goes_back_before_it_is_asked_about_a_gap_has_lost_nothing_there
 
 #[test]
 fn a_stream_at_its_limit_is_taken_from_its_very_edge() {
-    for (seed, limit) in SEEDS.zip([Limit::Messages(50), Limit::PerSubject(40)].into_iter().cycle()) {
+    for (seed, limit) in SEEDS.zip(
+        [Limit::Messages(50), Limit::PerSubject(40)]
+            .into_iter()
+            .cycle(),
+    ) {
         let mut world = World::plain(seed, |setup| {
             roomy(setup);
             setup.stream.limit = Some(limit);
         });
         world.publish(70);
-        assert_eq!(world.steady().and_then(|()| world.verdict()), Ok(()), "seed {seed}");
+        assert_eq!(
+            world.steady().and_then(|()| world.verdict()),
+            Ok(()),
+            "seed {seed}"
+        );
     }
 }
 
@@ -95,7 +120,8 @@ fn a_consumer_that_cannot_be_moved_and_falls_back_in_a_crash_gives_nothing_twice
     for seed in SEEDS {
         let mut world = World::plain(seed, |setup| {
             roomy(setup);
-            (setup.stream.retention, setup.stream.has_one_consumer_slot) = (Retention::Interest, true);
+            (setup.stream.retention, setup.stream.has_one_consumer_slot) =
+                (Retention::Interest, true);
             (setup.stream.can_reset, setup.remembered_messages) = (false, 32);
         });
         world.deliver(0);
@@ -147,7 +173,12 @@ fn each_resend_under_a_row_policy_is_reported_though_the_checkpoint_is_lost_agai
         world.strike(Mishap::CheckpointLost);
         world.stage.light_fuse(fuse);
         world.step_until(|world| world.daemon.is_some());
-        world.step_until(|world| world.daemon.as_ref().is_none_or(|daemon| daemon.flusher.is_drained()));
+        world.step_until(|world| {
+            world
+                .daemon
+                .as_ref()
+                .is_none_or(|daemon| daemon.flusher.is_drained())
+        });
     }
     assert_eq!(world.verdict(), Ok(()));
 }
@@ -194,7 +225,10 @@ fn a_power_cut_does_not_hide_that_a_batch_in_doubt_went_to_the_other_replica() {
         world.publish(6);
         world.step_until(|world| {
             world.ledger_shows(|ledger| !ledger.plans().is_empty())
-                && world.daemon.as_ref().is_some_and(|daemon| daemon.flusher.progress().is_in_doubt)
+                && world
+                    .daemon
+                    .as_ref()
+                    .is_some_and(|daemon| daemon.flusher.progress().is_in_doubt)
         });
         world.clickhouse().obstacle = None;
         world.step_until(has_no_plan);
@@ -222,7 +256,11 @@ fn damaged_rows_are_not_restored_while_their_insert_still_runs() {
 fn a_dead_letter_hides_no_row_that_both_the_log_and_the_stream_have_lost() {
     for (seed, is_retried) in SEEDS.flat_map(|seed| [(seed, false), (seed, true)]) {
         let mut world = World::plain(seed, |setup| {
-            (setup.stream.retention, setup.mix.bad, setup.shape.throws_late) = (Retention::Limits, 2, false);
+            (
+                setup.stream.retention,
+                setup.mix.bad,
+                setup.shape.throws_late,
+            ) = (Retention::Limits, 2, false);
         });
         while !world.nats().messages.iter().any(|message| message.is_bad) {
             world.publish(4);
@@ -238,7 +276,11 @@ fn a_dead_letter_hides_no_row_that_both_the_log_and_the_stream_have_lost() {
             world.step_without_nats_until(|world| world.requests.is_empty());
         }
         world.strike(Mishap::Purge);
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}, retried: {is_retried}");
+        assert_eq!(
+            world.verdict(),
+            Ok(()),
+            "seed {seed}, retried: {is_retried}"
+        );
     }
 }
 
@@ -255,7 +297,13 @@ fn what_a_filtered_interest_stream_drops_with_our_consumer_is_counted() {
         world.publish(20);
         world.nats().delete_our_consumer();
         world.deliver(0);
-        let counted: u64 = world.witness.heard().losses.iter().map(|loss| loss.rows).sum();
+        let counted: u64 = world
+            .witness
+            .heard()
+            .losses
+            .iter()
+            .map(|loss| loss.rows)
+            .sum();
         assert_eq!(counted, 20, "seed {seed}");
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
@@ -266,7 +314,8 @@ fn what_a_limit_for_each_subject_removes_is_counted_though_the_stream_goes_back_
     for seed in SEEDS {
         let mut world = World::plain(seed, |setup| {
             roomy(setup);
-            (setup.stream.share, setup.stream.limit) = (Share::Filtered, Some(Limit::PerSubject(40)));
+            (setup.stream.share, setup.stream.limit) =
+                (Share::Filtered, Some(Limit::PerSubject(40)));
             setup.mix.others = 4;
         });
         world.deliver(0);

@@ -38,7 +38,11 @@ impl World {
     }
 
     fn ledger(&self) -> Ledger {
-        self.daemon.as_ref().and_then(|daemon| daemon.flusher.ledger()).unwrap().clone()
+        self.daemon
+            .as_ref()
+            .and_then(|daemon| daemon.flusher.ledger())
+            .unwrap()
+            .clone()
     }
 
     #[track_caller]
@@ -47,7 +51,10 @@ impl World {
         self.drain().unwrap();
         assert_eq!(self.witness.heard().losses, []);
         let published = self.nats().messages.len();
-        assert_eq!((self.stored_rows(), self.ledger().delivered_until().0), (published, published as u64));
+        assert_eq!(
+            (self.stored_rows(), self.ledger().delivered_until().0),
+            (published, published as u64)
+        );
         assert_eq!(self.verdict(), Ok(()));
     }
 }
@@ -128,7 +135,11 @@ fn rows_that_are_taken_back_settle_like_any_others() {
     world.spool(100);
     world.spoil_file(&world.segment(1));
     world.drain().unwrap();
-    let stored = Vec::from_iter(world.clickhouse().destinations()[0].tables[0].iter().map(|row| row.id));
+    let stored = Vec::from_iter(
+        world.clickhouse().destinations()[0].tables[0]
+            .iter()
+            .map(|row| row.id),
+    );
     world.mend_reads();
     while world.stored_rows() < 100 {
         world.tick(SEGMENT_PATIENCE / 30, 1, 8);
@@ -148,7 +159,11 @@ fn dead_letters_that_cannot_be_read_wait_and_do_not_hold_up_a_retry() {
     world.spoil_file(&world.segments_in(&Path::new(DIR).join("dead"))[0]);
     world.drain().unwrap();
     world.clickhouse().shape.is_strict = false;
-    world.ask(|ledger| Some(Request::RetryDead { until: ledger.letters_tail.end }));
+    world.ask(|ledger| {
+        Some(Request::RetryDead {
+            until: ledger.letters_tail.end,
+        })
+    });
     world.drain().unwrap();
 
     let unread = world.ledger().unread_rows();
@@ -167,7 +182,9 @@ fn unreadable_segments_are_given_up_only_when_they_fill_the_log() {
     }
     let segments = world.segments_in(Path::new(DIR));
     world.spoil_file(&segments[0]);
-    segments[1..3].iter().for_each(|segment| world.stage.disk.spoil(segment, 0..u64::MAX));
+    segments[1..3]
+        .iter()
+        .for_each(|segment| world.stage.disk.spoil(segment, 0..u64::MAX));
     world.drain().unwrap();
     assert_eq!(world.witness.heard().losses, []);
 
@@ -189,7 +206,13 @@ fn a_checkpoint_that_stays_unreadable_is_kept_and_replaced() {
     world.drain().unwrap();
 
     assert_eq!(world.stored_rows(), 40);
-    assert_eq!(world.stage.disk.contents(&checkpoint().with_extension("old")), bytes);
+    assert_eq!(
+        world
+            .stage
+            .disk
+            .contents(&checkpoint().with_extension("old")),
+        bytes
+    );
     world.expect_all_back();
 }
 
@@ -215,7 +238,9 @@ fn a_disk_that_reads_nothing_is_waited_for_however_long() {
     world.spool(100);
     world.cut_power();
     let paths = world.stage.disk.paths();
-    paths.iter().for_each(|path| world.stage.disk.spoil(path, 0..u64::MAX));
+    paths
+        .iter()
+        .for_each(|path| world.stage.disk.spoil(path, 0..u64::MAX));
     for _ in 0..100 {
         world.tick(SEGMENT_PATIENCE, 2, 2);
     }
@@ -232,7 +257,13 @@ fn an_end_that_reads_again_in_part_does_not_move_our_place_past_the_rest() {
     world.spool(120);
     let segment = world.segment(0);
     world.spoil_file(&segment);
-    while world.stage.disk.paths().iter().all(|path| path.extension().is_none_or(|kind| kind != "cut")) {
+    while world
+        .stage
+        .disk
+        .paths()
+        .iter()
+        .all(|path| path.extension().is_none_or(|kind| kind != "cut"))
+    {
         world.nats().kill();
         world.tick(SEGMENT_PATIENCE / 4, 1, 1);
     }
@@ -259,10 +290,19 @@ fn an_unreadable_end_that_is_replaced_by_zeros_is_a_named_loss() {
     world.drain().unwrap();
     world.cut_power();
     world.stage.disk.mend_reads();
-    world.stage.disk.tamper(&segment, Some(vec![0; 3 * PAGE_BYTES as usize]));
+    world
+        .stage
+        .disk
+        .tamper(&segment, Some(vec![0; 3 * PAGE_BYTES as usize]));
     world.drain().unwrap();
 
-    let named: u64 = world.witness.heard().losses.iter().map(|loss| loss.rows).sum();
+    let named: u64 = world
+        .witness
+        .heard()
+        .losses
+        .iter()
+        .map(|loss| loss.rows)
+        .sum();
     assert_eq!((world.stored_rows(), named), (5, 30));
 }
 
@@ -272,10 +312,19 @@ fn a_checkpoint_that_was_being_replaced_at_a_crash_is_found() {
     world.deliver(20);
     world.stop_daemon();
     let bytes = world.stage.disk.contents(&checkpoint());
-    world.stage.disk.tamper(&checkpoint().with_extension("new"), bytes);
+    world
+        .stage
+        .disk
+        .tamper(&checkpoint().with_extension("new"), bytes);
     world.stage.disk.tamper(&checkpoint(), None);
     world.drain().unwrap();
-    assert_eq!(world.stage.disk.contents(&checkpoint().with_extension("new")), None);
+    assert_eq!(
+        world
+            .stage
+            .disk
+            .contents(&checkpoint().with_extension("new")),
+        None
+    );
     world.expect_all_back();
 }
 

@@ -34,9 +34,9 @@ fn it_shows_300_boxes_worst_first_filters_them_and_opens_one() {
     plant.wait_for_exactly(2_400);
     let report = |plant: &mut Plant, problem| {
         plant.daemon.stop();
-        plant
-            .clickhouse
-            .query(&format!("ALTER TABLE {STATUS_TABLE} DELETE WHERE box = 'a' SETTINGS mutations_sync = 1"));
+        plant.clickhouse.query(&format!(
+            "ALTER TABLE {STATUS_TABLE} DELETE WHERE box = 'a' SETTINGS mutations_sync = 1"
+        ));
         plant.daemon.start();
         desk.wait_for("a", problem);
     };
@@ -61,7 +61,10 @@ fn it_shows_300_boxes_worst_first_filters_them_and_opens_one() {
     plant.wait_until_acknowledged();
     report(&mut plant, "paused");
     copy_report(&plant, "'leeds-140'", "range(0, 200, 5)");
-    plant.clickhouse.query(&table_sql("opex.telemetry", &spool_rig::telemetry::IDENTITY_COLUMNS));
+    plant.clickhouse.query(&table_sql(
+        "opex.telemetry",
+        &spool_rig::telemetry::IDENTITY_COLUMNS,
+    ));
     plant.nats.publish(refused_rows(3));
     plant.wait_for_exactly(48_000);
     plant.daemon.run(&["verify", "--accept"]);
@@ -69,17 +72,25 @@ fn it_shows_300_boxes_worst_first_filters_them_and_opens_one() {
     copy_report(&plant, "'gdansk-131'", "[0]");
     copy_report(&plant, &format!("'pune-{MARKUP}'"), "[0]");
     plant.daemon.stop();
-    desk.commands.run(&["fleet", "--forget", "a"]).expect_code(0);
+    desk.commands
+        .run(&["fleet", "--forget", "a"])
+        .expect_code(0);
 
     desk.listen();
     let origin = format!("http://{}/", desk.commands.port());
     let mut browser = Browser::open(&origin);
     browser.wait_for_text(".verdict.bad", "5 of 300 boxes need a look.");
-    let headlines =
-        browser.evaluate("[...document.querySelectorAll('.troubled strong')].map(e => e.innerText)");
+    let headlines = browser
+        .evaluate("[...document.querySelectorAll('.troubled strong')].map(e => e.innerText)");
     assert_eq!(
         headlines,
-        json!(["Silent.", "Paused.", "Dead letters.", "Dead letters.", "Another version."])
+        json!([
+            "Silent.",
+            "Paused.",
+            "Dead letters.",
+            "Dead letters.",
+            "Another version."
+        ])
     );
     browser.wait_for_text(".troubled", MARKUP);
     look(&mut browser, "fleet");
@@ -91,8 +102,13 @@ fn it_shows_300_boxes_worst_first_filters_them_and_opens_one() {
     browser.wait_for_text(".verdict", "1 of 100 boxes needs a look.");
     browser.evaluate("document.querySelector('.troubled a').click()");
     browser.wait_for_text(".verdict.bad", "leeds-140");
-    let kinds = "[...new Set([...document.querySelectorAll('.strip i')].map(e => e.className))].sort()";
-    wait_for("what its last day shows", json!(["bad", "good", "none"]), || browser.evaluate(kinds));
+    let kinds =
+        "[...new Set([...document.querySelectorAll('.strip i')].map(e => e.className))].sort()";
+    wait_for(
+        "what its last day shows",
+        json!(["bad", "good", "none"]),
+        || browser.evaluate(kinds),
+    );
     look(&mut browser, "fleet-box");
 
     browser.evaluate(&format!(
@@ -104,7 +120,9 @@ fn it_shows_300_boxes_worst_first_filters_them_and_opens_one() {
     browser.evaluate(&format!("location.hash = ''; {}", choose("plant: gdansk")));
     browser.wait_for_text(".verdict.warning", "2 of 100 boxes");
 
-    desk.commands.run(&["fleet", "--forget", &format!("pune-{MARKUP}")]).expect_code(0);
+    desk.commands
+        .run(&["fleet", "--forget", &format!("pune-{MARKUP}")])
+        .expect_code(0);
     browser.evaluate(&choose(""));
     browser.wait_for_text(".verdict.bad", "4 of 299 boxes");
     look(&mut browser, "fleet-plain");

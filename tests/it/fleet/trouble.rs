@@ -29,8 +29,12 @@ const BROKEN: [&str; 10] = [
 
 /// It has a stream and a table of its own name. What differs between boxes comes from the environment.
 fn new_box(plant: &Plant, name: &str, variables: &[(&str, &str)]) -> Daemon {
-    plant.nats.create_stream(&json!({"name": name, "subjects": [format!("{name}.>")], "storage": "memory"}));
-    plant.clickhouse.query(&table_sql(&format!("opex.{name}"), &[]));
+    plant.nats.create_stream(
+        &json!({"name": name, "subjects": [format!("{name}.>")], "storage": "memory"}),
+    );
+    plant
+        .clickhouse
+        .query(&table_sql(&format!("opex.{name}"), &[]));
     let mut daemon = Daemon::new(spool());
     let (dir, listen) = (daemon.dir(), daemon.port().to_string());
     daemon
@@ -63,13 +67,25 @@ fleet: {{table: {STATUS_TABLE}, box: '${{BOX}}', every: 5s}}
 }
 
 fn publish(plant: &Plant, name: &str, messages: impl Iterator<Item = Message>) {
-    plant.nats.publish(messages.map(|message| message.to(format!("{name}.machine"))));
+    plant
+        .nats
+        .publish(messages.map(|message| message.to(format!("{name}.machine"))));
 }
 
 fn firing(prometheus: &Prometheus) -> BTreeSet<(String, String)> {
-    let alerts = prometheus.query("ALERTS{alertname=~'Spool.*',alertstate='firing'}").unwrap();
-    let label = |alert: &Value, name: &str| alert["metric"][name].as_str().unwrap_or_default().to_owned();
-    alerts.iter().map(|alert| (label(alert, "instance"), label(alert, "alertname"))).collect()
+    let alerts = prometheus
+        .query("ALERTS{alertname=~'Spool.*',alertstate='firing'}")
+        .unwrap();
+    let label = |alert: &Value, name: &str| {
+        alert["metric"][name]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned()
+    };
+    alerts
+        .iter()
+        .map(|alert| (label(alert, "instance"), label(alert, "alertname")))
+        .collect()
 }
 
 #[test]
@@ -95,18 +111,27 @@ fn the_desk_names_each_broken_box_and_prometheus_fires_its_alert() {
     }
     let mut twin = new_box(&plant, "twin", &[("BOX", "shared_name")]);
     desk.listen();
-    let prometheus =
-        Prometheus::scraping_as(&desk.commands, crate::manual::blocks(MANUAL, "yaml").last().unwrap(), 20);
+    let prometheus = Prometheus::scraping_as(
+        &desk.commands,
+        crate::manual::blocks(MANUAL, "yaml").last().unwrap(),
+        20,
+    );
     prometheus.wait_for_data(&format!("count(spool_dead_lettered_rows_total) == {BOXES}"));
     // A quantile of no syncs is no number.
     publish(&plant, "fine_10", Telemetry::run("b").take(4));
-    dashboard_queries().iter().for_each(|query| prometheus.wait_for_data(query));
+    dashboard_queries()
+        .iter()
+        .for_each(|query| prometheus.wait_for_data(query));
     boxes.get_mut("losing").unwrap().stop();
 
     publish(&plant, "losing", Telemetry::run("b").take(10));
     plant.nats.api("STREAM.PURGE.losing", &Value::Null);
     publish(&plant, "losing", Telemetry::run("c").take(1));
-    publish(&plant, "filling", Telemetry::run("b").with_noise(100_000).take(250));
+    publish(
+        &plant,
+        "filling",
+        Telemetry::run("b").with_noise(100_000).take(250),
+    );
     let broken_at = Instant::now();
     for name in BROKEN {
         let daemon = boxes.get_mut(name).unwrap();
@@ -118,32 +143,53 @@ fn the_desk_names_each_broken_box_and_prometheus_fires_its_alert() {
                 publish(&plant, name, Telemetry::run("b").take(500));
             }
             "cut_off" => daemon.env("NATS", format!("nats://{closed}")).restart(),
-            "behind" => publish(&plant, name, Telemetry::run("b").with_noise(300).take(5_000)),
+            "behind" => publish(
+                &plant,
+                name,
+                Telemetry::run("b").with_noise(300).take(5_000),
+            ),
             "dead_letters" => publish(&plant, name, refused_rows(3)),
             "shared_name" => twin.start(),
             "config_outdated" => {
-                _ = daemon.write_config(config(&plant) + "drop: everything").run(&["reload"]).expect_code(2)
+                _ = daemon
+                    .write_config(config(&plant) + "drop: everything")
+                    .run(&["reload"])
+                    .expect_code(2)
             }
             "other_config" => {
-                _ = daemon.write_config(config(&plant) + "drop: []").run(&["reload"]).expect_code(0)
+                _ = daemon
+                    .write_config(config(&plant) + "drop: []")
+                    .run(&["reload"])
+                    .expect_code(0)
             }
             _ => {}
         }
     }
 
-    let problem = |name: &String| if BROKEN.contains(&name.as_str()) { name.clone() } else { "none".into() };
+    let problem = |name: &String| {
+        if BROKEN.contains(&name.as_str()) {
+            name.clone()
+        } else {
+            "none".into()
+        }
+    };
     let expected = BTreeMap::from_iter(boxes.keys().map(|name| (name.clone(), problem(name))));
     let mut named = BTreeSet::new();
     wait_for("each box's worst problem", expected, || {
         let worst = desk.worst();
-        for (name, _) in
-            worst.iter().filter(|(name, problem)| name == problem && named.insert(name.to_string()))
+        for (name, _) in worst
+            .iter()
+            .filter(|(name, problem)| name == problem && named.insert(name.to_string()))
         {
             println!("{name} is named after {:.1?}", broken_at.elapsed());
         }
         worst
     });
-    let listed = Vec::from_iter(desk.boxes().iter().map(|member| member["box"].as_str().unwrap().to_owned()));
+    let listed = Vec::from_iter(
+        desk.boxes()
+            .iter()
+            .map(|member| member["box"].as_str().unwrap().to_owned()),
+    );
     let mut troubled = listed[..=BROKEN.len()].to_vec();
     troubled.dedup();
     assert_eq!(troubled, BROKEN, "worst first");

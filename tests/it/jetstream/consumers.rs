@@ -2,7 +2,9 @@
 
 use futures_util::StreamExt;
 use spool_rig::telemetry::{CONSUMER, STREAM};
-use spool_rig::{Daemon, NatsVersion, Plant, Value, async_nats, block_on, json, wait_for, wait_until};
+use spool_rig::{
+    Daemon, NatsVersion, Plant, Value, async_nats, block_on, json, wait_for, wait_until,
+};
 
 use super::{behind_its_back, consumer, quick_plant, stopped_behind_a_filter, wait_until_pulling};
 use crate::{on_each_nats_version, spool};
@@ -20,8 +22,13 @@ fn pull(plant: &Plant, messages: usize) -> Vec<async_nats::Message> {
         let inbox = client.new_inbox();
         let deliveries = client.subscribe(inbox.clone()).await.unwrap();
         let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{STREAM}.{CONSUMER}");
-        client.publish_with_reply(subject, inbox, messages.to_string().into()).await.unwrap();
-        tokio::time::timeout(spool_rig::patience(), deliveries.take(messages).collect()).await.unwrap()
+        client
+            .publish_with_reply(subject, inbox, messages.to_string().into())
+            .await
+            .unwrap();
+        tokio::time::timeout(spool_rig::patience(), deliveries.take(messages).collect())
+            .await
+            .unwrap()
     })
 }
 
@@ -49,8 +56,12 @@ fn a_consumer_is_taken_over_at_its_ack_floor(version: NatsVersion) {
 fn a_consumer_that_is_meddled_with_is_put_right(version: NatsVersion) {
     let mut plant = quick_plant(version);
     plant.daemon.start();
-    let delete =
-        |plant: &Plant| plant.nats.api(&format!("CONSUMER.DELETE.{STREAM}.{CONSUMER}"), &Value::Null);
+    let delete = |plant: &Plant| {
+        plant.nats.api(
+            &format!("CONSUMER.DELETE.{STREAM}.{CONSUMER}"),
+            &Value::Null,
+        )
+    };
     let mut published = 0;
     let mut go_on = |plant: &mut Plant| {
         plant.publish(100);
@@ -64,9 +75,10 @@ fn a_consumer_that_is_meddled_with_is_put_right(version: NatsVersion) {
     delete(&plant);
     go_on(&mut plant);
 
-    for (setting, value) in
-        [("headers_only", json!(true)), ("filter_subject", json!("opex.v1.telemetry.cnc-4"))]
-    {
+    for (setting, value) in [
+        ("headers_only", json!(true)),
+        ("filter_subject", json!("opex.v1.telemetry.cnc-4")),
+    ] {
         println!("given {setting}");
         let mut config = consumer(&plant)["config"].take();
         config[setting] = value.clone();
@@ -84,7 +96,11 @@ fn a_consumer_whose_files_are_torn_is_replaced(version: NatsVersion) {
     plant.wait_for_exactly(100);
 
     plant.nats.stop();
-    let files = plant.nats.messages_dir(STREAM).with_file_name("obs").join(CONSUMER);
+    let files = plant
+        .nats
+        .messages_dir(STREAM)
+        .with_file_name("obs")
+        .join(CONSUMER);
     std::fs::write(files.join("meta.inf"), "").unwrap();
     std::fs::write(files.join("o.dat"), [0; 10]).unwrap();
     for published in [200, 300] {
@@ -95,7 +111,9 @@ fn a_consumer_whose_files_are_torn_is_replaced(version: NatsVersion) {
     }
 
     if version == NatsVersion::Newest {
-        plant.daemon.wait_for_log(&format!("Delete streams/{STREAM}/obs/{CONSUMER}"));
+        plant
+            .daemon
+            .wait_for_log(&format!("Delete streams/{STREAM}/obs/{CONSUMER}"));
         std::fs::remove_dir_all(files).unwrap();
         plant.daemon.restart();
         plant.publish(100);
@@ -111,7 +129,10 @@ fn messages_that_a_consumer_skips_or_gives_to_another_are_taken_all_the_same() {
     plant.publish(100);
     plant.wait_for_exactly(100);
     let reset = |plant: &Plant, sequence: u64| {
-        plant.nats.api(&format!("CONSUMER.RESET.{STREAM}.{CONSUMER}"), &json!({"seq": sequence}));
+        plant.nats.api(
+            &format!("CONSUMER.RESET.{STREAM}.{CONSUMER}"),
+            &json!({"seq": sequence}),
+        );
     };
 
     println!("reset to the beginning");
@@ -145,7 +166,10 @@ fn messages_that_a_consumer_skips_or_gives_to_another_are_taken_all_the_same() {
     println!("replaced by one whose every setting loses data");
     behind_its_back(&mut plant, |plant| {
         plant.publish(100);
-        plant.nats.api(&format!("CONSUMER.DELETE.{STREAM}.{CONSUMER}"), &Value::Null);
+        plant.nats.api(
+            &format!("CONSUMER.DELETE.{STREAM}.{CONSUMER}"),
+            &Value::Null,
+        );
         let config = json!({
             "durable_name": CONSUMER, "deliver_policy": "new", "ack_policy": "none", "max_deliver": 1,
             "mem_storage": true, "inactive_threshold": 600_000_000_000_u64,
@@ -155,8 +179,14 @@ fn messages_that_a_consumer_skips_or_gives_to_another_are_taken_all_the_same() {
     });
     plant.wait_for_exactly(700);
     let config = consumer(&plant)["config"].take();
-    assert_eq!((&config["ack_policy"], &config["max_deliver"]), (&json!("all"), &json!(-1)));
-    assert!(config["mem_storage"].is_null() && config["inactive_threshold"].is_null(), "{config}");
+    assert_eq!(
+        (&config["ack_policy"], &config["max_deliver"]),
+        (&json!("all"), &json!(-1))
+    );
+    assert!(
+        config["mem_storage"].is_null() && config["inactive_threshold"].is_null(),
+        "{config}"
+    );
     assert_eq!(plant.daemon.inspect()["losses"], json!([]));
 }
 
@@ -169,7 +199,10 @@ fn the_consumer_of_another_spool_is_named_and_left_alone_until_it_is_taken_over(
     let before = consumer(&plant);
 
     let mut second = Daemon::new(spool());
-    second.set("nats", json!({"url": plant.nats.url(), "stream": STREAM, "consumer": CONSUMER}));
+    second.set(
+        "nats",
+        json!({"url": plant.nats.url(), "stream": STREAM, "consumer": CONSUMER}),
+    );
     second.set(
         "clickhouse",
         json!({"url": plant.clickhouse.url(), "database": "opex", "sink_table": "telemetry"}),
@@ -179,11 +212,16 @@ fn the_consumer_of_another_spool_is_named_and_left_alone_until_it_is_taken_over(
         let answer = daemon.get("/readyz");
         answer.status == 503 && answer.body.contains(owner.dir().to_str().unwrap())
     };
-    wait_until("the second names the first", || names_owner(&second, &plant.daemon));
+    wait_until("the second names the first", || {
+        names_owner(&second, &plant.daemon)
+    });
     plant.publish(100);
     plant.wait_for_exactly(200);
     let after = consumer(&plant);
-    assert_eq!((&after["created"], &after["config"]), (&before["created"], &before["config"]));
+    assert_eq!(
+        (&after["created"], &after["config"]),
+        (&before["created"], &before["config"])
+    );
     assert_eq!(second.inspect()["received_rows"], 0);
 
     second.stop();
@@ -191,9 +229,13 @@ fn the_consumer_of_another_spool_is_named_and_left_alone_until_it_is_taken_over(
         second.start_with(&["--take-over"]);
         wait_until_pulling(plant);
     });
-    wait_until("the first names the second", || names_owner(&plant.daemon, &second));
+    wait_until("the first names the second", || {
+        names_owner(&plant.daemon, &second)
+    });
     plant.publish(100);
-    wait_for("what the second has delivered", json!(100), || second.inspect()["delivered_rows"].take());
+    wait_for("what the second has delivered", json!(100), || {
+        second.inspect()["delivered_rows"].take()
+    });
     plant.wait_for_exactly(300);
 }
 

@@ -37,10 +37,16 @@ struct Site {
 
 impl Site {
     fn new(version: NatsVersion, permissions: Permissions) -> Site {
-        let (hub, leaf) = permissions.with_domain("hub").server(version).start_hub_and_leaf("cell");
+        let (hub, leaf) = permissions
+            .with_domain("hub")
+            .server(version)
+            .start_hub_and_leaf("cell");
         let mut plant = Plant::with(spool(), hub, ClickHouse::started());
         plant.shorten_intervals();
-        plant.daemon.set("nats.url", leaf.url()).set("nats.domain", "hub");
+        plant
+            .daemon
+            .set("nats.url", leaf.url())
+            .set("nats.domain", "hub");
         permissions::log_in(&mut plant.daemon);
         Site { plant, leaf }
     }
@@ -66,20 +72,29 @@ impl Site {
     fn assert_the_link_was_never_closed(&mut self) {
         for server in [&mut self.plant.nats, &mut self.leaf] {
             let log = server.process().log();
-            assert!(!log.to_lowercase().contains("leafnode connection closed"), "{log}");
+            assert!(
+                !log.to_lowercase().contains("leafnode connection closed"),
+                "{log}"
+            );
         }
     }
 
     fn large_rows(&self) -> u64 {
-        self.plant.clickhouse.number(&format!("SELECT countIf(length(raw) > {LARGE_BYTES}) FROM {TABLE}"))
+        self.plant.clickhouse.number(&format!(
+            "SELECT countIf(length(raw) > {LARGE_BYTES}) FROM {TABLE}"
+        ))
     }
 }
 
 fn large_messages_of_a_limits_stream_arrive_and_the_link_stays_up(version: NatsVersion) {
-    let mut site = Site::new(version, Permissions::documented().and_for("Behind a leaf node"));
+    let mut site = Site::new(
+        version,
+        Permissions::documented().and_for("Behind a leaf node"),
+    );
     for allow_direct in [false, true] {
         println!("allow_direct is {allow_direct}: the first in the stream");
-        site.plant.start_over(&json!({"allow_direct": allow_direct}));
+        site.plant
+            .start_over(&json!({"allow_direct": allow_direct}));
         site.publish_large();
         site.plant.publish(10);
         site.plant.daemon.start();
@@ -112,9 +127,12 @@ fn large_messages_of_a_limits_stream_arrive_and_the_link_stays_up(version: NatsV
 }
 
 fn a_work_queue_may_begin_with_a_large_message(version: NatsVersion) {
-    let permissions = Permissions::documented().and_for("A work queue").and_for("Behind a leaf node");
+    let permissions = Permissions::documented()
+        .and_for("A work queue")
+        .and_for("Behind a leaf node");
     let mut site = Site::new(version, permissions);
-    site.plant.recreate_stream(&json!({"retention": "workqueue"}));
+    site.plant
+        .recreate_stream(&json!({"retention": "workqueue"}));
 
     for round in 1..=2 {
         site.publish_large();
@@ -133,7 +151,8 @@ fn the_permissions_of_the_first_release_still_deliver_small_messages(version: Na
     let mut site = Site::new(version, Permissions::to_publish(&FIRST_RELEASE_SUBJECTS));
     for allow_direct in [false, true] {
         println!("allow_direct is {allow_direct}");
-        site.plant.start_over(&json!({"allow_direct": allow_direct}));
+        site.plant
+            .start_over(&json!({"allow_direct": allow_direct}));
         site.plant.publish(100);
         site.plant.daemon.start();
         site.wait_for_exactly(100);

@@ -12,7 +12,11 @@ on_each_nats_version!(the_gaps_of_a_filtered_mirror_are_no_loss);
 
 /// Publishes 100 records, of which the mirror takes 25, and waits until it has them.
 fn publish_and_mirror(plant: &mut Plant) {
-    let mirrored = |plant: &Plant| plant.nats.stream_info(MIRROR)["state"]["messages"].as_u64().unwrap();
+    let mirrored = |plant: &Plant| {
+        plant.nats.stream_info(MIRROR)["state"]["messages"]
+            .as_u64()
+            .unwrap()
+    };
     let before = mirrored(plant);
     plant.publish(100);
     wait_for("what the mirror holds", before + 25, || mirrored(plant));
@@ -27,13 +31,19 @@ fn expect_rows_and_no_loss(plant: &Plant, rows: u64) {
 
 fn the_gaps_of_a_filtered_mirror_are_no_loss(version: NatsVersion) {
     let mut plant = quick_plant(version);
-    plant.daemon.set("nats.stream", MIRROR).unset("nats.subjects");
+    plant
+        .daemon
+        .set("nats.stream", MIRROR)
+        .unset("nats.subjects");
     // The first machine has the origin's first sequence. The third has neither its first nor its last.
     for (machine, starts_empty) in [("cnc-1", true), ("cnc-3", true), ("cnc-3", false)] {
         println!("{machine}; the mirror is empty at the first start: {starts_empty}");
         plant.start_over(&json!({}));
-        let origin = json!({"name": STREAM, "filter_subject": format!("opex.v1.telemetry.{machine}")});
-        plant.nats.create_stream(&json!({"name": MIRROR, "mirror": origin}));
+        let origin =
+            json!({"name": STREAM, "filter_subject": format!("opex.v1.telemetry.{machine}")});
+        plant
+            .nats
+            .create_stream(&json!({"name": MIRROR, "mirror": origin}));
         if starts_empty {
             plant.daemon.start();
             plant.nats.wait_until_acknowledged(MIRROR, CONSUMER);
@@ -54,6 +64,8 @@ fn the_gaps_of_a_filtered_mirror_are_no_loss(version: NatsVersion) {
         expect_rows_and_no_loss(&plant, 75);
 
         plant.daemon.stop();
-        plant.nats.api(&format!("STREAM.DELETE.{MIRROR}"), &Value::Null);
+        plant
+            .nats
+            .api(&format!("STREAM.DELETE.{MIRROR}"), &Value::Null);
     }
 }

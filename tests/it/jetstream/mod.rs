@@ -28,17 +28,24 @@ fn quick_plant(version: NatsVersion) -> Plant {
 }
 
 fn consumer(plant: &Plant) -> Value {
-    plant.nats.consumer_info(STREAM, CONSUMER).unwrap_or_default()
+    plant
+        .nats
+        .consumer_info(STREAM, CONSUMER)
+        .unwrap_or_default()
 }
 
 fn wait_until_pulling(plant: &Plant) {
-    wait_until("a pull is open", || consumer(plant)["num_waiting"].as_u64() > Some(0));
+    wait_until("a pull is open", || {
+        consumer(plant)["num_waiting"].as_u64() > Some(0)
+    });
 }
 
 /// Tells `story` while the daemon stands still, and has no pull open that could take a message.
 fn behind_its_back(plant: &mut Plant, story: impl FnOnce(&mut Plant)) {
     plant.daemon.process().signal(Signal::STOP);
-    wait_until("the last pull has expired", || consumer(plant)["num_waiting"] == 0);
+    wait_until("the last pull has expired", || {
+        consumer(plant)["num_waiting"] == 0
+    });
     story(plant);
     plant.daemon.process().signal(Signal::CONT);
 }
@@ -46,7 +53,10 @@ fn behind_its_back(plant: &mut Plant, story: impl FnOnce(&mut Plant)) {
 /// A daemon that has taken 25 of 100 messages through a filter, and was stopped before 100 more came.
 fn stopped_behind_a_filter() -> Plant {
     let mut plant = quick_plant(NatsVersion::Default);
-    plant.daemon.set("nats.subjects", json!(["opex.v1.telemetry.cnc-4"])).start();
+    plant
+        .daemon
+        .set("nats.subjects", json!(["opex.v1.telemetry.cnc-4"]))
+        .start();
     plant.publish(100);
     plant.wait_for_exactly(25);
     plant.daemon.stop();
@@ -55,12 +65,25 @@ fn stopped_behind_a_filter() -> Plant {
 }
 
 /// Client libraries refuse to send what the server is glad to store.
-fn publish_raw(plant: &Plant, headers: &[u8], Message { subject, payload, .. }: &Message) {
-    let last_sequence = || plant.nats.stream_info(STREAM)["state"]["last_seq"].as_u64().unwrap();
+fn publish_raw(
+    plant: &Plant,
+    headers: &[u8],
+    Message {
+        subject, payload, ..
+    }: &Message,
+) {
+    let last_sequence = || {
+        plant.nats.stream_info(STREAM)["state"]["last_seq"]
+            .as_u64()
+            .unwrap()
+    };
     let before = last_sequence();
     let (header_bytes, all_bytes) = (headers.len(), headers.len() + payload.len());
-    let head = format!("CONNECT {{\"headers\":true}}\r\nHPUB {subject} {header_bytes} {all_bytes}\r\n");
+    let head =
+        format!("CONNECT {{\"headers\":true}}\r\nHPUB {subject} {header_bytes} {all_bytes}\r\n");
     let mut socket = TcpStream::connect(plant.nats.port().address()).unwrap();
-    socket.write_all(&[head.as_bytes(), headers, payload, b"\r\n"].concat()).unwrap();
+    socket
+        .write_all(&[head.as_bytes(), headers, payload, b"\r\n"].concat())
+        .unwrap();
     wait_for("the stream's last sequence", before + 1, last_sequence);
 }

@@ -18,7 +18,10 @@ fn plant_with_one_slot(version: NatsVersion) -> Plant {
 }
 
 fn consumer_names(plant: &Plant) -> Value {
-    plant.nats.api(&format!("CONSUMER.NAMES.{STREAM}"), &Value::Null)["consumers"].take()
+    plant
+        .nats
+        .api(&format!("CONSUMER.NAMES.{STREAM}"), &Value::Null)["consumers"]
+        .take()
 }
 
 /// Lets messages pile up that only the consumer keeps in the stream.
@@ -66,7 +69,9 @@ fn a_guard_that_was_left_in_the_slot_gives_up_its_messages_and_goes(version: Nat
     plant.daemon.start();
 
     plant.clickhouse.wait_for_exactly(300);
-    wait_for("the list of consumers", json!([CONSUMER]), || consumer_names(&plant));
+    wait_for("the list of consumers", json!([CONSUMER]), || {
+        consumer_names(&plant)
+    });
     wait_until_pulling(&plant);
     plant.publish(100);
     plant.wait_for_exactly(400);
@@ -76,8 +81,13 @@ fn a_guard_that_was_left_in_the_slot_gives_up_its_messages_and_goes(version: Nat
 #[test]
 fn what_goes_in_a_swap_behind_a_filter_is_counted() {
     let mut plant = plant_with_one_slot(NatsVersion::Default);
-    plant.nats.create_consumer(STREAM, &json!({"durable_name": CONSUMER, "ack_policy": "explicit"}));
-    plant.daemon.set("nats.subjects", json!(["opex.v1.telemetry.cnc-4"]));
+    plant.nats.create_consumer(
+        STREAM,
+        &json!({"durable_name": CONSUMER, "ack_policy": "explicit"}),
+    );
+    plant
+        .daemon
+        .set("nats.subjects", json!(["opex.v1.telemetry.cnc-4"]));
     plant.publish(101);
 
     plant.daemon.start();

@@ -16,17 +16,25 @@ on_each_nats_version!(
 /// What `check` warns of about NATS. A warning must not fail the command.
 #[track_caller]
 fn warnings(plant: &mut Plant, stream: &str, pattern: &str) -> Vec<String> {
-    plant.daemon.set("nats.stream", stream).set("nats.subjects", json!([pattern]));
+    plant
+        .daemon
+        .set("nats.stream", stream)
+        .set("nats.subjects", json!([pattern]));
     let report = plant.daemon.run(&["check", "--json"]).expect_code(0).json();
     let checks = report["pipelines"][0]["checks"].as_array().unwrap().iter();
     let warnings = checks.filter(|check| check["part"] == "nats" && check["result"] == "warning");
-    warnings.map(|check| check["message"].as_str().unwrap().to_owned()).collect()
+    warnings
+        .map(|check| check["message"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 #[track_caller]
 fn assert_warns(plant: &mut Plant, stream: &str, pattern: &str) {
     let warnings = warnings(plant, stream, pattern);
-    assert!(warnings.iter().any(|warning| warning.contains(pattern)), "no word of {pattern}: {warnings:?}");
+    assert!(
+        warnings.iter().any(|warning| warning.contains(pattern)),
+        "no word of {pattern}: {warnings:?}"
+    );
 }
 
 #[track_caller]
@@ -50,18 +58,28 @@ fn a_pattern_is_held_against_the_subjects_and_the_messages_of_a_stream(version: 
     println!("while it is empty, only its subjects tell");
     assert_warns(&mut plant, STREAM, "opex.v2.>");
     assert_warns(&mut plant, STREAM, "opex.v1.telemetry.*.spindle");
-    assert_accepts(&mut plant, STREAM, &[SUBJECTS, "opex.>", FIRST_MACHINE, MISSPELT]);
+    assert_accepts(
+        &mut plant,
+        STREAM,
+        &[SUBJECTS, "opex.>", FIRST_MACHINE, MISSPELT],
+    );
 
     println!("once it holds messages");
     plant.publish(100);
     assert_warns(&mut plant, STREAM, MISSPELT);
-    assert_accepts(&mut plant, STREAM, &[SUBJECTS, "opex.>", FIRST_MACHINE, "*.*.*.cnc-2"]);
+    assert_accepts(
+        &mut plant,
+        STREAM,
+        &[SUBJECTS, "opex.>", FIRST_MACHINE, "*.*.*.cnc-2"],
+    );
 }
 
 fn a_pattern_is_held_against_the_filter_of_a_mirror(version: NatsVersion) {
     let mut plant = plant_on(version);
     let origin = json!({"name": STREAM, "filter_subject": FIRST_MACHINE});
-    plant.nats.create_stream(&json!({"name": "MIRROR", "mirror": origin}));
+    plant
+        .nats
+        .create_stream(&json!({"name": "MIRROR", "mirror": origin}));
 
     for published in [0, 100] {
         println!("after {published} messages");
@@ -79,7 +97,9 @@ fn a_pattern_is_held_against_the_subjects_that_a_source_is_given() {
         let mut plant = plant_on(version);
         let renaming = json!([{"src": SUBJECTS, "dest": "site.{{wildcard(1)}}"}]);
         let sources = json!([{"name": STREAM, "subject_transforms": renaming}]);
-        plant.nats.create_stream(&json!({"name": "SITE", "sources": sources}));
+        plant
+            .nats
+            .create_stream(&json!({"name": "SITE", "sources": sources}));
 
         for published in [0, 100] {
             println!("{version:?}, after {published} messages");

@@ -14,7 +14,11 @@ fn wait_until_shown_as_paused(plant: &Plant) {
     wait_until_ok("the pause is shown, with the consumer's name", || {
         let facts = plant.daemon.inspect();
         let reason = facts["intake"]["reason"].as_str().unwrap_or_default();
-        ensure!(facts["state"] == "paused" && reason.contains(CONSUMER), "intake is {}", facts["intake"]);
+        ensure!(
+            facts["state"] == "paused" && reason.contains(CONSUMER),
+            "intake is {}",
+            facts["intake"]
+        );
         Ok(())
     });
     assert_eq!(plant.daemon.get("/readyz").status, 503);
@@ -28,7 +32,9 @@ fn a_paused_consumer_is_named_and_left_alone_until_it_is_resumed() {
     plant.clickhouse.wait_for_exactly(100);
     let pause = format!("CONSUMER.PAUSE.{STREAM}.{CONSUMER}");
 
-    plant.nats.api(&pause, &json!({"pause_until": "2099-01-01T00:00:00Z"}));
+    plant
+        .nats
+        .api(&pause, &json!({"pause_until": "2099-01-01T00:00:00Z"}));
     let paused = plant.nats.consumer_info(STREAM, CONSUMER).unwrap();
     plant.publish(100);
     wait_until_shown_as_paused(&plant);
@@ -37,12 +43,17 @@ fn a_paused_consumer_is_named_and_left_alone_until_it_is_resumed() {
     wait_until_shown_as_paused(&plant);
     let now = plant.nats.consumer_info(STREAM, CONSUMER).unwrap();
     assert_eq!(now["paused"], true);
-    assert_eq!((&now["created"], &now["config"]), (&paused["created"], &paused["config"]));
+    assert_eq!(
+        (&now["created"], &now["config"]),
+        (&paused["created"], &paused["config"])
+    );
     assert_eq!(plant.clickhouse.count().rows, 100);
 
     plant.nats.api(&pause, &Value::Null);
     plant.clickhouse.wait_for_exactly(200);
-    wait_for("the status of /readyz", 200, || plant.daemon.get("/readyz").status);
+    wait_for("the status of /readyz", 200, || {
+        plant.daemon.get("/readyz").status
+    });
     plant.assert_no_loss_is_reported();
 }
 
@@ -54,7 +65,9 @@ fn what_expires_behind_a_paused_consumer_is_shown_before_it_is_resumed() {
     plant.publish(100);
     plant.clickhouse.wait_for_exactly(100);
     let pause = format!("CONSUMER.PAUSE.{STREAM}.{CONSUMER}");
-    plant.nats.api(&pause, &json!({"pause_until": "2099-01-01T00:00:00Z"}));
+    plant
+        .nats
+        .api(&pause, &json!({"pause_until": "2099-01-01T00:00:00Z"}));
     wait_until_shown_as_paused(&plant);
 
     plant.publish(2_000);

@@ -19,7 +19,11 @@ pub struct Permissions {
 
 /// The pieces of `text` that stand between two of `quote`.
 fn quoted(text: &str, quote: char) -> Vec<String> {
-    text.split(quote).skip(1).step_by(2).map(str::to_owned).collect()
+    text.split(quote)
+        .skip(1)
+        .step_by(2)
+        .map(str::to_owned)
+        .collect()
 }
 
 impl Permissions {
@@ -27,25 +31,39 @@ impl Permissions {
     pub fn documented() -> Permissions {
         let block = blocks(PAGE, "text").next().unwrap();
         let (subscribe, publish) = block.split_once("publish:").unwrap();
-        Permissions { subscribe: quoted(subscribe, '"'), publish: quoted(publish, '"') }
+        Permissions {
+            subscribe: quoted(subscribe, '"'),
+            publish: quoted(publish, '"'),
+        }
     }
 
     pub fn to_publish(subjects: &[&str]) -> Permissions {
         let publish = subjects.iter().map(|&subject| subject.to_owned()).collect();
-        Permissions { subscribe: vec!["_INBOX.>".to_owned()], publish }
+        Permissions {
+            subscribe: vec!["_INBOX.>".to_owned()],
+            publish,
+        }
     }
 
     /// Adds the subjects in the row of the manual's table that begins with `stream`.
     pub fn and_for(mut self, stream: &str) -> Permissions {
-        let row = PAGE.lines().find_map(|line| line.strip_prefix(&format!("| {stream} |")));
+        let row = PAGE
+            .lines()
+            .find_map(|line| line.strip_prefix(&format!("| {stream} |")));
         let row = row.unwrap_or_else(|| panic!("the manual has no row for {stream:?}"));
-        self.publish.extend(quoted(row.split_once('|').unwrap().0, '`'));
+        self.publish
+            .extend(quoted(row.split_once('|').unwrap().0, '`'));
         self
     }
 
     pub fn with_domain(mut self, domain: &str) -> Permissions {
-        let calls = self.publish.iter().filter_map(|subject| subject.strip_prefix("$JS.API."));
-        let in_domain: Vec<_> = calls.map(|call| format!("$JS.{domain}.API.{call}")).collect();
+        let calls = self
+            .publish
+            .iter()
+            .filter_map(|subject| subject.strip_prefix("$JS.API."));
+        let in_domain: Vec<_> = calls
+            .map(|call| format!("$JS.{domain}.API.{call}"))
+            .collect();
         self.publish.extend(in_domain);
         self
     }
@@ -57,13 +75,16 @@ impl Permissions {
         let users = format!(
             "{{user: rig, password: rig}}\n{{user: spool, password: spool, permissions: {permissions}}}"
         );
-        let config = format!("authorization {{ timeout: 30, users: [{users}] }}\nno_auth_user: rig");
+        let config =
+            format!("authorization {{ timeout: 30, users: [{users}] }}\nno_auth_user: rig");
         Nats::builder().version(version).config(&config)
     }
 }
 
 pub fn log_in(daemon: &mut Daemon) {
-    daemon.set("nats.user", "spool").set("nats.password", "spool");
+    daemon
+        .set("nats.user", "spool")
+        .set("nats.password", "spool");
 }
 
 #[track_caller]
@@ -93,8 +114,14 @@ fn the_documented_permissions_are_enough_for_each_retention(version: NatsVersion
     let mut clickhouse = ClickHouse::started();
     for (retention, permissions) in [
         ("limits", Permissions::documented()),
-        ("workqueue", Permissions::documented().and_for("A work queue")),
-        ("interest", Permissions::documented().and_for("An interest stream")),
+        (
+            "workqueue",
+            Permissions::documented().and_for("A work queue"),
+        ),
+        (
+            "interest",
+            Permissions::documented().and_for("An interest stream"),
+        ),
     ] {
         println!("{retention}");
         let mut plant = Plant::with(spool(), permissions.server(version).start(), clickhouse);
@@ -109,7 +136,9 @@ fn the_documented_permissions_are_enough_for_each_retention(version: NatsVersion
 #[test]
 fn the_documented_permissions_allow_the_long_form_of_the_ack_subject() {
     let server = Permissions::documented().server(NatsVersion::Newest);
-    let nats = server.config("feature_flags { js_ack_fc_v2: true }").start();
+    let nats = server
+        .config("feature_flags { js_ack_fc_v2: true }")
+        .start();
     let long_acks = Watch::start(&nats, &[format!("$JS.ACK.*.*.{STREAM}.>")]);
     let mut plant = Plant::with(spool(), nats, ClickHouse::started());
 

@@ -23,7 +23,11 @@ fn deliver_through_a_restart(plant: &mut Plant, version: NatsVersion) {
     plant.assert_no_loss_is_reported();
     // Older servers cannot reset a consumer.
     if version == NatsVersion::Newest {
-        assert_eq!(consumer(plant)["created"], before["created"], "the consumer was made again");
+        assert_eq!(
+            consumer(plant)["created"],
+            before["created"],
+            "the consumer was made again"
+        );
     }
 }
 

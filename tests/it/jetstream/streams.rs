@@ -1,9 +1,13 @@
 //! Streams of each kind, and streams that lose or change their past.
 
 use spool_rig::telemetry::{STREAM, TABLE, stream_config};
-use spool_rig::{ClickHouse, Nats, NatsVersion, Plant, Telemetry, Value, copy_directory, json, wait_for};
+use spool_rig::{
+    ClickHouse, Nats, NatsVersion, Plant, Telemetry, Value, copy_directory, json, wait_for,
+};
 
-use super::{behind_its_back, publish_raw, quick_plant, stopped_behind_a_filter, wait_until_pulling};
+use super::{
+    behind_its_back, publish_raw, quick_plant, stopped_behind_a_filter, wait_until_pulling,
+};
 use crate::{on_each_nats_version, spool};
 
 on_each_nats_version!(
@@ -16,7 +20,12 @@ fn each_retention_survives_a_kill_and_being_made_again(version: NatsVersion) {
     plant.daemon.start();
     let mut published = 0;
     // Each new stream is longer or shorter than the one before it.
-    for (retention, rows) in [("limits", 300), ("workqueue", 100), ("interest", 400), ("limits", 50)] {
+    for (retention, rows) in [
+        ("limits", 300),
+        ("workqueue", 100),
+        ("interest", 400),
+        ("limits", 50),
+    ] {
         println!("{retention}");
         if published > 0 {
             plant.recreate_stream(&json!({"retention": retention}));
@@ -38,21 +47,35 @@ fn each_retention_survives_a_kill_and_being_made_again(version: NatsVersion) {
 
     let facts = plant.daemon.inspect();
     assert_eq!(facts["losses"], json!([]), "{facts:#}");
-    let has_warned = plant.daemon.log().contains("this server cannot reset a consumer");
-    assert_eq!(has_warned, version != NatsVersion::Newest, "{}", plant.daemon.log());
+    let has_warned = plant
+        .daemon
+        .log()
+        .contains("this server cannot reset a consumer");
+    assert_eq!(
+        has_warned,
+        version != NatsVersion::Newest,
+        "{}",
+        plant.daemon.log()
+    );
 }
 
 /// Keeps the stream's messages as they are now, under `name`.
 fn keep(plant: &mut Plant, name: &str) {
     plant.nats.stop();
-    copy_directory(&plant.nats.messages_dir(STREAM), &plant.daemon.home().join(name));
+    copy_directory(
+        &plant.nats.messages_dir(STREAM),
+        &plant.daemon.home().join(name),
+    );
     plant.nats.start();
 }
 
 /// As after a power cut of NATS: the messages go back, and the consumer's ack floor does not.
 fn go_back_to(plant: &mut Plant, name: &str) {
     plant.nats.stop();
-    copy_directory(&plant.daemon.home().join(name), &plant.nats.messages_dir(STREAM));
+    copy_directory(
+        &plant.daemon.home().join(name),
+        &plant.nats.messages_dir(STREAM),
+    );
     plant.nats.start();
 }
 
@@ -92,7 +115,9 @@ fn reused_sequences_are_new_messages_whatever_the_clock_says(version: NatsVersio
 #[test]
 fn a_rollback_deeper_than_the_messages_remembered_takes_only_what_is_new() {
     let mut plant = quick_plant(NatsVersion::Default);
-    plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", 50_000);
+    plant
+        .daemon
+        .set("clickhouse.sink_batch.sink_batch_rows", 50_000);
     plant.publish(2_000);
     keep(&mut plant, "a beginning");
     plant.publish(36_000);
@@ -119,7 +144,9 @@ fn messages_that_are_removed_untaken_are_counted_exactly() {
     println!("purged, and then pushed out by newer ones");
     behind_its_back(&mut plant, |plant| {
         plant.publish(70);
-        plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+        plant
+            .nats
+            .api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
         limit(plant, "max_msgs", 50);
         plant.publish(80);
     });
@@ -140,33 +167,47 @@ fn messages_that_are_removed_untaken_are_counted_exactly() {
     plant.wait_for_exactly(160);
     plant.daemon.restart();
     let facts = plant.wait_until_accounted_for(300);
-    assert_eq!((&facts["expired_rows"], &facts["lost_rows"]), (&json!(140), &json!(0)));
+    assert_eq!(
+        (&facts["expired_rows"], &facts["lost_rows"]),
+        (&json!(140), &json!(0))
+    );
 
     println!("purged from a stream that was made again");
     plant.recreate_stream(&json!({}));
     wait_until_pulling(&plant);
     behind_its_back(&mut plant, |plant| {
         plant.publish(20);
-        plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+        plant
+            .nats
+            .api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
     });
-    wait_for("the count of expired rows", json!(160), || plant.daemon.inspect()["expired_rows"].take());
+    wait_for("the count of expired rows", json!(160), || {
+        plant.daemon.inspect()["expired_rows"].take()
+    });
 }
 
 #[test]
 fn behind_a_filter_removed_messages_are_an_upper_bound() {
     let mut plant = stopped_behind_a_filter();
-    plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+    plant
+        .nats
+        .api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
     plant.publish(100);
     plant.daemon.start();
 
     plant.wait_for_exactly(50);
     let facts = plant.daemon.inspect();
-    assert_eq!((&facts["expired_rows"], &facts["possibly_expired_rows"]), (&json!(0), &json!(100)));
+    assert_eq!(
+        (&facts["expired_rows"], &facts["possibly_expired_rows"]),
+        (&json!(0), &json!(100))
+    );
 
     println!("in the middle of a connection");
     behind_its_back(&mut plant, |plant| {
         plant.publish(100);
-        plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+        plant
+            .nats
+            .api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
         plant.publish(100);
     });
     plant.wait_for_exactly(75);
@@ -175,7 +216,9 @@ fn behind_a_filter_removed_messages_are_an_upper_bound() {
 
 #[test]
 fn intake_resumes_after_ten_kills_and_lame_duck_modes() {
-    let nats = Nats::builder().config("lame_duck_grace_period: \"50ms\"").start();
+    let nats = Nats::builder()
+        .config("lame_duck_grace_period: \"50ms\"")
+        .start();
     let mut plant = Plant::with(spool(), nats, ClickHouse::started());
     plant.shorten_intervals();
     plant.daemon.start();
@@ -207,9 +250,10 @@ fn neither_a_huge_message_nor_a_malformed_header_blocks_those_behind_it() {
         plant.recreate_stream(&json!({"retention": retention}));
         plant.publish(10);
         let odd = Telemetry::run(retention);
-        for (number, headers) in
-            [(0, &b"NATS/1.0\r\nA: \xff\r\n\r\n"[..]), (1, b"NATS/1.0\r\nno colon\r\n\r\n")]
-        {
+        for (number, headers) in [
+            (0, &b"NATS/1.0\r\nA: \xff\r\n\r\n"[..]),
+            (1, b"NATS/1.0\r\nno colon\r\n\r\n"),
+        ] {
             publish_raw(&plant, headers, &odd.message(number));
             plant.publish(10);
         }
@@ -217,5 +261,10 @@ fn neither_a_huge_message_nor_a_malformed_header_blocks_those_behind_it() {
         plant.publish(10);
         plant.wait_for_exactly(round * 43);
     }
-    assert_eq!(plant.clickhouse.number(&format!("SELECT countIf(length(raw) > 6000000) FROM {TABLE}")), 2);
+    assert_eq!(
+        plant.clickhouse.number(&format!(
+            "SELECT countIf(length(raw) > 6000000) FROM {TABLE}"
+        )),
+        2
+    );
 }

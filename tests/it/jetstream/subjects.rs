@@ -20,14 +20,19 @@ fn set_stream_subjects(plant: &Plant, subjects: &[&str]) {
 }
 
 fn publish_others_then_ours(plant: &mut Plant) {
-    plant.nats.publish((0..7).map(|_| Message::new(OTHER, "{}")));
+    plant
+        .nats
+        .publish((0..7).map(|_| Message::new(OTHER, "{}")));
     plant.publish(10);
 }
 
 fn expect_only_ours(plant: &Plant, rows: u64) {
     plant.wait_for_exactly(rows);
     let facts = plant.daemon.inspect();
-    assert_eq!((&facts["received_rows"], &facts["losses"]), (&json!(rows), &json!([])));
+    assert_eq!(
+        (&facts["received_rows"], &facts["losses"]),
+        (&json!(rows), &json!([]))
+    );
 }
 
 fn a_subject_that_the_stream_gains_is_neither_stored_nor_missed(version: NatsVersion) {
@@ -41,12 +46,18 @@ fn a_subject_that_the_stream_gains_is_neither_stored_nor_missed(version: NatsVer
     expect_only_ours(&plant, 20);
 }
 
-fn messages_of_a_subject_that_the_stream_once_had_are_neither_stored_nor_missed(version: NatsVersion) {
+fn messages_of_a_subject_that_the_stream_once_had_are_neither_stored_nor_missed(
+    version: NatsVersion,
+) {
     let mut plant = quick_plant(version);
     set_stream_subjects(&plant, &[SUBJECTS, OTHER]);
     plant.publish(10);
     // A delivery of this one would break the connection before intake saw its subject.
-    publish_raw(&plant, b"NATS/1.0\r\nno colon\r\n\r\n", &Message::new(OTHER, "{}"));
+    publish_raw(
+        &plant,
+        b"NATS/1.0\r\nno colon\r\n\r\n",
+        &Message::new(OTHER, "{}"),
+    );
     publish_others_then_ours(&mut plant);
     set_stream_subjects(&plant, &[SUBJECTS]);
 
@@ -99,7 +110,10 @@ fn another_subjects_messages_neither_hide_a_loss_nor_add_to_it() {
         publish_others_then_ours(&mut plant);
         set_stream_subjects(&plant, &[SUBJECTS]);
         for sequence in [15, 20, 30, 50] {
-            plant.nats.api(&format!("STREAM.MSG.DELETE.{STREAM}"), &json!({"seq": sequence}));
+            plant.nats.api(
+                &format!("STREAM.MSG.DELETE.{STREAM}"),
+                &json!({"seq": sequence}),
+            );
         }
         plant.daemon.start();
 

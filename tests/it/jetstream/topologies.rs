@@ -14,16 +14,28 @@ fn a_cluster_loses_the_leader_of_the_stream_and_then_of_the_consumer() {
     nodes[0].create_stream(&config);
     // The plant's own server stands by unused.
     let mut plant = quick_plant(NatsVersion::Default);
-    plant.daemon.set("nats.url", json!(nodes.each_ref().map(|node| node.url()))).start();
+    plant
+        .daemon
+        .set("nats.url", json!(nodes.each_ref().map(|node| node.url())))
+        .start();
     let mut published = 0;
 
-    for leader_of in [format!("STREAM.INFO.{STREAM}"), format!("CONSUMER.INFO.{STREAM}.{CONSUMER}")] {
+    for leader_of in [
+        format!("STREAM.INFO.{STREAM}"),
+        format!("CONSUMER.INFO.{STREAM}.{CONSUMER}"),
+    ] {
         nodes[0].publish(plant.telemetry.by_ref().take(200));
         plant.clickhouse.wait_for_exactly(published + 200);
         let leader = wait_until_ok("there is a leader, and every replica is current", || {
             let cluster = nodes[0].try_api(&leader_of, &Value::Null)?["cluster"].take();
-            anyhow::ensure!((0..2).all(|index| cluster["replicas"][index]["current"] == true), "{cluster}");
-            nodes.iter().position(|node| cluster["leader"] == node.name()).ok_or(anyhow::anyhow!("{cluster}"))
+            anyhow::ensure!(
+                (0..2).all(|index| cluster["replicas"][index]["current"] == true),
+                "{cluster}"
+            );
+            nodes
+                .iter()
+                .position(|node| cluster["leader"] == node.name())
+                .ok_or(anyhow::anyhow!("{cluster}"))
         });
         nodes.swap(leader, 2);
 
@@ -37,7 +49,10 @@ fn a_cluster_loses_the_leader_of_the_stream_and_then_of_the_consumer() {
 
     nodes[0].wait_until_acknowledged(STREAM, CONSUMER);
     let facts = plant.daemon.inspect();
-    assert_eq!((&facts["received_rows"], &facts["losses"]), (&json!(published), &json!([])));
+    assert_eq!(
+        (&facts["received_rows"], &facts["losses"]),
+        (&json!(published), &json!([]))
+    );
 }
 
 #[test]
@@ -47,9 +62,16 @@ fn a_stream_that_sources_another_under_new_subjects_is_read_and_so_is_a_mirror()
     plant.nats.create_stream(
         &json!({"name": "SITE", "sources": [{"name": STREAM, "subject_transforms": renaming}]}),
     );
-    plant.nats.create_stream(&json!({"name": "MIRROR", "mirror": {"name": STREAM}}));
-    plant.clickhouse.query(&format!("CREATE TABLE opex.mirrored AS {TABLE}"));
-    plant.daemon.set("pipelines.site.nats", json!({"stream": "SITE", "subjects": ["site.*"]}));
+    plant
+        .nats
+        .create_stream(&json!({"name": "MIRROR", "mirror": {"name": STREAM}}));
+    plant
+        .clickhouse
+        .query(&format!("CREATE TABLE opex.mirrored AS {TABLE}"));
+    plant.daemon.set(
+        "pipelines.site.nats",
+        json!({"stream": "SITE", "subjects": ["site.*"]}),
+    );
     let mirror = json!({"nats": {"stream": "MIRROR"}, "clickhouse": {"sink_table": "mirrored"}});
     plant.daemon.set("pipelines.mirror", mirror).start();
 
@@ -59,10 +81,15 @@ fn a_stream_that_sources_another_under_new_subjects_is_read_and_so_is_a_mirror()
         }
         plant.publish(300);
         plant.clickhouse.wait_for_exactly(published);
-        plant.clickhouse.wait_for_exactly_in("opex.mirrored", published);
+        plant
+            .clickhouse
+            .wait_for_exactly_in("opex.mirrored", published);
     }
     for pipeline in plant.daemon.inspect_all()["pipelines"].as_array().unwrap() {
-        assert_eq!((&pipeline["received_rows"], &pipeline["losses"]), (&json!(600), &json!([])));
+        assert_eq!(
+            (&pipeline["received_rows"], &pipeline["losses"]),
+            (&json!(600), &json!([]))
+        );
     }
 }
 
@@ -71,7 +98,11 @@ fn a_leaf_node_is_read_through_its_hub_by_its_domain() {
     let (hub, leaf) = Nats::builder().start_hub_and_leaf("cell");
     let mut plant = Plant::with(spool(), leaf, ClickHouse::started());
     plant.shorten_intervals();
-    plant.daemon.set("nats.url", hub.url()).set("nats.domain", "cell").start();
+    plant
+        .daemon
+        .set("nats.url", hub.url())
+        .set("nats.domain", "cell")
+        .start();
     plant.publish(300);
     plant.wait_for_exactly(300);
 

@@ -37,14 +37,36 @@ impl Browser {
         let profile = TempDir::new().unwrap();
         let mut command = Command::new("sh");
         // The protocol is spoken on descriptors 3 and 4.
-        command.args(["-c", r#"exec "${CHROMIUM:-chromium}" "$@" 3<&0 4>&1 </dev/null >/dev/null"#, "sh"]);
-        command.args(FLAGS).arg(format!("--user-data-dir={}", profile.path().display()));
-        command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox")).arg("about:blank");
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        command.args([
+            "-c",
+            r#"exec "${CHROMIUM:-chromium}" "$@" 3<&0 4>&1 </dev/null >/dev/null"#,
+            "sh",
+        ]);
+        command
+            .args(FLAGS)
+            .arg(format!("--user-data-dir={}", profile.path().display()));
+        command
+            .args(
+                rustix::process::geteuid()
+                    .is_root()
+                    .then_some("--no-sandbox"),
+            )
+            .arg("about:blank");
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         let answers = BufReader::new(child.stdout.take().unwrap());
-        let mut browser =
-            Self { child, answers, session: Value::Null, calls: 0, events: Vec::new(), _profile: profile };
+        let mut browser = Self {
+            child,
+            answers,
+            session: Value::Null,
+            calls: 0,
+            events: Vec::new(),
+            _profile: profile,
+        };
 
         let tab = browser.call("Target.createTarget", json!({"url": "about:blank"}));
         let attach = json!({"targetId": tab["targetId"], "flatten": true});
@@ -87,21 +109,29 @@ impl Browser {
             "[...document.querySelectorAll({})].filter(e => e.checkVisibility()).map(e => e.innerText).join()",
             json!(selector)
         );
-        wait_until_ok(&format!("{selector} shows {text:?}"), || match self.evaluate(&shown) {
-            Value::String(shown) if shown.contains(text) => Ok(()),
-            shown => Err(format!("it shows {shown}")),
+        wait_until_ok(&format!("{selector} shows {text:?}"), || {
+            match self.evaluate(&shown) {
+                Value::String(shown) if shown.contains(text) => Ok(()),
+                shown => Err(format!("it shows {shown}")),
+            }
         });
     }
 
     pub fn resize(&mut self, width: u64, height: u64) {
-        let screen = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        let screen =
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
         self.call("Emulation.setDeviceMetricsOverride", screen);
     }
 
     /// The whole page, as a PNG.
     pub fn screenshot(&mut self) -> Vec<u8> {
-        let picture = self.call("Page.captureScreenshot", json!({"captureBeyondViewport": true}));
-        base64::engine::general_purpose::STANDARD.decode(picture["data"].as_str().unwrap()).unwrap()
+        let picture = self.call(
+            "Page.captureScreenshot",
+            json!({"captureBeyondViewport": true}),
+        );
+        base64::engine::general_purpose::STANDARD
+            .decode(picture["data"].as_str().unwrap())
+            .unwrap()
     }
 }
 

@@ -14,24 +14,42 @@ on_each_nats_version!(the_least_grants_are_enough);
 
 /// With only the lines of the manual's grants that `keep` accepts.
 fn plant_with_grants(version: NatsVersion, keep: impl Fn(&&str) -> bool) -> Plant {
-    let permissions: Vec<_> = blocks(PAGE, "text").next().unwrap().lines().filter(&keep).collect();
+    let permissions: Vec<_> = blocks(PAGE, "text")
+        .next()
+        .unwrap()
+        .lines()
+        .filter(&keep)
+        .collect();
     let permissions = permissions.join("\n").replace("TELEMETRY", STREAM);
-    let users = format!("{{user: rig, password: rig}}\n{{user: spool, password: spool\n{permissions}\n}}");
+    let users =
+        format!("{{user: rig, password: rig}}\n{{user: spool, password: spool\n{permissions}\n}}");
     let nats = (Nats::builder().version(version))
-        .config(&format!("authorization {{ timeout: 30, users: [{users}] }}"))
+        .config(&format!(
+            "authorization {{ timeout: 30, users: [{users}] }}"
+        ))
         .login(|| ConnectOptions::with_user_and_password("rig".into(), "rig".into()));
 
     let grants: String = (blocks(PAGE, "sql").next().unwrap().lines().filter(&keep))
-        .filter_map(|line| Some(line.split_once(" TO spool")?.0.replace("plant.telemetry", TABLE)))
+        .filter_map(|line| {
+            Some(
+                line.split_once(" TO spool")?
+                    .0
+                    .replace("plant.telemetry", TABLE),
+            )
+        })
         .map(|grant| format!("<query>{grant}</query>"))
         .collect();
-    let user = format!("<password>spool</password><profile>default</profile><grants>{grants}</grants>");
+    let user =
+        format!("<password>spool</password><profile>default</profile><grants>{grants}</grants>");
     let clickhouse = ClickHouse::builder().users(&format!("<users><spool>{user}</spool></users>"));
 
     let mut plant = Plant::with(spool(), nats.start(), clickhouse.start());
     plant.add_identity_columns();
     for section in ["nats", "clickhouse"] {
-        plant.daemon.set(&format!("{section}.user"), "spool").set(&format!("{section}.password"), "spool");
+        plant
+            .daemon
+            .set(&format!("{section}.user"), "spool")
+            .set(&format!("{section}.password"), "spool");
     }
     plant
 }
@@ -39,8 +57,13 @@ fn plant_with_grants(version: NatsVersion, keep: impl Fn(&&str) -> bool) -> Plan
 /// Goes through all that the daemon asks of a server: mapping, screening, looking, rewinding and fetching.
 fn the_least_grants_are_enough(version: NatsVersion) {
     let mut plant = plant_with_grants(version, |_| true);
-    plant.clickhouse.query(&format!("ALTER TABLE {TABLE} ADD COLUMN number UInt16"));
-    plant.daemon.set("clickhouse.columns", json!({"number": "metadata.sequence"})).set("spool.retain", "0s");
+    plant
+        .clickhouse
+        .query(&format!("ALTER TABLE {TABLE} ADD COLUMN number UInt16"));
+    plant
+        .daemon
+        .set("clickhouse.columns", json!({"number": "metadata.sequence"}))
+        .set("spool.retain", "0s");
     let check = plant.daemon.run(&["check", "--json"]).expect_code(0).json();
     assert_eq!(check["pipelines"][0]["guarantee"], "exactly-once");
 
@@ -48,7 +71,9 @@ fn the_least_grants_are_enough(version: NatsVersion) {
     proxy.set(Fault::LoseReply);
     plant.daemon.start();
     plant.publish(100);
-    plant.nats.publish([Message::new("opex.v1.telemetry.cnc-1", "not JSON")]);
+    plant
+        .nats
+        .publish([Message::new("opex.v1.telemetry.cnc-1", "not JSON")]);
     plant.wait_for_exactly(100);
     plant.daemon.kill();
     plant.publish(100);
@@ -70,6 +95,12 @@ fn a_missing_grant_is_named() {
     assert!(check.contains("GRANT INSERT"), "{check}");
 
     plant.daemon.start();
-    wait_for_condition(&plant.daemon, "default", "intake", "paused", "CONSUMER.MSG.NEXT");
+    wait_for_condition(
+        &plant.daemon,
+        "default",
+        "intake",
+        "paused",
+        "CONSUMER.MSG.NEXT",
+    );
     wait_for_condition(&plant.daemon, "default", "flusher", "paused", "INSERT");
 }

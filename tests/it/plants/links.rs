@@ -9,10 +9,15 @@ use crate::plant;
 
 /// A stopped daemon with a backlog, default batches and a proxy. Also gives the number of rows.
 fn plant_with_backlog(rows: u64) -> (Plant, Proxy, u64) {
-    let rows = std::env::var("SPOOL_LINK_ROWS").map_or(rows, |text| text.parse().expect("a number of rows"));
+    let rows = std::env::var("SPOOL_LINK_ROWS")
+        .map_or(rows, |text| text.parse().expect("a number of rows"));
     let mut plant = plant();
     plant.add_identity_columns();
-    plant.daemon.unset("clickhouse.sink_batch").set("clickhouse.enabled", false).start();
+    plant
+        .daemon
+        .unset("clickhouse.sink_batch")
+        .set("clickhouse.enabled", false)
+        .start();
     plant.publish(rows);
     plant.wait_until_acknowledged();
     plant.daemon.stop();
@@ -56,10 +61,17 @@ fn live_rows_pass_a_backlog_and_all_arrive_once_through_kills_and_cuts() {
         cut_every,
     };
     proxy.set(thin_link(None));
-    plant.daemon.set("clickhouse.catch_up", "live_first").start();
+    plant
+        .daemon
+        .set("clickhouse.catch_up", "live_first")
+        .start();
     let load = plant.load(20);
     let stored = |plant: &Plant, run: &str| {
-        plant.clickhouse.count_by_run(TABLE).get(run).map_or(0, |count| count.rows)
+        plant
+            .clickhouse
+            .count_by_run(TABLE)
+            .get(run)
+            .map_or(0, |count| count.rows)
     };
     for cut_every in [None, Some(Duration::from_secs(5)), None] {
         proxy.set(thin_link(cut_every));
@@ -72,7 +84,11 @@ fn live_rows_pass_a_backlog_and_all_arrive_once_through_kills_and_cuts() {
         plant.daemon.start();
     }
     wait_until("inspect says when the backlog will be gone", || {
-        plant.daemon.run(&["inspect"]).stdout.contains("Backlog gone in about")
+        plant
+            .daemon
+            .run(&["inspect"])
+            .stdout
+            .contains("Backlog gone in about")
     });
 
     proxy.set(Fault::Pass);
@@ -82,19 +98,37 @@ fn live_rows_pass_a_backlog_and_all_arrive_once_through_kills_and_cuts() {
 #[test]
 fn live_rows_go_first_also_when_an_interval_brings_more_than_a_batch() {
     let (mut plant, proxy, rows) = plant_with_backlog(60_000);
-    plant.daemon.set("clickhouse.max_bytes_per_second", "32kB").set("clickhouse.catch_up", "live_first");
+    plant
+        .daemon
+        .set("clickhouse.max_bytes_per_second", "32kB")
+        .set("clickhouse.catch_up", "live_first");
     proxy.set(Fault::Refuse);
-    plant.daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", 20_000).start();
+    plant
+        .daemon
+        .set("clickhouse.sink_batch.sink_batch_interval_ms", 20_000)
+        .start();
     // The newest rows are all younger than the interval when the link returns.
     let load = plant.load(400);
     wait_until("some batches of new rows wait", || {
         plant.daemon.inspect()["backlog_rows"].as_u64() > Some(rows + 3_000)
     });
     proxy.set(Fault::Pass);
-    wait_until("a new row is there", || plant.clickhouse.count_by_run(TABLE).contains_key("load-1"));
-    assert!(plant.clickhouse.count_by_run(TABLE).get("a").is_none_or(|old| old.rows < rows));
+    wait_until("a new row is there", || {
+        plant.clickhouse.count_by_run(TABLE).contains_key("load-1")
+    });
+    assert!(
+        plant
+            .clickhouse
+            .count_by_run(TABLE)
+            .get("a")
+            .is_none_or(|old| old.rows < rows)
+    );
 
-    plant.daemon.unset("clickhouse.max_bytes_per_second").unset("clickhouse.sink_batch").restart();
+    plant
+        .daemon
+        .unset("clickhouse.max_bytes_per_second")
+        .unset("clickhouse.sink_batch")
+        .restart();
     plant.wait_for_exactly(rows + load.stop());
 }
 
@@ -102,7 +136,9 @@ fn live_rows_go_first_also_when_an_interval_brings_more_than_a_batch() {
 fn the_rate_limit_holds() {
     const BYTES_PER_SECOND: u64 = 64_000;
     let (mut plant, proxy, rows) = plant_with_backlog(10_000);
-    plant.daemon.set("clickhouse.max_bytes_per_second", BYTES_PER_SECOND);
+    plant
+        .daemon
+        .set("clickhouse.max_bytes_per_second", BYTES_PER_SECOND);
     let started = Instant::now();
     plant.daemon.start();
     wait_for_rows(&plant, rows);

@@ -16,14 +16,31 @@ struct Office {
 impl Office {
     fn of(plant: &Plant) -> Office {
         let (mut desk, no_nats) = (Daemon::new(spool()), Port::claim());
-        desk.set("nats", json!({"url": no_nats.to_string(), "stream": "OPEX_TELEMETRY"}));
-        desk.set("clickhouse", json!({"url": plant.clickhouse.url(), "sink_table": "opex.telemetry"}));
-        Office { desk, _no_nats: no_nats }
+        desk.set(
+            "nats",
+            json!({"url": no_nats.to_string(), "stream": "OPEX_TELEMETRY"}),
+        );
+        desk.set(
+            "clickhouse",
+            json!({"url": plant.clickhouse.url(), "sink_table": "opex.telemetry"}),
+        );
+        Office {
+            desk,
+            _no_nats: no_nats,
+        }
     }
 
     fn copy(&self, plant: &Plant, name: &str) -> PathBuf {
         let copy = self.desk.home().join(name);
-        assert!(Command::new("cp").arg("-r").arg(plant.daemon.dir()).arg(&copy).status().unwrap().success());
+        assert!(
+            Command::new("cp")
+                .arg("-r")
+                .arg(plant.daemon.dir())
+                .arg(&copy)
+                .status()
+                .unwrap()
+                .success()
+        );
         copy
     }
 
@@ -43,10 +60,20 @@ fn rows_travel_by_copy_and_arrive_once() {
     let mut plant = plant();
     plant.add_identity_columns();
     let office = Office::of(&plant);
-    plant.daemon.set("clickhouse.enabled", false).set("spool.max_size", "16MiB").start();
+    plant
+        .daemon
+        .set("clickhouse.enabled", false)
+        .set("spool.max_size", "16MiB")
+        .start();
     plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
     spool_more(&mut plant, 3_000);
-    assert_eq!((plant.clickhouse.count().rows, plant.daemon.get("/readyz").status), (0, 200));
+    assert_eq!(
+        (
+            plant.clickhouse.count().rows,
+            plant.daemon.get("/readyz").status
+        ),
+        (0, 200)
+    );
 
     for copy in ["stick", "spare"] {
         office.copy(&plant, copy);
@@ -57,12 +84,21 @@ fn rows_travel_by_copy_and_arrive_once() {
         assert_eq!(plant.clickhouse.count(), Count::exactly(3_000));
     }
 
-    plant.daemon.run(&["release", "--through", "3500"]).expect_code(1);
-    plant.daemon.run(&["release", "--through", "2999", "--sequence", "2900"]).expect_code(1);
+    plant
+        .daemon
+        .run(&["release", "--through", "3500"])
+        .expect_code(1);
+    plant
+        .daemon
+        .run(&["release", "--through", "2999", "--sequence", "2900"])
+        .expect_code(1);
     assert_eq!(plant.daemon.inspect()["backlog_rows"], 3_500);
     let held_bytes = plant.daemon.disk_bytes();
     for _ in 0..2 {
-        plant.daemon.run(&["release", "--through", "2999", "--sequence", "3000"]).expect_code(0);
+        plant
+            .daemon
+            .run(&["release", "--through", "2999", "--sequence", "3000"])
+            .expect_code(0);
         assert_eq!(plant.daemon.inspect()["backlog_rows"], 500);
     }
     assert!(plant.daemon.disk_bytes() < held_bytes - (2 << 20));
@@ -84,7 +120,10 @@ fn rows_travel_by_copy_and_arrive_once() {
 fn below_exactly_once_drain_says_what_a_second_run_would_do() {
     let mut plant = plant();
     let office = Office::of(&plant);
-    plant.daemon.set("clickhouse", json!({"enabled": false})).start();
+    plant
+        .daemon
+        .set("clickhouse", json!({"enabled": false}))
+        .start();
     spool_more(&mut plant, 200);
     plant.daemon.stop();
     office.copy(&plant, "stick");
@@ -92,10 +131,16 @@ fn below_exactly_once_drain_says_what_a_second_run_would_do() {
     for _ in 0..2 {
         let said = office.drain("stick").expect_code(0).stderr;
         assert!(said.contains("--through 199 --sequence 200"), "{said}");
-        assert!(said.contains("a fresh copy would store these rows again"), "{said}");
+        assert!(
+            said.contains("a fresh copy would store these rows again"),
+            "{said}"
+        );
         assert_eq!(plant.clickhouse.count(), Count::exactly(200));
     }
-    plant.daemon.run(&["release", "--through", "199"]).expect_code(0);
+    plant
+        .daemon
+        .run(&["release", "--through", "199"])
+        .expect_code(0);
     plant.daemon.start();
     spool_more(&mut plant, 50);
     office.copy(&plant, "second trip");
@@ -108,16 +153,32 @@ fn a_damaged_copy_releases_only_what_arrived() {
     let mut plant = plant();
     plant.add_identity_columns();
     let office = Office::of(&plant);
-    plant.daemon.set("clickhouse.enabled", false).set("spool.max_size", "16MiB").start();
+    plant
+        .daemon
+        .set("clickhouse.enabled", false)
+        .set("spool.max_size", "16MiB")
+        .start();
     plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
     spool_more(&mut plant, 2_500);
     plant.daemon.stop();
-    let second_segment = plant.daemon.segments("default")[1].file_name().unwrap().to_owned();
-    std::fs::remove_file(office.copy(&plant, "bad stick").join("default").join(second_segment)).unwrap();
+    let second_segment = plant.daemon.segments("default")[1]
+        .file_name()
+        .unwrap()
+        .to_owned();
+    std::fs::remove_file(
+        office
+            .copy(&plant, "bad stick")
+            .join("default")
+            .join(second_segment),
+    )
+    .unwrap();
 
     let drained = office.drain("bad stick").expect_code(1);
     assert!(drained.stderr.contains("copy again"), "{}", drained.stderr);
-    plant.daemon.run(&["release", "--through", drained.stdout.trim()]).expect_code(0);
+    plant
+        .daemon
+        .run(&["release", "--through", drained.stdout.trim()])
+        .expect_code(0);
 
     office.copy(&plant, "good stick");
     office.drain("good stick").expect_code(0);
@@ -128,21 +189,31 @@ fn a_damaged_copy_releases_only_what_arrived() {
 fn a_copy_that_may_lack_its_beginning_is_refused() {
     let mut plant = plant();
     let office = Office::of(&plant);
-    plant.daemon.set("clickhouse.enabled", false).set("spool.max_size", "16MiB").start();
+    plant
+        .daemon
+        .set("clickhouse.enabled", false)
+        .set("spool.max_size", "16MiB")
+        .start();
     plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
     spool_more(&mut plant, 1_500);
     let copy = office.copy(&plant, "pulled stick").join("default");
-    std::fs::remove_file(copy.join(plant.daemon.segments("default")[0].file_name().unwrap())).unwrap();
+    std::fs::remove_file(copy.join(plant.daemon.segments("default")[0].file_name().unwrap()))
+        .unwrap();
     std::fs::remove_file(copy.join("checkpoint")).unwrap();
 
     let drained = office.drain("pulled stick").expect_code(1);
-    assert!(drained.stdout.is_empty() && drained.stderr.contains("copy again"), "{drained:?}");
+    assert!(
+        drained.stdout.is_empty() && drained.stderr.contains("copy again"),
+        "{drained:?}"
+    );
 }
 
 #[test]
 fn a_copy_keeps_every_row_that_is_refused() {
     let mut plant = plant();
-    plant.clickhouse.query("ALTER TABLE opex.telemetry ADD CONSTRAINT small CHECK length(raw) < 1000");
+    plant
+        .clickhouse
+        .query("ALTER TABLE opex.telemetry ADD CONSTRAINT small CHECK length(raw) < 1000");
     let mut office = Office::of(&plant);
     office.desk.set("spool.max_size", "16MiB");
     plant.daemon.set("clickhouse.enabled", false).start();
@@ -151,23 +222,46 @@ fn a_copy_keeps_every_row_that_is_refused() {
     office.copy(&plant, "stick");
 
     office.drain("stick").expect_code(0);
-    assert_eq!(office.desk.run_bare(&["dump", "--dead", "stick"]).json_lines().len(), 30);
+    assert_eq!(
+        office
+            .desk
+            .run_bare(&["dump", "--dead", "stick"])
+            .json_lines()
+            .len(),
+        30
+    );
 }
 
 #[test]
 fn rows_that_are_damaged_on_the_box_are_released_as_a_named_loss() {
     let mut plant = plant();
     let office = Office::of(&plant);
-    plant.daemon.set("clickhouse.enabled", false).set("spool.max_size", "16MiB").start();
+    plant
+        .daemon
+        .set("clickhouse.enabled", false)
+        .set("spool.max_size", "16MiB")
+        .start();
     plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
     spool_more(&mut plant, 2_500);
     plant.daemon.stop();
     std::fs::remove_file(&plant.daemon.segments("default")[1]).unwrap();
     office.copy(&plant, "stick");
 
-    assert!(office.drain("stick").expect_code(1).stderr.contains("releasing through 2499"));
-    plant.daemon.run(&["release", "--through", "2499"]).expect_code(0);
+    assert!(
+        office
+            .drain("stick")
+            .expect_code(1)
+            .stderr
+            .contains("releasing through 2499")
+    );
+    plant
+        .daemon
+        .run(&["release", "--through", "2499"])
+        .expect_code(0);
     let (account, stored) = (plant.daemon.inspect(), plant.clickhouse.count().rows);
     assert!(stored < 2_500);
-    assert_eq!((&account["lost_rows"], &account["backlog_rows"]), (&json!(2_500 - stored), &json!(0)));
+    assert_eq!(
+        (&account["lost_rows"], &account["backlog_rows"]),
+        (&json!(2_500 - stored), &json!(0))
+    );
 }

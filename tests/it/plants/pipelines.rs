@@ -16,18 +16,30 @@ fn add_pipeline(plant: &mut Plant, name: &str) {
 }
 
 fn create_table(plant: &Plant, name: &str) {
-    plant.clickhouse.query(&table_sql(&format!("opex.{name}"), &[]));
+    plant
+        .clickhouse
+        .query(&table_sql(&format!("opex.{name}"), &[]));
 }
 
 fn publish(plant: &Plant, name: &str, telemetry: Telemetry, rows: usize) {
-    plant.nats.publish(telemetry.take(rows).map(|message| message.to(format!("opex.v1.telemetry.{name}"))));
+    plant.nats.publish(
+        telemetry
+            .take(rows)
+            .map(|message| message.to(format!("opex.v1.telemetry.{name}"))),
+    );
 }
 
 #[track_caller]
 fn wait_for_exactly(plant: &Plant, name: &str, rows: u64) {
-    plant.nats.wait_until_acknowledged(STREAM, &format!("spool-{name}"));
-    wait_for("the backlog", json!(0), || status_of(&plant.daemon, name).unwrap()["backlog_rows"].take());
-    plant.clickhouse.wait_for_exactly_in(&format!("opex.{name}"), rows);
+    plant
+        .nats
+        .wait_until_acknowledged(STREAM, &format!("spool-{name}"));
+    wait_for("the backlog", json!(0), || {
+        status_of(&plant.daemon, name).unwrap()["backlog_rows"].take()
+    });
+    plant
+        .clickhouse
+        .wait_for_exactly_in(&format!("opex.{name}"), rows);
 }
 
 #[test]
@@ -42,7 +54,12 @@ fn one_of_twenty_fills_its_share_and_holds_up_no_other() {
     add_pipeline(&mut plant, "stuck");
     plant.daemon.set("spool.max_size", 20 * SHARE_BYTES).start();
 
-    publish(&plant, "stuck", Telemetry::run("stuck").with_noise(8 << 10), 1_500);
+    publish(
+        &plant,
+        "stuck",
+        Telemetry::run("stuck").with_noise(8 << 10),
+        1_500,
+    );
     wait_for_condition(&plant.daemon, "stuck", "flusher", "paused", "stuck");
     wait_for_condition(&plant.daemon, "stuck", "intake", "full", "");
     for name in &others {
@@ -55,7 +72,11 @@ fn one_of_twenty_fills_its_share_and_holds_up_no_other() {
     assert!(plant.daemon.disk_bytes() <= 20 * SHARE_BYTES);
     let readiness = plant.daemon.get("/readyz");
     assert_eq!(readiness.status, 503);
-    assert!(readiness.body.contains("stuck") && !readiness.body.contains("line1"), "{}", readiness.body);
+    assert!(
+        readiness.body.contains("stuck") && !readiness.body.contains("line1"),
+        "{}",
+        readiness.body
+    );
 
     create_table(&plant, "stuck");
     wait_for_exactly(&plant, "stuck", 1_500);
@@ -71,7 +92,9 @@ fn the_backlog_of_a_removed_pipeline_is_reported_and_kept() {
     publish(&plant, "alarms", Telemetry::run("a"), 250);
     plant.nats.wait_until_acknowledged(STREAM, "spool-alarms");
     plant.daemon.stop();
-    plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+    plant
+        .nats
+        .api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
 
     add_pipeline(&mut plant, "renamed");
     create_table(&plant, "renamed");
@@ -79,13 +102,35 @@ fn the_backlog_of_a_removed_pipeline_is_reported_and_kept() {
     publish(&plant, "renamed", Telemetry::run("b"), 10);
     wait_for_exactly(&plant, "renamed", 10);
 
-    let orphan =
-        plant.daemon.run(&["inspect", "--json", "--pipeline", "alarms"]).json()["pipelines"][0].take();
-    assert_eq!((&orphan["state"], &orphan["backlog_rows"]), (&json!("orphaned"), &json!(250)));
-    assert_eq!(plant.daemon.metric(r#"spool_backlog_rows{pipeline="alarms""#), 250.0);
+    let orphan = plant
+        .daemon
+        .run(&["inspect", "--json", "--pipeline", "alarms"])
+        .json()["pipelines"][0]
+        .take();
+    assert_eq!(
+        (&orphan["state"], &orphan["backlog_rows"]),
+        (&json!("orphaned"), &json!(250))
+    );
+    assert_eq!(
+        plant
+            .daemon
+            .metric(r#"spool_backlog_rows{pipeline="alarms""#),
+        250.0
+    );
     let check = plant.daemon.run(&["check"]).stdout;
-    assert!(check.contains("alarms is not in the config, and holds 250 rows"), "{check}");
-    assert_eq!(plant.daemon.run(&["dump", "--pipeline", "alarms"]).expect_code(0).json_lines().len(), 250);
+    assert!(
+        check.contains("alarms is not in the config, and holds 250 rows"),
+        "{check}"
+    );
+    assert_eq!(
+        plant
+            .daemon
+            .run(&["dump", "--pipeline", "alarms"])
+            .expect_code(0)
+            .json_lines()
+            .len(),
+        250
+    );
 
     create_table(&plant, "alarms");
     add_pipeline(&mut plant, "alarms");

@@ -10,7 +10,9 @@ use crate::plant;
 fn a_batch_in_doubt_moves_to_a_server_that_shares_the_table() {
     let mut plant = plant();
     let [first, second] = [(); 2].map(|()| Proxy::before(&plant.clickhouse));
-    plant.daemon.set("clickhouse.url", json!([first.url(), second.url()]));
+    plant
+        .daemon
+        .set("clickhouse.url", json!([first.url(), second.url()]));
     let check = plant.daemon.run(&["check"]).expect_code(0).stdout;
     assert!(!check.contains("does not share"), "{check}");
 
@@ -22,7 +24,10 @@ fn a_batch_in_doubt_moves_to_a_server_that_shares_the_table() {
 
     // And back again, where a look ends the doubt.
     plant.add_identity_columns();
-    plant.daemon.set("clickhouse.url", json!([second.url(), first.url()])).restart();
+    plant
+        .daemon
+        .set("clickhouse.url", json!([second.url(), first.url()]))
+        .restart();
     first.set(Fault::Pass);
     second.set(Fault::LoseReplyThenRefuse);
     plant.publish(1_000);
@@ -37,18 +42,35 @@ fn a_batch_in_doubt_waits_for_its_own_server_if_the_other_has_another_table() {
     other.query("CREATE DATABASE opex");
     other.query(&table_sql(TABLE, &IDENTITY_COLUMNS));
     let first = Proxy::before(&plant.clickhouse);
-    plant.daemon.set("clickhouse.url", json!([first.url(), other.url()]));
+    plant
+        .daemon
+        .set("clickhouse.url", json!([first.url(), other.url()]));
     let check = plant.daemon.run(&["check"]).stdout;
-    assert!(check.contains("does not share the first server's table"), "{check}");
+    assert!(
+        check.contains("does not share the first server's table"),
+        "{check}"
+    );
 
     first.set(Fault::LoseReplyThenRefuse);
     plant.publish(300);
     plant.daemon.start();
     first.wait_for_faults(1);
-    wait_for_condition(&plant.daemon, "default", "flusher", "cut_off", "does not share");
+    wait_for_condition(
+        &plant.daemon,
+        "default",
+        "flusher",
+        "cut_off",
+        "does not share",
+    );
     plant.daemon.kill();
     plant.daemon.start();
-    wait_for_condition(&plant.daemon, "default", "flusher", "cut_off", "does not share");
+    wait_for_condition(
+        &plant.daemon,
+        "default",
+        "flusher",
+        "cut_off",
+        "does not share",
+    );
     assert_eq!(other.count().rows, 0);
     first.set(Fault::Pass);
     plant.wait_for_exactly(300);
@@ -58,7 +80,10 @@ fn a_batch_in_doubt_waits_for_its_own_server_if_the_other_has_another_table() {
     plant.publish(200);
     other.wait_for_rows(TABLE, 200);
     plant.wait_until_drained();
-    assert_eq!([plant.clickhouse.count(), other.count()], [300, 200].map(Count::exactly));
+    assert_eq!(
+        [plant.clickhouse.count(), other.count()],
+        [300, 200].map(Count::exactly)
+    );
 
     first.set(Fault::Pass);
     plant.daemon.restart();
@@ -73,5 +98,8 @@ fn a_batch_in_doubt_waits_for_its_own_server_if_the_other_has_another_table() {
     plant.daemon.kill();
     plant.daemon.set("clickhouse.url", other.url()).start();
     plant.wait_until_drained();
-    assert_eq!([plant.clickhouse.count(), other.count()], [400, 250].map(Count::exactly));
+    assert_eq!(
+        [plant.clickhouse.count(), other.count()],
+        [400, 250].map(Count::exactly)
+    );
 }

@@ -14,20 +14,42 @@ fn init_its_sql_check_and_run_reach_exactly_once() {
     plant.clickhouse.query(&format!("DROP TABLE {TABLE}"));
     fs::remove_file(plant.daemon.config_path()).unwrap();
     let (nats, clickhouse) = (plant.nats.url(), proxy.url());
-    let names = ["init", "--stream", STREAM, "--database", "opex", "--dir", "spool"];
-    let init = [&names[..], &["--nats-url", &nats, "--clickhouse-url", &clickhouse]].concat();
+    let names = [
+        "init",
+        "--stream",
+        STREAM,
+        "--database",
+        "opex",
+        "--dir",
+        "spool",
+    ];
+    let init = [
+        &names[..],
+        &["--nats-url", &nats, "--clickhouse-url", &clickhouse],
+    ]
+    .concat();
     let sql = plant.daemon.run_bare(&init).expect_code(0).stdout;
     plant.daemon.run_bare(&init).expect_code(1);
     let config = fs::read_to_string(plant.daemon.config_path()).unwrap();
     let listen = plant.daemon.port().to_string();
-    plant.daemon.write_config(config.replace("127.0.0.1:9464", &listen));
+    plant
+        .daemon
+        .write_config(config.replace("127.0.0.1:9464", &listen));
 
     plant.daemon.run_bare(&["check"]).expect_code(1);
     plant.clickhouse.query(&sql);
-    let report = plant.daemon.run_bare(&["check", "--json"]).expect_code(0).json()["pipelines"][0].take();
+    let report = plant
+        .daemon
+        .run_bare(&["check", "--json"])
+        .expect_code(0)
+        .json()["pipelines"][0]
+        .take();
     assert_eq!(report["guarantee"], "exactly-once");
     let mut checks = report["checks"].as_array().unwrap().iter();
-    assert!(checks.all(|check| check["part"] != "clickhouse" || check["result"] == "ok"), "{report:#}");
+    assert!(
+        checks.all(|check| check["part"] != "clickhouse" || check["result"] == "ok"),
+        "{report:#}"
+    );
 
     proxy.set(Fault::LoseReply);
     plant.daemon.start();
@@ -69,12 +91,24 @@ metrics:
         plant.daemon.port(),
         bom = '\u{feff}',
     );
-    let saved: Vec<u8> = text.replace('\n', "\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let saved: Vec<u8> = text
+        .replace('\n', "\r\n")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     plant.daemon.write_config(saved).start();
 
-    plant.nats.publish([Message::new("opex.v1.telemetry.odd", json!({"x'), ('\\": 9}).to_string())]);
+    plant.nats.publish([Message::new(
+        "opex.v1.telemetry.odd",
+        json!({"x'), ('\\": 9}).to_string(),
+    )]);
     plant.wait_until_drained();
-    assert_eq!(plant.clickhouse.query(&format!("SELECT * EXCEPT raw FROM {ODD_TABLE}")), "9");
+    assert_eq!(
+        plant
+            .clickhouse
+            .query(&format!("SELECT * EXCEPT raw FROM {ODD_TABLE}")),
+        "9"
+    );
 }
 
 #[test]
@@ -88,7 +122,11 @@ fn an_ambiguous_or_absurd_config_is_refused_by_name() {
         (with(&"# filler\n".repeat(200_000)), "MiB"),
         (with(&format!("drop: {}", "[".repeat(100_000))), "nest"),
     ] {
-        let said = daemon.write_config(config).run(&["inspect"]).expect_code(2).stderr;
+        let said = daemon
+            .write_config(config)
+            .run(&["inspect"])
+            .expect_code(2)
+            .stderr;
         assert!(said.contains(words), "{said}");
     }
 }
@@ -98,7 +136,20 @@ fn init_keeps_a_password_from_other_users() {
     use std::os::unix::fs::PermissionsExt;
     let daemon = Daemon::new(spool());
     daemon
-        .run_bare(&["init", "--config", "new.yaml", "--nats-url", "nats://plant:secret@127.0.0.1"])
+        .run_bare(&[
+            "init",
+            "--config",
+            "new.yaml",
+            "--nats-url",
+            "nats://plant:secret@127.0.0.1",
+        ])
         .expect_code(0);
-    assert_eq!(fs::metadata(daemon.home().join("new.yaml")).unwrap().permissions().mode() & 0o077, 0);
+    assert_eq!(
+        fs::metadata(daemon.home().join("new.yaml"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o077,
+        0
+    );
 }

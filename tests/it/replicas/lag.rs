@@ -27,7 +27,8 @@ fn rows_that_die_with_a_replica_behind_a_balancer_are_sent_again() {
     });
     // It counts as active until its session with ZooKeeper has timed out.
     wait_until_ok("it is dropped", || {
-        site.second.try_query(&format!("SYSTEM DROP REPLICA '{name}' FROM TABLE {TABLE}"))
+        site.second
+            .try_query(&format!("SYSTEM DROP REPLICA '{name}' FROM TABLE {TABLE}"))
     });
 
     site.wait_until_settled();
@@ -46,7 +47,9 @@ fn a_replica_that_lags_makes_no_row_look_lost_and_holds_up_no_new_one() {
     site.plant.publish(200);
     site.second.wait_for_rows(TABLE, 200);
     let timeouts = "SELECT sum(value) FROM system.errors WHERE name = 'TIMEOUT_EXCEEDED'";
-    wait_until("two syncs have failed", || site.second.number(timeouts) >= 2);
+    wait_until("two syncs have failed", || {
+        site.second.number(timeouts) >= 2
+    });
     assert_eq!(site.second.count(), Count::exactly(200));
 
     site.second.query(&format!("SYSTEM START FETCHES {TABLE}"));
@@ -61,11 +64,14 @@ fn a_sync_on_one_replica_does_not_vouch_for_a_look_at_the_other() {
     site.plant.daemon.start();
     site.deliver_to_first_alone(500);
 
-    site.balancer.route_to(&[&site.plant.clickhouse, &site.second]);
+    site.balancer
+        .route_to(&[&site.plant.clickhouse, &site.second]);
     for _ in 0..30 {
         site.plant.daemon.restart();
         // A start reads the table, and then looks for the unsettled rows.
-        wait_until("it has read the table", || site.plant.daemon.inspect()["state"] == "flowing");
+        wait_until("it has read the table", || {
+            site.plant.daemon.inspect()["state"] == "flowing"
+        });
     }
     assert!(!site.plant.daemon.log().contains("has lost"));
     site.second.query(&format!("SYSTEM START FETCHES {TABLE}"));
@@ -88,7 +94,9 @@ fn a_batch_in_doubt_on_a_dead_replica_waits_and_the_rest_flows() {
         site.plant.publish(50);
         site.second.wait_for_rows(TABLE, 50 * batch);
     }
-    wait_until("the status says so", || site.plant.daemon.inspect()["verdict"]["headline"] == "Stuck.");
+    wait_until("the status says so", || {
+        site.plant.daemon.inspect()["verdict"]["headline"] == "Stuck."
+    });
 
     site.plant.clickhouse.start();
     site.expect_once_on_both(450);
@@ -100,10 +108,18 @@ fn check_names_the_balancer_the_gateway_and_a_short_retain() {
     let site = Site::new(Route::Balancer, RETAIN);
     // Each run may happen to reach only one replica.
     wait_until("check has found the balancer", || {
-        site.plant.daemon.run(&["check"]).expect_code(0).stdout.contains("a balancer before 2 replicas")
+        site.plant
+            .daemon
+            .run(&["check"])
+            .expect_code(0)
+            .stdout
+            .contains("a balancer before 2 replicas")
     });
     let said = site.plant.daemon.run(&["check"]).stdout;
-    assert!(said.contains("exactly-once") && said.contains("Set spool.retain to 6m or more"), "{said}");
+    assert!(
+        said.contains("exactly-once") && said.contains("Set spool.retain to 6m or more"),
+        "{said}"
+    );
 
     site.proxies[2].set(Fault::Gateway);
     let said = site.plant.daemon.run(&["check"]).expect_code(0).stdout;

@@ -6,7 +6,9 @@ mod storm;
 use std::time::Duration;
 
 use spool_rig::telemetry::{IDENTITY_COLUMNS, TABLE, table_sql};
-use spool_rig::{Balancer, ClickHouse, Count, Nats, Plant, Proxy, ZooKeeper, json, wait_for, wait_until_ok};
+use spool_rig::{
+    Balancer, ClickHouse, Count, Nats, Plant, Proxy, ZooKeeper, json, wait_for, wait_until_ok,
+};
 
 /// The plant's own server is the first replica.
 struct Site {
@@ -29,7 +31,10 @@ impl Site {
     fn new(route: Route, retain: Duration) -> Site {
         let zookeeper = ZooKeeper::started();
         let table = table_sql(TABLE, &IDENTITY_COLUMNS)
-            .replace("= MergeTree", "= ReplicatedMergeTree('/tables/telemetry', '{replica}')")
+            .replace(
+                "= MergeTree",
+                "= ReplicatedMergeTree('/tables/telemetry', '{replica}')",
+            )
             .replace("non_replicated", "replicated");
         let [first, second] = [(); 2].map(|()| {
             let replica = ClickHouse::builder().replica(&zookeeper).start();
@@ -38,19 +43,38 @@ impl Site {
             replica
         });
         let balancer = Balancer::before(&[&first, &second]);
-        let proxies = [Proxy::before(&first), Proxy::before(&second), Proxy::to(balancer.port())];
+        let proxies = [
+            Proxy::before(&first),
+            Proxy::before(&second),
+            Proxy::to(balancer.port()),
+        ];
         let mut plant = Plant::with(crate::spool(), Nats::started(), first);
         let urls = match route {
             Route::List => json!([proxies[0].url(), proxies[1].url()]),
             Route::Balancer => json!(proxies[2].url()),
         };
-        plant.daemon.set("clickhouse.url", urls).set("spool.retain", format!("{}s", retain.as_secs()));
-        plant.daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", 250);
-        Site { plant, second, zookeeper, balancer, proxies }
+        plant
+            .daemon
+            .set("clickhouse.url", urls)
+            .set("spool.retain", format!("{}s", retain.as_secs()));
+        plant
+            .daemon
+            .set("clickhouse.sink_batch.sink_batch_interval_ms", 250);
+        Site {
+            plant,
+            second,
+            zookeeper,
+            balancer,
+            proxies,
+        }
     }
 
     fn replica(&mut self, index: usize) -> &mut ClickHouse {
-        if index == 0 { &mut self.plant.clickhouse } else { &mut self.second }
+        if index == 0 {
+            &mut self.plant.clickhouse
+        } else {
+            &mut self.second
+        }
     }
 
     /// Leaves the second replica without the next `rows`, which the first takes.
@@ -70,10 +94,19 @@ impl Site {
         wait_until_ok("every row has settled", || {
             let status = self.plant.daemon.inspect();
             let open = ["backlog_rows", "unsettled_rows"].map(|field| status[field].as_u64());
-            if open == [Some(0); 2] { Ok(()) } else { Err(format!("{status:#}")) }
+            if open == [Some(0); 2] {
+                Ok(())
+            } else {
+                Err(format!("{status:#}"))
+            }
         });
         let status = self.plant.daemon.inspect();
-        for field in ["unconfirmed_rows", "lost_rows", "dead_rows", "possibly_doubled_rows"] {
+        for field in [
+            "unconfirmed_rows",
+            "lost_rows",
+            "dead_rows",
+            "possibly_doubled_rows",
+        ] {
             assert_eq!(status[field], 0, "{field}\n{}", self.plant.daemon.log());
         }
         assert_eq!(status["guarantee"], "exactly-once");
@@ -83,7 +116,9 @@ impl Site {
     fn expect_once_on_both(&self, rows: u64) {
         self.wait_until_settled();
         for replica in [&self.plant.clickhouse, &self.second] {
-            wait_for("the replica's rows", Count::exactly(rows), || replica.count());
+            wait_for("the replica's rows", Count::exactly(rows), || {
+                replica.count()
+            });
         }
     }
 }

@@ -24,13 +24,25 @@ enum Mishap {
 
 const MISHAPS: [Mishap; 7] = {
     use Mishap::*;
-    [KillReplica, FreezeReplica, KillZooKeeper, FreezeZooKeeper, StopFetches, LoseReply, KillSpool]
+    [
+        KillReplica,
+        FreezeReplica,
+        KillZooKeeper,
+        FreezeZooKeeper,
+        StopFetches,
+        LoseReply,
+        KillSpool,
+    ]
 };
 
 impl Site {
     /// Waits until a replica has taken another insert, and returns how long that took.
     fn time_next_delivery(&mut self) -> Duration {
-        let delivered = |site: &Site| site.plant.daemon.metric("spool_insert_duration_seconds_count");
+        let delivered = |site: &Site| {
+            site.plant
+                .daemon
+                .metric("spool_insert_duration_seconds_count")
+        };
         let (began, before) = (Instant::now(), delivered(self));
         // The first may have been answered before the fault.
         spool_rig::wait_until("new rows arrive", || delivered(self) >= before + 2.0);
@@ -50,10 +62,12 @@ impl Site {
                 self.replica(victim).process().signal(Signal::STOP);
                 // A balancer's health check takes a while.
                 sleep(Duration::from_secs(2));
-                self.balancer.route_to(&[[&self.second, &self.plant.clickhouse][victim]]);
+                self.balancer
+                    .route_to(&[[&self.second, &self.plant.clickhouse][victim]]);
                 held_up = self.time_next_delivery() + Duration::from_secs(2);
                 self.replica(victim).process().signal(Signal::CONT);
-                self.balancer.route_to(&[&self.plant.clickhouse, &self.second]);
+                self.balancer
+                    .route_to(&[&self.plant.clickhouse, &self.second]);
             }
             Mishap::KillZooKeeper => {
                 self.zookeeper.process().kill();
@@ -65,12 +79,19 @@ impl Site {
                 self.zookeeper.process().signal(Signal::CONT);
             }
             Mishap::StopFetches => {
-                self.replica(victim).query(&format!("SYSTEM STOP FETCHES {TABLE}"));
-                self.proxies.iter().for_each(|proxy| proxy.set(Fault::LoseReply));
+                self.replica(victim)
+                    .query(&format!("SYSTEM STOP FETCHES {TABLE}"));
+                self.proxies
+                    .iter()
+                    .for_each(|proxy| proxy.set(Fault::LoseReply));
                 held_up = self.time_next_delivery().max(self.time_next_delivery());
-                self.replica(victim).query(&format!("SYSTEM START FETCHES {TABLE}"));
+                self.replica(victim)
+                    .query(&format!("SYSTEM START FETCHES {TABLE}"));
             }
-            Mishap::LoseReply => self.proxies.iter().for_each(|proxy| proxy.set(Fault::LoseReply)),
+            Mishap::LoseReply => self
+                .proxies
+                .iter()
+                .for_each(|proxy| proxy.set(Fault::LoseReply)),
             Mishap::KillSpool => {
                 self.plant.daemon.kill();
                 self.plant.daemon.start();
@@ -78,7 +99,9 @@ impl Site {
         }
         for index in 0..2 {
             let sync = format!("SYSTEM SYNC REPLICA {TABLE} PULL");
-            wait_until_ok("the replica takes writes", || self.replica(index).try_query(&sync));
+            wait_until_ok("the replica takes writes", || {
+                self.replica(index).try_query(&sync)
+            });
         }
         held_up.max(self.time_next_delivery())
     }
@@ -93,7 +116,12 @@ fn storm(route: Route) {
     let load = site.plant.load(200);
 
     let mut longest = (Duration::ZERO, Mishap::LoseReply);
-    let mut mishaps = Vec::from_iter(MISHAPS.into_iter().cycle().take(rounds(MISHAPS.len() as u64) as usize));
+    let mut mishaps = Vec::from_iter(
+        MISHAPS
+            .into_iter()
+            .cycle()
+            .take(rounds(MISHAPS.len() as u64) as usize),
+    );
     random.shuffle(&mut mishaps);
     for &mishap in &mishaps {
         sleep(Duration::from_millis(random.u64(..300)));

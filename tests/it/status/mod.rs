@@ -31,16 +31,29 @@ pub fn served_status(daemon: &Daemon) -> Value {
 #[track_caller]
 pub fn wait_for_status(daemon: &Daemon, pointer: &str, expected: impl Into<Value>) -> Value {
     let expected = expected.into();
-    wait_until_ok(&format!("{pointer} is {expected}"), || match served_status(daemon) {
-        status if status.pointer(pointer) == Some(&expected) => Ok(status),
-        status => Err(format!("it is {:?}: {}", status.pointer(pointer), status["verdict"])),
-    })
+    wait_until_ok(
+        &format!("{pointer} is {expected}"),
+        || match served_status(daemon) {
+            status if status.pointer(pointer) == Some(&expected) => Ok(status),
+            status => Err(format!(
+                "it is {:?}: {}",
+                status.pointer(pointer),
+                status["verdict"]
+            )),
+        },
+    )
 }
 
 /// Pauses delivery, or lets it go on.
 pub fn hide_table(plant: &Plant, is_hidden: bool) {
-    let (from, to) = if is_hidden { ("telemetry", "hidden") } else { ("hidden", "telemetry") };
-    plant.clickhouse.query(&format!("RENAME TABLE opex.{from} TO opex.{to}"));
+    let (from, to) = if is_hidden {
+        ("telemetry", "hidden")
+    } else {
+        ("hidden", "telemetry")
+    };
+    plant
+        .clickhouse
+        .query(&format!("RENAME TABLE opex.{from} TO opex.{to}"));
 }
 
 /// A site with no link: it has NATS and a daemon, and every row waits.
@@ -54,10 +67,20 @@ impl Site {
     fn new() -> Self {
         let (mut daemon, nats) = (Daemon::new(crate::spool()), Nats::started());
         nats.create_stream(&telemetry::stream_config());
-        daemon.set("nats", json!({"url": nats.url(), "stream": STREAM, "consumer": CONSUMER}));
-        daemon.set("clickhouse", json!({"enabled": false, "sink_table": "telemetry"}));
+        daemon.set(
+            "nats",
+            json!({"url": nats.url(), "stream": STREAM, "consumer": CONSUMER}),
+        );
+        daemon.set(
+            "clickhouse",
+            json!({"enabled": false, "sink_table": "telemetry"}),
+        );
         daemon.set("spool.sync_interval", "20ms");
-        Self { daemon, nats, telemetry: Telemetry::run("a") }
+        Self {
+            daemon,
+            nats,
+            telemetry: Telemetry::run("a"),
+        }
     }
 
     /// Returns once they are in the spool.
@@ -73,7 +96,14 @@ struct Piped(Child);
 
 impl Piped {
     fn start(mut command: Command) -> Self {
-        Self(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+        Self(
+            command
+                .stdin(Stdio::null())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        )
     }
 }
 
@@ -86,6 +116,10 @@ impl Drop for Piped {
 /// A figure from a file such as `/proc/PID/status`.
 #[track_caller]
 fn proc_figure(text: &str, label: &str) -> u64 {
-    let figure = text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next());
-    figure.and_then(|figure| figure.parse().ok()).unwrap_or_else(|| panic!("no {label} in:\n{text}"))
+    let figure = text
+        .lines()
+        .find_map(|line| line.strip_prefix(label)?.split_whitespace().next());
+    figure
+        .and_then(|figure| figure.parse().ok())
+        .unwrap_or_else(|| panic!("no {label} in:\n{text}"))
 }

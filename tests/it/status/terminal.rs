@@ -10,9 +10,14 @@ use crate::{plant, spool};
 
 #[track_caller]
 fn assert_ends_quietly(Piped(child): &mut Piped, what: &str) {
-    let ended = wait_until_ok(&format!("{what} ends"), || child.try_wait().unwrap().ok_or("it still runs"));
+    let ended = wait_until_ok(&format!("{what} ends"), || {
+        child.try_wait().unwrap().ok_or("it still runs")
+    });
     let said = io::read_to_string(child.stderr.take().unwrap()).unwrap();
-    assert!(ended.success() && said.is_empty(), "{what} ended with {ended}: {said}");
+    assert!(
+        ended.success() && said.is_empty(),
+        "{what} ended with {ended}: {said}"
+    );
 }
 
 #[test]
@@ -23,28 +28,57 @@ fn colour_is_for_a_terminal_that_wants_it_and_a_closed_pipe_is_no_error() {
 
     let on_terminal = |no_color: &str| {
         let mut script = Command::new("script");
-        script.args(["-qec", r#""$SPOOL" inspect spool"#, "/dev/null"]).current_dir(site.daemon.home());
-        script.env("SPOOL", spool()).env("NO_COLOR", no_color).env("TERM", "xterm").env("SHELL", "/bin/sh");
+        script
+            .args(["-qec", r#""$SPOOL" inspect spool"#, "/dev/null"])
+            .current_dir(site.daemon.home());
+        script
+            .env("SPOOL", spool())
+            .env("NO_COLOR", no_color)
+            .env("TERM", "xterm")
+            .env("SHELL", "/bin/sh");
         String::from_utf8(script.stdin(Stdio::null()).output().unwrap().stdout).unwrap()
     };
     assert!(on_terminal("").contains("mSafe.\x1b[0m"));
     for plain in [on_terminal("1"), site.daemon.run(&["inspect"]).stdout] {
-        assert!(plain.starts_with("default: Safe.") && !plain.contains('\x1b'), "{plain:?}");
+        assert!(
+            plain.starts_with("default: Safe.") && !plain.contains('\x1b'),
+            "{plain:?}"
+        );
     }
 
-    for args in ["inspect", "inspect --json", "inspect --watch", "dump", "dump --follow"] {
-        let mut command = site.daemon.command(&args.split(' ').chain(["spool"]).collect::<Vec<_>>());
+    for args in [
+        "inspect",
+        "inspect --json",
+        "inspect --watch",
+        "dump",
+        "dump --follow",
+    ] {
+        let mut command = site
+            .daemon
+            .command(&args.split(' ').chain(["spool"]).collect::<Vec<_>>());
         let (reader, writer) = io::pipe().unwrap();
         drop(reader);
-        let mut unread = Piped(command.stdout(writer).stderr(Stdio::piped()).spawn().unwrap());
+        let mut unread = Piped(
+            command
+                .stdout(writer)
+                .stderr(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        );
         assert_ends_quietly(&mut unread, args);
     }
 
     let mut watch = Piped::start(site.daemon.command(&["inspect", "spool", "--watch"]));
-    let mut lines = BufReader::new(watch.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut lines = BufReader::new(watch.0.stdout.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
     assert!(lines.next().unwrap().contains("2,000 rows waiting"));
     site.publish(1);
-    assert!(lines.take(1_000).any(|line| line.contains("2,001 rows waiting")));
+    assert!(
+        lines
+            .take(1_000)
+            .any(|line| line.contains("2,001 rows waiting"))
+    );
     assert_ends_quietly(&mut watch, "inspect --watch");
 }
 
@@ -54,23 +88,45 @@ fn no_control_character_from_a_publisher_or_a_server_is_printed() {
     let mut plant = plant();
     let proxy = plant.proxy();
     plant.daemon.start();
-    let refused =
-        Message::new(format!("opex.v1.telemetry.{HOSTILE}"), json!({"timestamp": HOSTILE}).to_string());
-    plant.nats.publish([refused.clone().header("Note", HOSTILE)]);
+    let refused = Message::new(
+        format!("opex.v1.telemetry.{HOSTILE}"),
+        json!({"timestamp": HOSTILE}).to_string(),
+    );
+    plant
+        .nats
+        .publish([refused.clone().header("Note", HOSTILE)]);
     wait_for_status(&plant.daemon, "/dead_rows", 1);
     proxy.set(Fault::Answer(Answer::exception(500, 9999, HOSTILE)));
-    plant.nats.publish([Message { payload: HOSTILE.into(), ..refused }]);
+    plant.nats.publish([Message {
+        payload: HOSTILE.into(),
+        ..refused
+    }]);
     wait_for_status(&plant.daemon, "/state", "paused");
     wait_for_status(&plant.daemon, "/backlog_rows", 1);
 
     let commands = ["inspect", "inspect --json", "dump", "dump --dead"];
-    let printed = commands.map(|args| plant.daemon.run(&args.split(' ').collect::<Vec<_>>()).stdout);
+    let printed = commands.map(|args| {
+        plant
+            .daemon
+            .run(&args.split(' ').collect::<Vec<_>>())
+            .stdout
+    });
     let served = ["/readyz", "/status.json", "/metrics"].map(|path| plant.daemon.get(path).body);
     for text in printed.iter().chain(&served).chain([&plant.daemon.log()]) {
-        assert!(text.contains("0;title"), "the text is missing from:\n{text}");
-        assert!(!text.contains(['\x1b', '\x07', '\u{9b}', '\u{202e}']), "{text:?}");
+        assert!(
+            text.contains("0;title"),
+            "the text is missing from:\n{text}"
+        );
+        assert!(
+            !text.contains(['\x1b', '\x07', '\u{9b}', '\u{202e}']),
+            "{text:?}"
+        );
     }
-    assert_eq!(plant.daemon.run(&["dump"]).json()["payload"], HOSTILE, "JSON keeps its meaning");
+    assert_eq!(
+        plant.daemon.run(&["dump"]).json()["payload"],
+        HOSTILE,
+        "JSON keeps its meaning"
+    );
 }
 
 #[test]
@@ -83,9 +139,16 @@ fn a_log_that_nobody_reads_stops_neither_intake_nor_the_end() {
     let mut daemon = super::Piped(command.stderr(pipe).spawn().unwrap());
 
     site.publish(100);
-    rustix::process::kill_process(rustix::process::Pid::from_child(&daemon.0), rustix::process::Signal::TERM)
-        .unwrap();
+    rustix::process::kill_process(
+        rustix::process::Pid::from_child(&daemon.0),
+        rustix::process::Signal::TERM,
+    )
+    .unwrap();
     spool_rig::wait_for("its exit code", Some(0), || {
-        daemon.0.try_wait().unwrap().and_then(|status| status.code())
+        daemon
+            .0
+            .try_wait()
+            .unwrap()
+            .and_then(|status| status.code())
     });
 }

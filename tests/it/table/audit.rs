@@ -21,8 +21,9 @@ fn wait_until_settled(plant: &Plant) -> Value {
 }
 
 fn wait_until_unconfirmed(plant: &Plant, rows: u64) {
-    let status =
-        plant.wait_for_status("default", "doubts the rows", |status| status["unconfirmed_rows"] == rows);
+    let status = plant.wait_for_status("default", "doubts the rows", |status| {
+        status["unconfirmed_rows"] == rows
+    });
     assert_eq!(status["verdict"]["headline"], "Rows may be missing.");
     assert_says(&status["verdict"]["next"], "spool verify");
 }
@@ -31,7 +32,9 @@ fn assert_repairs(plant: &Plant, rows: u64) {
     plant.daemon.run(&["verify", "--repair"]);
     plant.clickhouse.wait_for_exactly(rows);
     plant.daemon.run(&["verify"]).expect_code(0);
-    wait_for("the unconfirmed rows", json!(0), || plant.status("default")["unconfirmed_rows"].take());
+    wait_for("the unconfirmed rows", json!(0), || {
+        plant.status("default")["unconfirmed_rows"].take()
+    });
 }
 
 #[test]
@@ -48,7 +51,9 @@ fn rows_that_are_deleted_long_after_their_delivery_stay_deleted_though_the_box_w
     let mut plant = plant_with_rows("3s", 300);
     plant.daemon.stop();
     let delivered_at = plant.clickhouse.number("SELECT uptime()");
-    wait_until("retain has passed twice", || plant.clickhouse.number("SELECT uptime()") > delivered_at + 6);
+    wait_until("retain has passed twice", || {
+        plant.clickhouse.number("SELECT uptime()") > delivered_at + 6
+    });
     plant.sql(format!("DELETE FROM {TABLE} WHERE {NUMBER} < 100"));
 
     plant.daemon.start();
@@ -72,7 +77,9 @@ fn a_table_that_was_replaced_is_not_called_safe_until_verify_has_filled_it() {
 #[test]
 fn rows_that_verify_has_cleared_are_looked_for_like_any_others() {
     let plant = plant_with_rows("6s", 300);
-    plant.sql(format!("CREATE TABLE opex.copy ENGINE = Log AS SELECT * FROM {TABLE}"));
+    plant.sql(format!(
+        "CREATE TABLE opex.copy ENGINE = Log AS SELECT * FROM {TABLE}"
+    ));
     plant.sql(format!("TRUNCATE TABLE {TABLE}"));
     wait_until_unconfirmed(&plant, 300);
     plant.sql(format!("INSERT INTO {TABLE} SELECT * FROM opex.copy"));
@@ -85,9 +92,14 @@ fn rows_that_verify_has_cleared_are_looked_for_like_any_others() {
 #[test]
 fn the_audit_tells_of_rows_that_are_there_twice() {
     let plant = plant_with_rows("6s", 300);
-    plant.sql(format!("INSERT INTO {TABLE} SELECT * FROM {TABLE} LIMIT 40"));
+    plant.sql(format!(
+        "INSERT INTO {TABLE} SELECT * FROM {TABLE} LIMIT 40"
+    ));
 
-    assert_has(&wait_until_settled(&plant), json!({"suspected_double_rows": 40}));
+    assert_has(
+        &wait_until_settled(&plant),
+        json!({"suspected_double_rows": 40}),
+    );
 }
 
 /// The server takes the first batch, and shows none of it.
@@ -99,7 +111,11 @@ fn one_batch_that_vanishes_at_once_is_not_blamed_on_a_row_policy() {
              <grants><query>GRANT INSERT, SELECT ON opex.*</query></grants></writer></users>"
     ));
     plant.add_identity_columns();
-    plant.daemon.set("clickhouse.user", "writer").set("spool.retain", "3s").start();
+    plant
+        .daemon
+        .set("clickhouse.user", "writer")
+        .set("spool.retain", "3s")
+        .start();
     for received in [100, 200] {
         plant.publish(100);
         plant.wait_for_delivery("default", received);
@@ -121,7 +137,10 @@ fn a_release_inside_a_batch_in_doubt_doubles_nothing() {
         proxy.wait_for_faults(1);
         plant.wait_until_acknowledged();
         plant.daemon.stop();
-        plant.daemon.run(&["release", "--through", "49"]).expect_code(0);
+        plant
+            .daemon
+            .run(&["release", "--through", "49"])
+            .expect_code(0);
 
         proxy.set(Fault::Pass);
         plant.daemon.start();
@@ -145,6 +164,12 @@ fn a_steady_pipeline_asks_little_besides_its_inserts() {
     };
     let (before, after) = (deliver(1..=2), deliver(3..=22));
 
-    let (requests, inserts) = (after.requests - before.requests, after.inserts - before.inserts);
-    assert!(2 * requests <= 3 * inserts, "{requests} requests for {inserts} inserts");
+    let (requests, inserts) = (
+        after.requests - before.requests,
+        after.inserts - before.inserts,
+    );
+    assert!(
+        2 * requests <= 3 * inserts,
+        "{requests} requests for {inserts} inserts"
+    );
 }

@@ -31,7 +31,10 @@ fn a_lost_reply_whose_token_other_writers_evict_doubles_nothing() {
         plant.wait_for_delivery(name, 300);
     }
 
-    assert_eq!(plant.clickhouse.count_by_run("opex.looking")["a"], Count::exactly(300));
+    assert_eq!(
+        plant.clickhouse.count_by_run("opex.looking")["a"],
+        Count::exactly(300)
+    );
     // The table without identity shows that the token was really gone.
     let doubled = plant.clickhouse.count_by_run("opex.trusting")["a"].rows - 300;
     assert!(doubled > 0);
@@ -43,14 +46,18 @@ fn a_lost_reply_whose_token_other_writers_evict_doubles_nothing() {
 
 #[test]
 fn an_insert_that_outlives_the_daemon_is_waited_for_and_not_cancelled() {
-    let mut plant =
-        plant_with_users(&user("eager", "<replace_running_query>1</replace_running_query>", "ALL ON *.*"));
+    let mut plant = plant_with_users(&user(
+        "eager",
+        "<replace_running_query>1</replace_running_query>",
+        "ALL ON *.*",
+    ));
     plant.publish(50);
     plant.usual_case("slow", true);
     plant.sql("ALTER TABLE opex.slow ADD CONSTRAINT slow CHECK sleep(3) + length(raw) > 0");
     plant.configure("slow", "user", "eager");
     plant.daemon.start();
-    let inserts = "SELECT count() FROM system.processes WHERE query_kind = 'Insert' AND elapsed > 0.2";
+    let inserts =
+        "SELECT count() FROM system.processes WHERE query_kind = 'Insert' AND elapsed > 0.2";
     wait_until("an insert runs", || plant.clickhouse.number(inserts) == 1);
 
     plant.daemon.kill();
@@ -66,7 +73,9 @@ fn another_streams_row_with_the_same_identity_does_not_stand_in_for_ours() {
     let mut plant = plant();
     plant.publish(50);
     plant.usual_case("shared", true);
-    let ours = plant.nats.api(&format!("STREAM.MSG.GET.{STREAM}"), &json!({"seq": 7}));
+    let ours = plant
+        .nats
+        .api(&format!("STREAM.MSG.GET.{STREAM}"), &json!({"seq": 7}));
     let foreign = String::from_utf8(Telemetry::run("foreign").message(0).payload.into()).unwrap();
     plant.sql(format!(
         "INSERT INTO opex.shared (raw, nats_sequence, nats_timestamp)
@@ -77,8 +86,14 @@ fn another_streams_row_with_the_same_identity_does_not_stand_in_for_ours() {
     plant.daemon.start();
     plant.wait_for_delivery("shared", 50);
 
-    assert_eq!(plant.clickhouse.count_by_run("opex.shared")["a"], Count::exactly(50));
-    assert_has(&plant.report("shared", &["verify"], 0), json!({"duplicate_rows": 0, "missing_rows": 0}));
+    assert_eq!(
+        plant.clickhouse.count_by_run("opex.shared")["a"],
+        Count::exactly(50)
+    );
+    assert_has(
+        &plant.report("shared", &["verify"], 0),
+        json!({"duplicate_rows": 0, "missing_rows": 0}),
+    );
 }
 
 #[test]
@@ -90,12 +105,17 @@ fn kills_of_clickhouse_under_load_lose_and_double_nothing() {
     plant.add_identity_columns();
     plant.sql("ALTER TABLE opex.telemetry ADD INDEX look nats_timestamp TYPE minmax GRANULARITY 1");
     // An insert is then nearly always in flight.
-    plant.daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", 5).start();
+    plant
+        .daemon
+        .set("clickhouse.sink_batch.sink_batch_interval_ms", 5)
+        .start();
     let load = plant.load(1_000);
 
     for _ in 0..kills {
         let delivered = plant.status("default")["delivered_rows"].as_u64();
-        plant.wait_for_status("default", "delivers", |status| status["delivered_rows"].as_u64() > delivered);
+        plant.wait_for_status("default", "delivers", |status| {
+            status["delivered_rows"].as_u64() > delivered
+        });
         thread::sleep(Duration::from_micros(random.u64(..300_000)));
         plant.clickhouse.kill();
         plant.clickhouse.start();
@@ -104,10 +124,18 @@ fn kills_of_clickhouse_under_load_lose_and_double_nothing() {
     let published = load.stop();
     plant.wait_for_exactly(published);
     let report = plant.report("default", &["verify"], 0);
-    assert_has(&report, json!({"stored_rows": published, "unchecked_rows": 0}));
+    assert_has(
+        &report,
+        json!({"stored_rows": published, "unchecked_rows": 0}),
+    );
     let log = plant.daemon.log();
-    let (renewed, repaired) = (log.matches("under a new token").count(), log.matches("has lost").count());
-    println!("{kills} kills, {published} rows; {renewed} tokens had outlived their rows; {repaired} repairs");
+    let (renewed, repaired) = (
+        log.matches("under a new token").count(),
+        log.matches("has lost").count(),
+    );
+    println!(
+        "{kills} kills, {published} rows; {renewed} tokens had outlived their rows; {repaired} repairs"
+    );
 }
 
 /// A kill does this only now and then. `DELETE` does it every time.
@@ -149,10 +177,20 @@ fn what_a_restart_takes_back_is_repaired_or_else_reported() {
     plant.clickhouse.kill();
     plant.clickhouse.start();
 
-    wait_for("the count", Count::exactly(1_000), || plant.rows_in("looking"));
-    plant.wait_for_status("trusting", "is unconfirmed", |status| status["unconfirmed_rows"] == 1_000);
-    assert_has(&plant.report("trusting", &["verify"], 1), json!({"missing_rows": 100}));
-    assert_has(&plant.status("trusting"), json!({"unconfirmed_rows": 1_000}));
+    wait_for("the count", Count::exactly(1_000), || {
+        plant.rows_in("looking")
+    });
+    plant.wait_for_status("trusting", "is unconfirmed", |status| {
+        status["unconfirmed_rows"] == 1_000
+    });
+    assert_has(
+        &plant.report("trusting", &["verify"], 1),
+        json!({"missing_rows": 100}),
+    );
+    assert_has(
+        &plant.status("trusting"),
+        json!({"unconfirmed_rows": 1_000}),
+    );
     plant.report("trusting", &["verify", "--repair"], 0);
     assert_has(&plant.status("trusting"), json!({"unconfirmed_rows": 0}));
     plant.expect_all_once("trusting", 1_000);
@@ -162,7 +200,10 @@ fn what_a_restart_takes_back_is_repaired_or_else_reported() {
 fn the_identity_columns_may_be_added_while_a_batch_is_in_doubt() {
     for is_killed in [false, true] {
         let mut plant = plant();
-        let cases = [("landed", Fault::LoseReplyThenRefuse), ("stalled", Fault::StallInserts)];
+        let cases = [
+            ("landed", Fault::LoseReplyThenRefuse),
+            ("stalled", Fault::StallInserts),
+        ];
         let cases = cases.map(|(name, fault)| {
             plant.usual_case(name, false);
             (name, plant.proxy_for(name), fault)
@@ -183,7 +224,9 @@ fn the_identity_columns_may_be_added_while_a_batch_is_in_doubt() {
             plant.daemon.kill();
             plant.daemon.start();
         }
-        cases.iter().for_each(|(_, proxy, _)| proxy.set(Fault::Pass));
+        cases
+            .iter()
+            .for_each(|(_, proxy, _)| proxy.set(Fault::Pass));
         plant.publish(100);
 
         for (name, ..) in &cases {
@@ -194,9 +237,12 @@ fn the_identity_columns_may_be_added_while_a_batch_is_in_doubt() {
         for (name, ..) in &cases {
             // That is up to a minute away, which is as long as one wait may last.
             plant.wait_for_status(name, "goes on", |status| {
-                status["guarantee"] == "exactly-once" || status["delivered_rows"].as_u64() > Some(1_400)
+                status["guarantee"] == "exactly-once"
+                    || status["delivered_rows"].as_u64() > Some(1_400)
             });
-            plant.wait_for_status(name, "has noticed", |status| status["guarantee"] == "exactly-once");
+            plant.wait_for_status(name, "has noticed", |status| {
+                status["guarantee"] == "exactly-once"
+            });
         }
         let rows = 1_000 + load.stop() + 1;
         plant.publish(1);
@@ -210,7 +256,10 @@ fn the_identity_columns_may_be_added_while_a_batch_is_in_doubt() {
         plant.publish(1);
         for (name, ..) in &cases {
             plant.expect_all_once(name, rows + 1);
-            assert_has(&plant.report(name, &["verify"], 0), json!({"stored_rows": rows + 1}));
+            assert_has(
+                &plant.report(name, &["verify"], 0),
+                json!({"stored_rows": rows + 1}),
+            );
         }
     }
 }
@@ -219,13 +268,16 @@ fn the_identity_columns_may_be_added_while_a_batch_is_in_doubt() {
 fn a_backlog_follows_the_config_to_another_address_or_table() {
     let mut plant = plant();
     plant.publish(1_200);
-    let cases =
-        [("address", Fault::LoseReplyThenRefuse), ("renamed", Fault::CutBody)].map(|(name, fault)| {
-            plant.usual_case(name, false);
-            let proxy = plant.proxy_for(name);
-            proxy.set(fault);
-            (name, proxy)
-        });
+    let cases = [
+        ("address", Fault::LoseReplyThenRefuse),
+        ("renamed", Fault::CutBody),
+    ]
+    .map(|(name, fault)| {
+        plant.usual_case(name, false);
+        let proxy = plant.proxy_for(name);
+        proxy.set(fault);
+        (name, proxy)
+    });
     plant.daemon.start();
     cases.iter().for_each(|(_, proxy)| proxy.wait_for_faults(1));
     plant.daemon.kill();
@@ -235,11 +287,17 @@ fn a_backlog_follows_the_config_to_another_address_or_table() {
     for (name, _) in &cases {
         plant.configure(name, "url", plant.clickhouse.url());
     }
-    plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", 70).start();
+    plant
+        .daemon
+        .set("clickhouse.sink_batch.sink_batch_rows", 70)
+        .start();
 
     plant.expect_all_once("address", 1_200);
     plant.wait_for_delivery("renamed", 1_200);
-    assert_eq!((plant.rows_in("renamed").rows, plant.rows_in("other")), (0, Count::exactly(1_200)));
+    assert_eq!(
+        (plant.rows_in("renamed").rows, plant.rows_in("other")),
+        (0, Count::exactly(1_200))
+    );
 }
 
 #[test]

@@ -11,15 +11,25 @@ fn equal_batches_are_all_stored_behind_a_gateway_that_strips_the_token() {
     let mut plant = plant();
     let proxy = plant.proxy();
     proxy.set(Fault::Gateway);
-    assert_says(plant.daemon.run(&["check"]).expect_code(0).stdout, "gateway");
+    assert_says(
+        plant.daemon.run(&["check"]).expect_code(0).stdout,
+        "gateway",
+    );
 
     plant.daemon.start();
     let message = plant.telemetry.message(0);
     for sent in 1..=5 {
-        plant.nats.publish([Message::new(&message.subject, message.payload.clone())]);
+        plant
+            .nats
+            .publish([Message::new(&message.subject, message.payload.clone())]);
         plant.wait_for_delivery("default", sent);
     }
-    assert_eq!(plant.clickhouse.number(&format!("SELECT count() FROM {TABLE}")), 5);
+    assert_eq!(
+        plant
+            .clickhouse
+            .number(&format!("SELECT count() FROM {TABLE}")),
+        5
+    );
 }
 
 #[test]
@@ -29,9 +39,13 @@ fn one_row_that_breaks_every_upload_becomes_a_dead_letter_and_the_rest_arrive() 
         plant.usual_case(name, has_identity);
     }
     let proxies = ["looking", "trusting"].map(|name| plant.proxy_for(name));
-    proxies.iter().for_each(|proxy| proxy.set(Fault::HangUpOver(200 << 10)));
+    proxies
+        .iter()
+        .for_each(|proxy| proxy.set(Fault::HangUpOver(200 << 10)));
     plant.publish(3);
-    plant.nats.publish([Telemetry::run("heavy").with_noise(800 << 10).message(0)]);
+    plant
+        .nats
+        .publish([Telemetry::run("heavy").with_noise(800 << 10).message(0)]);
     plant.publish(3);
     plant.daemon.start();
 

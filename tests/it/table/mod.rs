@@ -26,7 +26,9 @@ fn plant_with_users(users: &str) -> Plant {
     </replica></shard></here></remote_servers>";
     let clickhouse = ClickHouse::builder().config(cluster).users(users).start();
     let mut plant = Plant::with(crate::spool(), Nats::started(), clickhouse);
-    plant.daemon.set("clickhouse.sink_batch.sink_batch_interval_ms", 100);
+    plant
+        .daemon
+        .set("clickhouse.sink_batch.sink_batch_interval_ms", 100);
     plant
 }
 
@@ -46,27 +48,41 @@ fn user(name: &str, profile: &str, grant: &str) -> String {
 fn users(all: &[String]) -> String {
     let part = |tag: &str| {
         let (open, close) = (format!("<{tag}>"), format!("</{tag}>"));
-        let inner = all.iter().map(|xml| xml.split_once(&open).unwrap().1.split_once(&close).unwrap().0);
+        let inner = all.iter().map(|xml| {
+            xml.split_once(&open)
+                .unwrap()
+                .1
+                .split_once(&close)
+                .unwrap()
+                .0
+        });
         format!("{open}{}{close}", inner.collect::<String>())
     };
     part("profiles") + &part("users")
 }
 
 fn locked(setting: &str, value: &str) -> String {
-    format!("<{setting}>{value}</{setting}><constraints><{setting}><readonly/></{setting}></constraints>")
+    format!(
+        "<{setting}>{value}</{setting}><constraints><{setting}><readonly/></{setting}></constraints>"
+    )
 }
 
 /// The same record with a timestamp that the plant's table cannot parse.
 fn spoiled(message: Message) -> Message {
-    let payload =
-        String::from_utf8_lossy(&message.payload).replace(r#""timestamp":"2"#, r#""timestamp":"","was":"2"#);
-    Message { payload: payload.into_bytes().into(), ..message }
+    let payload = String::from_utf8_lossy(&message.payload)
+        .replace(r#""timestamp":"2"#, r#""timestamp":"","was":"2"#);
+    Message {
+        payload: payload.into_bytes().into(),
+        ..message
+    }
 }
 
 /// Publishes the next `rows` records, with those spoiled whose number `is_bad`.
 fn publish_with_bad(plant: &mut Plant, rows: u64, is_bad: impl Fn(u64) -> bool) {
     let messages = (0..rows).zip(plant.telemetry.by_ref());
-    plant.nats.publish(messages.map(|(number, row)| if is_bad(number) { spoiled(row) } else { row }));
+    plant
+        .nats
+        .publish(messages.map(|(number, row)| if is_bad(number) { spoiled(row) } else { row }));
 }
 
 trait Cases {
@@ -97,12 +113,16 @@ impl Cases for Plant {
 
     #[track_caller]
     fn usual_case(&mut self, name: &str, has_identity: bool) {
-        self.sql(table_sql(&format!("opex.{name}"), if has_identity { &IDENTITY_COLUMNS } else { &[] }));
+        self.sql(table_sql(
+            &format!("opex.{name}"),
+            if has_identity { &IDENTITY_COLUMNS } else { &[] },
+        ));
         self.case(name);
     }
 
     fn configure(&mut self, name: &str, key: &str, value: impl Into<Value>) {
-        self.daemon.set(&format!("pipelines.{name}.clickhouse.{key}"), value);
+        self.daemon
+            .set(&format!("pipelines.{name}.clickhouse.{key}"), value);
     }
 
     fn proxy_for(&mut self, name: &str) -> Proxy {
@@ -125,7 +145,10 @@ impl Cases for Plant {
     fn status(&self, name: &str) -> Value {
         let status: Value = serde_json::from_str(&self.daemon.get("/status.json").body).unwrap();
         let mut pipelines = status["pipelines"].as_array().unwrap().iter();
-        let mut pipeline = pipelines.find(|pipeline| pipeline["name"] == name).unwrap().clone();
+        let mut pipeline = pipelines
+            .find(|pipeline| pipeline["name"] == name)
+            .unwrap()
+            .clone();
         // They would bury a failure's message.
         pipeline
             .as_object_mut()
@@ -146,7 +169,9 @@ impl Cases for Plant {
     #[track_caller]
     fn wait_for_delivery(&self, name: &str, received: u64) -> Value {
         self.wait_for_status(name, &format!("has delivered {received} rows"), |status| {
-            status["received_rows"] == received && status["backlog_rows"] == 0 && status["batch"].is_null()
+            status["received_rows"] == received
+                && status["backlog_rows"] == 0
+                && status["batch"].is_null()
         })
     }
 

@@ -26,10 +26,26 @@ fn each_cause_pauses_its_own_pipeline_names_the_fix_and_ends_once_mended() {
         let until_mended = |text: String| if is_mended { String::new() } else { text };
         users(&[
             user("login", "", all).replace("<password/>", "<password>right</password>"),
-            user("ungranted", "", if is_mended { all } else { "SELECT ON opex.*" }),
-            user("reader", &until_mended("<readonly>1</readonly>".into()), all),
-            user("hasty", &until_mended(locked("timeout_overflow_mode", "break")), all),
-            user("strict", &until_mended(locked("max_insert_threads", "1")), all),
+            user(
+                "ungranted",
+                "",
+                if is_mended { all } else { "SELECT ON opex.*" },
+            ),
+            user(
+                "reader",
+                &until_mended("<readonly>1</readonly>".into()),
+                all,
+            ),
+            user(
+                "hasty",
+                &until_mended(locked("timeout_overflow_mode", "break")),
+                all,
+            ),
+            user(
+                "strict",
+                &until_mended(locked("max_insert_threads", "1")),
+                all,
+            ),
         ])
     };
     let mut plant = plant_with_users(&logins(false));
@@ -46,12 +62,18 @@ fn each_cause_pauses_its_own_pipeline_names_the_fix_and_ends_once_mended() {
         plant.usual_case(name, false);
     }
     plant.configure("no_column", "columns.program", "status.program");
-    plant.sql(format!("CREATE TABLE opex.target (raw String) ENGINE = MergeTree ORDER BY raw {WINDOW}"));
+    plant.sql(format!(
+        "CREATE TABLE opex.target (raw String) ENGINE = MergeTree ORDER BY raw {WINDOW}"
+    ));
     plant.sql(format!(
         "CREATE MATERIALIZED VIEW opex.view TO opex.target AS SELECT raw FROM opex.viewed WHERE NOT throwIf({NUMBER} = 9)"
     ));
     let proxy = plant.proxy_for("unknown");
-    proxy.set(Fault::AnswerInserts(Answer::exception(500, 54_321, "Something new")));
+    proxy.set(Fault::AnswerInserts(Answer::exception(
+        500,
+        54_321,
+        "Something new",
+    )));
     plant.daemon.start();
     plant.publish(600);
 
@@ -59,18 +81,32 @@ fn each_cause_pauses_its_own_pipeline_names_the_fix_and_ends_once_mended() {
         ("login", "refuses the login", "Check clickhouse.user"),
         ("ungranted", "code 497", "GRANT INSERT"),
         ("reader", "code 164", "readonly = 0"),
-        ("hasty", "timeout_overflow_mode", "Lift the profile's constraint"),
+        (
+            "hasty",
+            "timeout_overflow_mode",
+            "Lift the profile's constraint",
+        ),
         ("strict", "code 452", "Take the setting out"),
         ("no_table", "code 60", "Create the table"),
         ("no_column", "program", "clickhouse.columns"),
-        ("viewed", "cannot fill the view", "Fix or drop the materialized view opex.view"),
+        (
+            "viewed",
+            "cannot fill the view",
+            "Fix or drop the materialized view opex.view",
+        ),
         ("unknown", "Something new", "See the server's log"),
     ];
     for (name, reason, fix) in causes {
         expect_pause(&plant, name, reason, fix);
     }
     plant.expect_all_once("healthy", 600);
-    assert_eq!((plant.daemon.get("/readyz").status, plant.daemon.get("/healthz").status), (503, 200));
+    assert_eq!(
+        (
+            plant.daemon.get("/readyz").status,
+            plant.daemon.get("/healthz").status
+        ),
+        (503, 200)
+    );
     assert!(!plant.daemon.log().contains("mistaken"));
 
     fs::write(&password, "right").unwrap();
@@ -114,10 +150,18 @@ fn a_table_or_column_that_goes_away_under_the_daemon_makes_its_rows_wait() {
     plant.sql(table_sql("opex.dropped", &IDENTITY_COLUMNS));
     plant.sql("ALTER TABLE opex.altered RENAME COLUMN other TO program");
     plant.expect_all_once("altered", 300);
-    assert_eq!(plant.clickhouse.number("SELECT count() FROM opex.altered WHERE program = ''"), 0);
+    assert_eq!(
+        plant
+            .clickhouse
+            .number("SELECT count() FROM opex.altered WHERE program = ''"),
+        0
+    );
     plant.wait_for_delivery("dropped", 300);
     assert_eq!(plant.rows_in("dropped"), Count::exactly(200));
     // The rows that went with the old table come back only on request.
-    assert_has(&plant.report("dropped", &["verify", "--repair"], 0), json!({"repaired_rows": 100}));
+    assert_has(
+        &plant.report("dropped", &["verify", "--repair"], 0),
+        json!({"repaired_rows": 100}),
+    );
     plant.expect_all_once("dropped", 300);
 }

@@ -37,7 +37,10 @@ struct ShortString {
 
 impl ShortString {
     fn of(text: &str) -> Self {
-        let mut string = Self { text: [0; 23], length: text.len() as u8 };
+        let mut string = Self {
+            text: [0; 23],
+            length: text.len() as u8,
+        };
         string.text[..text.len()].copy_from_slice(text.as_bytes());
         string
     }
@@ -75,7 +78,11 @@ extern "C" fn credentials() -> Unowned {
 /// Both closures capture the server first, but this one's captures lie behind a pointer.
 unsafe extern "C" fn make_handler(captures: *const *const *const c_void) -> *mut c_void {
     // SAFETY: the library calls this with a pointer to its closure.
-    unsafe { PARTS_HANDLER.get().map_or(std::ptr::null_mut(), |make| make(*captures)) }
+    unsafe {
+        PARTS_HANDLER
+            .get()
+            .map_or(std::ptr::null_mut(), |make| make(*captures))
+    }
 }
 
 /// Replicas must differ in `hostName()`. A numeric name needs no DNS, and nothing connects to it.
@@ -102,12 +109,14 @@ pub unsafe fn enable(known_function: *mut u8, port: u16) -> Result<(), String> {
         let base = found.0[1];
         if known_function != base.wrapping_add(KNOWN_FUNCTION) || !cfg!(target_arch = "x86_64") {
             return Err(
-                "this build of the library cannot be a replica: put a `clickhouse` server on PATH".into()
+                "this build of the library cannot be a replica: put a `clickhouse` server on PATH"
+                    .into(),
             );
         }
         PORT.store(port, Relaxed);
-        PARTS_HANDLER
-            .get_or_init(|| std::mem::transmute::<*mut u8, MakeHandler>(base.add(MAKE_PARTS_HANDLER)));
+        PARTS_HANDLER.get_or_init(|| {
+            std::mem::transmute::<*mut u8, MakeHandler>(base.add(MAKE_PARTS_HANDLER))
+        });
         for (offset, ours) in [
             (ADDRESS, address as *const ()),
             (SCHEME, scheme as *const ()),
@@ -118,7 +127,10 @@ pub unsafe fn enable(known_function: *mut u8, port: u16) -> Result<(), String> {
             let jump = [&[0x48, 0xB8][..], &ours.addr().to_le_bytes(), &[0xFF, 0xE0]].concat();
             overwrite(base.add(offset), &jump)?;
         }
-        overwrite(base.add(GETHOSTNAME), &(host_name as *const ()).addr().to_le_bytes())
+        overwrite(
+            base.add(GETHOSTNAME),
+            &(host_name as *const ()).addr().to_le_bytes(),
+        )
     }
 }
 
@@ -130,7 +142,12 @@ unsafe fn overwrite(place: *mut u8, bytes: &[u8]) -> Result<(), String> {
     let into_page = place.addr() % PAGE_BYTES;
     // SAFETY: the caller names bytes of the library that nothing runs yet.
     unsafe {
-        if mprotect(place.sub(into_page), into_page + bytes.len(), READ_WRITE_EXECUTE) != 0 {
+        if mprotect(
+            place.sub(into_page),
+            into_page + bytes.len(),
+            READ_WRITE_EXECUTE,
+        ) != 0
+        {
             return Err("the library cannot be made writable".into());
         }
         place.copy_from(bytes.as_ptr(), bytes.len());

@@ -25,40 +25,73 @@ const PAYLOAD: &str = r#"{"m": 4, "price": "1.50", "at": "2026-03-04 05:06:07.25
 #[ignore = "needs the engines that scripts/test-engines fetches"]
 fn older_engines_make_the_same_rows() {
     let (server, dir) = (ClickHouse::started(), tempfile::tempdir().unwrap());
-    let names = ["n", "m", "price", "at", "day", "state", "word", "address", "id", "ok", "x"];
-    let by_sql = names.map(|name| sql(name, &format!("nullIf(JSON_VALUE(payload, '$.{name}'), '')")));
+    let names = [
+        "n", "m", "price", "at", "day", "state", "word", "address", "id", "ok", "x",
+    ];
+    let by_sql = names.map(|name| {
+        sql(
+            name,
+            &format!("nullIf(JSON_VALUE(payload, '$.{name}'), '')"),
+        )
+    });
     let cases = [
         (OTHERS.to_owned(), Columns::ByName),
-        (format!("{SCALARS}, {OTHERS}, nats_headers Map(String, String)"), Columns::ByName),
-        (format!("{SCALARS}, CONSTRAINT sane CHECK m > 0"), Columns::Mapped(by_sql.into())),
+        (
+            format!("{SCALARS}, {OTHERS}, nats_headers Map(String, String)"),
+            Columns::ByName,
+        ),
+        (
+            format!("{SCALARS}, CONSTRAINT sane CHECK m > 0"),
+            Columns::Mapped(by_sql.into()),
+        ),
     ];
     for (definition, columns) in cases {
         let table = Table::create(&server, &definition, &columns);
         let expected = table.insert(&[PAYLOAD]).unwrap();
-        let (statement, dry_run) = (&table.table.statement, table.table.dry_run.as_ref().unwrap());
+        let (statement, dry_run) = (
+            &table.table.statement,
+            table.table.dry_run.as_ref().unwrap(),
+        );
         let mut builder = statement.block_builder().unwrap();
         builder.push(&row(PAYLOAD)).unwrap().unwrap();
         let (block, body) = (builder.finish().unwrap(), dir.path().join("block"));
-        std::fs::write(&body, zstd::decode_all(block.chunks.concat().as_slice()).unwrap()).unwrap();
+        std::fs::write(
+            &body,
+            zstd::decode_all(block.chunks.concat().as_slice()).unwrap(),
+        )
+        .unwrap();
 
-        let (body, structure) = (string(body.to_str().unwrap()), string(&dry_run.mapping.selected.structure));
+        let (body, structure) = (
+            string(body.to_str().unwrap()),
+            string(&dry_run.mapping.selected.structure),
+        );
         let file = format!("file({body}, Native, {structure})");
         let insert = statement.sql.trim_end_matches(" FORMAT Native");
-        let mut statements = vec![format!("CREATE TABLE default.t ({definition}) ENGINE = Memory")];
-        statements.extend(SETTINGS.iter().map(|(name, value)| format!("SET {name} = '{value}'")));
+        let mut statements = vec![format!(
+            "CREATE TABLE default.t ({definition}) ENGINE = Memory"
+        )];
+        statements.extend(
+            SETTINGS
+                .iter()
+                .map(|(name, value)| format!("SET {name} = '{value}'")),
+        );
         let mut cleared = "";
         if dry_run.mapping.direct.is_some() {
             statements.push(format!("{insert} FROM INFILE {body} FORMAT Native"));
         } else {
             statements.push(insert.replace(&format!("input({structure})"), &file));
-            statements.push(dry_run.refused.replace(&format!("FROM {EXTERNAL})"), &format!("FROM {file})")));
+            statements.push(
+                dry_run
+                    .refused
+                    .replace(&format!("FROM {EXTERNAL})"), &format!("FROM {file})")),
+            );
             cleared = "0\n";
         }
         statements.push("SELECT * FROM default.t".to_owned());
 
-        for engine in
-            std::env::split_paths(&std::env::var_os("SPOOL_ENGINES").expect("run scripts/test-engines"))
-        {
+        for engine in std::env::split_paths(
+            &std::env::var_os("SPOOL_ENGINES").expect("run scripts/test-engines"),
+        ) {
             let mut python = Command::new("python3");
             let output = python
                 .env("PYTHONPATH", &engine)
@@ -66,8 +99,10 @@ fn older_engines_make_the_same_rows() {
                 .args(&statements)
                 .output()
                 .unwrap();
-            let (rows, errors) =
-                (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+            let (rows, errors) = (
+                String::from_utf8_lossy(&output.stdout),
+                String::from_utf8_lossy(&output.stderr),
+            );
             assert_eq!(
                 rows.replace('\t', " | "),
                 format!("{cleared}{expected}\n"),

@@ -3,13 +3,20 @@
 use super::*;
 
 /// A type; JSON values with what is stored for each; and JSON values with why each is refused.
-type Case = (&'static str, &'static [(&'static str, &'static str)], &'static [(&'static str, &'static str)]);
+type Case = (
+    &'static str,
+    &'static [(&'static str, &'static str)],
+    &'static [(&'static str, &'static str)],
+);
 
 fn check(cases: &[Case]) {
     let server = ClickHouse::started();
     for (kind, stored, refused) in cases {
         let table = Table::create(&server, &format!("v {kind}"), &Columns::ByName);
-        let payloads: Vec<_> = stored.iter().map(|(json, _)| format!(r#"{{"v": {json}}}"#)).collect();
+        let payloads: Vec<_> = stored
+            .iter()
+            .map(|(json, _)| format!(r#"{{"v": {json}}}"#))
+            .collect();
         let payloads: Vec<_> = payloads.iter().map(String::as_str).collect();
         let expected: Vec<_> = stored.iter().map(|&(_, text)| text).collect();
         assert_eq!(table.insert(&payloads), Ok(expected.join("\n")), "{kind}");
@@ -17,9 +24,16 @@ fn check(cases: &[Case]) {
         for (json, reason) in *refused {
             let result = table.insert(&[payloads[0], &format!(r#"{{"v": {json}}}"#)]);
             let value = json.trim_matches('"');
-            let reason =
-                if reason.contains(": ") { (*reason).to_owned() } else { format!("{reason}: {value}") };
-            assert_eq!(result, Err(format!(r#"column "v": {reason}"#)), "{json} into {kind}");
+            let reason = if reason.contains(": ") {
+                (*reason).to_owned()
+            } else {
+                format!("{reason}: {value}")
+            };
+            assert_eq!(
+                result,
+                Err(format!(r#"column "v": {reason}"#)),
+                "{json} into {kind}"
+            );
         }
     }
 }

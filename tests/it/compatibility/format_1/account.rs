@@ -44,7 +44,10 @@ pub fn account_of(spool_dir: &Path) -> Value {
     let args = ["inspect", "--deep", "--json", spool_dir.to_str().unwrap()];
     let pipeline = Daemon::new(crate::spool()).run_bare(&args).json()["pipelines"][0].take();
     assert_eq!(pipeline["unreadable"], Value::Null);
-    FIELDS.iter().map(|&field| (field, pipeline[field].clone())).collect()
+    FIELDS
+        .iter()
+        .map(|&field| (field, pipeline[field].clone()))
+        .collect()
 }
 
 /// A later build may add fields, at any depth.
@@ -55,7 +58,9 @@ fn assert_includes(now: &Value, recorded: &Value, place: &str) {
                 assert_includes(&now[name], field, &format!("{place}.{name}"));
             }
         }
-        (Value::Array(items), Value::Array(recorded_items)) if items.len() == recorded_items.len() => {
+        (Value::Array(items), Value::Array(recorded_items))
+            if items.len() == recorded_items.len() =>
+        {
             for (item, recorded_item) in items.iter().zip(recorded_items) {
                 assert_includes(item, recorded_item, &format!("{place}[]"));
             }
@@ -68,6 +73,10 @@ fn assert_includes(now: &Value, recorded: &Value, place: &str) {
 fn inspect_gives_the_recorded_account_of_every_archive() {
     for story in ALL {
         let files = Unpacked::of(story);
-        assert_includes(&account_of(&files.spool_dir()), &files.account(), story.name);
+        assert_includes(
+            &account_of(&files.spool_dir()),
+            &files.account(),
+            story.name,
+        );
     }
 }

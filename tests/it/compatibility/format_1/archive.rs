@@ -35,24 +35,51 @@ pub struct Unpacked {
 
 impl Unpacked {
     pub fn empty() -> Unpacked {
-        Unpacked { home: TempDir::with_prefix("spool-archive-").unwrap() }
+        Unpacked {
+            home: TempDir::with_prefix("spool-archive-").unwrap(),
+        }
     }
 
     pub fn of(story: &Story) -> Unpacked {
         let (path, unpacked) = (path(story), Unpacked::empty());
         println!("unpacking {}", path.display());
-        let tar = Command::new("tar").arg("-xzf").arg(path).current_dir(unpacked.home.path()).status();
-        assert!(tar.unwrap().success(), "cannot unpack the archive of {}", story.name);
+        let tar = Command::new("tar")
+            .arg("-xzf")
+            .arg(path)
+            .current_dir(unpacked.home.path())
+            .status();
+        assert!(
+            tar.unwrap().success(),
+            "cannot unpack the archive of {}",
+            story.name
+        );
         unpacked
     }
 
     /// Fails if `path` exists: a release's archive never changes.
     fn pack(&self, path: &Path) {
         let mut tar = Command::new("tar");
-        tar.args(["--sort=name", "--numeric-owner", "--owner=0", "--group=0", "--mtime=@0", "-cz"]);
-        tar.args(["account.json", "nats", "spool/default", "table.tsv", "token"]);
+        tar.args([
+            "--sort=name",
+            "--numeric-owner",
+            "--owner=0",
+            "--group=0",
+            "--mtime=@0",
+            "-cz",
+        ]);
+        tar.args([
+            "account.json",
+            "nats",
+            "spool/default",
+            "table.tsv",
+            "token",
+        ]);
         let output = tar.current_dir(self.home.path()).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         let mut file = File::create_new(path).expect("an archive is never overwritten");
         file.write_all(&output.stdout).unwrap();
     }

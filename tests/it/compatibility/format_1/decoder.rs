@@ -65,7 +65,11 @@ pub fn frames(dir: &Path) -> Vec<Frame> {
     let mut frames = Vec::new();
     for segment in files(dir, "seg") {
         let file = fs::read(&segment).unwrap();
-        assert!(file.starts_with(b"SPOOLSEG\x01\0\0\0"), "{} is not of format 1", segment.display());
+        assert!(
+            file.starts_with(b"SPOOLSEG\x01\0\0\0"),
+            "{} is not of format 1",
+            segment.display()
+        );
         let mut position = SEGMENT_HEADER_BYTES;
         while file[position..].starts_with(b"SPFR") {
             let frame = frame_at(&segment, &file, position);
@@ -73,7 +77,11 @@ pub fn frames(dir: &Path) -> Vec<Frame> {
             frames.push(frame);
         }
         let is_all_read = file[position..].iter().all(|&byte| byte == 0);
-        assert!(is_all_read, "{} has no frame at {position}", segment.display());
+        assert!(
+            is_all_read,
+            "{} has no frame at {position}",
+            segment.display()
+        );
     }
     frames
 }
@@ -96,35 +104,62 @@ fn frame_at(segment: &Path, file: &[u8], position: usize) -> Frame {
 /// The value of the newer slot.
 fn checkpoint<T: Serialize + DeserializeOwned>(dir: &Path) -> Option<T> {
     let file = fs::read(dir.join("checkpoint")).unwrap();
-    let slots = file.chunks(SLOT_BYTES).filter(|slot| slot.starts_with(b"SPCK"));
+    let slots = file
+        .chunks(SLOT_BYTES)
+        .filter(|slot| slot.starts_with(b"SPCK"));
     let values = slots.map(|slot| {
-        assert_eq!(u32_at(slot, 8), 1, "the format of the checkpoint in {}", dir.display());
+        assert_eq!(
+            u32_at(slot, 8),
+            1,
+            "the format of the checkpoint in {}",
+            dir.display()
+        );
         let stored = &slot[SLOT_HEADER_BYTES..][..u32_at(slot, 12)];
         let generation = u64_at(slot, 20);
         (generation, decode(&unpack(stored, u32_at(slot, 16))))
     });
-    values.max_by_key(|(generation, _)| *generation).map(|(_, value)| value)
+    values
+        .max_by_key(|(generation, _)| *generation)
+        .map(|(_, value)| value)
 }
 
 /// An empty section holds no value.
-fn decode_all<'a, T: Serialize + DeserializeOwned>(sections: impl Iterator<Item = &'a Vec<u8>>) -> Vec<T> {
-    sections.filter(|bytes| !bytes.is_empty()).map(|bytes| decode(bytes)).collect()
+fn decode_all<'a, T: Serialize + DeserializeOwned>(
+    sections: impl Iterator<Item = &'a Vec<u8>>,
+) -> Vec<T> {
+    sections
+        .filter(|bytes| !bytes.is_empty())
+        .map(|bytes| decode(bytes))
+        .collect()
 }
 
 fn decode<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> T {
     let name = std::any::type_name::<T>();
     let value = spool_wal::decode(bytes).unwrap_or_else(|| panic!("not a {name}: {bytes:02x?}"));
-    assert_eq!(spool_wal::encode(&value), bytes, "a {name} encodes to other bytes");
+    assert_eq!(
+        spool_wal::encode(&value),
+        bytes,
+        "a {name} encodes to other bytes"
+    );
     value
 }
 
 fn unpack(stored: &[u8], raw_bytes: usize) -> Vec<u8> {
-    if stored.len() < raw_bytes { zstd::decode_all(stored).unwrap() } else { stored.to_vec() }
+    if stored.len() < raw_bytes {
+        zstd::decode_all(stored).unwrap()
+    } else {
+        stored.to_vec()
+    }
 }
 
 fn files(dir: &Path, extension: &str) -> Vec<PathBuf> {
-    let paths = fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
-    let mut paths: Vec<_> = paths.filter(|path| path.extension() == Some(extension.as_ref())).collect();
+    let paths = fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .map(|entry| entry.unwrap().path());
+    let mut paths: Vec<_> = paths
+        .filter(|path| path.extension() == Some(extension.as_ref()))
+        .collect();
     paths.sort();
     paths
 }

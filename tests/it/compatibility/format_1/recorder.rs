@@ -6,7 +6,9 @@ use std::fs;
 use std::ops::Range;
 
 use spool_rig::telemetry::{CONSUMER, STREAM, TABLE};
-use spool_rig::{Answer, Fault, NatsVersion, Plant, Process, Proxy, Value, json, wait_for, wait_until};
+use spool_rig::{
+    Answer, Fault, NatsVersion, Plant, Process, Proxy, Value, json, wait_for, wait_until,
+};
 
 use super::account::account_of;
 use super::archive::Unpacked;
@@ -24,21 +26,31 @@ pub struct Recorder {
 }
 
 pub fn record(story: &Story) -> Unpacked {
-    assert!(std::env::var_os("SPOOL_BIN").is_some(), "to record {}, set SPOOL_BIN to a release", story.name);
+    assert!(
+        std::env::var_os("SPOOL_BIN").is_some(),
+        "to record {}, set SPOOL_BIN to a release",
+        story.name
+    );
     let files = Unpacked::empty();
     let mut plant = site::start_plant(story, &files, NatsVersion::V2_9);
     // The archive must be as good in ten years.
     plant.recreate_stream(&json!({"max_age": 0}));
     let proxy = plant.proxy();
-    let mut recorder = Recorder { plant, proxy, files, unanswered_token: String::new() };
+    let mut recorder = Recorder {
+        plant,
+        proxy,
+        files,
+        unanswered_token: String::new(),
+    };
     (story.tell)(&mut recorder);
     recorder.finish()
 }
 
 /// Escapes each byte beyond ASCII, since a payload need not be text.
 fn table_as_tsv(plant: &Plant) -> String {
-    let lines =
-        plant.clickhouse.query(&format!("SELECT hex(formatRow('TSV', *)) FROM {TABLE} ORDER BY number"));
+    let lines = plant.clickhouse.query(&format!(
+        "SELECT hex(formatRow('TSV', *)) FROM {TABLE} ORDER BY number"
+    ));
     let hex = lines.replace('\n', "");
     let escaped = |at| match u8::from_str_radix(&hex[at..at + 2], 16).unwrap() {
         byte if byte.is_ascii() => char::from(byte).to_string(),
@@ -49,14 +61,29 @@ fn table_as_tsv(plant: &Plant) -> String {
 
 impl Recorder {
     fn finish(self) -> Unpacked {
-        let Recorder { mut plant, files, unanswered_token, .. } = self;
+        let Recorder {
+            mut plant,
+            files,
+            unanswered_token,
+            ..
+        } = self;
         // Its description names this host and directory. spool makes it again from the log.
-        plant.nats.api(&format!("CONSUMER.DELETE.{STREAM}.{CONSUMER}"), &Value::Null);
+        plant.nats.api(
+            &format!("CONSUMER.DELETE.{STREAM}.{CONSUMER}"),
+            &Value::Null,
+        );
         plant.nats.stop();
         fs::write(files.table_file(), table_as_tsv(&plant)).unwrap();
         fs::write(files.token_file(), unanswered_token).unwrap();
-        fs::write(files.account_file(), format!("{:#}\n", account_of(&files.spool_dir()))).unwrap();
-        assert!(!plant.daemon.process().is_running(), "the story has left the daemon running");
+        fs::write(
+            files.account_file(),
+            format!("{:#}\n", account_of(&files.spool_dir())),
+        )
+        .unwrap();
+        assert!(
+            !plant.daemon.process().is_running(),
+            "the story has left the daemon running"
+        );
         files
     }
 
@@ -104,7 +131,9 @@ impl Recorder {
     }
 
     pub fn wait_for(&self, field: &str, value: impl Into<Value>) {
-        wait_for(field, value.into(), || self.plant.daemon.inspect()[field].take());
+        wait_for(field, value.into(), || {
+            self.plant.daemon.inspect()[field].take()
+        });
     }
 
     /// Runs the daemon until an insert has reached the table, and its reply is lost.
@@ -125,7 +154,9 @@ impl Recorder {
 
     /// Starts the daemon, and has the proxy refuse its inserts with the error `code` until it pauses.
     pub fn start_and_pause(&mut self, code: u32) {
-        self.proxy.set(Fault::AnswerInserts(Answer::exception(500, code, "Refused")));
+        self.proxy.set(Fault::AnswerInserts(Answer::exception(
+            500, code, "Refused",
+        )));
         self.plant.daemon.start();
         self.wait_for("state", "paused");
     }
@@ -144,25 +175,34 @@ impl Recorder {
     /// From now on the table refuses `rows`, and no others.
     pub fn refuse(&self, rows: Range<u64>) {
         let check = format!("number < {} OR number >= {}", rows.start, rows.end);
-        self.plant.clickhouse.query(&format!("ALTER TABLE {TABLE} DROP CONSTRAINT IF EXISTS refusal"));
-        self.plant.clickhouse.query(&format!("ALTER TABLE {TABLE} ADD CONSTRAINT refusal CHECK {check}"));
+        self.plant.clickhouse.query(&format!(
+            "ALTER TABLE {TABLE} DROP CONSTRAINT IF EXISTS refusal"
+        ));
+        self.plant.clickhouse.query(&format!(
+            "ALTER TABLE {TABLE} ADD CONSTRAINT refusal CHECK {check}"
+        ));
     }
 
     pub fn delete_from_table(&self, rows: Range<u64>) {
         let Range { start, end } = rows;
-        self.plant
-            .clickhouse
-            .query(&format!("DELETE FROM {TABLE} WHERE number >= {start} AND number < {end}"));
+        self.plant.clickhouse.query(&format!(
+            "DELETE FROM {TABLE} WHERE number >= {start} AND number < {end}"
+        ));
     }
 
     pub fn purge_stream(&self) {
-        self.plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
+        self.plant
+            .nats
+            .api(&format!("STREAM.PURGE.{STREAM}"), &Value::Null);
     }
 
     /// Flips a bit in the payloads of the frame that holds exactly `offsets`.
     pub fn damage(&self, offsets: Range<u64>) {
         let frames = decoder::frames(&self.files.pipeline_dir());
-        let frame = frames.iter().find(|frame| frame.offsets == offsets).expect("no frame has those offsets");
+        let frame = frames
+            .iter()
+            .find(|frame| frame.offsets == offsets)
+            .expect("no frame has those offsets");
         let mut bytes = fs::read(&frame.segment).unwrap();
         bytes[frame.bytes.end - 1] ^= 1;
         fs::write(&frame.segment, bytes).unwrap();
@@ -174,7 +214,9 @@ impl Recorder {
         command.arg("--config").arg(self.plant.daemon.config_path());
         let mut process = Process::new("the command");
         process.start(command);
-        wait_until("a request waits", || !decoder::requests(&self.files.pipeline_dir()).is_empty());
+        wait_until("a request waits", || {
+            !decoder::requests(&self.files.pipeline_dir()).is_empty()
+        });
         process
     }
 }

@@ -11,7 +11,8 @@ pub const SUBJECT: &str = "opex.v1.telemetry.cnc-1";
 pub const LARGE: u64 = 10_000;
 
 pub fn payload(row: u64) -> Vec<u8> {
-    let mut payload = format!(r#"{{"row":{row},"machine":{{"id":"cnc-1"}},"load":{row}.5}}"#).into_bytes();
+    let mut payload =
+        format!(r#"{{"row":{row},"machine":{{"id":"cnc-1"}},"load":{row}.5}}"#).into_bytes();
     if row >= LARGE {
         payload.extend(padding());
     }

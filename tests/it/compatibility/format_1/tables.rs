@@ -51,8 +51,9 @@ impl Table {
              SETTINGS non_replicated_deduplication_window = {window}"
         ));
         if let Table::BehindView = self {
-            clickhouse
-                .query(&format!("CREATE TABLE opex.inlet UUID '{INLET_UUID}' (raw String) ENGINE = Null"));
+            clickhouse.query(&format!(
+                "CREATE TABLE opex.inlet UUID '{INLET_UUID}' (raw String) ENGINE = Null"
+            ));
             clickhouse.query(&format!(
                 "CREATE MATERIALIZED VIEW opex.view TO {TABLE} AS SELECT raw FROM opex.inlet"
             ));

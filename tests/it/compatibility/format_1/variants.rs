@@ -17,7 +17,10 @@ const TRIED: &[&str] = &["none", "WithIdentity", "WithoutIdentity"];
 /// Each field, and what it must be in one archive or another.
 const WANTED: &[(&str, &[&str])] = &[
     ("ledger.plan", &["none", "some"]),
-    ("ledger.plan.purpose", &["Backlog", "Restore", "Retry", "Repair"]),
+    (
+        "ledger.plan.purpose",
+        &["Backlog", "Restore", "Retry", "Repair"],
+    ),
     ("ledger.plan.extent.origin", &["Log", "DeadLetters"]),
     ("ledger.plan.extent.origin.Stream", &["some"]),
     ("ledger.plan.extent.drop_rules", &["empty", "some"]),
@@ -26,29 +29,56 @@ const WANTED: &[(&str, &[&str])] = &[
     ("ledger.plan.statement.fields.name", &["raw", "payload"]),
     (
         "ledger.plan.statement.fields.input",
-        &["Payload", "Subject", "Sequence", "Timestamp", "Stream", "Headers"],
+        &[
+            "Payload",
+            "Subject",
+            "Sequence",
+            "Timestamp",
+            "Stream",
+            "Headers",
+        ],
     ),
     ("ledger.plan.statement.level", LEVELS),
     ("ledger.plan.statement.by_identity", BOTH),
     ("ledger.plan.statement.payload_column", &["none", "raw"]),
     ("ledger.plan.statement.feeds_views", BOTH),
     ("ledger.plan.statement.replicated", BOTH),
-    ("ledger.plan.statement.tiebreaker", &["none", "Stream", "Payload"]),
+    (
+        "ledger.plan.statement.tiebreaker",
+        &["none", "Stream", "Payload"],
+    ),
     ("ledger.is_paused_on_plan", BOTH),
     ("ledger.holes.tried", TRIED),
     ("ledger.holes.buried_rows", &["zero", "not zero"]),
     ("ledger.dropped.sent", &["Never"]),
-    ("ledger.trail.sent", &["WithIdentity", "WithoutIdentity", "Never"]),
-    ("ledger.losses.cause", &["Damage", "DropOldest", "DeadLettersFull", "DeadLettersDropped"]),
+    (
+        "ledger.trail.sent",
+        &["WithIdentity", "WithoutIdentity", "Never"],
+    ),
+    (
+        "ledger.losses.cause",
+        &[
+            "Damage",
+            "DropOldest",
+            "DeadLettersFull",
+            "DeadLettersDropped",
+        ],
+    ),
     ("ledger.unconfirmed", &["none", "some"]),
     ("ledger.table", &["none", "some"]),
     ("ledger.table.level", LEVELS),
     ("ledger.table.by_identity", BOTH),
     ("ledger.server_start", &["none", "some"]),
     ("ledger.is_blind", BOTH),
-    ("discarded", &["empty", "one letter", "joined exactly", "joined over gaps"]),
+    (
+        "discarded",
+        &["empty", "one letter", "joined exactly", "joined over gaps"],
+    ),
     ("burials.tried", TRIED),
-    ("notes.missed.losses.cause", &["Expired", "PossiblyExpired", "CutTail"]),
+    (
+        "notes.missed.losses.cause",
+        &["Expired", "PossiblyExpired", "CutTail"],
+    ),
     ("notes.state", &["none", "some"]),
     ("notes.state.recent", &["empty", "some"]),
     ("notes.state.superseded", &["empty", "some"]),
@@ -118,11 +148,16 @@ impl Seen {
     }
 
     fn add(&mut self, field: &str, variant: &str) {
-        self.0.entry(field.to_owned()).or_default().insert(variant.to_owned());
+        self.0
+            .entry(field.to_owned())
+            .or_default()
+            .insert(variant.to_owned());
     }
 
     fn has(&self, field: &str, variant: &str) -> bool {
-        self.0.get(field).is_some_and(|variants| variants.contains(variant))
+        self.0
+            .get(field)
+            .is_some_and(|variants| variants.contains(variant))
     }
 }
 
@@ -150,12 +185,19 @@ fn the_archives_hold_every_variant() {
 fn every_number_is_set_in_some_archive() {
     let seen = Seen::in_all_archives();
     let is_never_set = |field: &&String| seen.has(field, "zero") && !seen.has(field, "not zero");
-    assert_eq!(Vec::from_iter(seen.0.keys().filter(is_never_set)), ALWAYS_ZERO);
+    assert_eq!(
+        Vec::from_iter(seen.0.keys().filter(is_never_set)),
+        ALWAYS_ZERO
+    );
 }
 
 #[test]
 fn every_archive_has_its_story() {
     let told = BTreeSet::from_iter(ALL.iter().map(|story| archive::path(story)));
-    let kept = BTreeSet::from_iter(fs::read_dir(archive::dir()).unwrap().map(|entry| entry.unwrap().path()));
+    let kept = BTreeSet::from_iter(
+        fs::read_dir(archive::dir())
+            .unwrap()
+            .map(|entry| entry.unwrap().path()),
+    );
     assert_eq!(kept, told);
 }

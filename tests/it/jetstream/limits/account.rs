@@ -25,7 +25,11 @@ impl Account {
         let ours = numbers.filter(|&number| case.takes(number)).count() as u64;
         let account = wait_until_ok("every record is stored or reported", || {
             let facts = plant.daemon.inspect();
-            let figure = |name: &str| facts[name].as_u64().unwrap_or_else(|| panic!("no {name}: {facts:#}"));
+            let figure = |name: &str| {
+                facts[name]
+                    .as_u64()
+                    .unwrap_or_else(|| panic!("no {name}: {facts:#}"))
+            };
             let count = plant.clickhouse.count();
             assert_eq!(count.rows, count.distinct, "rows are doubled");
             assert_eq!(figure("lost_rows"), 0, "{facts:#}");
@@ -39,7 +43,11 @@ impl Account {
             ensure!(account.stored + account.reported() >= ours, "{account:?}");
             Ok(account)
         });
-        let of_the_wrong_kind = if case.is_filtered { account.expired } else { account.possibly_expired };
+        let of_the_wrong_kind = if case.is_filtered {
+            account.expired
+        } else {
+            account.possibly_expired
+        };
         assert_eq!(of_the_wrong_kind, 0, "{account:?}");
         account
     }
@@ -48,7 +56,10 @@ impl Account {
     #[track_caller]
     pub fn wait_until_exact(plant: &Plant, case: Case, published: u64) -> Account {
         let account = Account::wait_until_complete(plant, case, 0..published);
-        assert!(account.stored + account.reported() <= published, "{published} published: {account:?}");
+        assert!(
+            account.stored + account.reported() <= published,
+            "{published} published: {account:?}"
+        );
         account
     }
 
@@ -58,7 +69,9 @@ impl Account {
 }
 
 pub fn stream_state(plant: &Plant, name: &str) -> u64 {
-    plant.nats.stream_info(STREAM)["state"][name].as_u64().unwrap()
+    plant.nats.stream_info(STREAM)["state"][name]
+        .as_u64()
+        .unwrap()
 }
 
 pub fn removed_messages(plant: &Plant) -> u64 {

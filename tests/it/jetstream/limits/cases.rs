@@ -33,18 +33,40 @@ pub struct Case {
 }
 
 impl Case {
-    pub const WORK_QUEUE: Case = Case { retention: "workqueue", limit: Limit::Messages, is_filtered: false };
-    pub const INTEREST: Case = Case { retention: "interest", limit: Limit::Messages, is_filtered: false };
+    pub const WORK_QUEUE: Case = Case {
+        retention: "workqueue",
+        limit: Limit::Messages,
+        is_filtered: false,
+    };
+    pub const INTEREST: Case = Case {
+        retention: "interest",
+        limit: Limit::Messages,
+        is_filtered: false,
+    };
 
     /// Limits retention with each limit, filtered and not.
     pub fn each_limit() -> impl Iterator<Item = Case> {
-        let limits = [Limit::Messages, Limit::Bytes, Limit::Age, Limit::MessagesPerSubject];
-        let both = |limit| [false, true].map(|is_filtered| Case { retention: "limits", limit, is_filtered });
+        let limits = [
+            Limit::Messages,
+            Limit::Bytes,
+            Limit::Age,
+            Limit::MessagesPerSubject,
+        ];
+        let both = |limit| {
+            [false, true].map(|is_filtered| Case {
+                retention: "limits",
+                limit,
+                is_filtered,
+            })
+        };
         limits.into_iter().flat_map(both)
     }
 
     pub fn filtered(self) -> Case {
-        Case { is_filtered: true, ..self }
+        Case {
+            is_filtered: true,
+            ..self
+        }
     }
 
     /// Leaves a new stream of this kind, and a daemon that has never run.
@@ -57,14 +79,22 @@ impl Case {
             Limit::MessagesPerSubject => ("max_msgs_per_subject", size.messages / MACHINES),
         };
         plant.start_over(&json!({"retention": self.retention, key: value}));
-        let pattern = if self.is_filtered { "opex.v1.telemetry.cnc-4" } else { SUBJECTS };
+        let pattern = if self.is_filtered {
+            "opex.v1.telemetry.cnc-4"
+        } else {
+            SUBJECTS
+        };
         plant.daemon.set("nats.subjects", json!([pattern]));
 
         // A quiet machine's message stays at the head of such a stream, so the first sequence never
         // moves and every removal is from the middle. A drop rule keeps it out of the table's count.
         if self.limit == Limit::MessagesPerSubject {
-            plant.daemon.set("drop", json!([{"subject": "opex.v1.telemetry.quiet"}]));
-            plant.nats.publish([Message::new("opex.v1.telemetry.quiet", "{}")]);
+            plant
+                .daemon
+                .set("drop", json!([{"subject": "opex.v1.telemetry.quiet"}]));
+            plant
+                .nats
+                .publish([Message::new("opex.v1.telemetry.quiet", "{}")]);
         }
     }
 

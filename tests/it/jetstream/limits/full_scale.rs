@@ -10,7 +10,10 @@ use crate::jetstream::wait_until_pulling;
 
 const ROWS_PER_SECOND: u64 = 10_000;
 const HELD_SECONDS: u64 = 3;
-const SIZE: Size = Size { messages: HELD_SECONDS * ROWS_PER_SECOND, age: Duration::from_secs(HELD_SECONDS) };
+const SIZE: Size = Size {
+    messages: HELD_SECONDS * ROWS_PER_SECOND,
+    age: Duration::from_secs(HELD_SECONDS),
+};
 
 /// `SPOOL_TEST_ROUNDS` sets the seconds of load on each stream.
 #[test]

@@ -10,13 +10,19 @@ pub const MAPPED_IN_DOUBT: Story = Story {
     name: "mapped-in-doubt",
     table: Table::Typed,
     configure: |daemon| {
-        daemon.set("clickhouse.columns", json!({"number": "row", "machine": "machine.id", "load": "load"}));
+        daemon.set(
+            "clickhouse.columns",
+            json!({"number": "row", "machine": "machine.id", "load": "load"}),
+        );
         daemon.set("drop", json!([{"field": "row", "equals": 5}]));
     },
     tell: |recorder| {
         recorder.deliver(0..10);
         // The plan keeps this rule, though the config will have lost it.
-        recorder.plant.daemon.set("drop", json!([{"field": "row", "equals": 15}]));
+        recorder
+            .plant
+            .daemon
+            .set("drop", json!([{"field": "row", "equals": 15}]));
         recorder.take(10..30);
         recorder.refuse(17..18);
         recorder.bury_and_pause();
@@ -37,7 +43,9 @@ pub const PAUSED: Story = Story {
         recorder.deliver(0..10);
         recorder.take(10..30);
         recorder.start_and_pause(UNKNOWN_ERROR);
-        wait_until("the batch has been sent again", || recorder.proxy.traffic().faults >= 2);
+        wait_until("the batch has been sent again", || {
+            recorder.proxy.traffic().faults >= 2
+        });
         recorder.plant.daemon.stop();
     },
     owed: &[0..30],
@@ -50,7 +58,10 @@ pub const DROPPED: Story = Story {
     table: Table::Deduplicated,
     configure: smallest_share,
     tell: |recorder| {
-        recorder.plant.daemon.set("clickhouse.sink_batch.on_full", "drop_oldest");
+        recorder
+            .plant
+            .daemon
+            .set("clickhouse.sink_batch.on_full", "drop_oldest");
         recorder.take_singly(LARGE..LARGE + 300);
         recorder.leave_next_batch_in_doubt();
         recorder.take_singly(LARGE + 300..LARGE + 330);

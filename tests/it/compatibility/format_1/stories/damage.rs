@@ -18,8 +18,11 @@ pub const OPEN_HOLES: Story = Story {
 };
 
 /// The same, where the rows that have landed can be found only by their payloads.
-pub const OPEN_HOLES_WITHOUT_IDENTITY: Story =
-    Story { name: "open-holes-without-identity", table: Table::Deduplicated, ..OPEN_HOLES };
+pub const OPEN_HOLES_WITHOUT_IDENTITY: Story = Story {
+    name: "open-holes-without-identity",
+    table: Table::Deduplicated,
+    ..OPEN_HOLES
+};
 
 fn open_two_holes(recorder: &mut Recorder) {
     recorder.deliver(0..10);
@@ -48,7 +51,10 @@ pub const RESTORE_IN_DOUBT: Story = Story {
         }
         recorder.damage(0..10);
         recorder.damage(20..35);
-        recorder.plant.nats.api(&format!("STREAM.PURGE.{STREAM}"), &json!({"seq": 11}));
+        recorder
+            .plant
+            .nats
+            .api(&format!("STREAM.PURGE.{STREAM}"), &json!({"seq": 11}));
         recorder.plant.nats.stop();
         recorder.run_until("delivered_rows", 15);
         recorder.plant.nats.start();
@@ -64,7 +70,9 @@ pub const LOST_CHECKPOINT: Story = Story {
     table: Table::Deduplicated,
     configure: usual_config,
     tell: |recorder| {
-        recorder.plant.recreate_stream(&json!({"retention": "workqueue", "max_age": 0}));
+        recorder
+            .plant
+            .recreate_stream(&json!({"retention": "workqueue", "max_age": 0}));
         recorder.deliver(0..20);
         recorder.take(20..30);
         recorder.take(30..40);

@@ -39,14 +39,24 @@ pub const DISCARDED: Story = Story {
     tell: |recorder| {
         // A filtered message follows each, so that these letters can be joined only over gaps.
         let filtered = Message::new(OTHER_SUBJECT, "{}");
-        recorder.plant.nats.publish((100..2_200).flat_map(|row| [rows::message(row), filtered.clone()]));
+        recorder
+            .plant
+            .nats
+            .publish((100..2_200).flat_map(|row| [rows::message(row), filtered.clone()]));
         recorder.without_clickhouse(|recorder| recorder.plant.wait_until_acknowledged());
-        recorder.plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", 5_000);
+        recorder
+            .plant
+            .daemon
+            .set("clickhouse.sink_batch.sink_batch_rows", 5_000);
         // The release sends unsettled letters again once they are joined over gaps, so these settle.
         recorder.plant.daemon.set("spool.retain", "0s");
         recorder.start_and_pause(UNKNOWN_ERROR);
         recorder.plant.daemon.run(&["skip"]).expect_code(0);
-        recorder.plant.daemon.run(&["dead", "drop", "--yes"]).expect_code(0);
+        recorder
+            .plant
+            .daemon
+            .run(&["dead", "drop", "--yes"])
+            .expect_code(0);
         recorder.proxy.set(Fault::Pass);
         recorder.publish(0..10);
         recorder.wait_for("delivered_rows", 10);
@@ -56,7 +66,11 @@ pub const DISCARDED: Story = Story {
         recorder.plant.daemon.unset("spool.retain");
         recorder.refuse(12..15);
         recorder.deliver(10..20);
-        recorder.plant.daemon.run(&["dead", "drop", "--yes"]).expect_code(0);
+        recorder
+            .plant
+            .daemon
+            .run(&["dead", "drop", "--yes"])
+            .expect_code(0);
     },
     owed: &[0..12, 15..20],
     dead: &[],
@@ -72,7 +86,10 @@ pub const DEAD_LETTERS_FULL: Story = Story {
         recorder.refuse(LARGE..LARGE + 50);
         recorder.take_singly(LARGE..LARGE + 50);
         // Letters that are buried together would compress.
-        recorder.plant.daemon.set("clickhouse.sink_batch.sink_batch_rows", 1);
+        recorder
+            .plant
+            .daemon
+            .set("clickhouse.sink_batch.sink_batch_rows", 1);
         recorder.run_until("backlog_rows", 0);
     },
     owed: &[0..10],

@@ -3,7 +3,10 @@
 //! Unless a story says otherwise, row `n` has the offset `n` and the sequence `n + 1`, and a batch has
 //! at most ten rows.
 
-#![expect(clippy::single_range_in_vec_init, reason = "these are lists of ranges, and some have only one")]
+#![expect(
+    clippy::single_range_in_vec_init,
+    reason = "these are lists of ranges, and some have only one"
+)]
 
 mod batches;
 mod damage;

@@ -32,7 +32,10 @@ pub const WAITING_REPAIR: Story = Story {
         recorder.deliver(0..10);
         recorder.plant.daemon.unset("spool.retain");
         // The trail and the request keep this rule, though the config will have lost it.
-        recorder.plant.daemon.set("drop", json!([{"field": "row", "equals": 25}]));
+        recorder
+            .plant
+            .daemon
+            .set("drop", json!([{"field": "row", "equals": 25}]));
         recorder.deliver(10..30);
         recorder.delete_from_table(20..30);
         // Start times come in whole seconds, and two that are close count as the same.

@@ -14,7 +14,11 @@ pub const ROLLED_BACK: Story = Story {
     tell: |recorder| {
         let store = recorder.files.nats_dir();
         let backup = recorder.plant.daemon.home().join("backup");
-        recorder.plant.daemon.set("nats.start", 11).set("nats.subjects", json!([SUBJECT]));
+        recorder
+            .plant
+            .daemon
+            .set("nats.start", 11)
+            .set("nats.subjects", json!([SUBJECT]));
         recorder.publish(0..10);
         recorder.take(10..20);
         recorder.plant.nats.stop();
@@ -29,7 +33,10 @@ pub const ROLLED_BACK: Story = Story {
         recorder.take(30..40);
 
         // A change of subjects makes spool write its whole state, with the identities that were superseded.
-        recorder.plant.daemon.set("nats.subjects", json!([SUBJECTS]));
+        recorder
+            .plant
+            .daemon
+            .set("nats.subjects", json!([SUBJECTS]));
         recorder.take(40..50);
     },
     owed: &[10..50],
@@ -44,7 +51,10 @@ pub const EXPIRED: Story = Story {
         daemon.set("nats.subjects", json!([SUBJECT]));
     },
     tell: |recorder| {
-        recorder.plant.daemon.set("nats.subjects", json!([SUBJECTS]));
+        recorder
+            .plant
+            .daemon
+            .set("nats.subjects", json!([SUBJECTS]));
         recorder.take(0..10);
         recorder.publish(10..20);
         recorder.purge_stream();
