@@ -1,4 +1,5 @@
-//! An empty ClickHouse and a NATS with one stream, to try `spool` on. Run it with `scripts/demo --servers`.
+//! An empty ClickHouse and a NATS with one stream, to try `spool` on. Run it with
+//! `scripts/demo --servers`.
 
 use std::io::BufRead;
 

@@ -48,7 +48,8 @@ pub enum Event<'a> {
         rows: u64,
         sequences: RangeInclusive<Sequence>,
     },
-    /// Something that happened once and cost no row, as a sentence: a restart of ClickHouse, a repair.
+    /// Something that happened once and cost no row, as a sentence: a restart of ClickHouse, a
+    /// repair.
     Remark(&'a str),
     /// The same, for damage to the disk.
     Damage(&'a str),
@@ -160,7 +161,8 @@ pub struct Finding {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct StreamView {
     pub pending_messages: u64,
-    /// How near the oldest of them is to the stream's nearest limit (age, count or bytes). At 1 it is removed.
+    /// How near the oldest of them is to the stream's nearest limit (age, count or bytes). At 1 it
+    /// is removed.
     pub expiry_ratio: f64,
     /// What the stream's clock said.
     #[serde(skip)]
@@ -230,6 +232,7 @@ pub enum LossCause {
     Expired,
     /// The same behind a subject filter, where `rows` is only an upper bound.
     PossiblyExpired,
-    /// Recovery cut the log's tail, and the stream no longer has what followed. `rows` is an upper bound.
+    /// Recovery cut the log's tail, and the stream no longer has what followed. `rows` is an upper
+    /// bound.
     CutTail,
 }

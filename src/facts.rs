@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::clickhouse::Level;
 use crate::event::Loss;
 
-/// Reads them from a running pipeline. It may wait for the disk, so it is never called on the data path.
+/// Reads them from a running pipeline. It may wait for the disk, so it is never called on the data
+/// path.
 pub type FactsSource = Arc<dyn Fn() -> anyhow::Result<Facts> + Send + Sync>;
 
 /// `received_rows` is always the sum of the five counts that follow it.

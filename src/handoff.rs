@@ -1,4 +1,5 @@
-//! The log between intake and the flusher, with hints about timing. No row's safety rests on a hint.
+//! The log between intake and the flusher, with hints about timing. No row's safety rests on a
+//! hint.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

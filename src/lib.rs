@@ -1,7 +1,7 @@
 //! The `spool` daemon and its commands. This library exists for the binary: it is no interface.
 //!
-//! Imports point one way: `cli` → `daemon` → `fleet` → `pipeline` and `status` → `intake` and `flusher` → the log
-//! (`spool_wal`) and the two wires (`jetstream`, `clickhouse`).
+//! Imports point one way: `cli` → `daemon` → `fleet` → `pipeline` and `status` → `intake` and
+//! `flusher` → the log (`spool_wal`) and the two wires (`jetstream`, `clickhouse`).
 
 mod cli;
 mod clickhouse;

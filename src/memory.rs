@@ -1,6 +1,7 @@
 //! Giving freed memory back to the system, and telling whether a box has enough.
 //!
-//! Left to itself, glibc's allocator keeps all that the largest burst once needed, in each of many arenas.
+//! Left to itself, glibc's allocator keeps all that the largest burst once needed, in each of many
+//! arenas.
 
 use bytesize::ByteSize;
 
@@ -8,14 +9,16 @@ use crate::event::Finding;
 
 /// What the daemon takes at most while its messages are small.
 const USUAL_BYTES: u64 = 24 << 20;
-/// How often a message can be in memory at once: as it arrives, in its group and its frame, and as it leaves.
+/// How often a message can be in memory at once: as it arrives, in its group and its frame, and as
+/// it leaves.
 const COPIES_OF_A_MESSAGE: u64 = 5;
 
 /// Call it before any thread is started.
 pub fn set_up_allocator() {
     #[cfg(target_env = "gnu")]
     for (setting, value) in [
-        // A buffer of this size goes back as soon as it is freed. Smaller ones are reused too often for that.
+        // A buffer of this size goes back as soon as it is freed. Smaller ones are reused too often
+        // for that.
         (libc::M_MMAP_THRESHOLD, 2 << 20),
         // Until `give_back`, so much may lie free, which spares a busy daemon its page faults.
         (libc::M_TRIM_THRESHOLD, 8 << 20),
@@ -50,7 +53,8 @@ pub fn box_bytes() -> u64 {
     installed.min(limit.trim().parse().unwrap_or(u64::MAX))
 }
 
-/// Warns if the largest message would take more than half of the box, since NATS needs as much again.
+/// Warns if the largest message would take more than half of the box, since NATS needs as much
+/// again.
 pub fn finding(message_bytes: u64, box_bytes: u64) -> Option<Finding> {
     let needed_bytes =
         USUAL_BYTES.saturating_add(message_bytes.saturating_mul(COPIES_OF_A_MESSAGE));

@@ -7,7 +7,8 @@ use spool_wal::{Disk, Error, Result, Unreadable};
 
 use crate::event::{Event, Observer};
 
-/// Longer than a card or a USB bridge takes to reset. Being wrong costs little: the rows are taken back.
+/// Longer than a card or a USB bridge takes to reset. Being wrong costs little: the rows are taken
+/// back.
 pub const SEGMENT_PATIENCE: Duration = Duration::from_secs(30);
 /// A checkpoint that has been replaced is no use when it reads again, so it gets longer.
 pub const CHECKPOINT_PATIENCE: Duration = Duration::from_mins(2);
@@ -30,7 +31,8 @@ impl ReadRetry {
         }
     }
 
-    /// Fails until the page reads, or has been set aside. Trying that one page spares the disk a whole recovery.
+    /// Fails until the page reads, or has been set aside. Trying that one page spares the disk a
+    /// whole recovery.
     pub fn check(&mut self, disk: &dyn Disk, now: Instant, observer: &dyn Observer) -> Result<()> {
         if let Self::File(file) = self {
             *self = Unreadable::find(disk, file)?.map_or(Self::None, |page| Self::Page(page, now));

@@ -15,8 +15,8 @@ pub struct Source {
     pub start: Sequence,
 }
 
-/// A place where the log does not go on in the stream's order: the stream went back, or rows that could
-/// not be read were taken back late. Between two turns, sequences ascend.
+/// A place where the log does not go on in the stream's order: the stream went back, or rows that
+/// could not be read were taken back late. Between two turns, sequences ascend.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Turn {
     /// 0 in a log that has never turned.
@@ -35,7 +35,8 @@ pub struct Provenance {
     pub source: Source,
     /// The last one at or before the frame.
     pub turn: Turn,
-    /// Where the last frames end that intake could not read, and whose messages it does not remember.
+    /// Where the last frames end that intake could not read, and whose messages it does not
+    /// remember.
     pub unseen_until: Offset,
     /// Whether intake has taken a message that it may have had before, and no longer remembers.
     pub may_repeat: bool,

@@ -1,4 +1,5 @@
-//! Each stage of the daemon beside its ceiling, on real servers. `scripts/bench` builds and runs it.
+//! Each stage of the daemon beside its ceiling, on real servers. `scripts/bench` builds and runs
+//! it.
 //!
 //! A stage and its ceiling alternate, so that both meet the same machine, and each run ends by
 //! comparing what arrived with what was published. A missed target is reported; a wrong row panics.
@@ -34,10 +35,12 @@ pub struct Options {
     /// How often each stage and its ceiling run [default: 5; stress and replay: 3]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
-    /// Rows in each run [default: 3000000; typed: 2000000; replay and live: about 1000000; append and stress: 600000; in the table before cost: 20000000]
+    /// Rows in each run [default: 3000000; typed: 2000000; replay and live: about 1000000; append
+    /// and stress: 600000; in the table before cost: 20000000]
     #[arg(long, value_parser = clap::value_parser!(u64).range(10_000..))]
     rows: Option<u64>,
-    /// How long to watch [default: trickle 15m, latency 20s, live 1m, fleet 30s for each interval, cost and soak 30m]
+    /// How long to watch [default: trickle 15m, latency 20s, live 1m, fleet 30s for each interval,
+    /// cost and soak 30m]
     #[arg(long, value_parser = humantime::parse_duration)]
     time: Option<Duration>,
     /// The size of the backlog on disk

@@ -135,8 +135,8 @@ impl Site {
         daemon
     }
 
-    /// One for each pipeline, which syncs and sends once in each `interval`. They are started over one
-    /// interval, since real boxes are not in step.
+    /// One for each pipeline, which syncs and sends once in each `interval`. They are started over
+    /// one interval, since real boxes are not in step.
     pub fn start_quiet_daemons(
         &self,
         count: u64,

@@ -1,4 +1,5 @@
-//! One binary for every target. `SPOOL_FUZZ_CORPUS` names a directory, and its last part the target.
+//! One binary for every target. `SPOOL_FUZZ_CORPUS` names a directory, and its last part the
+//! target.
 
 #![no_main]
 

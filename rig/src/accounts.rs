@@ -9,7 +9,8 @@ use crate::telemetry::TABLE;
 use crate::{Plant, wait_until_ok};
 
 impl Plant {
-    /// Syncs and sends within milliseconds, which makes a story short and puts much in the way of a fault.
+    /// Syncs and sends within milliseconds, which makes a story short and puts much in the way of a
+    /// fault.
     pub fn shorten_intervals(&mut self) {
         self.daemon
             .set("spool.sync_interval", "20ms")
@@ -44,8 +45,9 @@ impl Plant {
         stored
     }
 
-    /// Waits until nothing is waiting, and each of the `published` records is stored once or lies in a
-    /// range that `inspect` names. Record `n` must have had the sequence `n + 1`. Returns what `inspect` says.
+    /// Waits until nothing is waiting, and each of the `published` records is stored once or lies
+    /// in a range that `inspect` names. Record `n` must have had the sequence `n + 1`. Returns what
+    /// `inspect` says.
     #[track_caller]
     pub fn wait_until_accounted_for(&self, published: u64) -> Value {
         self.wait_until_acknowledged();

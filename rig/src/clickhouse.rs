@@ -134,7 +134,8 @@ fn replica_config(zookeeper_port: u16, interserver: &Port) -> String {
              <interserver_listen_host>127.0.0.1</interserver_listen_host>
              <interserver_http_port>{port}</interserver_http_port>"
         ),
-        // The library serves parts on its one HTTP port, in the place of this handler. Only replicas have that agent.
+        // The library serves parts on its one HTTP port, in the place of this handler. Only
+        // replicas have that agent.
         false => "<http_handlers>
                 <rule>
                     <headers><User-Agent>regex:ClickHouse/.*</User-Agent></headers>
@@ -144,7 +145,8 @@ fn replica_config(zookeeper_port: u16, interserver: &Port) -> String {
             </http_handlers>"
             .to_owned(),
     };
-    // Every copy of the library has the same UUID, so they would end each other's sessions under one path.
+    // Every copy of the library has the same UUID, so they would end each other's sessions under
+    // one path.
     format!(
         "{serving}<macros><replica>r{port}</replica></macros>
         <zookeeper>

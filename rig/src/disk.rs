@@ -101,7 +101,8 @@ impl ScratchDisk {
         rustix::fs::syncfs(self.open_own_filesystem().0).expect("sync the scratch disk");
     }
 
-    /// Takes every free byte, as another program might. Call it again to take what has been freed since.
+    /// Takes every free byte, as another program might. Call it again to take what has been freed
+    /// since.
     #[track_caller]
     pub fn fill(&self) {
         let (root, _) = self.open_own_filesystem();
@@ -157,7 +158,8 @@ impl ScratchDisk {
         self.mount();
     }
 
-    /// A running count of the bytes written to the device. Only differences within one mount mean anything.
+    /// A running count of the bytes written to the device. Only differences within one mount mean
+    /// anything.
     #[track_caller]
     pub fn written_bytes(&self) -> u64 {
         let (_, device) = self.open_own_filesystem();

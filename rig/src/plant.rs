@@ -86,7 +86,8 @@ impl Plant {
         self.nats.create_stream(&config);
     }
 
-    /// Begins another story on the same servers: no daemon, spool or rows, and a new stream with `changes`.
+    /// Begins another story on the same servers: no daemon, spool or rows, and a new stream with
+    /// `changes`.
     #[track_caller]
     pub fn start_over(&mut self, changes: &Value) {
         // A clean stop leaves no insert on its way to the next story's table.
@@ -142,7 +143,8 @@ impl Plant {
         });
     }
 
-    /// Demands `rows` distinct rows and no more, once the daemon has nothing left that could double one.
+    /// Demands `rows` distinct rows and no more, once the daemon has nothing left that could double
+    /// one.
     #[track_caller]
     pub fn wait_for_exactly(&self, rows: u64) {
         self.clickhouse.wait_for_rows(TABLE, rows);

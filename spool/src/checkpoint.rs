@@ -55,10 +55,11 @@ impl Checkpoint {
             .map(|slot| slot.value))
     }
 
-    /// Creates the file if need be, and returns the newest value, having made sure that it is durable.
+    /// Creates the file if need be, and returns the newest value, having made sure that it is
+    /// durable.
     ///
-    /// A file that was [set aside](crate::Unreadable::set_aside) and still fails is not written to. It
-    /// is kept as `checkpoint.old`, and a new one gets the newest value that could be read.
+    /// A file that was [set aside](crate::Unreadable::set_aside) and still fails is not written to.
+    /// It is kept as `checkpoint.old`, and a new one gets the newest value that could be read.
     pub fn open(disk: Arc<dyn Disk>, dir: &Path) -> Result<(Self, Option<Bytes>)> {
         let path = dir.join(NAME);
         finish_replacement(&*disk, dir)?;
@@ -95,7 +96,8 @@ impl Checkpoint {
         Ok((checkpoint, newest.map(|slot| slot.value)))
     }
 
-    /// Whether both slots held a value when it was opened. If one did not, that may have been the newer.
+    /// Whether both slots held a value when it was opened. If one did not, that may have been the
+    /// newer.
     pub fn had_both_slots(&self) -> bool {
         self.had_both_slots
     }

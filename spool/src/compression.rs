@@ -1,7 +1,7 @@
 //! zstd, through a few contexts that the whole process shares.
 //!
-//! A context takes half a megabyte, and a daemon may have hundreds of threads. It is lent only for work
-//! that waits for nothing, so no thread can keep it from another for long.
+//! A context takes half a megabyte, and a daemon may have hundreds of threads. It is lent only for
+//! work that waits for nothing, so no thread can keep it from another for long.
 
 use std::io::{self, Read};
 use std::sync::{Mutex, PoisonError};

@@ -21,14 +21,15 @@ pub enum Durability {
     Synced,
 }
 
-/// Files are named on each call and never held open. Beside a sync that costs nothing, and a deleted
-/// segment frees its space at once, whoever was reading it.
+/// Files are named on each call and never held open. Beside a sync that costs nothing, and a
+/// deleted segment frees its space at once, whoever was reading it.
 pub trait Disk: Send + Sync {
     /// The files in `dir`, with their lengths. A missing directory has none.
     fn list(&self, dir: &Path) -> io::Result<Vec<(String, u64)>>;
     /// Fills `buffer` from `position`, and returns less than its length only at the file's end.
     fn read(&self, path: &Path, position: u64, buffer: &mut [u8]) -> io::Result<usize>;
-    /// Creates the file and its directory if need be, and reserves `length` bytes that read as zeros.
+    /// Creates the file and its directory if need be, and reserves `length` bytes that read as
+    /// zeros.
     fn allocate(&self, path: &Path, length: u64) -> io::Result<()>;
     /// Writes into a file that exists.
     fn write(

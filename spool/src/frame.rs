@@ -258,13 +258,15 @@ impl Frame {
         }
     }
 
-    /// One zstd frame that holds each payload behind its LEB128 length, if they are stored compressed.
+    /// One zstd frame that holds each payload behind its LEB128 length, if they are stored
+    /// compressed.
     pub fn packed_payloads(&self) -> Option<Bytes> {
         let payloads = &self.sections[PAYLOADS];
         payloads.is_compressed().then(|| payloads.stored.clone())
     }
 
-    /// Each payload behind its LEB128 length, if they did not compress and so are stored as they are.
+    /// Each payload behind its LEB128 length, if they did not compress and so are stored as they
+    /// are.
     pub fn plain_payloads(&self) -> Option<Bytes> {
         let payloads = &self.sections[PAYLOADS];
         (!payloads.is_compressed()).then(|| payloads.stored.clone())

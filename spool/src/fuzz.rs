@@ -50,8 +50,8 @@ impl Target {
     }
 }
 
-/// The value that `bytes` begin, with zeros for what they leave out. Far more inputs get through this
-/// than through [`decode`](crate::decode), which demands an exact length.
+/// The value that `bytes` begin, with zeros for what they leave out. Far more inputs get through
+/// this than through [`decode`](crate::decode), which demands an exact length.
 pub fn complete<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     Some(
         bincode::serde::decode_from_slice(&[bytes, &[0; 256]].concat(), BINCODE)

@@ -1,14 +1,16 @@
-//! A segmented write-ahead log of stream messages. `docs/format.md` in the repository gives its bytes.
+//! A segmented write-ahead log of stream messages. `docs/format.md` in the repository gives its
+//! bytes.
 //!
 //! # What it keeps to
 //! 1. [`Writer::append`] returns once its frame, and its segment's directory entry, are durable.
 //! 2. After a failed write or sync, the writer does nothing more. A new one must recover the log.
 //! 3. An offset that has been durable is never used again, so a gap in offsets counts a loss.
 //! 4. Damage costs the frames that it touches, and no others.
-//! 5. Segments never take more than [`Limits::max_bytes`], once those from under a higher limit have gone.
+//! 5. Segments never take more than [`Limits::max_bytes`], once those from under a higher limit
+//!    have gone.
 //! 6. A [`Reader`] takes no lock and never writes, so any process may read a live log.
-//! 7. A failed read is an error, not damage. Recovery neither deletes nor overwrites bytes that it has
-//!    not read.
+//! 7. A failed read is an error, not damage. Recovery neither deletes nor overwrites bytes that it
+//!    has not read.
 //!
 //! # What it assumes of the disk
 //! A sync that succeeds has reached the medium. A power cut may tear, reorder or lose the writes

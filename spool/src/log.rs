@@ -1,4 +1,5 @@
-//! A log's segments and its durable end, shared by the thread that appends and the one that deletes.
+//! A log's segments and its durable end, shared by the thread that appends and the one that
+//! deletes.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -102,8 +103,9 @@ impl Log {
         self.limits
     }
 
-    /// From now on its segments may take `max_bytes`, whatever [`Self::limits`] say. So two logs can share
-    /// their room. A limit below what it takes now deletes nothing, and only refuses new segments.
+    /// From now on its segments may take `max_bytes`, whatever [`Self::limits`] say. So two logs
+    /// can share their room. A limit below what it takes now deletes nothing, and only refuses new
+    /// segments.
     pub fn set_max_bytes(&self, max_bytes: u64) {
         self.state().max_bytes = Some(max_bytes);
     }
@@ -123,8 +125,8 @@ impl Log {
         self.state().tail.clone()
     }
 
-    /// Where recovery found the log to end. [`Self::tail`] stays one frame short of that until the frame has
-    /// been synced again, though an earlier process may have read it.
+    /// Where recovery found the log to end. [`Self::tail`] stays one frame short of that until the
+    /// frame has been synced again, though an earlier process may have read it.
     pub fn found_end(&self) -> Offset {
         self.state().found_end
     }
@@ -157,7 +159,8 @@ impl Log {
             .map(|segment| segment.first_offset)
     }
 
-    /// The end of the oldest finished segment that begins at or after `from`, and is not [kept](Self::keep).
+    /// The end of the oldest finished segment that begins at or after `from`, and is not
+    /// [kept](Self::keep).
     pub fn first_end(&self, from: Offset) -> Option<Offset> {
         let state = self.state();
         let mut later = state
@@ -168,8 +171,8 @@ impl Log {
             .map(|(_, end)| end)
     }
 
-    /// Deletes the segments whose offsets all lie within `from..to`. The newest always stays, and so do
-    /// those that are [kept](Self::keep).
+    /// Deletes the segments whose offsets all lie within `from..to`. The newest always stays, and
+    /// so do those that are [kept](Self::keep).
     pub fn remove(&self, from: Offset, to: Offset) -> Result<()> {
         let doomed: Vec<Segment> = {
             let state = self.state();
@@ -216,13 +219,14 @@ impl Log {
         }
     }
 
-    /// From now on spares the segments that hold any of `offsets`, in the place of those spared before.
+    /// From now on spares the segments that hold any of `offsets`, in the place of those spared
+    /// before.
     pub fn keep(&self, offsets: Vec<Range<Offset>>) {
         self.state().kept_offsets = offsets;
     }
 
-    /// Whether the last append still finds no room, and nothing could be deleted but segments that are
-    /// [kept](Self::keep) or [cut](Self::cut_segments).
+    /// Whether the last append still finds no room, and nothing could be deleted but segments that
+    /// are [kept](Self::keep) or [cut](Self::cut_segments).
     pub fn is_full_of_kept(&self) -> bool {
         let (used_bytes, max_bytes) = (self.used_bytes(), self.max_bytes());
         let state = self.state();
@@ -251,8 +255,8 @@ impl Log {
         }))
     }
 
-    /// The segments whose end recovery could not read, oldest first, each with the offset from which the
-    /// log went on. They are kept until they are released.
+    /// The segments whose end recovery could not read, oldest first, each with the offset from
+    /// which the log went on. They are kept until they are released.
     pub fn cut_segments(&self) -> Vec<(Segment, Offset)> {
         let state = self.state();
         state
@@ -263,8 +267,8 @@ impl Log {
             .collect()
     }
 
-    /// Visits the frames that lie beyond the cut in a segment, and so are no part of the log. Returns
-    /// whether every page could be read.
+    /// Visits the frames that lie beyond the cut in a segment, and so are no part of the log.
+    /// Returns whether every page could be read.
     pub fn read_beyond_cut(
         &self,
         (segment, cut): (Segment, Offset),
@@ -287,8 +291,8 @@ impl Log {
         Ok(Markers::list(&*self.disk, &self.dir)?.owed())
     }
 
-    /// Replaces them. They are kept in file names, since the disk has just shown that it loses pages.
-    /// After a failure or a crash, both the old and the new may be owed.
+    /// Replaces them. They are kept in file names, since the disk has just shown that it loses
+    /// pages. After a failure or a crash, both the old and the new may be owed.
     pub fn set_owed(&self, ranges: &[Range<Sequence>]) -> Result<()> {
         let marker = |range: &Range<Sequence>| Marker {
             file: WHOLE_LOG.into(),
@@ -312,7 +316,8 @@ impl Log {
         Ok(())
     }
 
-    /// Copies damaged bytes to a `.bad` file. Evidence is never worth stopping for, so this may fail silently.
+    /// Copies damaged bytes to a `.bad` file. Evidence is never worth stopping for, so this may
+    /// fail silently.
     pub fn keep_evidence(&self, damage: &Damage) {
         let _ = self.copy_evidence(damage);
     }

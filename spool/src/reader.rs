@@ -129,8 +129,8 @@ impl Reader {
         Ok(&self.segments)
     }
 
-    /// Whether, as it was last [listed](Self::segments), the log's end could not be read and nothing
-    /// had been appended since.
+    /// Whether, as it was last [listed](Self::segments), the log's end could not be read and
+    /// nothing had been appended since.
     pub fn ends_in_cut(&self) -> bool {
         self.ends_in_cut
     }
@@ -231,8 +231,8 @@ impl Reader {
         std::mem::take(&mut self.damage)
     }
 
-    /// For each segment, the span of the pages that it has stepped over since the last call. They may
-    /// have been read ahead, and not needed.
+    /// For each segment, the span of the pages that it has stepped over since the last call. They
+    /// may have been read ahead, and not needed.
     pub fn take_unread(&mut self) -> Vec<Damage> {
         std::mem::take(&mut self.unread)
     }
@@ -261,7 +261,8 @@ impl Reader {
                 )
                 .copied()
         };
-        // The newest that we know may have been listed before it had its length, or since been replaced.
+        // The newest that we know may have been listed before it had its length, or since been
+        // replaced.
         match later(&self.segments) {
             Some(next) if Some(&next) != self.segments.last() => Ok(Some(next)),
             _ => Ok(later(self.segments()?)),
@@ -358,7 +359,8 @@ impl Reader {
         Ok(Frame::parse(header, body).map_or(Found::Nothing { search_from: next }, Found::Frame))
     }
 
-    /// The first good frame header at or after `from`; else where the last byte that is not zero ends.
+    /// The first good frame header at or after `from`; else where the last byte that is not zero
+    /// ends.
     fn search(&mut self, segment: Segment, from: u64) -> Result<(Option<u64>, u64)> {
         static ZEROS: [u8; WINDOW_BYTES] = [0; WINDOW_BYTES];
         let mut written_end = from;

@@ -86,7 +86,8 @@ impl End {
         let end = last.as_ref().map(|last| (last.segment.number, last.end));
         let mut unread = reader.take_unread();
         unread.retain(|pages| Some((pages.segment.number, pages.bytes.end)) > end);
-        // Every segment that is cut later than `tail` must be cut there too, or offsets would overlap.
+        // Every segment that is cut later than `tail` must be cut there too, or offsets would
+        // overlap.
         let needs_cut = |segment: &&Segment| match markers.cut(&segment.name()) {
             Some(cut) => cut > tail.end,
             None => unread.iter().any(|pages| pages.segment == **segment),

@@ -16,7 +16,8 @@ const SECTOR_BYTES: usize = 128;
 /// How a call goes wrong.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
-    /// That call fails. A failed sync leaves its pages in the cache and never writes them, as Linux does.
+    /// That call fails. A failed sync leaves its pages in the cache and never writes them, as Linux
+    /// does.
     Once,
     /// That call and all later ones fail, until [`SimulatedDisk::mend`].
     Lasting,
@@ -184,7 +185,8 @@ impl SimulatedDisk {
         self.state().fault = None;
     }
 
-    /// Makes the `nth` read or listing from now fail, counting from 1. A power cut does not mend it.
+    /// Makes the `nth` read or listing from now fail, counting from 1. A power cut does not mend
+    /// it.
     pub fn fail_read(&self, nth: u64, fault: ReadFault) {
         let reads = &mut self.state().reads;
         reads.fault = Some((reads.calls + nth, fault));

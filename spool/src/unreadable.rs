@@ -1,8 +1,8 @@
 //! Pages that the disk will not give up.
 //!
-//! A failed read says nothing of the bytes, so it is an error, and whoever read must try again. Only
-//! the holder of the lock may decide that a page has failed for long enough, and set it aside. Readers
-//! then step over it for as long as it fails, and nothing writes over it.
+//! A failed read says nothing of the bytes, so it is an error, and whoever read must try again.
+//! Only the holder of the lock may decide that a page has failed for long enough, and set it aside.
+//! Readers then step over it for as long as it fails, and nothing writes over it.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -108,7 +108,8 @@ pub struct Unreadable {
 }
 
 impl Unreadable {
-    /// The first such page of the file that an [error](crate::Error::unreadable_file) names. `None` if it reads now.
+    /// The first such page of the file that an [error](crate::Error::unreadable_file) names. `None`
+    /// if it reads now.
     pub fn find(disk: &dyn Disk, path: &Path) -> Result<Option<Self>> {
         let Some(file) = Listed::of(disk, path)? else {
             return Ok(None);
@@ -120,7 +121,8 @@ impl Unreadable {
         }))
     }
 
-    /// Whether it lies in a checkpoint. Unlike rows, a checkpoint cannot be taken back once it is replaced.
+    /// Whether it lies in a checkpoint. Unlike rows, a checkpoint cannot be taken back once it is
+    /// replaced.
     pub fn is_in_checkpoint(&self) -> bool {
         self.path.ends_with(checkpoint::NAME)
     }
@@ -133,8 +135,8 @@ impl Unreadable {
         }
     }
 
-    /// Lets readers step over it, and over the other pages of its file that fail now. Only the holder of
-    /// the [`Lock`](crate::Lock) may call this.
+    /// Lets readers step over it, and over the other pages of its file that fail now. Only the
+    /// holder of the [`Lock`](crate::Lock) may call this.
     ///
     /// Returns those bytes, or `None` if the whole disk fails. There would be nothing to go on to.
     pub fn set_aside(&self, disk: &dyn Disk) -> Result<Option<Range<u64>>> {

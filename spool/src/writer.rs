@@ -64,8 +64,8 @@ impl Writer {
         Ok(writer)
     }
 
-    /// After a failed sync the page cache still shows the last frame, though the disk may not have it.
-    /// With no `zero_until`, what follows the frame is left as it is.
+    /// After a failed sync the page cache still shows the last frame, though the disk may not have
+    /// it. With no `zero_until`, what follows the frame is left as it is.
     fn rewrite_end(
         &mut self,
         Last {
@@ -110,10 +110,11 @@ impl Writer {
 
     /// Writes `group` as one frame, and syncs it.
     ///
-    /// `note` is told whether the frame opens a segment. Earlier segments may be deleted after that,
-    /// so such a note should repeat whatever must outlive them.
+    /// `note` is told whether the frame opens a segment. Earlier segments may be deleted after
+    /// that, so such a note should repeat whatever must outlive them.
     ///
-    /// If the error [is full](Error::is_full), nothing was written. Any other is final for this writer.
+    /// If the error [is full](Error::is_full), nothing was written. Any other is final for this
+    /// writer.
     pub fn append(
         &mut self,
         group: &Group,
@@ -166,7 +167,8 @@ impl Writer {
     }
 
     fn allocate(&self, frame_bytes: u64) -> Result<Active> {
-        // A limit that was lowered for a time may make the log full, but says nothing of what can ever fit.
+        // A limit that was lowered for a time may make the log full, but says nothing of what can
+        // ever fit.
         let (room_bytes, mut limits) = (self.log.max_bytes(), self.log.limits());
         limits.max_bytes = limits.max_bytes.max(room_bytes);
         let bytes = fitted_bytes(limits.segment_bytes, frame_bytes);
@@ -247,8 +249,8 @@ impl Writer {
     }
 }
 
-/// The size of a segment that opens with a frame of `frame_bytes`. Those that follow tend to be alike,
-/// and a remainder too small for one of them would be wasted.
+/// The size of a segment that opens with a frame of `frame_bytes`. Those that follow tend to be
+/// alike, and a remainder too small for one of them would be wasted.
 fn fitted_bytes(usual_bytes: u64, frame_bytes: u64) -> u64 {
     let in_pages = |frames_bytes: u64| {
         (segment::HEADER_BYTES + frames_bytes).next_multiple_of(PAGE_BYTES as u64)

@@ -394,7 +394,8 @@ fn check_servers(client: &Client, statement: &Statement, retain: Duration, repor
     }
 }
 
-/// Tries the mapping on the stream's last messages. What keeps it from that is no finding of its own.
+/// Tries the mapping on the stream's last messages. What keeps it from that is no finding of its
+/// own.
 fn check_rows(pipeline: &config::Pipeline, client: &Client, table: &Table, report: &mut Report) {
     const MESSAGES: usize = 20;
 

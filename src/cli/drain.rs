@@ -1,4 +1,5 @@
-//! `spool drain` and `spool release`: for a site with no link, whose rows travel as a copy of the directory.
+//! `spool drain` and `spool release`: for a site with no link, whose rows travel as a copy of the
+//! directory.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,7 +31,8 @@ pub struct ReleaseArgs {
     /// The offset that `spool drain` printed
     #[arg(long, value_name = "OFFSET")]
     through: u64,
-    /// The stream sequence that `spool drain` printed with it, which shows that the copy had the same rows
+    /// The stream sequence that `spool drain` printed with it, which shows that the copy had the
+    /// same rows
     #[arg(long, value_name = "SEQUENCE")]
     sequence: Option<u64>,
     #[command(flatten)]
@@ -182,7 +184,8 @@ fn check_beginning(pipeline: &config::Pipeline) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A log whose end could not be read uses those offsets again, for rows that an older copy never had.
+/// A log whose end could not be read uses those offsets again, for rows that an older copy never
+/// had.
 fn check_same_rows(args: &ReleaseArgs, pipeline: &config::Pipeline) -> anyhow::Result<()> {
     let (name, through) = (&pipeline.name, Offset(args.through));
     let mut reader = Reader::new(Arc::new(FileSystem), &pipeline.dir).past_read_errors();

@@ -1,4 +1,5 @@
-//! Changing a spool from a command: through the daemon if there is one, else by holding the lock ourselves.
+//! Changing a spool from a command: through the daemon if there is one, else by holding the lock
+//! ourselves.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -28,7 +29,8 @@ pub fn lock(config: &Config, command: &str) -> spool_wal::Result<Lock> {
     )
 }
 
-/// A row that one command is about to send looks missing to another, so only one may send rows again.
+/// A row that one command is about to send looks missing to another, so only one may send rows
+/// again.
 pub fn lock_repairs(pipeline: &config::Pipeline, command: &str) -> anyhow::Result<Lock> {
     let holder = format!("`spool {command}` (process {})", std::process::id());
     Lock::take(&pipeline.dir.join("requests"), &holder).map_err(|error| match error {
@@ -43,7 +45,8 @@ pub fn snapshot(pipeline: &config::Pipeline) -> spool_wal::Result<Snapshot> {
     Snapshot::read(Arc::new(FileSystem), &pipeline.dir)
 }
 
-/// Does `read` as the daemon would: it waits out a read error, and sets aside a page that stays unreadable.
+/// Does `read` as the daemon would: it waits out a read error, and sets aside a page that stays
+/// unreadable.
 pub fn patiently<T>(_: &Lock, read: impl Fn() -> anyhow::Result<T>) -> anyhow::Result<T> {
     let (mut retry, mut troubled_since) = (ReadRetry::default(), None);
     loop {

@@ -33,7 +33,8 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// One message a line, in place of the stream; - for standard input. A binary message is the whole file
+    /// One message a line, in place of the stream; - for standard input. A binary message is the
+    /// whole file
     file: Option<PathBuf>,
 }
 

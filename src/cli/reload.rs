@@ -34,7 +34,8 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         .map_or_else(|| config::spool_dir(&args.file.path()), Ok)?;
     let Some(status) = status::ask_daemon(&dir) else {
         if args.dir.is_none() {
-            // A file that is broken may not say where its daemon is, and its own fault is the better hint.
+            // A file that is broken may not say where its daemon is, and its own fault is the
+            // better hint.
             args.file.load().map(drop).or_else(|error| {
                 if error.is_unset_variable() {
                     Ok(())

@@ -99,7 +99,8 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     Ok(Outcome::wrong_if(is_wrong))
 }
 
-/// Has SIGINT and SIGTERM wait for the lock that it returns, so that the next run need not wait for an insert.
+/// Has SIGINT and SIGTERM wait for the lock that it returns, so that the next run need not wait for
+/// an insert.
 fn end_between_inserts(runtime: &Handle) -> std::io::Result<Arc<Mutex<()>>> {
     let (inserting, _context) = (Arc::new(Mutex::new(())), runtime.enter());
     let (mut terminate, mut interrupt) = (
@@ -226,7 +227,8 @@ fn reach(
             untaken: start,
         });
     }
-    // A sequence may have been used again. But all before a message that intake has passed, it has passed too.
+    // A sequence may have been used again. But all before a message that intake has passed, it has
+    // passed too.
     let start = journal.source.start;
     let passed = [snapshot.tail.last, journal.position.newest()];
     for message in passed

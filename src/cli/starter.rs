@@ -167,7 +167,8 @@ fn yaml_list(items: &[String]) -> String {
 
 /// One statement, with no final semicolon, for a table that reaches `exactly-once`.
 ///
-/// Look-ups ask for a range of `nats_timestamp`, which the index serves whatever the sort key becomes.
+/// Look-ups ask for a range of `nats_timestamp`, which the index serves whatever the sort key
+/// becomes.
 pub fn table_sql(database: &str, table: &str, guess: &Guess) -> String {
     let [database, table] = [database, table].map(identifier);
     let mut columns = Vec::from_iter(

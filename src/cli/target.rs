@@ -57,7 +57,8 @@ impl ConfigFile {
         config::load(&self.path())
     }
 
-    /// A mistake in the file is an error only if no daemon runs from it. If one does, its status says more.
+    /// A mistake in the file is an error only if no daemon runs from it. If one does, its status
+    /// says more.
     fn outline(&self) -> Result<Outline, config::Error> {
         let error = match self.load() {
             Ok(config) => return Ok(Outline::of(&config)),

@@ -1,4 +1,5 @@
-//! What a pipeline would make of some messages, and where its config does not fit them. Nothing is stored.
+//! What a pipeline would make of some messages, and where its config does not fit them. Nothing is
+//! stored.
 
 use serde::Serialize;
 

@@ -1,4 +1,5 @@
-//! `spool verify`: compares what this spool has delivered with the table, and sends what is missing.
+//! `spool verify`: compares what this spool has delivered with the table, and sends what is
+//! missing.
 
 use std::fmt::Write;
 
@@ -148,8 +149,8 @@ fn verify(
     })
 }
 
-/// A row that another repair is about to send looks missing, and without identity would be sent twice.
-/// So this keeps other repairs out, and sees to the end what an interrupted one has left.
+/// A row that another repair is about to send looks missing, and without identity would be sent
+/// twice. So this keeps other repairs out, and sees to the end what an interrupted one has left.
 fn begin_repairs<'a>(
     config: &'a Config,
     pipeline: &'a config::Pipeline,

@@ -1,4 +1,5 @@
-//! What an answer, or the lack of one, means: who can mend it, and what it may have left in the table.
+//! What an answer, or the lack of one, means: who can mend it, and what it may have left in the
+//! table.
 
 use std::io::{self, ErrorKind};
 
@@ -111,8 +112,8 @@ impl Asked<'_> {
         Error::new(class, landed, format!("ClickHouse at {} {what}", self.url))
     }
 
-    /// An answer with no exception in it, most likely a proxy's. Of its body only the title is repeated,
-    /// since the rest may echo our login.
+    /// An answer with no exception in it, most likely a proxy's. Of its body only the title is
+    /// repeated, since the rest may echo our login.
     fn status(&self, status: u16, body: &str) -> Error {
         if status == 400 && body.contains("is for clickhouse-client program") {
             let port = between(body, "You must use port ", " for HTTP")

@@ -1,8 +1,9 @@
 //! A batch as one Native block, compressed as it is built.
 //!
-//! A block is the column count, the row count, and then each column's name, type and values. ClickHouse
-//! refuses one that is cut short, where a row format would commit a prefix. It also reads a run of zstd
-//! frames as one body, so each column is compressed by itself and the counts go in front at the end.
+//! A block is the column count, the row count, and then each column's name, type and values.
+//! ClickHouse refuses one that is cut short, where a row format would commit a prefix. It also
+//! reads a run of zstd frames as one body, so each column is compressed by itself and the counts go
+//! in front at the end.
 
 use std::{io, mem};
 
@@ -111,7 +112,8 @@ impl BlockBuilder {
             .all(|column| column.input == Input::Payload)
     }
 
-    /// Whether each message is one row that is never refused, so that packed payloads can be pushed.
+    /// Whether each message is one row that is never refused, so that packed payloads can be
+    /// pushed.
     pub fn takes_packed_payloads(&self) -> bool {
         self.converter.is_idle()
     }
@@ -166,8 +168,9 @@ impl BlockBuilder {
         Ok(())
     }
 
-    /// Adds a frame's rows with their payloads as they lie on disk, where they are Native strings already.
-    /// Unless [`Self::payload_only`], each must also be given to [`Self::push_without_payload`].
+    /// Adds a frame's rows with their payloads as they lie on disk, where they are Native strings
+    /// already. Unless [`Self::payload_only`], each must also be given to
+    /// [`Self::push_without_payload`].
     pub fn push_packed_payloads(&mut self, frame: &Frame) -> io::Result<()> {
         let rows = frame.count() as usize;
         self.rows += rows;
@@ -307,7 +310,8 @@ impl Column {
     }
 }
 
-/// An array's end counts the elements from the start of its block, which now has `elements` more before it.
+/// An array's end counts the elements from the start of its block, which now has `elements` more
+/// before it.
 fn move_array_ends(frame: &[u8], elements: u64) -> io::Result<Bytes> {
     let mut ends = zstd::decode_all(frame)?;
     for end in ends.as_chunks_mut().0 {
@@ -316,7 +320,8 @@ fn move_array_ends(frame: &[u8], elements: u64) -> io::Result<Bytes> {
     compress(&ends)
 }
 
-/// The pieces of a zstd frame that holds `bytes` as they are, with no copy made. See RFC 8878, 3.1.1.
+/// The pieces of a zstd frame that holds `bytes` as they are, with no copy made. See RFC 8878,
+/// 3.1.1.
 fn uncompressed_frame(bytes: &Bytes) -> Vec<Bytes> {
     const BLOCK_BYTES: usize = 128 << 10;
     /// The magic number, no optional fields, and a window of one block.

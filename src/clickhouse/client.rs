@@ -33,7 +33,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// One for each URL. They share `max_bytes_per_second`. The runtime must have threads of its own.
+    /// One for each URL. They share `max_bytes_per_second`. The runtime must have threads of its
+    /// own.
     pub fn new(config: &config::ClickHouse, runtime: Handle) -> Vec<Self> {
         let throttle = Arc::new(Throttle::new(config.max_bytes_per_second));
         let client = |url: &Url| Self {
@@ -130,7 +131,8 @@ impl Client {
         self.look(statement, session, |look| look.rows(among))
     }
 
-    /// One request, with no token and no setting. It works where a pipeline pauses because those do not arrive.
+    /// One request, with no token and no setting. It works where a pipeline pauses because those do
+    /// not arrive.
     pub fn insert_plainly(&self, sql: &str, rows: &[u8]) -> Result<(), Error> {
         let unsent =
             |error| Error::new(Class::Transient, Landed::Nothing, format!("zstd: {error}"));
@@ -143,7 +145,8 @@ impl Client {
         self.connection.asked(None).success(reply).map(drop)
     }
 
-    /// Runs a SELECT whose one column, `r`, is an array of `N` strings, and has `parse` read each row.
+    /// Runs a SELECT whose one column, `r`, is an array of `N` strings, and has `parse` read each
+    /// row.
     pub fn select<const N: usize, T>(
         &self,
         select: &str,

@@ -1,4 +1,5 @@
-//! Requests to one server: their settings, size limits and timeouts, and what is cached between them.
+//! Requests to one server: their settings, size limits and timeouts, and what is cached between
+//! them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -50,16 +51,16 @@ pub(super) struct Connection {
     runtime: Handle,
     throttle: Arc<Throttle>,
     cache: Mutex<Cache>,
-    /// For light requests and for heavy ones. Each stall doubles our patience, in case it was only a slow
-    /// link or server.
+    /// For light requests and for heavy ones. Each stall doubles our patience, in case it was only
+    /// a slow link or server.
     stalls: [AtomicU32; 2],
     pub id: u64,
     /// Whether another replica could take the rows, which shortens the timeouts.
     is_replicated: AtomicBool,
 }
 
-/// What is read again after a refusal or a restart. It outlives a cut, since a slow link may not stay up
-/// for long enough to ask it all again and then send rows.
+/// What is read again after a refusal or a restart. It outlives a cut, since a slow link may not
+/// stay up for long enough to ask it all again and then send rows.
 #[derive(Default)]
 struct Cache {
     http: Option<Http>,
@@ -179,7 +180,8 @@ impl Connection {
         }
     }
 
-    /// Runs one call of [`Server`](super::Server) with a profile that is neither old nor from before a refusal.
+    /// Runs one call of [`Server`](super::Server) with a profile that is neither old nor from
+    /// before a refusal.
     pub fn call<T>(&self, work: impl FnOnce(&Profile) -> Result<T, Error>) -> Result<T, Error> {
         let unsent = |error: Error| {
             let class = if error.class == Class::Row {
@@ -235,7 +237,8 @@ impl Connection {
         Ok(profile)
     }
 
-    /// Sends our settings in the URL, and then if need be in the SQL, and asks which of them have arrived.
+    /// Sends our settings in the URL, and then if need be in the SQL, and asks which of them have
+    /// arrived.
     fn probe_gateway(&self, profile: &Profile) -> Result<Gateway, Error> {
         let mut lacking = String::new();
         for strips_settings in [false, true] {
@@ -282,8 +285,8 @@ impl Connection {
         self.rows(&sql, Parameters::new(), Effort::Light)
     }
 
-    /// The rows of a SELECT whose one column, `r`, is an array of strings. They travel as a single JSON
-    /// value, so an answer that is cut short cannot pass for one with fewer rows.
+    /// The rows of a SELECT whose one column, `r`, is an array of strings. They travel as a single
+    /// JSON value, so an answer that is cut short cannot pass for one with fewer rows.
     pub fn rows(
         &self,
         select: &str,
@@ -320,7 +323,8 @@ impl Connection {
         self.asked(None).success(self.send(query, &mut || {})?)
     }
 
-    /// Runs an INSERT. With no chunks it stores nothing, but tries the login, grants, columns and settings.
+    /// Runs an INSERT. With no chunks it stores nothing, but tries the login, grants, columns and
+    /// settings.
     pub fn send_insert(
         &self,
         statement: &Statement,
@@ -523,7 +527,8 @@ impl Connection {
             patience: PATIENCE,
             max_reply_bytes: MAX_REPLY_BYTES,
         };
-        // As a task, which a runtime that is shutting down cancels. Its timers would panic on this thread.
+        // As a task, which a runtime that is shutting down cancels. Its timers would panic on this
+        // thread.
         let sent = self.runtime.block_on(
             self.runtime
                 .spawn(http.send(request, self.throttle.clone())),

@@ -1,4 +1,5 @@
-//! Just enough of a reader for SQL as the server prints it. It knows quotes and brackets, and no grammar.
+//! Just enough of a reader for SQL as the server prints it. It knows quotes and brackets, and no
+//! grammar.
 
 pub use crate::rows::types::unquote;
 

@@ -1,8 +1,8 @@
 //! Has the server compute what an INSERT would, in a SELECT that stores nothing.
 //!
-//! An error does not say which row it is about. But the server answers block by block, so the lines before
-//! the error clear the rows before it. That only narrows the search: a row is named when a run has failed
-//! in which every other row was cleared.
+//! An error does not say which row it is about. But the server answers block by block, so the lines
+//! before the error clear the rows before it. That only narrows the search: a row is named when a
+//! run has failed in which every other row was cleared.
 
 use parking_lot::Mutex;
 
@@ -228,7 +228,8 @@ impl<'a> Search<'a> {
                     suspects = count - cleared;
                     span = block_rows.min(suspects);
                 }
-                // A server that holds its answer back clears nothing in a failed run. Then this bisects.
+                // A server that holds its answer back clears nothing in a failed run. Then this
+                // bisects.
                 None if suspects > cleared => {
                     suspects -= cleared;
                     span = suspects.div_ceil(2);
@@ -323,7 +324,8 @@ impl<'a> Search<'a> {
 
     fn run(&self, Upload { data, rows_of, .. }: Upload) -> Result<Run, Error> {
         let (count, table_rows) = (rows_of.len(), rows_of.iter().sum::<usize>());
-        // An error in mid-answer costs the connection, and a single message has nothing to tell before its error.
+        // An error in mid-answer costs the connection, and a single message has nothing to tell
+        // before its error.
         let query = Query {
             whole_reply: count <= 1,
             ..self.query(data)

@@ -1,4 +1,5 @@
-//! Getting our settings through a gateway that forwards only some of a URL's parameters, as chproxy does.
+//! Getting our settings through a gateway that forwards only some of a URL's parameters, as chproxy
+//! does.
 //!
 //! The token always travels in the SQL too, so that a gateway which appears after the last probe
 //! cannot strip it.
@@ -30,7 +31,8 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// `sql` with the settings that it must carry. Those that need not stay in the URL leave `parameters`.
+    /// `sql` with the settings that it must carry. Those that need not stay in the URL leave
+    /// `parameters`.
     pub fn carry(self, sql: &str, parameters: &mut Parameters) -> String {
         let is_carried =
             |name: &str| name == TOKEN || (self.strips_settings && !FOR_HTTP.contains(&name));

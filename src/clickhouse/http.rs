@@ -71,8 +71,8 @@ struct Pems {
 }
 
 impl Http {
-    /// Reads the password and the TLS files. Loading the system's CA store is slow, so the `earlier`
-    /// one's client is kept if those files are as they were.
+    /// Reads the password and the TLS files. Loading the system's CA store is slow, so the
+    /// `earlier` one's client is kept if those files are as they were.
     pub fn open(
         config: &config::ClickHouse,
         url: &Url,
@@ -273,7 +273,8 @@ fn http_client(
         }
         builder = builder.tls_certs_only(authorities);
     } else if !uses_tls {
-        // Otherwise the system's CA store is loaded, and a box without one could not even speak HTTP.
+        // Otherwise the system's CA store is loaded, and a box without one could not even speak
+        // HTTP.
         builder = builder.tls_certs_only([]);
     }
     if let Some(pem) = &pems.identity {

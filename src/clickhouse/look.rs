@@ -1,7 +1,8 @@
 //! Finds out which rows a table holds.
 //!
-//! A look by identity first asks for a count and a checksum of each of a few stretches of the batch. That
-//! settles a stretch that is all there or all absent. Only the rows of the others are sent to the server.
+//! A look by identity first asks for a count and a checksum of each of a few stretches of the
+//! batch. That settles a stretch that is all there or all absent. Only the rows of the others are
+//! sent to the server.
 
 use std::collections::HashMap;
 
@@ -26,8 +27,8 @@ const HAS_NO_IDENTITY: &str =
     "(nats_sequence=0 OR nats_timestamp=fromUnixTimestamp64Nano(toInt64(0)))";
 const QUERY_IS_RUNNING: u32 = 216;
 
-/// The server refuses a `query_id` that is in use. This is a request of its own, so that the id is long
-/// free again when the next insert needs it.
+/// The server refuses a `query_id` that is in use. This is a request of its own, so that the id is
+/// long free again when the next insert needs it.
 pub fn ensure_ended(connection: &Connection, profile: &Profile, token: Token) -> Result<(), Error> {
     let mut parameters = profile.for_query_id();
     parameters.push(("query_id".to_owned(), token.to_string()));
@@ -78,8 +79,9 @@ impl<'a> Look<'a> {
         )
     }
 
-    /// It leaves out other writers' rows as far as the table tells them apart, so it may miss rows of ours
-    /// that are older than those columns. Only a look by identity can show that a row is absent.
+    /// It leaves out other writers' rows as far as the table tells them apart, so it may miss rows
+    /// of ours that are older than those columns. Only a look by identity can show that a row is
+    /// absent.
     pub fn tally(&self, expected: &[(&str, Tally)]) -> Result<Vec<Tally>, Error> {
         let (mut names, mut sums, mut ranges) = (Vec::new(), Vec::new(), Vec::new());
         for (index, (stream, tally)) in expected.iter().enumerate() {
@@ -161,7 +163,8 @@ impl<'a> Look<'a> {
             }
     }
 
-    /// That key, and the key of its row if that is older than the tiebreaker's column and so has it empty.
+    /// That key, and the key of its row if that is older than the tiebreaker's column and so has it
+    /// empty.
     fn keys(&self, message: &Sought) -> impl Iterator<Item = u64> {
         let key = self.key(message);
         let older = self
@@ -259,8 +262,8 @@ impl<'a> Look<'a> {
             .is_empty())
     }
 
-    /// A query's plan shows a row policy to a user who may not read `system.row_policies`. It shows none
-    /// on an empty table, where nothing is hidden.
+    /// A query's plan shows a row policy to a user who may not read `system.row_policies`. It shows
+    /// none on an empty table, where nothing is hidden.
     pub fn is_filtered(&self) -> Result<bool, Error> {
         let sql = format!(
             "EXPLAIN actions=1 SELECT 1 FROM {} FORMAT TSVRaw",
@@ -321,7 +324,8 @@ impl<'a> Look<'a> {
         Ok(summaries)
     }
 
-    /// How many rows have each key. The answer has a line for every key, so none can go missing unseen.
+    /// How many rows have each key. The answer has a line for every key, so none can go missing
+    /// unseen.
     fn count(
         &self,
         key: &str,

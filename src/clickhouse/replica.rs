@@ -1,4 +1,5 @@
-//! Making sure that a replica has caught up, and that the look which follows reaches that same replica.
+//! Making sure that a replica has caught up, and that the look which follows reaches that same
+//! replica.
 
 use super::connection::{Connection, Effort, Query};
 use super::error::{Class, Error, Landed};
@@ -72,7 +73,8 @@ pub fn sync(
         .map(drop)
 }
 
-/// Whether a session that was made up is refused. If not, a look in a session may reach any replica.
+/// Whether a session that was made up is refused. If not, a look in a session may reach any
+/// replica.
 pub fn checks_sessions(connection: &Connection, profile: &Profile) -> Result<bool, Error> {
     let ask = || {
         let parameters = demand(profile.for_catalog(), Session(fastrand::u64(..)));

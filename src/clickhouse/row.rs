@@ -47,8 +47,8 @@ impl From<Row<'_>> for Sought {
     }
 }
 
-/// The column that tells our row from another stream's. Streams on one server share its clock, so two
-/// that are published to in step do make messages with the same identity.
+/// The column that tells our row from another stream's. Streams on one server share its clock, so
+/// two that are published to in step do make messages with the same identity.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tiebreaker {
     Stream,

@@ -20,7 +20,8 @@ pub trait Server {
     /// Whether anything answers. It runs no query, so a service that sleeps when idle stays asleep.
     fn ping(&self) -> Result<(), Error>;
 
-    /// One small query: which server this is, since when it runs, and whether the table has changed.
+    /// One small query: which server this is, since when it runs, and whether the table has
+    /// changed.
     fn pulse(&self) -> Result<Pulse, Error>;
 
     /// Reads the configured table as it is now, and tries an empty INSERT into it.
@@ -35,11 +36,13 @@ pub trait Server {
         meanwhile: &mut dyn FnMut(),
     ) -> Result<(), Error>;
 
-    /// Fails as [`Class::Unsure`](super::Class::Unsure) while the insert under `token` is still running. See [`Table::can_ask`].
+    /// Fails as [`Class::Unsure`](super::Class::Unsure) while the insert under `token` is still
+    /// running. See [`Table::can_ask`].
     fn ensure_ended(&self, token: Token) -> Result<(), Error>;
 
-    /// Waits a moment for a replica to fetch what the others have. A look in that session then reaches the
-    /// same replica, or fails as [`Class::Unsure`](super::Class::Unsure). So does this, if the replica lags.
+    /// Waits a moment for a replica to fetch what the others have. A look in that session then
+    /// reaches the same replica, or fails as [`Class::Unsure`](super::Class::Unsure). So does this,
+    /// if the replica lags.
     fn catch_up(&self, statement: &Statement) -> Result<Session, Error>;
 
     /// What the table holds of `stream` within the bounds of each of `expected`, in one query.
@@ -124,8 +127,8 @@ pub struct Table {
     pub statement: Statement,
     /// Of its definition and the INSERT.
     pub fingerprint: u64,
-    /// Whether [`Server::ensure_ended`] can tell. It cannot see another replica, and a gateway may replace
-    /// the id that it goes by.
+    /// Whether [`Server::ensure_ended`] can tell. It cannot see another replica, and a gateway may
+    /// replace the id that it goes by.
     pub can_ask: bool,
     /// Whether it deletes rows by itself.
     pub has_ttl: bool,
@@ -145,7 +148,8 @@ pub struct DryRun {
     pub(super) shown: String,
     /// Gives 1 for each row past the table's TTL. `None` if it keeps rows for ever.
     pub(super) expired: Option<String>,
-    /// The text on either side of the result in a SELECT that has all of the table's columns in scope.
+    /// The text on either side of the result in a SELECT that has all of the table's columns in
+    /// scope.
     pub(super) around_result: (String, String),
     /// The table's columns, each with the reason why a message does not decide its value, if so.
     pub(super) columns: Vec<(String, Option<String>)>,

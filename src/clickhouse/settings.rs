@@ -12,7 +12,8 @@ type Pins = &'static [(&'static str, &'static str)];
 
 /// Without these, a 200 may stand for rows that were not stored.
 const STORING: Pins = &[("timeout_overflow_mode", "throw")];
-/// The same, for a table with views, for one with shards, and for inserts that must be asynchronous.
+/// The same, for a table with views, for one with shards, and for inserts that must be
+/// asynchronous.
 const VIEWS: Pins = &[("materialized_views_ignore_errors", "0")];
 const SHARDS: Pins = &[
     ("distributed_foreground_insert", "1"),
@@ -57,7 +58,8 @@ const LOOKING: Pins = &[
     ("final", "0"),
 ];
 
-/// Without these a request may fail, but never unnoticed. They are sent only if the profile differs.
+/// Without these a request may fail, but never unnoticed. They are sent only if the profile
+/// differs.
 const CONVENIENT: Pins = &[
     ("send_progress_in_http_headers", "0"),
     ("http_write_exception_in_output_format", "0"),
@@ -68,14 +70,15 @@ const CONVENIENT: Pins = &[
     ("enable_http_compression", "1"),
 ];
 
-/// With the first, a `query_id` would end the request that it asks about. With the second, a column that
-/// was dropped since would be skipped in silence. Either is worth a try, but not a pause.
+/// With the first, a `query_id` would end the request that it asks about. With the second, a column
+/// that was dropped since would be skipped in silence. Either is worth a try, but not a pause.
 const CAUTIOUS: Pins = &[
     ("replace_running_query", "0"),
     ("input_format_skip_unknown_fields", "0"),
 ];
 
-/// Switched off to read the profile, which hides what the profile says of them. So they are always sent.
+/// Switched off to read the profile, which hides what the profile says of them. So they are always
+/// sent.
 pub const OFF_WHILE_READING: [&str; 3] = ["limit", "offset", "use_query_cache"];
 
 /// Only read, or set to a value that varies.
@@ -191,7 +194,8 @@ impl Profile {
         }
     }
 
-    /// Every setting that we may pin, a token, a query id, and a value that no profile has by chance.
+    /// Every setting that we may pin, a token, a query id, and a value that no profile has by
+    /// chance.
     pub fn for_gateway_probe(&self) -> Parameters {
         let groups = [
             STORING,

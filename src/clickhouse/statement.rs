@@ -32,8 +32,8 @@ impl Level {
     }
 }
 
-/// All that it takes to send a batch, and to look for it later. A plan stores it, so that a retry is
-/// the same request whatever has been altered or reconfigured since.
+/// All that it takes to send a batch, and to look for it later. A plan stores it, so that a retry
+/// is the same request whatever has been altered or reconfigured since.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Statement {
     /// Where the rows go: the destination, if the config names a Buffer table.
@@ -45,7 +45,8 @@ pub struct Statement {
     pub sql: String,
     /// The block's columns from the envelope: the name that each is sent under, and what it holds.
     pub fields: Vec<(String, Input)>,
-    /// The [`Conversion`] that fills its other columns, as JSON. Empty if there is nothing to convert.
+    /// The [`Conversion`] that fills its other columns, as JSON. Empty if there is nothing to
+    /// convert.
     pub conversion: String,
     pub level: Level,
     /// The rows carry their identity, the engine keeps them as inserted, and we may SELECT.

@@ -5,7 +5,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Idle time that may be made up for, so that the pause between two batches does not lower the rate.
+/// Idle time that may be made up for, so that the pause between two batches does not lower the
+/// rate.
 const CREDIT: Duration = Duration::from_millis(100);
 const LARGEST_PIECE_BYTES: u64 = 64 << 10;
 
@@ -22,7 +23,8 @@ impl Throttle {
         }
     }
 
-    /// How much to send at a time: little enough that the server never waits long for the next piece.
+    /// How much to send at a time: little enough that the server never waits long for the next
+    /// piece.
     pub fn piece_bytes(&self) -> usize {
         self.bytes_per_second.map_or(LARGEST_PIECE_BYTES, |rate| {
             (rate / 20).clamp(1, LARGEST_PIECE_BYTES)

@@ -23,7 +23,8 @@ pub struct Servers<'a> {
 }
 
 impl<'a> Servers<'a> {
-    /// Reads one URL, a list, or several with commas between. `complete` checks one and fills in what it omits.
+    /// Reads one URL, a list, or several with commas between. `complete` checks one and fills in
+    /// what it omits.
     pub fn read(
         field: Option<Field<'a>>,
         complete: impl Fn(&str) -> Result<Url, String>,
@@ -130,7 +131,8 @@ fn parse(text: &str, schemes: &[&str]) -> Result<Url, String> {
             schemes[0]
         )
     })?;
-    // A raw / ? or # in a password ends the host early, and would leave the rest where it gets printed.
+    // A raw / ? or # in a password ends the host early, and would leave the rest where it gets
+    // printed.
     if url.path().contains('@') || url.query().is_some() || url.fragment().is_some() {
         return Err(format!(
             "the URL may not have a ? or # part; use the keys for options and logins. Note that {ENCODE_IT}"

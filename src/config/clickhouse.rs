@@ -178,7 +178,8 @@ fn destination(
     }
 }
 
-/// Splits at dots, except inside backquotes or double quotes, where a doubled quote stands for itself.
+/// Splits at dots, except inside backquotes or double quotes, where a doubled quote stands for
+/// itself.
 pub fn names(text: &str) -> Result<Vec<String>, String> {
     let (mut names, mut name, mut quote) = (Vec::new(), String::new(), None);
     let mut chars = text.chars().peekable();

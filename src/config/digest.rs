@@ -1,5 +1,5 @@
-//! Hashes of what a config file says. Comments, layout and the order of keys do not count, and `${NAME}` is
-//! not filled in, so one file has one hash on every box.
+//! Hashes of what a config file says. Comments, layout and the order of keys do not count, and
+//! `${NAME}` is not filled in, so one file has one hash on every box.
 
 use xxhash_rust::xxh64::xxh64;
 

@@ -196,7 +196,8 @@ impl<'a> Field<'a> {
     }
 }
 
-/// Fills in `${NAME}` and `${NAME:-default}`; `$${` is a literal `${`. What is filled in is not read again.
+/// Fills in `${NAME}` and `${NAME:-default}`; `$${` is a literal `${`. What is filled in is not
+/// read again.
 fn expand(text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<String, Error> {
     const MALFORMED: &str =
         "write ${NAME} or ${NAME:-default} for an environment variable, or $${ for a literal ${";

@@ -35,7 +35,8 @@ pub fn read(top: &Section) -> Result<Option<Fleet>, Error> {
     }))
 }
 
-/// Where the reports go. That is the top-level server, or the first pipeline's if only pipelines name one.
+/// Where the reports go. That is the top-level server, or the first pipeline's if only pipelines
+/// name one.
 pub fn status_table(top: &Section) -> Result<Option<ClickHouse>, Error> {
     let Some(table) = top.section("fleet", keys::FLEET)?.get("table") else {
         return Ok(None);

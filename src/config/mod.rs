@@ -1,8 +1,8 @@
 //! The config file: reading it, checking it, and what it comes to.
 //!
-//! `yaml` turns bytes into a tree of text with line numbers, `section` lays a pipeline's keys over the
-//! shared ones, and `resolve` and the file of each section give each key its type. A value gets its
-//! type from its key and never from its looks, so a password of `007` stays `007`.
+//! `yaml` turns bytes into a tree of text with line numbers, `section` lays a pipeline's keys over
+//! the shared ones, and `resolve` and the file of each section give each key its type. A value gets
+//! its type from its key and never from its looks, so a password of `007` stays `007`.
 
 mod address;
 mod clickhouse;
@@ -62,7 +62,8 @@ pub fn load(path: &Path) -> Result<Config, Error> {
     Ok(config)
 }
 
-/// The table that boxes report to. Nothing else in the file needs to be there, or to have its variables set.
+/// The table that boxes report to. Nothing else in the file needs to be there, or to have its
+/// variables set.
 pub fn load_status_table(path: &Path) -> Result<Option<ClickHouse>, Error> {
     with_root(path, |root| {
         fleet::status_table(&Section::open(root, keys::TOP)?)

@@ -31,7 +31,8 @@ pub fn read(nats: &Section, pipeline: &str) -> Result<Nats, Error> {
     })
 }
 
-/// The name depends on no other pipeline, so adding one never moves an existing one to a new consumer.
+/// The name depends on no other pipeline, so adding one never moves an existing one to a new
+/// consumer.
 fn consumer(nats: &Section, pipeline: &str) -> Result<String, Error> {
     let consumer = nats
         .parse("consumer", name)?

@@ -1,5 +1,6 @@
-//! Where a config's spool lies, for commands that only look at it. They must work when the rest of the file
-//! does not: a variable may be set only for the service, and a reload may just have been refused.
+//! Where a config's spool lies, for commands that only look at it. They must work when the rest of
+//! the file does not: a variable may be set only for the service, and a reload may just have been
+//! refused.
 
 use std::path::{Path, PathBuf};
 

@@ -121,7 +121,8 @@ fn pipeline(
     share_bytes: u64,
 ) -> Result<Pipeline, Error> {
     let duration = |key, max| spool.parse(key, |text| units::duration(text, max));
-    // Both are opened first, so that a misplaced key is reported rather than the gap that it leaves.
+    // Both are opened first, so that a misplaced key is reported rather than the gap that it
+    // leaves.
     let nats = section.section("nats", keys::NATS)?;
     let clickhouse = section.section("clickhouse", keys::CLICKHOUSE)?;
     let nats = nats::read(&nats, name)?;

@@ -42,7 +42,8 @@ impl Secret {
     }
 }
 
-/// A secret of any number of lines, without the byte-order mark and last line ending that an editor adds.
+/// A secret of any number of lines, without the byte-order mark and last line ending that an editor
+/// adds.
 pub fn read_secret_file(path: &Path) -> Result<SecretString, Error> {
     let fail = |message: String| Error::new(message).in_file(path);
     let bytes = read_bounded(path).map_err(|error| {

@@ -87,7 +87,8 @@ impl<'a> Section<'a> {
         }
     }
 
-    /// The one that is set of several ways to log in. Any of a pipeline's own hides all the shared ones.
+    /// The one that is set of several ways to log in. Any of a pipeline's own hides all the shared
+    /// ones.
     pub fn credential(&self, names: Keys) -> Result<Option<(&'static str, Field<'a>)>, Error> {
         for layer in &self.layers {
             let (empty, set): (Vec<_>, Vec<_>) = names

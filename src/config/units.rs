@@ -1,4 +1,5 @@
-//! Numbers, sizes, durations and switches as people write them. Each error says what to write instead.
+//! Numbers, sizes, durations and switches as people write them. Each error says what to write
+//! instead.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;

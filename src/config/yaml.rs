@@ -34,7 +34,8 @@ pub fn read(bytes: &[u8]) -> Result<Node, Error> {
             "the file is larger than 1MiB; check that it is the config",
         ));
     }
-    // Follows a byte-order mark. Bytes of another encoding become U+FFFD, which only comments may hold.
+    // Follows a byte-order mark. Bytes of another encoding become U+FFFD, which only comments may
+    // hold.
     let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\0') {
         return Err(Error::new(

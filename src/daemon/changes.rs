@@ -2,7 +2,8 @@
 
 use crate::config::{Config, Pipeline, Start, store_same_messages};
 
-/// Gives `new` the running values of the keys that only a restart can change. Returns those that differed.
+/// Gives `new` the running values of the keys that only a restart can change. Returns those that
+/// differed.
 pub fn keep_what_needs_a_restart(running: &Config, new: &mut Config) -> Vec<String> {
     let keys = [
         ("spool.dir", running.dir != new.dir),
@@ -19,7 +20,8 @@ pub fn keep_what_needs_a_restart(running: &Config, new: &mut Config) -> Vec<Stri
         .collect()
 }
 
-/// A pipeline under a new name has a new folder and consumer, and would store all of its stream again.
+/// A pipeline under a new name has a new folder and consumer, and would store all of its stream
+/// again.
 pub fn check_none_is_renamed(old: &Config, new: &Config) -> Result<(), String> {
     let is_removed = |known: &&Pipeline| new.pipeline(&known.name).is_none();
     let starts_afresh = |pipeline: &&Pipeline| {

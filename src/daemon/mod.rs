@@ -113,8 +113,9 @@ impl Daemon {
         );
     }
 
-    /// Clears away the pipelines that have stopped, and starts those that are wanted. A folder has one writer,
-    /// so none starts while its namesake still stops. Returns whether all is as the config says.
+    /// Clears away the pipelines that have stopped, and starts those that are wanted. A folder has
+    /// one writer, so none starts while its namesake still stops. Returns whether all is as the
+    /// config says.
     pub fn follow_config(&mut self) -> anyhow::Result<bool> {
         let has_stopped =
             |pipeline: &mut Pipeline| pipeline.is_stopping() && pipeline.has_stopped();

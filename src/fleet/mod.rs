@@ -1,5 +1,5 @@
-//! Many boxes, seen from one desk. ClickHouse is the one place that every box can reach, so each writes its
-//! status there, and the desk reads the table.
+//! Many boxes, seen from one desk. ClickHouse is the one place that every box can reach, so each
+//! writes its status there, and the desk reads the table.
 //!
 //! | File | Job |
 //! |---|---|

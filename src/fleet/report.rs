@@ -12,7 +12,8 @@ use crate::status::{self, Counters, PipelineStatus, Status, Tone};
 const KEPT: usize = 4;
 const KEPT_SUBJECTS: usize = 8;
 
-/// The column `report`. Boxes of several releases share a table, so fields may be added and never changed.
+/// The column `report`. Boxes of several releases share a table, so fields may be added and never
+/// changed.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
@@ -25,7 +26,8 @@ pub struct Report {
     pub counters: Counters,
 }
 
-/// One row of the table. Beside `report` it has what the last day is drawn from, and what people query by.
+/// One row of the table. Beside `report` it has what the last day is drawn from, and what people
+/// query by.
 #[derive(Serialize)]
 pub struct Row {
     #[serde(rename = "box")]
@@ -79,7 +81,8 @@ impl Report {
         }
     }
 
-    /// Moves its times to the server's clock, which said `at_ms` when it came. A box's clock may be years off.
+    /// Moves its times to the server's clock, which said `at_ms` when it came. A box's clock may be
+    /// years off.
     pub fn set_clock(&mut self, at_ms: i64) {
         let shift_ms = at_ms.saturating_sub(self.status.at_ms);
         self.status.at_ms = at_ms;

@@ -15,7 +15,8 @@ use super::table::StatusTable;
 use crate::config::{self, Config};
 use crate::status::{Board, RateLimit};
 
-/// How often it looks for a change of state. The first report waits as long, for the start to be over.
+/// How often it looks for a change of state. The first report waits as long, for the start to be
+/// over.
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 /// So many reports in a row may go early. After that, one for each interval.
 const EARLY_REPORTS: u32 = 4;

@@ -136,8 +136,8 @@ impl StatusTable {
         })
     }
 
-    /// The newest runs of each box, newest first, and the server's time. A report from before that clock
-    /// was set back would hide all later ones, so it is passed over.
+    /// The newest runs of each box, newest first, and the server's time. A report from before that
+    /// clock was set back would hide all later ones, so it is passed over.
     pub(super) fn runs(&self) -> Result<(Vec<Run>, i64), Error> {
         let select = format!(
             "SELECT [toString(box),toString(run),{},{},{}] AS r FROM {} WHERE at<now()+5 GROUP BY box,run \
@@ -233,7 +233,8 @@ impl StatusTable {
         self.ask("SELECT", |client| client.select(select, &parse))
     }
 
-    /// Tries each server in turn. The advice that comes with an error is for a pipeline's table, so it is replaced.
+    /// Tries each server in turn. The advice that comes with an error is for a pipeline's table, so
+    /// it is replaced.
     fn ask<T>(&self, grant: &str, ask: impl Fn(&Client) -> Result<T, Error>) -> Result<T, Error> {
         /// No such column, twice, and no such table or database.
         const NOT_OUR_TABLE: [u32; 4] = [16, 47, 60, 81];

@@ -239,7 +239,8 @@ impl Member {
                     counters: report.counters.clone(),
                     ..pipeline.clone()
                 };
-                // Worded again for its times, unless the box has seen trouble that this release does not know.
+                // Worded again for its times, unless the box has seen trouble that this release
+                // does not know.
                 let verdict = status::verdict(&pipeline, report.status.at_ms);
                 if verdict.tone >= pipeline.verdict.tone {
                     pipeline.verdict = verdict;

@@ -1,7 +1,9 @@
-//! A 200 is not yet safe. Rows settle when they are seen in the table, `retain` after they were sent.
+//! A 200 is not yet safe. Rows settle when they are seen in the table, `retain` after they were
+//! sent.
 //!
-//! One query compares the count and digest of many runs. A run that differs is narrowed to rows. A restart
-//! or a failed request brings a look forward, so that a loss is mended in seconds, but settles nothing.
+//! One query compares the count and digest of many runs. A run that differs is narrowed to rows. A
+//! restart or a failed request brings a look forward, so that a loss is mended in seconds, but
+//! settles nothing.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -49,7 +51,8 @@ struct Item {
 struct Narrowing {
     item: Item,
     survey: Survey,
-    /// What the table holds within the run's bounds, and what it lacks of the rows that were walked.
+    /// What the table holds within the run's bounds, and what it lacks of the rows that were
+    /// walked.
     seen: Tally,
     absent: Tally,
     /// Missing, and not to be sent again.
@@ -171,7 +174,8 @@ impl Audit {
     }
 }
 
-/// Deals with the items that need no look at single rows. Returns the narrowing of the first that does.
+/// Deals with the items that need no look at single rows. Returns the narrowing of the first that
+/// does.
 fn compare(
     context: &mut Context,
     store: &mut Store,
@@ -257,7 +261,8 @@ fn compare(
     Ok(narrowing)
 }
 
-/// Whether ClickHouse itself can have lost the rows. If not, only someone else can have removed them.
+/// Whether ClickHouse itself can have lost the rows. If not, only someone else can have removed
+/// them.
 fn may_have_lost(context: &Context, item: &Item) -> Result<bool, Trouble> {
     let statement = &context.table()?.statement;
     Ok(statement.replicated
@@ -265,8 +270,8 @@ fn may_have_lost(context: &Context, item: &Item) -> Result<bool, Trouble> {
         || !context.link.is_still(item.receipt.server_run.as_ref())?)
 }
 
-/// A replica that has lost ZooKeeper shows a part that may never be committed. So the wait for rows that got
-/// no 200 begins only when a sync has succeeded.
+/// A replica that has lost ZooKeeper shows a part that may never be committed. So the wait for rows
+/// that got no 200 begins only when a sync has succeeded.
 fn begin_wait(context: &mut Context, store: &mut Store, item: &Item) -> Result<(), Trouble> {
     let statement = context.statement()?;
     context.link.catch_up(&statement)?;
@@ -309,7 +314,8 @@ fn receipt_of<'a>(store: &'a mut Store, item: &Item) -> Option<&'a mut Receipt> 
         .map(|(_, _, receipt)| receipt)
 }
 
-/// A look that was only brought forward counts for nothing: a replica that restarts makes those fail.
+/// A look that was only brought forward counts for nothing: a replica that restarts makes those
+/// fail.
 fn note_failure(context: &Context, store: &mut Store, item: &Item, until_next_look: Duration) {
     let Some(receipt) = receipt_of(store, item) else {
         return;
@@ -375,7 +381,8 @@ impl Narrowing {
         }
     }
 
-    /// Looks for the next rows, and plans a repair for those that ClickHouse has lost. `None` when it is done.
+    /// Looks for the next rows, and plans a repair for those that ClickHouse has lost. `None` when
+    /// it is done.
     fn step(mut self, context: &mut Context, store: &mut Store) -> Result<Option<Self>, Trouble> {
         let statement = context.statement()?;
         if !statement.can_look()
@@ -479,7 +486,8 @@ impl Narrowing {
     fn conclude(&self, context: &Context, store: &mut Store) -> Result<(), Trouble> {
         let unreachable: u64 = self.survey.unreachable.iter().map(|(_, rows)| rows).sum();
         let walked = self.seen.and(self.absent);
-        // Rows that could not be looked for are vouched for, if the numbers leave no room for them to be missing.
+        // Rows that could not be looked for are vouched for, if the numbers leave no room for them
+        // to be missing.
         let (adds_up, falls_short) = match self.item.receipt.proof {
             Proof::Tally(tally) => (tally.has_same_rows(walked), walked.rows < tally.rows),
             _ => (false, false),

@@ -35,7 +35,8 @@ pub struct Batch {
     pub empty_messages: u64,
     /// Where a message can make many rows in the table, those that the rules keep.
     pub items: Items,
-    /// They are from a stream that has gone back, so some may be newer messages in the place of ours.
+    /// They are from a stream that has gone back, so some may be newer messages in the place of
+    /// ours.
     pub is_forked: bool,
     /// The stream no longer has the message at the edge of the range, so only their timestamps show
     /// that they are the messages that the log held.
@@ -187,7 +188,8 @@ impl Batch {
         self.loaded.without(&self.filtered)
     }
 
-    /// Sees what `rules` keep. Where that is many rows of a message, the batch ends once it has `most_rows`.
+    /// Sees what `rules` keep. Where that is many rows of a message, the batch ends once it has
+    /// `most_rows`.
     pub fn apply(&mut self, rules: &Rules, most_rows: u64) -> io::Result<()> {
         let mut sieve = rules.sieve();
         if sieve.keeps_all() {
@@ -236,8 +238,8 @@ impl Batch {
         batch
     }
 
-    /// Those of `keys` that are the same message as an earlier one. After damage to the checkpoint, a
-    /// message can be among the dead letters twice.
+    /// Those of `keys` that are the same message as an earlier one. After damage to the checkpoint,
+    /// a message can be among the dead letters twice.
     pub fn repeats(&self, keys: &Keys) -> io::Result<Keys> {
         let mut seen = HashSet::new();
         let repeats = self.collect(keys, false, |key, row| {
@@ -246,7 +248,8 @@ impl Batch {
         Ok(repeats.into_iter().flatten().collect())
     }
 
-    /// For a batch from the log: its keys, parted wherever the stream's order or the source changes.
+    /// For a batch from the log: its keys, parted wherever the stream's order or the source
+    /// changes.
     pub fn stretches(
         &self,
         rules: &Rules,
@@ -360,7 +363,8 @@ impl Batch {
         Ok(values)
     }
 
-    /// The first rows of `keys` that share a source and fit the limits, unpacked. Never empty unless `keys` is.
+    /// The first rows of `keys` that share a source and fit the limits, unpacked. Never empty
+    /// unless `keys` is.
     pub fn window(&self, keys: &Keys, max_rows: usize, max_bytes: usize) -> io::Result<Window> {
         let mut window = Window::default();
         self.visit(keys, true, |key, row, source| {

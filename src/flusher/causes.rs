@@ -16,7 +16,8 @@ pub struct Cause {
     pub last_sequence: Sequence,
 }
 
-/// The server's words without what differs from row to row: quoted values, and what follows the reason.
+/// The server's words without what differs from row to row: quoted values, and what follows the
+/// reason.
 pub fn cause_kind(words: &str) -> String {
     let reason_end = match words {
         _ if words.starts_with("column \"") || words.starts_with("payload: ") => {

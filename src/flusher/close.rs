@@ -180,8 +180,8 @@ fn bounds(
     }
 }
 
-/// For a plan whose rows cannot be loaded. They wait again, and will be looked for when they can be.
-/// No request under its token may be running.
+/// For a plan whose rows cannot be loaded. They wait again, and will be looked for when they can
+/// be. No request under its token may be running.
 pub fn abandon(store: &mut Store, plan: &Plan) -> Result<(), Trouble> {
     let (mut plan, resent) = (plan.clone(), plan.resent.clone());
     report_doubles(store, &mut plan, &resent);
@@ -236,7 +236,8 @@ fn leave_unrepaired(ledger: &mut Ledger, plan: &Plan, rows: u64) {
     );
 }
 
-/// Fails as [`Class::Unsure`] while a request under the plan's token, unanswered `since`, may be running.
+/// Fails as [`Class::Unsure`] while a request under the plan's token, unanswered `since`, may be
+/// running.
 pub fn ensure_ended(context: &Context, plan: &Plan, since: Instant) -> Result<(), Trouble> {
     if context.table()?.can_ask {
         return Ok(context.link.server().ensure_ended(plan.token)?);

@@ -95,7 +95,8 @@ impl Context {
             .ok_or_else(|| std::io::Error::other("the table has not been read").into())
     }
 
-    /// How rows are sent to that table. The log must hold a row, or intake may not have chosen its id yet.
+    /// How rows are sent to that table. The log must hold a row, or intake may not have chosen its
+    /// id yet.
     pub fn statement(&mut self) -> Result<Statement, Trouble> {
         let mut statement = self.table()?.statement.clone();
         if statement.names_spool() {

@@ -60,7 +60,8 @@ impl DeadLetterNote {
     }
 }
 
-/// Whether `frame` only holds the places of letters that did not fit. No message has an empty subject.
+/// Whether `frame` only holds the places of letters that did not fit. No message has an empty
+/// subject.
 pub fn has_only_identities(frame: &Frame) -> bool {
     let has_no_subject =
         |unpacked: Unpacked| unpacked.records().any(|record| record.subject.is_empty());
@@ -144,7 +145,8 @@ pub struct Gone {
     pub evicted: Vec<Evicted>,
 }
 
-/// Letters that were deleted for room. They are still dead letters, and a retry fetches them from the stream.
+/// Letters that were deleted for room. They are still dead letters, and a retry fetches them from
+/// the stream.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Evicted {
     pub first_offset: Offset,
@@ -229,7 +231,8 @@ impl Gone {
     }
 }
 
-/// The stream ranges of dead letters that were given up, so that nobody takes them for missing rows.
+/// The stream ranges of dead letters that were given up, so that nobody takes them for missing
+/// rows.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Discarded(Vec<Run>);
 
@@ -309,7 +312,8 @@ impl Discarded {
 pub struct LeftOut {
     /// They are dead letters, or were until they were discarded.
     pub surely: Keys,
-    /// They lie among discarded letters that are no longer listed one by one, or some letters cannot be read.
+    /// They lie among discarded letters that are no longer listed one by one, or some letters
+    /// cannot be read.
     pub perhaps: Keys,
     pub has_unread_letters: bool,
 }

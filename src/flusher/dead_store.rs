@@ -262,7 +262,8 @@ pub fn evict_oldest(store: &mut Store) -> Result<bool> {
     store.remove(&store.dead.clone(), Offset(0)..end)
 }
 
-/// Counts the evicted letters as lost that the stream no longer has, and forgets those that are done with.
+/// Counts the evicted letters as lost that the stream no longer has, and forgets those that are
+/// done with.
 pub fn check_evicted(context: &mut Context, store: &mut Store) -> std::result::Result<(), Trouble> {
     for letters in store.gone.evicted.clone() {
         let stream = context.loader.stream(&letters.source.stream)?;

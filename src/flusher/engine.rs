@@ -1,4 +1,5 @@
-//! Whose turn it is: an open plan, new rows, or the audit. It follows from the files, and is thrown away with them.
+//! Whose turn it is: an open plan, new rows, or the audit. It follows from the files, and is thrown
+//! away with them.
 
 use std::time::{Duration, Instant};
 
@@ -124,16 +125,16 @@ impl Engine {
             && (self.store.ledger.holes().next().is_none() || self.rereads.has_looked())
     }
 
-    /// Later batches may pass a plan only if its rows can be looked for. Otherwise all rests on its token,
-    /// and their inserts would push that out of the table's window.
+    /// Later batches may pass a plan only if its rows can be looked for. Otherwise all rests on its
+    /// token, and their inserts would push that out of the table's window.
     fn holds_up(&self, attempt: &Attempt) -> bool {
         let Some(plan) = self.store.ledger.plan(attempt.plan) else {
             return false;
         };
         let can_look = plan.statement.can_look() && !self.store.ledger.hides_rows;
         let needs_token = !can_look && plan.token_use != TokenUse::Spent;
-        // The stream may give a hole the same messages as the log gives a batch, and a look for one of the two
-        // cannot see an insert of the other that still runs.
+        // The stream may give a hole the same messages as the log gives a batch, and a look for one
+        // of the two cannot see an insert of the other that still runs.
         let may_have_twin =
             self.store.ledger.holes().next().is_some() && self.store.may_hold_repeats();
         let may_race_twin = may_have_twin && attempt.tries.unanswered_at.is_some();

@@ -1,4 +1,5 @@
-//! The executor: it does the I/O that a plan's stage asks for, and feeds the outcome to the machine.
+//! The executor: it does the I/O that a plan's stage asks for, and feeds the outcome to the
+//! machine.
 
 use std::time::Duration;
 
@@ -372,7 +373,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// While a batch that is at least half full is in flight, the next such one is read and compressed.
+    /// While a batch that is at least half full is in flight, the next such one is read and
+    /// compressed.
     fn insert(&mut self, block: &Block) -> Result<(), Error> {
         let Context {
             link,
@@ -402,7 +404,8 @@ impl Executor<'_> {
             if !wants_next || is_outsized {
                 return;
             }
-            // Whatever goes wrong here goes wrong again when the batch is planned, and is dealt with there.
+            // Whatever goes wrong here goes wrong again when the batch is planned, and is dealt
+            // with there.
             let batch = loader
                 .load(&Extent::in_log(waiting.clone(), rules), Some(limit), &[])
                 .ok();

@@ -21,8 +21,8 @@ pub struct Extent {
 pub enum Origin {
     Log,
     DeadLetters,
-    /// For rows that the log no longer has. The two identities are messages of ours at or just beyond
-    /// either end, by which we know that the stream is still the one that we read.
+    /// For rows that the log no longer has. The two identities are messages of ours at or just
+    /// beyond either end, by which we know that the stream is still the one that we read.
     Stream {
         source: Source,
         left: Identity,
@@ -39,7 +39,8 @@ impl Extent {
         }
     }
 
-    /// They have passed the rules once, as messages. Only where they make many rows is there more to decide.
+    /// They have passed the rules once, as messages. Only where they make many rows is there more
+    /// to decide.
     pub fn in_dead_letters(keys: Range<u64>, rules: &Rules) -> Self {
         let rules = if rules.numbering() == ONE_ROW {
             Rules::default()

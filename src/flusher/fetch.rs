@@ -64,7 +64,8 @@ fn compare_edges(
     })
 }
 
-/// Reads messages by sequence, which needs no consumer, and keeps those that are still the ones we took.
+/// Reads messages by sequence, which needs no consumer, and keeps those that are still the ones we
+/// took.
 pub fn fetch(
     link: &mut dyn JetStream,
     source: &Source,

@@ -1,4 +1,5 @@
-//! Fuzz targets for what the flusher reads: the checkpoints' values, dead letters' notes, and requests.
+//! Fuzz targets for what the flusher reads: the checkpoints' values, dead letters' notes, and
+//! requests.
 
 use std::path::Path;
 

@@ -52,7 +52,8 @@ pub fn locate_gap(store: &Store, gap: &Gap, end: u64) -> Located {
     locate(gap.keys.start..gap.keys.end.min(end), before, beyond)
 }
 
-/// Notes that the first rows of a gap in the log must come from the stream. Returns where they begin.
+/// Notes that the first rows of a gap in the log must come from the stream. Returns where they
+/// begin.
 pub fn open(context: &Context, store: &mut Store, gap: &Gap, end: u64) -> Range<u64> {
     let Located {
         offsets,
@@ -100,7 +101,8 @@ pub fn open(context: &Context, store: &mut Store, gap: &Gap, end: u64) -> Range<
     offsets
 }
 
-/// For dead letters that a retry has found missing. They wait if their pages may yet read, and are lost if not.
+/// For dead letters that a retry has found missing. They wait if their pages may yet read, and are
+/// lost if not.
 pub fn open_among_letters(
     context: &Context,
     store: &mut Store,
@@ -336,7 +338,8 @@ pub fn reread(context: &mut Context, store: &mut Store) -> Result<bool, Trouble>
     Ok(false)
 }
 
-/// Gives up the oldest segment's worth of unread rows, for when such segments alone keep intake out of the log.
+/// Gives up the oldest segment's worth of unread rows, for when such segments alone keep intake out
+/// of the log.
 pub fn give_up_unread(context: &Context, store: &mut Store) -> Result<(), Trouble> {
     let starts = free_holes(store)
         .filter(|(book, _)| *book == Book::Log)

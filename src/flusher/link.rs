@@ -1,4 +1,5 @@
-//! Which server we talk to, whether it is there, and what it has last said of itself and of the table.
+//! Which server we talk to, whether it is there, and what it has last said of itself and of the
+//! table.
 
 use std::time::{Duration, Instant};
 

@@ -1,7 +1,7 @@
 //! `catch_up: live_first`. The newest waiting rows take turns with the backlog.
 //!
-//! They need no state on disk: once some have been planned, the map has a gap behind them, and the waiting
-//! rows at the log's end are the live ones.
+//! They need no state on disk: once some have been planned, the map has a gap behind them, and the
+//! waiting rows at the log's end are the live ones.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -15,11 +15,12 @@ use super::store::Store;
 
 /// Rows that are this much overdue are backlog.
 const OVERDUE: Duration = Duration::from_secs(1);
-/// Each skip to the newest rows leaves a gap in the map, which must stay small. Past the first figure the
-/// shortest gap is closed first, and at the second nothing more is skipped.
+/// Each skip to the newest rows leaves a gap in the map, which must stay small. Past the first
+/// figure the shortest gap is closed first, and at the second nothing more is skipped.
 const MANY_GAPS: usize = 8;
 const MAX_GAPS: usize = 24;
-/// Where live rows alone would fill the link, the backlog still gets one batch after so many of theirs.
+/// Where live rows alone would fill the link, the backlog still gets one batch after so many of
+/// theirs.
 const FULL_BATCHES_IN_A_ROW: u32 = 4;
 
 pub struct LiveFirst {

@@ -18,7 +18,8 @@ use crate::source::{Provenance, Turn};
 
 /// What ClickHouse must hold in memory for one block.
 const MAX_RAW_BYTES: u64 = 64 << 20;
-/// A frame up to this size is worth keeping while there is nothing to do, to spare the next load a seek.
+/// A frame up to this size is worth keeping while there is nothing to do, to spare the next load a
+/// seek.
 const IDLE_FRAME_BYTES: u64 = 256 << 10;
 
 pub struct Loader {
@@ -65,8 +66,8 @@ impl Loader {
         !in_log.is_empty() || !in_dead_letters.is_empty()
     }
 
-    /// Lets go of what is kept only for the next load: a large frame, and the connection, since nothing
-    /// answers the server's pings between calls.
+    /// Lets go of what is kept only for the next load: a large frame, and the connection, since
+    /// nothing answers the server's pings between calls.
     pub fn disconnect(&mut self) {
         self.link = None;
         for cursor in [&mut self.log, &mut self.dead] {
@@ -76,8 +77,8 @@ impl Loader {
         }
     }
 
-    /// Loads all of `extent`, which must be durable. With a limit, loads at least one key of it, and
-    /// either no gap or nothing else. `evicted` are the dead letters that only the stream has.
+    /// Loads all of `extent`, which must be durable. With a limit, loads at least one key of it,
+    /// and either no gap or nothing else. `evicted` are the dead letters that only the stream has.
     pub fn load(
         &mut self,
         extent: &Extent,
@@ -142,7 +143,8 @@ impl Loader {
         Ok(answer)
     }
 
-    /// Fetches the first of `keys`, and gives them their offsets again: a run of letters, or else a gap.
+    /// Fetches the first of `keys`, and gives them their offsets again: a run of letters, or else a
+    /// gap.
     fn load_evicted(
         &mut self,
         letters: &Evicted,
@@ -153,7 +155,8 @@ impl Loader {
         let fetched =
             self.with_stream(|link| fetch(link, &letters.source, letters.ends, &wanted, limit))?;
         let asked = wanted.within(0..fetched.range.end);
-        // Where the stream has gone back among them, newer messages would pass for ours and hide the loss.
+        // Where the stream has gone back among them, newer messages would pass for ours and hide
+        // the loss.
         let has = |sequence| fetched.loaded.contains(sequence) && !fetched.is_forked;
         let is_there = asked.first().is_some_and(has);
         let alike: Keys = asked
@@ -284,7 +287,8 @@ impl Cursor {
                     0
                 }
             });
-            // A frame that is split must be unpacked and compressed again, so a good batch rather ends early.
+            // A frame that is split must be unpacked and compressed again, so a good batch rather
+            // ends early.
             let splits_for_little = room < available && room < batch.loaded.count() / 4;
             if room == 0 || splits_for_little {
                 break;

@@ -1,6 +1,7 @@
 //! Asking the table which of a batch's rows it has.
 //!
-//! A row that is seen counts from any replica. That a row is absent counts only from one that has caught up.
+//! A row that is seen counts from any replica. That a row is absent counts only from one that has
+//! caught up.
 
 use std::collections::HashMap;
 
@@ -135,7 +136,8 @@ impl Look<'_> {
         Ok(self.by_identity(keys, None)?.into())
     }
 
-    /// The same, for rows that are most likely all absent. That can be told without unpacking their payloads.
+    /// The same, for rows that are most likely all absent. That can be told without unpacking their
+    /// payloads.
     pub fn likely_unseen(&self, keys: &Keys) -> Result<Absent, Trouble> {
         if self.statement.compares_payloads() && !self.statement.names_spool() && !keys.is_empty() {
             let seen = self
@@ -195,8 +197,8 @@ impl Look<'_> {
         }
         let session = self.session()?;
         if self.statement.payload_column.is_some() {
-            // Payloads repeat, so one that is found may be another message's. Only all of the rest, each
-            // payload as often as expected, is taken as a sign that they have landed.
+            // Payloads repeat, so one that is found may be another message's. Only all of the rest,
+            // each payload as often as expected, is taken as a sign that they have landed.
             let payloads = self.by_payload(&rest, session)?;
             if payloads
                 .iter()
@@ -246,7 +248,8 @@ impl Look<'_> {
         }
         if payload_column.is_some() {
             for payload in self.by_payload(keys, session)? {
-                // With identities, this counts only rows that have none, and those would be second copies.
+                // With identities, this counts only rows that have none, and those would be second
+                // copies.
                 let expected = if *by_identity { 0 } else { payload.expected };
                 if payload.stored != expected {
                     doubtful.add(payload.key);

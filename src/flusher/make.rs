@@ -10,7 +10,8 @@ use crate::rows::Refusal;
 
 /// Frames with less payload compress better together than they did alone.
 const SPLICE_BYTES: u64 = 32 << 10;
-/// So much payload is worth a second thread: one core converts rows more slowly than a server stores them.
+/// So much payload is worth a second thread: one core converts rows more slowly than a server
+/// stores them.
 const SHARED_BYTES: u64 = 1 << 20;
 
 pub enum Made {

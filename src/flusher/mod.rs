@@ -1,5 +1,5 @@
-//! From the log into ClickHouse. One map says what became of every offset, one machine takes each batch
-//! into the table, and an audit settles rows by seeing them there.
+//! From the log into ClickHouse. One map says what became of every offset, one machine takes each
+//! batch into the table, and an audit settles rows by seeing them there.
 //!
 //! | File | Job |
 //! |---|---|
@@ -114,8 +114,8 @@ impl Flusher {
         }
     }
 
-    /// Goes on with other settings and servers. Open plans are taken up as after a restart, but sent rows
-    /// do not begin their wait again.
+    /// Goes on with other settings and servers. Open plans are taken up as after a restart, but
+    /// sent rows do not begin their wait again.
     pub fn reconfigure(&mut self, settings: Settings, parts: Parts) {
         let mut new = Self::new(settings, parts);
         new.context.planned_until = self.context.planned_until;

@@ -61,7 +61,8 @@ pub struct Plan {
     /// How many more times rows of `resent` have been sent. It is added to the next report of
     /// duplicates.
     pub further_copies: u64,
-    /// So many of `stored` were found only in part, or only by a payload, which another message may have too.
+    /// So many of `stored` were found only in part, or only by a payload, which another message may
+    /// have too.
     pub unsure_rows: u64,
 
     pub token: Token,
@@ -131,7 +132,8 @@ impl Plan {
         rows.without(&self.set_aside).without(&self.stored)
     }
 
-    /// Whether the doubted rows can be in the table with no identity, now that it has this `fingerprint`.
+    /// Whether the doubted rows can be in the table with no identity, now that it has this
+    /// `fingerprint`.
     pub fn may_lack_identity(&self, fingerprint: Option<u64>) -> bool {
         let is_unaltered = self.fingerprint.is_some() && self.fingerprint == fingerprint;
         self.may_be_renumbered || !self.by_identity || !is_unaltered

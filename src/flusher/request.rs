@@ -62,13 +62,15 @@ pub enum Request {
 pub struct Verified {
     /// Unconfirmed runs whose rows it has found, or that the operator accepts as they are.
     pub runs: Vec<(Book, Range<u64>)>,
-    /// The table and the server that showed them. They wait for `retain` once more, unless this is `None`.
+    /// The table and the server that showed them. They wait for `retain` once more, unless this is
+    /// `None`.
     pub seen_in: Option<(String, ServerRun)>,
     /// So many of all the rows that were ever possibly doubled are not.
     pub cleared_doubles: u64,
 }
 
-/// Returns whether it is done. A plan is opened only if it `may_plan`. `refusal` is why a batch is stuck.
+/// Returns whether it is done. A plan is opened only if it `may_plan`. `refusal` is why a batch is
+/// stuck.
 pub fn serve(
     context: &mut Context,
     store: &mut Store,

@@ -1,5 +1,5 @@
-//! Making room: settled segments go at once, sent ones when intake needs the room, and waiting ones only
-//! under `drop_oldest`.
+//! Making room: settled segments go at once, sent ones when intake needs the room, and waiting ones
+//! only under `drop_oldest`.
 
 use std::ops::Range;
 
@@ -71,7 +71,8 @@ fn runs_where(store: &Store, book: Book, includes: fn(&State) -> bool) -> Keys {
     keys
 }
 
-/// Deletes the oldest segment that has no waiting row, and that nothing keeps. Returns whether there was one.
+/// Deletes the oldest segment that has no waiting row, and that nothing keeps. Returns whether
+/// there was one.
 fn remove_oldest_sent(store: &mut Store) -> Result<bool, Trouble> {
     let log = store.log.clone();
     for keys in runs_where(store, Book::Log, |_| true).runs() {

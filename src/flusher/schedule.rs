@@ -26,9 +26,11 @@ use crate::source::Provenance;
 
 /// The next rows of the log.
 pub struct Backlog {
-    /// A checkpoint may have been put back from a backup, so the rows that it found waiting are looked for.
+    /// A checkpoint may have been put back from a backup, so the rows that it found waiting are
+    /// looked for.
     look_until: Offset,
-    /// Whether one look at all of them has been tried, which as a rule spares a look for each batch.
+    /// Whether one look at all of them has been tried, which as a rule spares a look for each
+    /// batch.
     has_looked_at_all: bool,
     /// When the tail of a burst was last sent early, and where that burst ended.
     last_early_send: Option<(Instant, Offset)>,
@@ -65,7 +67,8 @@ impl Backlog {
             context.clock.until(arrived + interval)
         });
         let is_full = waiting.end - waiting.start >= context.pace.limit().rows;
-        // The tail of a burst does not wait, but bursts cannot make more than one small insert an interval.
+        // The tail of a burst does not wait, but bursts cannot make more than one small insert an
+        // interval.
         let burst_end = context.handoff.burst_end();
         let may_send_early =
             |(at, end): (Instant, Offset)| end == burst_end || context.clock.since(at) >= interval;
@@ -172,8 +175,8 @@ impl Backlog {
         self.live_first.note_size(&batch);
         let extent = Extent::in_log(batch.range.clone(), &context.rules);
         let mut plan = draft(context, Purpose::Backlog, extent, &batch)?;
-        // Where the stream has gone back, rows may have been fetched from it already. And intake takes a
-        // message again if it remembered it only in frames that damage has destroyed.
+        // Where the stream has gone back, rows may have been fetched from it already. And intake
+        // takes a message again if it remembered it only in frames that damage has destroyed.
         let highest = batch
             .parts
             .iter()

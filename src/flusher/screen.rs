@@ -1,4 +1,5 @@
-//! Finding the rows that the table refuses, by dry runs. Inserts would not do: a failed one may commit rows.
+//! Finding the rows that the table refuses, by dry runs. Inserts would not do: a failed one may
+//! commit rows.
 
 use std::time::Duration;
 

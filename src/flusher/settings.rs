@@ -30,7 +30,8 @@ pub struct Settings {
     pub on_full: OnFull,
     pub rules: Vec<DropRule>,
     pub decode: Decode,
-    /// It drains a copy of a spool, whose rows another copy may have delivered, and someone waits for it to end.
+    /// It drains a copy of a spool, whose rows another copy may have delivered, and someone waits
+    /// for it to end.
     pub is_draining: bool,
 }
 

@@ -31,7 +31,8 @@ impl Snapshot {
             .transpose()
     }
 
-    /// The dead letters whose bytes are gone. Read afresh each time, since letters may be discarded meanwhile.
+    /// The dead letters whose bytes are gone. Read afresh each time, since letters may be discarded
+    /// meanwhile.
     pub(super) fn gone(&self) -> Result<Gone> {
         read_gone(&*self.disk, &self.dir)
     }
@@ -53,7 +54,8 @@ impl Snapshot {
         Self::read_with(&mut Reader::new(disk.clone(), dir), disk, dir)
     }
 
-    /// The same past any page of that segment that fails to read. Also returns whether there was one.
+    /// The same past any page of that segment that fails to read. Also returns whether there was
+    /// one.
     pub fn salvage(disk: Arc<dyn Disk>, dir: &Path) -> Result<(Self, bool)> {
         let mut log = Reader::new(disk.clone(), dir).past_read_errors();
         Ok((
@@ -175,7 +177,8 @@ impl Snapshot {
         let (ledger, received_rows) = (&self.ledger, self.tail.end.0);
         let (totals, first_open) = (&ledger.totals, ledger.first_open(Book::Log));
         let mut rest = received_rows;
-        // Clamped, so that the sum holds even while an old checkpoint catches up with the dead letters.
+        // Clamped, so that the sum holds even while an old checkpoint catches up with the dead
+        // letters.
         let [lost_rows, filtered_rows, dead_rows, backlog_rows] = [
             totals.lost_rows,
             totals.filtered_rows,
@@ -262,7 +265,8 @@ fn read_gone(disk: &dyn Disk, pipeline_dir: &Path) -> Result<Gone> {
         .unwrap_or_default())
 }
 
-/// The timestamp of the first readable record from `offset` on, and the log's payload bytes before it.
+/// The timestamp of the first readable record from `offset` on, and the log's payload bytes before
+/// it.
 fn head(reader: &mut Reader, offset: Offset) -> Result<Option<(i64, u64)>> {
     reader.seek(offset)?;
     let Some(frame) = reader.next_frame()? else {

@@ -37,16 +37,19 @@ pub struct Receipt {
     pub home: String,
     /// The last that was seen before the insert. `None` if the rows may have gone to another.
     pub server_run: Option<ServerRun>,
-    /// The table's at the insert, if that is known. An ALTER since may have taken the rows' identities.
+    /// The table's at the insert, if that is known. An ALTER since may have taken the rows'
+    /// identities.
     pub fingerprint: Option<u64>,
     pub proof: Proof,
-    /// Some were found on a replica with no 200. A replica can show a part for minutes and then take it back.
+    /// Some were found on a replica with no 200. A replica can show a part for minutes and then
+    /// take it back.
     pub is_unanswered: bool,
     /// For so long they have been due and every look has failed, though ClickHouse answers.
     pub failing_ms: u64,
     /// For rows that were repaired, which have no offsets of their own.
     pub elsewhere: Option<Extent>,
-    /// `None` in a ledger that was only read. No clock outlives the process, so each start begins the wait anew.
+    /// `None` in a ledger that was only read. No clock outlives the process, so each start begins
+    /// the wait anew.
     #[serde(skip)]
     pub timer: Option<Timer>,
 }
@@ -134,7 +137,8 @@ pub struct Hole {
     pub rows: u64,
     /// Those that became dead letters. They are not among `rows`, but the stream gives them too.
     pub dead_rows: u64,
-    /// What has not been fetched yet. `None` once the stream has given all it has, and the rest waits for the disk.
+    /// What has not been fetched yet. `None` once the stream has given all it has, and the rest
+    /// waits for the disk.
     pub rest: Option<Extent>,
     /// No row of it lies outside these.
     pub sequences: Range<Sequence>,
@@ -171,8 +175,8 @@ impl Hole {
         self.dead_rows = self.dead_rows.saturating_add(rows);
     }
 
-    /// Notes that the stream has given `rows`. A letter that was retried cannot be told from the rest,
-    /// so the first count as the dead ones: a loss is rather overstated than hidden.
+    /// Notes that the stream has given `rows`. A letter that was retried cannot be told from the
+    /// rest, so the first count as the dead ones: a loss is rather overstated than hidden.
     pub fn pass(&mut self, rows: u64) {
         let buried = rows.min(self.dead_rows);
         self.dead_rows -= buried;

@@ -22,7 +22,8 @@ use crate::event::{Event, Loss, Observer};
 use crate::facts::Doubt;
 use crate::source::{Provenance, Turn};
 
-/// After a failed write it is dropped and opened again, so what it holds never runs ahead of the disk for long.
+/// After a failed write it is dropped and opened again, so what it holds never runs ahead of the
+/// disk for long.
 pub struct Store {
     pub ledger: Ledger,
     pub log: Arc<Log>,
@@ -71,7 +72,8 @@ impl Store {
         let (mut checkpoint, mut stored) = Checkpoint::open(disk.clone(), dir)?;
         let mut may_be_old = stored.is_some() && !checkpoint.had_both_slots();
         if stored.is_none() && is_first_start(context, &dead_dir)? {
-            // Before the dead letters' folder is made, so that a crash cannot make this look like a loss.
+            // Before the dead letters' folder is made, so that a crash cannot make this look like a
+            // loss.
             let value = format::encode(&Ledger::default());
             (0..2).try_for_each(|_| checkpoint.store(&value, Durability::Synced))?;
             stored = Some(value.into());
@@ -240,7 +242,8 @@ impl Store {
         self.commit()
     }
 
-    /// A plan needs its segments. So does a hole, whose segment may be unreadable rather than damaged.
+    /// A plan needs its segments. So does a hole, whose segment may be unreadable rather than
+    /// damaged.
     fn keep_segments(&self) {
         for (log, book, origin) in [
             (&self.log, Book::Log, Origin::Log),
@@ -260,8 +263,8 @@ impl Store {
         }
     }
 
-    /// Deletes the segments of `log` that lie within `offsets`, which the ledger must have given up.
-    /// Returns whether there were any.
+    /// Deletes the segments of `log` that lie within `offsets`, which the ledger must have given
+    /// up. Returns whether there were any.
     pub fn remove(&mut self, log: &Arc<Log>, offsets: Range<Offset>) -> Result<bool> {
         if log
             .first_end(offsets.start)
@@ -287,7 +290,8 @@ impl Store {
         self.ledger.must_save(Save::Twice);
     }
 
-    /// Says that `rows` among `sequences` may be stored twice. `new_rows` of them have not been counted before.
+    /// Says that `rows` among `sequences` may be stored twice. `new_rows` of them have not been
+    /// counted before.
     pub fn report_doubles(&mut self, rows: u64, new_rows: u64, sequences: Range<Sequence>) {
         if rows > 0 {
             let sequences = sequences.start..=Sequence(sequences.end - Sequence(1));

@@ -1,5 +1,5 @@
-//! Which of a stream's messages some offsets held. That outlives their segments, so that the rows can be
-//! fetched again, or named when they are lost.
+//! Which of a stream's messages some offsets held. That outlives their segments, so that the rows
+//! can be fetched again, or named when they are lost.
 
 use std::ops::Range;
 
@@ -160,7 +160,8 @@ pub fn locate(gap: Range<u64>, before: Option<&Stretch>, beyond: Beyond) -> Loca
         _ if !is_same_stream => Some(Edge::bound(source.start)),
         left => left.filter(|left| left.start() < right.end()),
     };
-    // With no left edge, as many sequences are fetched as there are rows, and a loss is named widely.
+    // With no left edge, as many sequences are fetched as there are rows, and a loss is named
+    // widely.
     let counted_back = Edge::bound(Sequence(right.end() - Sequence(gap.end - gap.start)));
     let lowest = left.map_or(turn.first.sequence.max(Sequence(1)), Edge::start);
     let stretch = Stretch {
@@ -187,7 +188,8 @@ fn before_turn(
     let (turn, start) = (stretch.turn, Offset(gap.start));
     let is_only_turn = turn.previous == Offset(0) || turn.previous < start;
     let left = left.filter(|_| is_only_turn);
-    // Where the stream went back, it may still have what came before the place that it went back to.
+    // Where the stream went back, it may still have what came before the place that it went back
+    // to.
     let went_back = is_same_stream && turn.first.sequence <= turn.highest;
     if let Some(left) = left.filter(|_| went_back) {
         (stretch.left, stretch.right) = (left, Edge::outside(turn.first));
@@ -216,7 +218,8 @@ mod tests {
         }
     }
 
-    /// For offsets 10 to 30, between messages 10 and `next`: the offsets, what is fetched and what is named.
+    /// For offsets 10 to 30, between messages 10 and `next`: the offsets, what is fetched and what
+    /// is named.
     fn located(next: u64, turn: Turn) -> [Range<u64>; 3] {
         let before = Stretch {
             left: Edge::inside(at(1)),

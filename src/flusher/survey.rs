@@ -10,7 +10,8 @@ use super::stretch::{Edge, Stretch};
 #[derive(Default)]
 pub struct Survey {
     legs: VecDeque<Leg>,
-    /// Rows that neither the log nor the stream has any more: where they lay, and how many they are.
+    /// Rows that neither the log nor the stream has any more: where they lay, and how many they
+    /// are.
     pub unreachable: Vec<(Range<u64>, u64)>,
 }
 
@@ -31,7 +32,8 @@ enum Fallback {
 }
 
 impl Survey {
-    /// Also walks `extent`, of which there are `rows`. With a stretch, the stream makes up for what the log lacks.
+    /// Also walks `extent`, of which there are `rows`. With a stretch, the stream makes up for what
+    /// the log lacks.
     pub fn add(&mut self, extent: Extent, rows: u64, by_identity: bool, stretch: Option<&Stretch>) {
         let fallback = match (&extent.origin, stretch) {
             (Origin::Stream { .. }, _) => Fallback::IsStream {

@@ -74,7 +74,8 @@ mod tests {
 
     use super::*;
 
-    /// Whether messages that come a second apart, each with its size and whether more wait, end as a burst.
+    /// Whether messages that come a second apart, each with its size and whether more wait, end as
+    /// a burst.
     fn is_burst(messages: impl IntoIterator<Item = (usize, bool)>) -> bool {
         let mut now = Instant::now();
         let mut burst = Burst::new(now);

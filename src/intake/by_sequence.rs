@@ -25,8 +25,8 @@ pub struct BySequence<'a> {
 }
 
 impl BySequence<'_> {
-    /// A message that our client cannot parse would end every connection at the same place. Takes those
-    /// that come next, and returns whether there were any.
+    /// A message that our client cannot parse would end every connection at the same place. Takes
+    /// those that come next, and returns whether there were any.
     pub fn take_undeliverable(&mut self, replay: &Replay) -> Result<bool, Trouble> {
         let newest = self.journal.state().position.newest();
         let mut from = if replay.is_forked {
@@ -54,7 +54,8 @@ impl BySequence<'_> {
         Ok(took_any)
     }
 
-    /// Takes all that the stream has of ours, from the start of `replay` up to and including `last`.
+    /// Takes all that the stream has of ours, from the start of `replay` up to and including
+    /// `last`.
     pub fn take_until(&mut self, last: Sequence, replay: &mut Replay) -> Result<Synced, Trouble> {
         let (mut from, mut group, mut taken) = (replay.start, Group::default(), 0);
         while from <= last

@@ -46,7 +46,8 @@ pub fn commit(
             .any(|record| position.may_have_forgotten(record.identity));
         journal.state_mut().position.shorten_span(replay, fork);
         if fork <= journal.missed().accounted {
-            // In a frame of its own. If the group's is torn later, its loss is counted from the watermark.
+            // In a frame of its own. If the group's is torn later, its loss is counted from the
+            // watermark.
             journal.missed_mut().accounted = Sequence(fork - Sequence(1));
             journal.commit(&Group::default())?;
         }

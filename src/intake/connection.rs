@@ -59,7 +59,8 @@ impl Connection {
         self.run.has_taken_any() || clock.since(self.began) > REVIEW_INTERVAL * 2
     }
 
-    /// The messages before such a one are kept, so it is the first that the next connection is sent.
+    /// The messages before such a one are kept, so it is the first that the next connection is
+    /// sent.
     pub fn may_have_met_undeliverable(&self) -> bool {
         let had_messages = self.stream.state.last_seq >= self.run.next_sequence();
         had_messages && !self.run.has_taken_any()
@@ -162,7 +163,8 @@ impl Connection {
         }
     }
 
-    /// Saves what came before a break. It would come again, but perhaps only to break at the same place.
+    /// Saves what came before a break. It would come again, but perhaps only to break at the same
+    /// place.
     fn keep_prefix(
         &mut self,
         journal: &mut Journal,
@@ -274,8 +276,8 @@ impl Connection {
         }
     }
 
-    /// Looks for what deliveries do not tell: a consumer that was changed, moved or paused, and messages
-    /// that expire with none to follow them.
+    /// Looks for what deliveries do not tell: a consumer that was changed, moved or paused, and
+    /// messages that expire with none to follow them.
     fn review(
         &mut self,
         journal: &Journal,
@@ -290,7 +292,8 @@ impl Connection {
             return Err(jetstream::Error::passing("a delivery went missing"));
         }
         let nats = &settings.nats;
-        // In this order, so that every message that the stream has removed was delivered before, or never is.
+        // In this order, so that every message that the stream has removed was delivered before, or
+        // never is.
         self.awaited = None;
         self.stream = self.link.existing_stream(&nats.stream)?;
         let consumer = self.check_consumer()?;
@@ -330,7 +333,8 @@ impl Connection {
         };
         parts.observer.observe(Event::Stream(view));
 
-        // While the log is full the awaited deliveries stay unread, and the operator must not wait for them.
+        // While the log is full the awaited deliveries stay unread, and the operator must not wait
+        // for them.
         if self.run.is_full() || consumer.delivered.consumer_seq > self.run.last_number() {
             let delivered = consumer.delivered.stream_seq;
             (parts.on_missed)(&self.run.accountant.preview(

@@ -60,8 +60,8 @@ pub fn no_room(stream: &str, consumer: &str) -> Error {
     )
 }
 
-/// A consumer is ours unless it names a spool with another id in another place. Both count, because a
-/// box may be renamed and a directory may be wiped.
+/// A consumer is ours unless it names a spool with another id in another place. Both count, because
+/// a box may be renamed and a directory may be wiped.
 pub fn check_owner(config: &ConsumerConfig, id: u64, place: &str) -> Result<()> {
     match owner(config) {
         Some((other_id, other_place)) if other_id != id && other_place != place => {
@@ -151,7 +151,8 @@ fn is_reusable(
         && existing.opt_start_seq <= start
 }
 
-/// Whether `existing` can go on from where it is, though it may have been made under other settings.
+/// Whether `existing` can go on from where it is, though it may have been made under other
+/// settings.
 pub fn can_go_on(existing: &ConsumerInfo, wanted: &ConsumerConfig, stream: &StreamInfo) -> bool {
     let config = &existing.config;
     let harmless = ConsumerConfig {
@@ -167,7 +168,8 @@ pub fn can_go_on(existing: &ConsumerInfo, wanted: &ConsumerConfig, stream: &Stre
 
 /// Leaves a consumer whose next delivery is number 1, from `start`, and returns its config.
 ///
-/// Returns `None` if that needs a guard, and the stream has no room for both. Nothing has been dropped then.
+/// Returns `None` if that needs a guard, and the stream has no room for both. Nothing has been
+/// dropped then.
 pub fn put(
     link: &mut dyn JetStream,
     stream_name: &str,
@@ -201,7 +203,8 @@ pub fn put(
     check_filter(config, wanted).map(Some)
 }
 
-/// For an interest stream with no room for a guard. It drops what it holds, and what comes in this moment.
+/// For an interest stream with no room for a guard. It drops what it holds, and what comes in this
+/// moment.
 pub fn put_unguarded(
     link: &mut dyn JetStream,
     stream: &str,

@@ -13,7 +13,8 @@ const GAPS_AT_ONCE: usize = 16;
 /// The default `max_payload`.
 const LARGE_MESSAGE_BYTES: u64 = 1 << 20;
 
-/// Whether every sequence that the stream would use now is a message of ours. It may have taken others before.
+/// Whether every sequence that the stream would use now is a message of ours. It may have taken
+/// others before.
 pub fn takes_whole_stream(subjects: &[String], stream: &StreamInfo) -> bool {
     let is_ours = |theirs: &String| subjects.iter().any(|ours| covers(ours, theirs));
     if subjects.is_empty() {
@@ -32,7 +33,8 @@ fn covers(ours: &str, theirs: &str) -> bool {
     subject_matches(ours, theirs.as_bytes()) && (ours.ends_with('>') || !theirs.ends_with('>'))
 }
 
-/// Whether a limit on age, count or bytes can have removed a message at `sequence`, stored after `since_ns`.
+/// Whether a limit on age, count or bytes can have removed a message at `sequence`, stored after
+/// `since_ns`.
 pub fn limits_reach(stream: &StreamInfo, sequence: Sequence, since_ns: i64) -> bool {
     let (config, state) = (&stream.config, &stream.state);
     // A clock that has been set back says nothing of the time that has passed.
@@ -58,8 +60,8 @@ pub fn limits_reach(stream: &StreamInfo, sequence: Sequence, since_ns: i64) -> b
     by_count || by_bytes
 }
 
-/// The first sequence of each gap at which the stream still keeps a message, in ascending order. Such a
-/// message is of a subject that the stream once had.
+/// The first sequence of each gap at which the stream still keeps a message, in ascending order.
+/// Such a message is of a subject that the stream once had.
 pub fn kept_in(
     link: &mut dyn JetStream,
     nats: &config::Nats,
@@ -73,13 +75,15 @@ pub fn kept_in(
             .map(|gap| gap.start)
             .filter(|start| *start >= beyond_end),
     );
-    // A limit for each subject leaves gaps by the thousand, and one question spares asking about each.
+    // A limit for each subject leaves gaps by the thousand, and one question spares asking about
+    // each.
     let holds_only_ours = gaps.len() > 1 && link.holds_only(&nats.stream, &nats.subjects)?;
     if gaps.is_empty() || holds_only_ours {
         return Ok(kept);
     }
     for gaps in gaps.chunks(GAPS_AT_ONCE) {
-        // A search may bring back a whole message from beyond its gap, so only the wider ones get one.
+        // A search may bring back a whole message from beyond its gap, so only the wider ones get
+        // one.
         let (mut single, mut wider) = (Vec::new(), Vec::new());
         for gap in gaps {
             let start = gap.start.max(stream.state.first_seq);

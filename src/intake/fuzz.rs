@@ -1,4 +1,5 @@
-//! Fuzz targets for what intake reads: its notes, and what JetStream says of a stream and a consumer.
+//! Fuzz targets for what intake reads: its notes, and what JetStream says of a stream and a
+//! consumer.
 
 use std::path::Path;
 

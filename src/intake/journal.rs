@@ -36,7 +36,8 @@ pub struct Journal {
     turn: Turn,
     unseen_until: Offset,
     pub may_repeat: bool,
-    /// What became of the log's end, while no connection has asked whether the stream still has that.
+    /// What became of the log's end, while no connection has asked whether the stream still has
+    /// that.
     pub end: LogEnd,
 }
 
@@ -219,12 +220,14 @@ impl Journal {
         self.writer.tail().end
     }
 
-    /// Whether the position remembers, one by one, every message that was appended from `offset` on.
+    /// Whether the position remembers, one by one, every message that was appended from `offset`
+    /// on.
     pub fn remembers_all_since(&self, offset: Offset) -> bool {
         self.unseen_until <= offset && self.next_offset() - offset < self.capacity as u64
     }
 
-    /// Whether the log has gone back in the stream at or after `offset`. The position then forgets sooner.
+    /// Whether the log has gone back in the stream at or after `offset`. The position then forgets
+    /// sooner.
     pub fn has_turned_since(&self, offset: Offset) -> bool {
         self.turn.offset >= offset.max(Offset(1))
     }
@@ -241,8 +244,8 @@ impl Journal {
         &mut self.missed
     }
 
-    /// Commits `group` with the count that holds after it: both or neither. Unless it `is_news`, the
-    /// count is worth no bytes, and a restart finds it from the records.
+    /// Commits `group` with the count that holds after it: both or neither. Unless it `is_news`,
+    /// the count is worth no bytes, and a restart finds it from the records.
     pub fn commit_counted(
         &mut self,
         group: &Group,
@@ -317,7 +320,8 @@ impl Journal {
         Ok(synced)
     }
 
-    /// The turn that holds for `group`: a new one, unless it follows the log's last record in the stream.
+    /// The turn that holds for `group`: a new one, unless it follows the log's last record in the
+    /// stream.
     fn turn_for(&self, group: &Group) -> Turn {
         let tail = self.writer.tail();
         let Some(first) = group.envelopes().next().map(|record| record.identity) else {

@@ -1,7 +1,8 @@
 //! From JetStream into the log: pull, sync, and only then acknowledge.
 //!
-//! The log, not the consumer, knows our position. Each connection rewinds the consumer to it and then
-//! demands an unbroken run of deliveries. Whatever else happens, the answer is a new connection.
+//! The log, not the consumer, knows our position. Each connection rewinds the consumer to it and
+//! then demands an unbroken run of deliveries. Whatever else happens, the answer is a new
+//! connection.
 
 mod accountant;
 mod burst;
@@ -170,7 +171,8 @@ impl Intake {
         backoff(self.failures - 1, LONGEST_RETRY, &mut self.parts.random)
     }
 
-    /// Goes on with other settings. The connection is kept unless the consumer would have to be another.
+    /// Goes on with other settings. The connection is kept unless the consumer would have to be
+    /// another.
     pub fn reconfigure(&mut self, settings: Settings, connector: Connector) {
         // The consumer's wait for acknowledgements follows from the interval, and must outlast it.
         if settings.nats != self.settings.nats

@@ -21,7 +21,8 @@ pub struct Position {
     /// In ascending order of sequence.
     #[serde(with = "deltas")]
     recent: VecDeque<Identity>,
-    /// Recent messages that the log has since gone back behind, or that came out of their turn. Sorted.
+    /// Recent messages that the log has since gone back behind, or that came out of their turn.
+    /// Sorted.
     #[serde(with = "deltas")]
     superseded: VecDeque<Identity>,
     spans: Vec<Span>,
@@ -169,14 +170,16 @@ impl Position {
         self.spans.iter().any(|span| span.covers(message))
     }
 
-    /// The same, but for a span that stands for the log's first frames, and so covers any time at all.
+    /// The same, but for a span that stands for the log's first frames, and so covers any time at
+    /// all.
     pub fn is_within_known_span(&self, message: Identity) -> bool {
         self.spans
             .iter()
             .any(|span| span.first.timestamp_ns != 0 && span.covers(message))
     }
 
-    /// On a work queue, a widened filter finds old messages that lie in our spans and are not ours yet.
+    /// On a work queue, a widened filter finds old messages that lie in our spans and are not ours
+    /// yet.
     pub fn forget_spans(&mut self) {
         self.spans.clear();
     }
@@ -220,7 +223,8 @@ impl Position {
         }
         let single = Span::between(oldest, oldest);
         let can_extend = |span: &Span| {
-            // A span across a jump of the clock would cover timestamps that new messages may still get.
+            // A span across a jump of the clock would cover timestamps that new messages may still
+            // get.
             let silence_ns = oldest.timestamp_ns.saturating_sub(span.last.timestamp_ns);
             let is_clock_steady = (0..LONGEST_SILENCE_NS).contains(&silence_ns);
             let has_room = oldest.sequence - span.first.sequence < capacity as u64;
@@ -242,7 +246,8 @@ impl Position {
 
     /// Decides where to start, by asking the stream about messages that we remember.
     ///
-    /// A work queue can only start at its beginning. `stream_end` is the stream's last sequence now.
+    /// A work queue can only start at its beginning. `stream_end` is the stream's last sequence
+    /// now.
     pub fn replay<E>(
         &self,
         is_work_queue: bool,
@@ -302,7 +307,8 @@ impl Position {
         Ok(replay)
     }
 
-    /// Whether the log already has `message`. Call it for each of a connection's deliveries, in order.
+    /// Whether the log already has `message`. Call it for each of a connection's deliveries, in
+    /// order.
     pub fn holds(&self, message: Identity, replay: &mut Replay) -> bool {
         // A consumer that cannot be moved may begin before the start.
         if message.sequence < replay.start || self.remembers(message) {

@@ -1,4 +1,5 @@
-//! What each connection begins with: finding our place in the stream, and putting the consumer there.
+//! What each connection begins with: finding our place in the stream, and putting the consumer
+//! there.
 
 use std::ops::Range;
 
@@ -26,7 +27,8 @@ pub struct Rewound {
     pub delivered: ConsumerPosition,
     pub replay: Replay,
     pub accountant: Accountant,
-    /// Our subject pattern, if the consumer was given no filter and each delivery must be held against it.
+    /// Our subject pattern, if the consumer was given no filter and each delivery must be held
+    /// against it.
     pub unenforced_filter: Option<String>,
     /// Whether a message had to be read by sequence, because no delivery of it can be parsed.
     pub found_undeliverable: bool,
@@ -168,7 +170,8 @@ impl Rewind<'_> {
         }
     }
 
-    /// The stream tells only how many gaps it has in all, and those before our start must hide no loss.
+    /// The stream tells only how many gaps it has in all, and those before our start must hide no
+    /// loss.
     fn recount_vacancies(
         &mut self,
         start: Sequence,
@@ -201,8 +204,8 @@ impl Rewind<'_> {
         }
     }
 
-    /// For an interest stream that has room for one consumer only, and would drop its messages with it.
-    /// So the consumer stays where it is, and what it has passed is read by sequence.
+    /// For an interest stream that has room for one consumer only, and would drop its messages with
+    /// it. So the consumer stays where it is, and what it has passed is read by sequence.
     fn put_without_guard(
         &mut self,
         stream: &StreamInfo,
@@ -310,7 +313,8 @@ impl Rewind<'_> {
             && self.journal.end == LogEnd::Unread
             && stream.config.retention != Retention::WorkQueue;
         let start = match existing {
-            // Our first frames cannot be read, and the stream may have gone back behind the consumer since.
+            // Our first frames cannot be read, and the stream may have gone back behind the
+            // consumer since.
             Some(consumer) if has_unread_start => consumer.config.opt_start_seq,
             _ => start::first_sequence(self.link, nats, stream, existing)?,
         };
@@ -325,7 +329,8 @@ impl Rewind<'_> {
         } else {
             None
         };
-        // Its time must be no earlier than those that we pass over, and else no later than those that we take.
+        // Its time must be no earlier than those that we pass over, and else no later than those
+        // that we take.
         let timestamp_ns = if start > state.first_seq {
             state.last().timestamp_ns
         } else {
@@ -357,7 +362,8 @@ impl Rewind<'_> {
             LogEnd::Torn if !has_read_another && was_ours => {
                 self.note_gone_with_log_end(Sequence(1)..start)?
             }
-            // Only our consumer is left of an earlier log, and the stream has moved on from where it stands.
+            // Only our consumer is left of an earlier log, and the stream has moved on from where
+            // it stands.
             _ if was_ours
                 && expiry::has_no_gaps_of_its_own(stream)
                 && !removed_meanwhile.is_empty() =>
@@ -369,8 +375,8 @@ impl Rewind<'_> {
         }
         let missed = self.journal.missed_mut();
         missed.accounted = sequence;
-        // Gaps that the stream had before we came are not ours to report. Our own consumer shows that we
-        // came before this log began, and nothing tells which gaps are older.
+        // Gaps that the stream had before we came are not ours to report. Our own consumer shows
+        // that we came before this log began, and nothing tells which gaps are older.
         let count = state.num_deleted.min(end - start);
         missed.vacant = (start < end && !was_ours).then_some(Vacant {
             count,
@@ -403,7 +409,8 @@ impl Rewind<'_> {
             }
             // It may have been another subject's, or in a page that was replaced by zeros.
             LogEnd::TakenBack => self.give_up_owed(LossCause::CutTail)?,
-            // What a limits stream lacks of a torn end, it has removed, and that is counted as always.
+            // What a limits stream lacks of a torn end, it has removed, and that is counted as
+            // always.
             LogEnd::Torn | LogEnd::Whole => {}
         }
         self.journal.end = LogEnd::Whole;
@@ -425,8 +432,9 @@ impl Rewind<'_> {
         Sequence(1)..end.unwrap_or_default()
     }
 
-    /// An interest stream drops our messages with our consumer. Behind a filter, the gap that this leaves
-    /// looks like any other, so it is counted now, while the missing consumer still shows it.
+    /// An interest stream drops our messages with our consumer. Behind a filter, the gap that this
+    /// leaves looks like any other, so it is counted now, while the missing consumer still shows
+    /// it.
     fn account_for_deleted_consumer(&mut self, stream: &StreamInfo) -> Result<(), Trouble> {
         let nats = &self.settings.nats;
         if stream.config.retention != Retention::Interest

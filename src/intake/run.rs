@@ -95,7 +95,8 @@ impl Run {
                 messages: PULL_MESSAGES.min(window.div_ceil(4)),
                 bytes: settings.group_bytes,
             },
-            // The server's window must hold the group that is being synced, the next one, and a pull.
+            // The server's window must hold the group that is being synced, the next one, and a
+            // pull.
             large_group: Amount {
                 messages: (3 * PULL_MESSAGES).min(window.div_ceil(3)),
                 bytes: 2 * settings.group_bytes,
@@ -190,8 +191,8 @@ impl Run {
         self.unacknowledged >= most.messages || self.group.raw_bytes() >= most.bytes
     }
 
-    /// Whether the next group is worth receiving while this one is synced. On a quick disk the socket holds
-    /// all that comes meanwhile, and a second thread would only cost memory.
+    /// Whether the next group is worth receiving while this one is synced. On a quick disk the
+    /// socket holds all that comes meanwhile, and a second thread would only cost memory.
     pub fn should_receive_ahead(&self) -> bool {
         self.was_sync_slow && self.is_full() && self.burst.goes_on()
     }
@@ -212,7 +213,8 @@ impl Run {
         self.has_taken_any
     }
 
-    /// When the group must be synced, full or not. A connection's first has waited long enough already.
+    /// When the group must be synced, full or not. A connection's first has waited long enough
+    /// already.
     pub fn due(&self, sync_interval: Duration) -> Option<Instant> {
         let wait = if self.is_first_group {
             sync_interval.min(burst::PAUSE)

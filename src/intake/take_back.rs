@@ -1,7 +1,7 @@
 //! Taking back the end of a log that recovery could not read, once it reads.
 //!
-//! Nobody knew how many records that end held, so their offsets have been used again. Those that the
-//! stream did not bring a second time are appended anew.
+//! Nobody knew how many records that end held, so their offsets have been used again. Those that
+//! the stream did not bring a second time are appended anew.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -22,8 +22,8 @@ struct MissingRecords {
     /// How far the frames that were read go on from the cut with none missing.
     unbroken_until: Offset,
     is_unbroken: bool,
-    /// The frame holds rows that were taken back before, which no stream brings again. It is set only
-    /// in the last pass, or a later one that has forgotten them would take them twice.
+    /// The frame holds rows that were taken back before, which no stream brings again. It is set
+    /// only in the last pass, or a later one that has forgotten them would take them twice.
     is_only_copy: bool,
 }
 
@@ -142,10 +142,11 @@ pub fn run(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<
     Ok(())
 }
 
-/// Lets the segments that were cut go unread, for room. The next connection counts what is still owed.
+/// Lets the segments that were cut go unread, for room. The next connection counts what is still
+/// owed.
 ///
-/// A row that was taken back is no longer owed, but a later cut may have taken it out of the log again.
-/// Those that may have fared so are counted here, from whichever of their two copies reads.
+/// A row that was taken back is no longer owed, but a later cut may have taken it out of the log
+/// again. Those that may have fared so are counted here, from whichever of their two copies reads.
 pub fn give_up(journal: &mut Journal, log: &Log, observer: &dyn Observer) -> Result<()> {
     let cuts = log.cut_segments();
     let mut doubtful = BTreeSet::new();

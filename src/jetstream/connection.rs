@@ -1,7 +1,8 @@
 //! A connection through async-nats.
 //!
-//! Each has a runtime of its own, which runs only while the caller waits in it. So messages are parsed
-//! on the thread that uses them, and dropping the connection ends everything that it had queued.
+//! Each has a runtime of its own, which runs only while the caller waits in it. So messages are
+//! parsed on the thread that uses them, and dropping the connection ends everything that it had
+//! queued.
 
 use std::future::poll_fn;
 use std::ops::ControlFlow;
@@ -169,9 +170,9 @@ impl Connection {
         )
     }
 
-    /// Frees the read buffer that large messages have grown, which takes a new client. The consumer is not
-    /// touched, and the caller sees no break. That is safe only on the same run of the same server: after
-    /// a restart, an acknowledgement could be taken for another message's.
+    /// Frees the read buffer that large messages have grown, which takes a new client. The consumer
+    /// is not touched, and the caller sees no break. That is safe only on the same run of the same
+    /// server: after a restart, an acknowledgement could be taken for another message's.
     fn replace_client(&mut self) {
         let next_replacement = Instant::now() + REPLACEMENT_INTERVAL;
         if let Ok(new) = Self::open(&self.config, &self.lessons)
@@ -303,8 +304,8 @@ impl JetStream for Connection {
                     },
                 )
             }
-            // A power cut can leave files that the server will neither load nor delete. The log knows
-            // our position, so a consumer without files serves.
+            // A power cut can leave files that the server will neither load nor delete. The log
+            // knows our position, so a consumer without files serves.
             Err(refusal) if refusal.is_about_consumer_files() && !config.mem_storage => self
                 .create_consumer(
                     stream,
@@ -428,7 +429,8 @@ impl JetStream for Connection {
     }
 }
 
-/// Stops before a large message, which is not worth another copy in memory. Loses nothing if it is cancelled.
+/// Stops before a large message, which is not worth another copy in memory. Loses nothing if it is
+/// cancelled.
 async fn fill(queue: &mut Queue, puller: &mut Puller, pull: &Pull, most: Amount) -> Result<()> {
     while !puller.is_next_large() {
         puller.keep_open(pull).await?;

@@ -12,8 +12,8 @@ pub fn parse<'a>(
     payload: &'a [u8],
 ) -> Option<Delivery<'a>> {
     let mut rest = reply.as_bytes().strip_prefix(b"$JS.ACK.")?;
-    // Before the numbers stand the stream and the consumer. The long form puts a domain and an account
-    // before those, and may add tokens at the end.
+    // Before the numbers stand the stream and the consumer. The long form puts a domain and an
+    // account before those, and may add tokens at the end.
     let is_short = rest.iter().filter(|&&byte| byte == b'.').count() == 6;
     for _ in 0..if is_short { 2 } else { 4 } {
         rest = &rest[rest.iter().position(|&byte| byte == b'.')? + 1..];
@@ -47,7 +47,8 @@ pub fn ack_subject(stream: &str, consumer: &str, delivered: ConsumerPosition) ->
     )
 }
 
-/// Takes one token and its dot, in one pass. A clock before 1970 gives a negative timestamp, which wraps.
+/// Takes one token and its dot, in one pass. A clock before 1970 gives a negative timestamp, which
+/// wraps.
 fn take_number(rest: &mut &[u8]) -> Option<u64> {
     /// So many cannot overflow, and every `i64` has no more.
     const MAX_DIGITS: usize = 19;

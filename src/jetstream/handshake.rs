@@ -107,7 +107,8 @@ pub fn explain(error: &ConnectError, config: &config::Nats) -> Error {
     let is_mute =
         error.kind() == ConnectErrorKind::TimedOut || words.contains("expected INFO, got nothing");
     match error.kind() {
-        // Such a server waits for us, and we for it. A dead link looks the same, so this is no pause.
+        // Such a server waits for us, and we for it. A dead link looks the same, so this is no
+        // pause.
         _ if is_mute && is_plain_first => Error::passing(format!(
             "NATS at {urls} does not answer. If it has handshake_first, set nats.tls.handshake_first; \
              if that is its WebSocket port, write ws:// or wss://"

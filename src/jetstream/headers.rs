@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use async_nats::{HeaderMap, HeaderName, StatusCode};
 
-/// The client does not keep the order of names, so they are sorted to be the same on every delivery.
+/// The client does not keep the order of names, so they are sorted to be the same on every
+/// delivery.
 pub fn write_headers(headers: &HeaderMap, out: &mut Vec<u8>) {
     let mut write = |(name, values): (&HeaderName, &Vec<async_nats::HeaderValue>)| {
         for value in values {
@@ -35,8 +36,8 @@ pub fn header_lines(block: &[u8]) -> &[u8] {
         .unwrap_or(lines)
 }
 
-/// The server stores any bytes as a subject or as headers, but async-nats takes those that it cannot
-/// parse for a broken connection.
+/// The server stores any bytes as a subject or as headers, but async-nats takes those that it
+/// cannot parse for a broken connection.
 pub fn is_undeliverable(subject: &str, block: &[u8]) -> bool {
     let is_parsable = || {
         let mut lines = str::from_utf8(block).ok()?.lines();

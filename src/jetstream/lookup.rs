@@ -1,7 +1,7 @@
 //! Reading single messages of a stream, without moving our consumer.
 //!
-//! `STREAM.MSG.GET` always works, but answers in base64, and a leaf node closes its link when an answer
-//! exceeds `max_payload`. So across such a link, a way that sends raw bytes is tried first.
+//! `STREAM.MSG.GET` always works, but answers in base64, and a leaf node closes its link when an
+//! answer exceeds `max_payload`. So across such a link, a way that sends raw bytes is tried first.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -88,7 +88,8 @@ impl Lookup {
         }
     }
 
-    /// Gives it the server's errors. It returns whether one only denies a way that we can do without.
+    /// Gives it the server's errors. It returns whether one only denies a way that we can do
+    /// without.
     pub fn denial_listener(&self) -> impl Fn(&str) -> bool + Send + Sync + use<> {
         let (name, lessons) = (
             format!(".{}", self.name.to_lowercase()),
@@ -179,8 +180,8 @@ impl Lookup {
         }
     }
 
-    /// Makes a consumer that delivers from `start` on and wants no acknowledgement, and returns its name.
-    /// `None` if we may not, or the stream will not have another.
+    /// Makes a consumer that delivers from `start` on and wants no acknowledgement, and returns its
+    /// name. `None` if we may not, or the stream will not have another.
     pub async fn create_reader(
         &self,
         requests: &Requests,

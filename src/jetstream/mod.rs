@@ -28,10 +28,12 @@ pub use scan::Scan;
 
 use crate::event::{Condition, State};
 
-/// Each call makes a new client, so that no ack or delivery of an old connection can reach the new one.
+/// Each call makes a new client, so that no ack or delivery of an old connection can reach the new
+/// one.
 pub type Connector = Box<dyn Fn() -> Result<Box<dyn JetStream>> + Send>;
 
-/// One connection, seen through blocking calls. It never reconnects. The simulation puts a model in its place.
+/// One connection, seen through blocking calls. It never reconnects. The simulation puts a model in
+/// its place.
 pub trait JetStream: Send {
     fn server(&self) -> ServerInfo;
 
@@ -64,7 +66,8 @@ pub trait JetStream: Send {
     fn delete_message(&mut self, proof: &Synced, stream: &str, sequence: Sequence) -> Result<()>;
 
     fn consumer(&mut self, stream: &str, name: &str) -> Result<Option<ConsumerInfo>>;
-    /// Returns the config as the server applied it, or `None` if the stream allows no more consumers.
+    /// Returns the config as the server applied it, or `None` if the stream allows no more
+    /// consumers.
     fn create_consumer(
         &mut self,
         stream: &str,
@@ -75,16 +78,16 @@ pub trait JetStream: Send {
     /// Returns whether the server agreed.
     fn reset_consumer(&mut self, stream: &str, name: &str, start: Sequence) -> Result<bool>;
 
-    /// Waits up to `wait` for deliveries, and hands `take` those that are there until it breaks. Keeps
-    /// at most one pull open, so to stop calling is to push back.
+    /// Waits up to `wait` for deliveries, and hands `take` those that are there until it breaks.
+    /// Keeps at most one pull open, so to stop calling is to push back.
     fn receive(
         &mut self,
         pull: &Pull,
         wait: Duration,
         take: &mut dyn FnMut(Delivery<'_>) -> ControlFlow<()>,
     ) -> Result<()>;
-    /// Does `work`, and meanwhile receives up to about `most` for the next calls of [`Self::receive`]. To the
-    /// caller it is as if those deliveries had waited in the socket.
+    /// Does `work`, and meanwhile receives up to about `most` for the next calls of
+    /// [`Self::receive`]. To the caller it is as if those deliveries had waited in the socket.
     fn receive_during(&mut self, _pull: &Pull, _most: Amount, work: &mut dyn FnMut()) {
         work();
     }
@@ -107,7 +110,8 @@ pub struct ServerInfo {
 }
 
 impl ServerInfo {
-    /// The largest message whose `STREAM.MSG.GET` answer, in base64 and with its subject, fits `max_payload`.
+    /// The largest message whose `STREAM.MSG.GET` answer, in base64 and with its subject, fits
+    /// `max_payload`.
     pub fn largest_fetched_bytes(&self) -> usize {
         (self.max_payload_bytes / 4 * 3).saturating_sub(4096)
     }

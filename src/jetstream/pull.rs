@@ -1,4 +1,5 @@
-//! Raw pulls on our own inbox. The client's own message stream would hide reconnects and pull unasked.
+//! Raw pulls on our own inbox. The client's own message stream would hide reconnects and pull
+//! unasked.
 
 use std::ops::ControlFlow;
 use std::task::{Context, Poll};
@@ -16,8 +17,8 @@ const GRACE: Duration = Duration::from_secs(3);
 /// After so long a silence, no delivery of an expired pull is still on its way.
 const LULL: Duration = Duration::from_millis(500);
 
-/// The client's read buffer grows to fit a message, and never shrinks. This is NATS's default `max_payload`,
-/// with room for a subject.
+/// The client's read buffer grows to fit a message, and never shrinks. This is NATS's default
+/// `max_payload`, with room for a subject.
 const LARGE_MESSAGE_BYTES: usize = (1 << 20) + (16 << 10);
 /// After so long, no further large message is expected.
 const LARGE_MESSAGE_GAP: Duration = Duration::from_secs(1);
@@ -106,7 +107,8 @@ impl Puller {
         self.size.is_next_large()
     }
 
-    /// Whether large messages have come and stopped, and no pull is open that could bring another delivery.
+    /// Whether large messages have come and stopped, and no pull is open that could bring another
+    /// delivery.
     pub fn is_worth_replacing(&self) -> bool {
         self.open.is_none()
             && self

@@ -18,7 +18,8 @@ const PARSED_HEADER_BYTES: usize = 128;
 pub struct PullSize {
     /// The most that the link has earned.
     window_bytes: usize,
-    /// What a message needs that fits no usual pull. It only grows, so that each need not be sized anew.
+    /// What a message needs that fits no usual pull. It only grows, so that each need not be sized
+    /// anew.
     large_bytes: usize,
     is_next_large: bool,
     /// What the last pull has brought.

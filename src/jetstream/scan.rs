@@ -1,4 +1,5 @@
-//! Reading a stream in bulk, through a short-lived consumer of its own. The pipeline's consumer is not touched.
+//! Reading a stream in bulk, through a short-lived consumer of its own. The pipeline's consumer is
+//! not touched.
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -18,7 +19,8 @@ const WAIT: Duration = Duration::from_millis(500);
 const SILENT_WAITS: u32 = 20;
 /// Reading past fewer messages than this is quicker than making a new consumer.
 const WORTH_A_NEW_CONSUMER: u64 = 5_000;
-/// Requests in flight where no consumer can be used. Each answer may be as large as a message can be.
+/// Requests in flight where no consumer can be used. Each answer may be as large as a message can
+/// be.
 const AT_ONCE: u64 = 16;
 const TRIES: u32 = 4;
 
@@ -87,7 +89,8 @@ impl Scan {
             return Err(error);
         }
         if self.failures > 1 {
-            // Our client drops its connection at a message whose subject or headers it cannot parse.
+            // Our client drops its connection at a message whose subject or headers it cannot
+            // parse.
             self.singly_until = self.singly_until.max(self.rest.start + 16 * AT_ONCE);
             std::thread::sleep(WAIT);
         }

@@ -37,7 +37,8 @@ pub enum Reach<'a> {
 /// This host and the pipeline's folder, as its consumer's description names them.
 pub fn place(pipeline: &config::Pipeline) -> String {
     let dir = std::path::absolute(&pipeline.dir).unwrap_or_else(|_| pipeline.dir.clone());
-    // Boxes made from one image often share a hostname. The machine id is not to be shown, hence the hash.
+    // Boxes made from one image often share a hostname. The machine id is not to be shown, hence
+    // the hash.
     let machine = std::fs::read_to_string("/etc/machine-id").map(|id| {
         format!(
             " ({:08x})",
@@ -142,7 +143,8 @@ impl Assembly {
         Flusher::new(self.flusher_settings(reach), self.flusher_parts(reach))
     }
 
-    /// `flusher` was made by `earlier`. Where only its room differs, it keeps its connections and its pace.
+    /// `flusher` was made by `earlier`. Where only its room differs, it keeps its connections and
+    /// its pace.
     pub fn reconfigure_flusher(&self, flusher: &mut Flusher, earlier: &Self, reach: Reach<'_>) {
         let resized = config::Pipeline {
             share_bytes: self.pipeline.share_bytes,

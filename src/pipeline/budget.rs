@@ -32,7 +32,8 @@ fn total_bytes(config: &Config) -> u64 {
 }
 
 impl Budget {
-    /// This budget with the room on disk that `new` has. `None` if its segments are too large for that.
+    /// This budget with the room on disk that `new` has. `None` if its segments are too large for
+    /// that.
     pub fn resized(self, new: Self) -> Option<Self> {
         let resized = |old: Limits, new: Limits| {
             (old.segment_bytes <= 3 * new.segment_bytes).then_some(Limits {

@@ -1,7 +1,7 @@
 //! The real disk, with a short memory of what its folders hold.
 //!
-//! Every reader of a log begins by listing it, and a start makes about twenty readers. Each listing asks
-//! for the length of every segment, of which a long outage leaves thousands.
+//! Every reader of a log begins by listing it, and a start makes about twenty readers. Each listing
+//! asks for the length of every segment, of which a long outage leaves thousands.
 
 use std::collections::HashMap;
 use std::io;
@@ -60,7 +60,8 @@ impl Disk for RememberingDisk {
     }
 
     fn read(&self, path: &Path, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
-        // A reader that misses a file lists the folder again, and must not be given the same answer.
+        // A reader that misses a file lists the folder again, and must not be given the same
+        // answer.
         FileSystem
             .read(path, position, buffer)
             .map_err(|error| self.after_change(error))

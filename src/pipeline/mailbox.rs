@@ -1,4 +1,5 @@
-//! Request files: how a command reaches the holder of the lock. The holder deletes each when it is done.
+//! Request files: how a command reaches the holder of the lock. The holder deletes each when it is
+//! done.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -57,7 +58,8 @@ impl Mailbox {
         Ok(ids)
     }
 
-    /// An id above every one that waits and above `last_served`, even if the clock has been set back.
+    /// An id above every one that waits and above `last_served`, even if the clock has been set
+    /// back.
     pub fn next_id(&self, last_served: u64) -> io::Result<u64> {
         let now = SystemTime::UNIX_EPOCH
             .elapsed()

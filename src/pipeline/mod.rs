@@ -1,4 +1,5 @@
-//! A pipeline at work: one thread for intake, one for the flusher, and nothing between them but the log.
+//! A pipeline at work: one thread for intake, one for the flusher, and nothing between them but the
+//! log.
 
 mod assemble;
 mod budget;
@@ -56,7 +57,8 @@ struct Seen {
 }
 
 impl Seen {
-    /// A count that could not be stored is made again by the next connection. The totals must not fall meanwhile.
+    /// A count that could not be stored is made again by the next connection. The totals must not
+    /// fall meanwhile.
     fn show_missed(&mut self, missed: &Missed) {
         self.missed = Missed {
             expired_rows: missed.expired_rows.max(self.missed.expired_rows),

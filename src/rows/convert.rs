@@ -152,8 +152,8 @@ impl Converter {
         self.columns.is_empty() && !self.reads_payload
     }
 
-    /// Adds a message's rows, or only those of `wanted`, which is sorted. Leaves their items in `items`.
-    /// Each row also takes `envelope_bytes` elsewhere in the block.
+    /// Adds a message's rows, or only those of `wanted`, which is sorted. Leaves their items in
+    /// `items`. Each row also takes `envelope_bytes` elsewhere in the block.
     pub fn push(
         &mut self,
         record: &Record<'_>,

@@ -1,7 +1,7 @@
 //! What a sample of messages suggests: their format, their batches, and a column for each field.
 //!
-//! A wrong guess must not cost later messages, so each type is wider than the sample asks for, and a
-//! message is split only where every one in the sample is a batch.
+//! A wrong guess must not cost later messages, so each type is wider than the sample asks for, and
+//! a message is split only where every one in the sample is a batch.
 
 use super::Decoder;
 use super::survey::{Seen, Survey};

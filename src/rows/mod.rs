@@ -1,5 +1,6 @@
-//! From a message to a table's rows, or to the reason why it makes none. Nothing here does I/O, and nothing is
-//! kept from one message to the next, so delivery, `preview` and `init` all get the same rows.
+//! From a message to a table's rows, or to the reason why it makes none. Nothing here does I/O, and
+//! nothing is kept from one message to the next, so delivery, `preview` and `init` all get the same
+//! rows.
 //!
 //! ```text
 //! payload ─decode─▶ JSON documents ─split─▶ places ─path─▶ values ─write─▶ Native columns

@@ -40,7 +40,8 @@ impl<'a> Number<'a> {
             .map(|byte| byte - b'0')
     }
 
-    /// With the point moved `places` to the right, and the fraction cut off. `None` beyond 256 bits.
+    /// With the point moved `places` to the right, and the fraction cut off. `None` beyond 256
+    /// bits.
     pub fn scaled(self, places: u32) -> Option<Scaled> {
         let mut whole_digits = self.whole.len() as i64 + self.exponent + i64::from(places);
         let (mut magnitude, mut is_exact) = (U256::ZERO, true);
@@ -73,7 +74,8 @@ impl<'a> Number<'a> {
         self.normal_form() == other.normal_form()
     }
 
-    /// Its sign, its digits from the first to the last that is not zero, and where the point stands. `None` for zero.
+    /// Its sign, its digits from the first to the last that is not zero, and where the point
+    /// stands. `None` for zero.
     fn normal_form(self) -> Option<(bool, Vec<u8>, i64)> {
         let leading_zeros = self.digits().position(|digit| digit != 0)?;
         let trailing_zeros = self.digits().rev().position(|digit| digit != 0)?;

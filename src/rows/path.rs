@@ -71,8 +71,8 @@ pub struct Path {
     /// Which of a place's levels it starts from.
     level: usize,
     steps: Vec<Step>,
-    /// Where it last started, and where that ended with how many steps left. Many rows share what stands
-    /// around them, and to search a wide object for each would take for ever.
+    /// Where it last started, and where that ended with how many steps left. Many rows share what
+    /// stands around them, and to search a wide object for each would take for ever.
     last: Cell<Option<(Address, Option<End>)>>,
 }
 
@@ -100,7 +100,8 @@ impl Path {
         )
     }
 
-    /// The paths that `by_name` tries: in the element, and then outward. A name with dots may be one key or several.
+    /// The paths that `by_name` tries: in the element, and then outward. A name with dots may be
+    /// one key or several.
     pub fn by_name(name: &str, split: &[String]) -> Vec<Self> {
         let mut spellings = vec![vec![Step::new(name)]];
         spellings.extend(

@@ -190,7 +190,8 @@ fn uuid(text: &str) -> Option<u128> {
     u128::from_str_radix(&digits, 16).ok().filter(|_| is_hex)
 }
 
-/// Controllers pad the numbers, as in `192.168.001.010`. ClickHouse reads those as decimal, and Rust refuses them.
+/// Controllers pad the numbers, as in `192.168.001.010`. ClickHouse reads those as decimal, and
+/// Rust refuses them.
 fn ipv4(text: &str) -> Option<Ipv4Addr> {
     let octet = |part: &str| {
         part.parse::<u8>()

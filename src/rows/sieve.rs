@@ -83,7 +83,8 @@ fn is_named(fields: &[(Path, Wanted)], place: &Place<'_, '_>) -> bool {
     )
 }
 
-/// Machines and people both quote numbers at will, so the rule's text is read as whatever type the field has.
+/// Machines and people both quote numbers at will, so the rule's text is read as whatever type the
+/// field has.
 fn is_equal(found: Value<'_>, wanted: &Wanted) -> bool {
     let Some(wanted) = wanted.as_str() else {
         return found.kind() == Kind::Null;

@@ -18,8 +18,8 @@ const UNKNOWN_ZONE: &str = "the column's time zone is unknown to spool, so add a
 /// As an epoch, a smaller number would lie in the first days of 1970.
 const MAX_DAY_COUNT: i128 = 1_000_000;
 
-/// Nanoseconds since 1970. `zone` is for text that names none. An epoch that is known to count ticks of
-/// `tick_ns` is read so, and any other by its size.
+/// Nanoseconds since 1970. `zone` is for text that names none. An epoch that is known to count
+/// ticks of `tick_ns` is read so, and any other by its size.
 pub fn instant(text: &str, zone: &str, tick_ns: Option<i128>) -> Result<i128, &'static str> {
     let bytes = text.as_bytes();
     if matches!(bytes.get(4), Some(b'-' | b'/')) && bytes[..4].iter().all(u8::is_ascii_digit) {

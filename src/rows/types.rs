@@ -4,7 +4,8 @@
 pub struct Type {
     /// Without LowCardinality, Nullable or SimpleAggregateFunction around it.
     pub name: String,
-    /// The plainest type that holds the same values, which is what a block carries. JSON travels as a String.
+    /// The plainest type that holds the same values, which is what a block carries. JSON travels as
+    /// a String.
     pub wire_name: String,
     pub nullable: bool,
     pub shape: Shape,
@@ -112,7 +113,8 @@ impl Type {
                 let paths = paths.filter_map(|(path, kind)| Some((unquote(path?), kind)));
                 (Shape::Json(paths.collect()), "String".to_owned())
             }
-            // The server tells its members apart by their very names, so none can travel as a plainer type.
+            // The server tells its members apart by their very names, so none can travel as a
+            // plainer type.
             ("Variant", members @ [_, ..]) => {
                 let member = |name: &&str| Self::parse(name).filter(|kind| kind.wire_name == *name);
                 (
@@ -142,7 +144,8 @@ impl Type {
         matches!(self.shape, Shape::Json(_)) || self.shape.parts().into_iter().any(Self::holds_json)
     }
 
-    /// What stands before a Native column's streams. Each Variant says there that it gives a byte to each row.
+    /// What stands before a Native column's streams. Each Variant says there that it gives a byte
+    /// to each row.
     pub fn prefix(&self) -> Vec<u8> {
         let own = if matches!(self.shape, Shape::Variant(_)) {
             vec![0; 8]

@@ -1,7 +1,8 @@
 //! A value of any type, written into a Native column.
 //!
-//! A column is one or more streams of bytes, which the block holds one after the other: whether each value
-//! is null, where each array ends, and then the scalars themselves. [`Type::streams`] says how many.
+//! A column is one or more streams of bytes, which the block holds one after the other: whether
+//! each value is null, where each array ends, and then the scalars themselves. [`Type::streams`]
+//! says how many.
 
 use spool_wal::put_string;
 
@@ -57,7 +58,8 @@ impl Stream {
     }
 }
 
-/// Notes whether the value is null, if the type can be. Returns the streams that the value itself goes into.
+/// Notes whether the value is null, if the type can be. Returns the streams that the value itself
+/// goes into.
 fn past_nulls<'s>(streams: &'s mut [Stream], kind: &Type, is_null: bool) -> &'s mut [Stream] {
     if kind.nullable {
         streams[0].bytes.push(is_null.into());
@@ -204,8 +206,8 @@ fn element(
     value(streams, kind, Some(json), clocks)
 }
 
-/// One array of a Nested column, from the value at `steps` in each object of `array`. An object that lacks it
-/// still gets an element, or the arrays would fall out of step.
+/// One array of a Nested column, from the value at `steps` in each object of `array`. An object
+/// that lacks it still gets an element, or the arrays would fall out of step.
 pub fn gathered(
     streams: &mut [Stream],
     element: &Type,
@@ -243,7 +245,8 @@ fn variant(streams: &mut [Stream], kinds: &[Type], json: Value<'_>, clocks: &Clo
     })
 }
 
-/// A value goes to a type of its own sort if one holds it, the exact ones first. A String takes what is left.
+/// A value goes to a type of its own sort if one holds it, the exact ones first. A String takes
+/// what is left.
 fn rank(kind: &Type, json: Kind) -> u8 {
     let Shape::Scalar(scalar) = &kind.shape else {
         return 0;

@@ -21,7 +21,8 @@ pub const PAGE_BYTES: u64 = 4096;
 pub struct Harmed {
     /// Their frames were destroyed.
     pub damaged: BTreeSet<usize>,
-    /// They came before the loss of every frame, when no checkpoint named any. The spool then begins anew.
+    /// They came before the loss of every frame, when no checkpoint named any. The spool then
+    /// begins anew.
     pub wiped: BTreeSet<usize>,
     /// They have lain in a file with a page that did not read.
     pub unread: BTreeSet<usize>,
@@ -39,7 +40,8 @@ impl World {
             .collect()
     }
 
-    /// The ids in a segment's good frames. It is read alone on another disk, where no marker hides any.
+    /// The ids in a segment's good frames. It is read alone on another disk, where no marker hides
+    /// any.
     fn ids_in(&self, segment: &Path) -> Vec<usize> {
         let alone = SimulatedDisk::new(0);
         alone.tamper(segment, self.stage.disk.contents(segment));

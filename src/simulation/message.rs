@@ -18,16 +18,19 @@ pub struct Message {
 
     /// An ack has spoken for it, whether or not it was delivered.
     pub is_acknowledged: bool,
-    /// An interest stream has dropped it for want of a consumer. A crash of the server can bring it back.
+    /// An interest stream has dropped it for want of a consumer. A crash of the server can bring it
+    /// back.
     pub was_unwanted: bool,
     pub removal: Option<Removal>,
     /// The stream has gone back to before it.
     pub is_rolled_back: bool,
     /// An earlier message had its sequence, before the stream went back.
     pub is_successor: bool,
-    /// The newer messages that pushed it out have gone: the stream went back, or someone moved the consumer.
+    /// The newer messages that pushed it out have gone: the stream went back, or someone moved the
+    /// consumer.
     pub has_outlived_its_evidence: bool,
-    /// The clock was set back in its lifetime, or before that with no message acknowledged in between.
+    /// The clock was set back in its lifetime, or before that with no message acknowledged in
+    /// between.
     pub has_seen_clock_set_back: bool,
 }
 

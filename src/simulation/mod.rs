@@ -1,7 +1,8 @@
 //! The real log, intake and flusher on a simulated disk, between models of both servers.
 //!
-//! A run is a storm of faults, a calm and a steady flow, after which the `oracle` holds the table against the
-//! promise. Every choice follows from the seed: `SPOOL_SEED=N scripts/simulate` tells that run's story.
+//! A run is a storm of faults, a calm and a steady flow, after which the `oracle` holds the table
+//! against the promise. Every choice follows from the seed: `SPOOL_SEED=N scripts/simulate` tells
+//! that run's story.
 
 mod clickhouse;
 mod daemon;

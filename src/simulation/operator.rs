@@ -114,7 +114,8 @@ impl World {
         self.post(Request::Release { until, sequence });
     }
 
-    /// Returns the offset before which the copy has delivered every row, and the last one's sequence.
+    /// Returns the offset before which the copy has delivered every row, and the last one's
+    /// sequence.
     fn drain_copy(&mut self) -> (Offset, Option<Sequence>) {
         let copy = self.stage.disk.copy();
         copy.mend();

@@ -43,7 +43,8 @@ pub struct Stream {
 pub enum Share {
     All,
     Filtered,
-    /// Filtered, and the stream claims to take no subject but ours, as if it had once taken others too.
+    /// Filtered, and the stream claims to take no subject but ours, as if it had once taken others
+    /// too.
     Narrowed,
     /// The stream is a mirror that copies only our subject.
     Mirrored,
@@ -115,7 +116,8 @@ impl Setup {
                 has_identity,
                 has_view,
                 replicas,
-                // Where rows cannot be looked for, nobody can tell which replica behind a balancer took them.
+                // Where rows cannot be looked for, nobody can tell which replica behind a balancer
+                // took them.
                 has_balancer: replicas == 2 && has_identity && !has_view && stage.one_in(2),
                 has_gateway: replicas == 1 && stage.one_in(8),
                 has_ttl: stale > 0,

@@ -14,8 +14,8 @@ pub const DIR: &str = "/spool";
 pub struct Stage {
     pub disk: Arc<SimulatedDisk>,
     is_told: bool,
-    /// Every clock counts from here. Intake hands instants to the flusher, so with a start for each clock,
-    /// the real time between their making would get into the run.
+    /// Every clock counts from here. Intake hands instants to the flusher, so with a start for each
+    /// clock, the real time between their making would get into the run.
     start: Instant,
     state: Mutex<State>,
 }
@@ -111,7 +111,8 @@ impl Stage {
         self.one_in(flakiness)
     }
 
-    /// Notes that something has happened that may give the daemon a reason to doubt what it was told.
+    /// Notes that something has happened that may give the daemon a reason to doubt what it was
+    /// told.
     pub fn upset(&self) {
         self.state().upsets += 1;
     }
@@ -135,7 +136,8 @@ impl Stage {
         self.state().fuse = Some(calls);
     }
 
-    /// A step cannot be stopped halfway, so a dead daemon runs on to its end with no effect on anything.
+    /// A step cannot be stopped halfway, so a dead daemon runs on to its end with no effect on
+    /// anything.
     pub fn is_daemon_dead(&self) -> bool {
         self.state().is_killed || self.disk.struck() == Some(Fault::Crash)
     }

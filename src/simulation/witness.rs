@@ -22,7 +22,8 @@ pub struct Witness {
 pub struct Heard {
     pub conditions: [Condition; 2],
     pub losses: Vec<Loss>,
-    /// The losses that intake has shown in the status, by their first sequence. Damage can take them from the files.
+    /// The losses that intake has shown in the status, by their first sequence. Damage can take
+    /// them from the files.
     pub once_shown: BTreeMap<Sequence, Loss>,
     pub possibly_doubled: Vec<(u64, RangeInclusive<Sequence>)>,
     /// The id of the message at each offset.
@@ -31,7 +32,8 @@ pub struct Heard {
     pub sequences: BTreeMap<usize, Sequence>,
     /// Every message that has been durable in the log.
     pub logged: BTreeSet<usize>,
-    /// Those whose offsets were used again, because the log's end was lost before a checkpoint named it.
+    /// Those whose offsets were used again, because the log's end was lost before a checkpoint
+    /// named it.
     pub displaced: BTreeSet<usize>,
     /// Those that a ledger has shown as unconfirmed at some time.
     pub once_unconfirmed: BTreeSet<usize>,
@@ -80,7 +82,8 @@ impl Witness {
         self.heard.lock().unwrap()
     }
 
-    /// Reads what has been appended. Events would not do: a daemon can die between a write and its event.
+    /// Reads what has been appended. Events would not do: a daemon can die between a write and its
+    /// event.
     pub fn follow_log(&self, end: Offset) {
         let mut heard = self.heard();
         let start = std::mem::replace(&mut heard.read_until, end);

@@ -20,7 +20,8 @@ use crate::facts::Facts;
 
 const TICK: Duration = Duration::from_secs(1);
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
-/// To spare the flash, the history is written hourly. Trouble is written sooner, within a rate limit.
+/// To spare the flash, the history is written hourly. Trouble is written sooner, within a rate
+/// limit.
 const SAVE_EVERY: Duration = Duration::from_secs(3_600);
 const CONSIDER_SAVING_EVERY: Duration = Duration::from_secs(30);
 const EARLY_SAVES: u32 = 4;
@@ -175,7 +176,8 @@ impl Board {
         });
     }
 
-    /// Saves the history, unless that takes more than a second. Returns whether its thread was running.
+    /// Saves the history, unless that takes more than a second. Returns whether its thread was
+    /// running.
     pub(super) fn stop_history(&self) -> bool {
         let Some((finish, finished)) = self.history_thread.lock().take() else {
             return false;

@@ -1,4 +1,5 @@
-//! What is counted since the daemon's start, since the files do not hold it: durations, failures and sizes.
+//! What is counted since the daemon's start, since the files do not hold it: durations, failures
+//! and sizes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

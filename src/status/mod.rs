@@ -1,8 +1,8 @@
 //! What operators see. Nothing on the data path depends on it.
 //!
-//! A `Monitor` observes one pipeline's events, and a [`Board`] gathers the monitors into a [`Status`].
-//! `inspect`, `/status.json`, `/metrics`, `/readyz` and the page are all drawn from that one model, so
-//! they cannot disagree.
+//! A `Monitor` observes one pipeline's events, and a [`Board`] gathers the monitors into a
+//! [`Status`]. `inspect`, `/status.json`, `/metrics`, `/readyz` and the page are all drawn from
+//! that one model, so they cannot disagree.
 
 mod board;
 mod causes;

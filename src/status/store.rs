@@ -1,8 +1,9 @@
 //! The history on disk, in sled.
 //!
-//! sled never runs inside the daemon. It can hang on a full disk, it trusts lengths that it reads, it
-//! keeps a pool of threads, and on opening it runs `sync` on the whole machine. So each load or save is
-//! a short-lived child of our own binary, with an empty `PATH`, which is killed if it lingers.
+//! sled never runs inside the daemon. It can hang on a full disk, it trusts lengths that it reads,
+//! it keeps a pool of threads, and on opening it runs `sync` on the whole machine. So each load or
+//! save is a short-lived child of our own binary, with an empty `PATH`, which is killed if it
+//! lingers.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -25,7 +26,8 @@ pub const STORE_COMMAND: &str = "history-store";
 
 /// Small, since sled writes a whole leaf for each changed entry.
 const LEAF_ENTRIES: usize = 64;
-/// What a save may add beside its entries: metadata, and a partly used block in each of sled's files.
+/// What a save may add beside its entries: metadata, and a partly used block in each of sled's
+/// files.
 const OVERHEAD_BYTES: u64 = 192 << 10;
 const LARGEST_STORE_BYTES: u64 = 16 << 20;
 const DAEMON_PATIENCE: Duration = Duration::from_secs(60);
@@ -248,7 +250,8 @@ pub struct StoreArgs {
 pub fn run_store(args: &StoreArgs) -> ! {
     let mut input = String::new();
     let _ = io::stdin().read_line(&mut input);
-    // The parent keeps our input open, so its end means that we are an orphan and must stop writing.
+    // The parent keeps our input open, so its end means that we are an orphan and must stop
+    // writing.
     thread::spawn(|| {
         let _ = io::stdin().read(&mut [0]);
         std::process::exit(1);

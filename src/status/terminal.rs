@@ -15,7 +15,8 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// The same for JSON text, which keeps its meaning. An encoder leaves DEL and all above it as they are.
+/// The same for JSON text, which keeps its meaning. An encoder leaves DEL and all above it as they
+/// are.
 pub fn printable_json(json: &str) -> std::borrow::Cow<'_, str> {
     let needs_escape = |character: char| character >= '\x7f' && steers_terminal(character);
     if json.bytes().all(|byte| byte < 0x7f) {
@@ -49,7 +50,8 @@ pub fn paint(colour: bool, style: &str, text: &str) -> String {
     }
 }
 
-/// Writes a result and a newline to standard output. A reader that has left, as `head` does, is no error.
+/// Writes a result and a newline to standard output. A reader that has left, as `head` does, is no
+/// error.
 pub fn print(text: impl std::fmt::Display) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
     ignore_closed_pipe(writeln!(stdout, "{text}").and_then(|()| stdout.flush()))
@@ -59,7 +61,8 @@ pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
     print(printable_json(&serde_json::to_string_pretty(value)?))
 }
 
-/// For a command that streams: its first failed write ends it, and this says whether that was a failure.
+/// For a command that streams: its first failed write ends it, and this says whether that was a
+/// failure.
 pub fn ignore_closed_pipe(result: io::Result<()>) -> io::Result<()> {
     match result {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),

@@ -1,4 +1,5 @@
-//! The last hour of a pipeline, for the charts and for when the disk will be full or the backlog gone.
+//! The last hour of a pipeline, for the charts and for when the disk will be full or the backlog
+//! gone.
 
 use std::collections::VecDeque;
 use std::time::Duration;

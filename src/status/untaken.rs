@@ -1,7 +1,7 @@
 //! For how long messages have been waiting in the stream.
 //!
-//! It follows those that were pending at one moment until all of them are taken. That needs no clock of the
-//! stream's and no request, and never gives too long a time.
+//! It follows those that were pending at one moment until all of them are taken. That needs no
+//! clock of the stream's and no request, and never gives too long a time.
 
 use std::time::Instant;
 

@@ -67,7 +67,8 @@ pub fn clip(text: &str) -> String {
     }
 }
 
-/// A view that fails on a row can quote it, and payloads are not for everyone who can see the status.
+/// A view that fails on a row can quote it, and payloads are not for everyone who can see the
+/// status.
 pub fn without_values(reason: &str) -> String {
     let markers = [
         "Cannot parse",

@@ -1,4 +1,5 @@
-//! The main job, counted in the table. Times are printed (see them with `--nocapture`), never asserted.
+//! The main job, counted in the table. Times are printed (see them with `--nocapture`), never
+//! asserted.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;

@@ -1,4 +1,5 @@
-//! The `spool` binary against real servers. One test binary, with a module for each topic, links once.
+//! The `spool` binary against real servers. One test binary, with a module for each topic, links
+//! once.
 
 mod compatibility;
 mod damage;

@@ -34,8 +34,8 @@ const ALL: Victims = Victims {
     nats: true,
     clickhouse: true,
 };
-/// ClickHouse gives its uptime in whole seconds, so starts that are closer than this can look like one.
-/// No machine boots that fast, but a disk image does.
+/// ClickHouse gives its uptime in whole seconds, so starts that are closer than this can look like
+/// one. No machine boots that fast, but a disk image does.
 const BETWEEN_STARTS: Duration = Duration::from_secs(3);
 
 macro_rules! cuts {
@@ -78,7 +78,8 @@ struct Site {
     clickhouse_started: Instant,
     /// The records that the daemon acknowledged, or that NATS still had after a cut.
     owed: BTreeSet<u64>,
-    /// How hard the cuts bit: owed records that NATS lost, and rows that ClickHouse showed and then lost.
+    /// How hard the cuts bit: owed records that NATS lost, and rows that ClickHouse showed and then
+    /// lost.
     lost_by_nats: u64,
     lost_by_clickhouse: u64,
 }
@@ -217,7 +218,8 @@ impl Site {
             });
         }
         let bursts = self.random.u64(1..if is_cut_short { 6 } else { 20 });
-        // In half of the rounds the kernel writes back at some point, so that the servers keep a part.
+        // In half of the rounds the kernel writes back at some point, so that the servers keep a
+        // part.
         let written_back_at = self.random.u64(..2 * bursts);
         for burst in 0..bursts {
             self.publish(&mut round);
@@ -254,8 +256,8 @@ impl Site {
                 .number(&format!("SELECT count() FROM {TABLE}"))
         };
         let rows_before = if victims.clickhouse { rows(plant) } else { 0 };
-        // The signal goes first, because ext4 can report success for a sync that its shutdown overtakes.
-        // After a real cut nobody is left to hear that.
+        // The signal goes first, because ext4 can report success for a sync that its shutdown
+        // overtakes. After a real cut nobody is left to hear that.
         if victims.spool {
             plant.daemon.process().signal(Signal::KILL);
         }

@@ -117,7 +117,8 @@ impl Site {
         });
     }
 
-    /// Publishes more, and sees all arrive but the rows of the bad page, which are shown and not given up.
+    /// Publishes more, and sees all arrive but the rows of the bad page, which are shown and not
+    /// given up.
     #[track_caller]
     fn expect_all_but_the_unread_rows(&mut self) {
         self.publish(BURST_ROWS);
@@ -208,7 +209,8 @@ fn files_under(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     files
 }
 
-/// Starts the daemon while nothing that ends in `unreadable` can be read, and then lets it read again.
+/// Starts the daemon while nothing that ends in `unreadable` can be read, and then lets it read
+/// again.
 fn start_unable_to_read(site: &mut Site, unreadable: &str) {
     println!("{unreadable} cannot be read");
     let before = files_under(&site.dir());
@@ -309,7 +311,8 @@ fn a_segment_that_fails_under_a_running_daemon_is_waited_for() {
     site.expect_everything_once();
 }
 
-/// The rest of a story in which a page of `segment` has been made unreadable, with the daemon stopped.
+/// The rest of a story in which a page of `segment` has been made unreadable, with the daemon
+/// stopped.
 fn set_aside_and_take_back(site: &mut Site, segment: &Path) {
     let before = written_bytes(segment);
     site.plant.daemon.start();

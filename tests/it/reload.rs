@@ -1,4 +1,5 @@
-//! A config that changes under a running daemon. `SPOOL_TEST_ROUNDS=100` runs the long story at full scale.
+//! A config that changes under a running daemon. `SPOOL_TEST_ROUNDS=100` runs the long story at
+//! full scale.
 
 use std::fs;
 

@@ -69,7 +69,8 @@ fn payload(sequence: u64) -> String {
     String::from_utf8(Telemetry::run("a").message(sequence).payload.into()).unwrap()
 }
 
-/// An earlier sink has acknowledged `rows` messages, and stored those that `keeps`, with another `source`.
+/// An earlier sink has acknowledged `rows` messages, and stored those that `keeps`, with another
+/// `source`.
 fn after_an_old_sink(mut plant: Plant, rows: u64, keeps: impl Fn(&u64) -> bool) -> Plant {
     plant.publish(rows);
     let consumer = json!({"durable_name": CONSUMER, "ack_policy": "all", "deliver_policy": "by_start_sequence", "opt_start_seq": rows + 1});

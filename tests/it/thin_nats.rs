@@ -1,4 +1,5 @@
-//! NATS behind a slow link, where the answer to a request queues behind the deliveries of an open pull.
+//! NATS behind a slow link, where the answer to a request queues behind the deliveries of an open
+//! pull.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};

@@ -1,4 +1,5 @@
-//! A consumer that never lets the server run out of pulls. On a bare socket, it allocates nothing for a message.
+//! A consumer that never lets the server run out of pulls. On a bare socket, it allocates nothing
+//! for a message.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -86,7 +87,8 @@ impl Job {
             socket.write_all(&out).expect("write to NATS");
             out.clear();
             if taken == self.messages {
-                // Closing with unread bytes would reset the connection, and might lose the last ack.
+                // Closing with unread bytes would reset the connection, and might lose the last
+                // ack.
                 socket
                     .shutdown(std::net::Shutdown::Write)
                     .expect("close the connection");

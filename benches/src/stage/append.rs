@@ -105,7 +105,8 @@ fn append(dir: &Path, groups: &[Group]) -> (Duration, Duration) {
     settle_disk();
     let (started, mut packing) = (Instant::now(), Duration::ZERO);
     for group in groups {
-        // The writer first asks for a note when it has compressed the group, and has done nothing else.
+        // The writer first asks for a note when it has compressed the group, and has done nothing
+        // else.
         let (began, packed) = (Instant::now(), Cell::new(None));
         let note = |_| {
             packed.set(packed.get().or_else(|| Some(began.elapsed())));
@@ -131,7 +132,8 @@ fn write_plainly(dir: &Path, is_zeroed: bool, pause: Duration) -> Duration {
     let file = File::create(dir.join("plain")).expect("create a file");
     fallocate(&file, FallocateFlags::empty(), 0, bytes.len() as u64).expect("allocate");
     if is_zeroed {
-        // Page by page, or the page cache would take one large write as folios that are synced whole.
+        // Page by page, or the page cache would take one large write as folios that are synced
+        // whole.
         for position in (0..bytes.len() as u64).step_by(4096) {
             file.write_all_at(&[0; 4096], position).expect("write");
         }

@@ -1,7 +1,8 @@
-//! What quiet boxes cost their link and their ClickHouse, audits included, beside their bare inserts.
+//! What quiet boxes cost their link and their ClickHouse, audits included, beside their bare
+//! inserts.
 //!
-//! Two servers hold the table that `spool init` writes, with the same rows in it. The daemons fill one.
-//! The other gets blocks of the same size and columns at the same times, and nothing else.
+//! Two servers hold the table that `spool init` writes, with the same rows in it. The daemons fill
+//! one. The other gets blocks of the same size and columns at the same times, and nothing else.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, sleep};
@@ -134,7 +135,8 @@ fn new_rows() -> String {
     format!("(SELECT raw FROM {TABLE} WHERE nats_stream != '{OLD_STREAM}')")
 }
 
-/// With what the same fleet would have sent until now. The parts are merged, so that no merge is owed.
+/// With what the same fleet would have sent until now. The parts are merged, so that no merge is
+/// owed.
 fn fill(server: &ClickHouse, sql: &str, rows: u64, boxes: u64) {
     server.query("CREATE DATABASE IF NOT EXISTS opex");
     server.query(&format!("DROP TABLE IF EXISTS {TABLE} SYNC"));

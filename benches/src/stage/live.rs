@@ -1,4 +1,5 @@
-//! `catch_up: live_first`: how long a new reading takes while three days of backlog cross a thin link.
+//! `catch_up: live_first`: how long a new reading takes while three days of backlog cross a thin
+//! link.
 
 use std::time::{Duration, Instant};
 

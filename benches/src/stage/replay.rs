@@ -1,4 +1,5 @@
-//! How fast `spool replay` compares a stream with a table that lacks a few of its messages, beside intake.
+//! How fast `spool replay` compares a stream with a table that lacks a few of its messages, beside
+//! intake.
 
 use std::process::Stdio;
 use std::time::{Duration, Instant};

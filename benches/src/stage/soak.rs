@@ -1,6 +1,8 @@
-//! A long run at a third of full speed, with `kill -9` for NATS, ClickHouse and the daemon at random.
+//! A long run at a third of full speed, with `kill -9` for NATS, ClickHouse and the daemon at
+//! random.
 //!
-//! The daemon is spared for the middle half, since a leak would not show in a process that keeps dying.
+//! The daemon is spared for the middle half, since a leak would not show in a process that keeps
+//! dying.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -54,11 +56,13 @@ pub fn run(options: &Options) {
         humantime::format_duration(time)
     );
 
-    // The stream keeps minutes of messages, not all of them, and ids only for as long as a retry needs.
+    // The stream keeps minutes of messages, not all of them, and ids only for as long as a retry
+    // needs.
     let stream = json!({"max_bytes": 4_u64 << 30, "duplicate_window": Duration::from_secs(45).as_nanos() as u64});
     let site = Site::new(&options.binary, 1, &stream, Table::ExactlyOnce);
     let (mut daemon, published) = (site.daemon([0]), Published::default());
-    // ClickHouse never lives for the default here, so no row would settle and no segment be deleted.
+    // ClickHouse never lives for the default here, so no row would settle and no segment be
+    // deleted.
     daemon.set("spool.retain", "10s");
     start_until_ready(&mut daemon);
     let load = Load::start(

@@ -223,8 +223,8 @@ impl Drop for OneCore {
     }
 }
 
-/// Writes the log again, with all but its newest segment cut into [`SEGMENTS`] small ones. The daemon
-/// itself would need 40 GiB to make that many.
+/// Writes the log again, with all but its newest segment cut into [`SEGMENTS`] small ones. The
+/// daemon itself would need 40 GiB to make that many.
 fn split_segments(dir: &Path) {
     let frames: Vec<Frame> = rows::frames(dir).collect();
     let segments = Segment::list(&FileSystem, dir).expect("list the segments");
@@ -261,7 +261,8 @@ fn split_segments(dir: &Path) {
     };
     let (older, newer) =
         frames.split_at(frames.partition_point(|frame| frame.offsets().start < newest));
-    // No two frames share a page, since each has a note that fills half of one and that nobody can read.
+    // No two frames share a page, since each has a note that fills half of one and that nobody can
+    // read.
     let (mut small, mut filler) = (writer(0), [0; 2048]);
     fastrand::fill(&mut filler);
     older

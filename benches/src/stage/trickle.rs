@@ -47,7 +47,8 @@ impl EdgeBox {
             );
         }
         if pipeline == IDLE as u64 {
-            // Its last write is for the rows that settle, which must happen before the watch begins.
+            // Its last write is for the rows that settle, which must happen before the watch
+            // begins.
             daemon.set("spool.retain", "5s");
         }
         daemon.start();

@@ -1,4 +1,5 @@
-//! A backlog into eight typed columns, beside ClickHouse parsing flat JSON and beside prepared typed blocks.
+//! A backlog into eight typed columns, beside ClickHouse parsing flat JSON and beside prepared
+//! typed blocks.
 
 use bytes::Bytes;
 use spool_rig::{ClickHouse, block_on};
@@ -102,7 +103,8 @@ fn parse_on_the_server(course: &Course) {
         .query(&format!("OPTIMIZE TABLE {EXPECTED} FINAL"));
 }
 
-/// Runs `fill` on an empty table. Returns its result, and the server's CPU for each row in microseconds.
+/// Runs `fill` on an empty table. Returns its result, and the server's CPU for each row in
+/// microseconds.
 fn checked<T>(course: &mut Course, fill: impl FnOnce(&Course) -> T) -> (T, f64) {
     course.site.new_table(Table::OnlyTyped);
     let pid = course.site.clickhouse.process().pid();

@@ -1,6 +1,7 @@
 //! `chdb-host LIBRARY [ARG...]` runs `clickhouse local ARG...` from ClickHouse's library build.
 //!
-//! With `REPLICA_PORT` set, it can be a replica of a replicated table, and serves its parts on that HTTP port.
+//! With `REPLICA_PORT` set, it can be a replica of a replicated table, and serves its parts on that
+//! HTTP port.
 //!
 //! The rig's build script compiles this file by itself, so it can use nothing but `std`.
 

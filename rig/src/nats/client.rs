@@ -118,12 +118,14 @@ impl NatsClient {
         Ok(answer)
     }
 
-    /// As [`try_api`](Self::try_api), but waits out a server that is not ready, and fails on a refusal.
+    /// As [`try_api`](Self::try_api), but waits out a server that is not ready, and fails on a
+    /// refusal.
     #[track_caller]
     pub fn api(&self, call: &str, body: &Value) -> Value {
         const NO_PEERS_YET: u64 = 10_005;
         const NO_LEADER_YET: u64 = 10_008;
-        /// The server removes a deleted stream's folder after it has answered, and may take its namesake's.
+        /// The server removes a deleted stream's folder after it has answered, and may take its
+        /// namesake's.
         const NO_STORE_YET: u64 = 10_049;
         let body = if body.is_null() {
             String::new()

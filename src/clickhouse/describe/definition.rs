@@ -290,7 +290,8 @@ impl Definition {
         columns.any(|(column, rest)| column == name && ddl::cut(rest, "TTL").is_some())
     }
 
-    /// The rules of the table's TTL. Those after a GROUP BY cannot be told from its keys, and are left out.
+    /// The rules of the table's TTL. Those after a GROUP BY cannot be told from its keys, and are
+    /// left out.
     fn ttl_rules(&self) -> Vec<&str> {
         let Some((_, clause)) = ddl::cut(&self.engine_full, "TTL") else {
             return Vec::new();

@@ -1,5 +1,5 @@
-//! The SELECTs of a dry run. They hold what an INSERT computes and no more, so that they refuse no row
-//! that it would take.
+//! The SELECTs of a dry run. They hold what an INSERT computes and no more, so that they refuse no
+//! row that it would take.
 
 use std::collections::HashMap;
 
@@ -37,7 +37,8 @@ pub fn dry_run(
             columns.push(column);
         }
     }
-    // The server computes only the aliases that the result needs, in whatever order they need each other.
+    // The server computes only the aliases that the result needs, in whatever order they need each
+    // other.
     let aliases: Vec<String> = columns.iter().map(|column| alias(column)).collect();
     let with = if aliases.is_empty() {
         String::new()

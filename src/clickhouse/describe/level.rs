@@ -1,4 +1,5 @@
-//! What a table lets us promise, and why no more. A plain function of what was read from the server.
+//! What a table lets us promise, and why no more. A plain function of what was read from the
+//! server.
 
 use super::definition::{Catalog, Definition, Name, typed};
 use crate::clickhouse::ddl;
@@ -266,7 +267,8 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// Follows the rows from `table` to wherever they end up. A retry must be dropped in every such place.
+    /// Follows the rows from `table` to wherever they end up. A retry must be dropped in every such
+    /// place.
     fn deduplication(
         &mut self,
         table: &'a Definition,
@@ -525,7 +527,8 @@ impl<'a> Judge<'a> {
     }
 }
 
-/// With such a key a retry deals the rows out anew, and each shard drops or keeps its new share whole.
+/// With such a key a retry deals the rows out anew, and each shard drops or keeps its new share
+/// whole.
 fn check_sharding_key(table: &Definition, filled: &[(String, String)]) -> Result<(), Error> {
     let Some(function) = table
         .argument(3)

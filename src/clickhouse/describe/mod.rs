@@ -1,7 +1,7 @@
 //! Reads a table, and all that its rows pass through, into a [`Table`].
 //!
-//! A plain table takes three small requests: its definition, an empty SELECT and an empty INSERT. It needs
-//! no grant beyond INSERT. In between, a fingerprint tells whether it must be read again.
+//! A plain table takes three small requests: its definition, an empty SELECT and an empty INSERT.
+//! It needs no grant beyond INSERT. In between, a fingerprint tells whether it must be read again.
 
 mod definition;
 mod expressions;
@@ -90,7 +90,8 @@ pub fn describe(
         zone,
     )
     .or_else(|message| {
-        // Columns are hidden from a user who has no grant on them, and the server's refusal says so.
+        // Columns are hidden from a user who has no grant on them, and the server's refusal says
+        // so.
         reader.run(&format!(
             "INSERT INTO {} FORMAT Native",
             target.name.quoted()
@@ -249,7 +250,8 @@ fn insert_sql(table: &Name, mapping: &Mapping) -> (String, Contents) {
     )
 }
 
-/// See [`Survey::filled`]. A column that is mapped falls back on its default; one that is sent never does.
+/// See [`Survey::filled`]. A column that is mapped falls back on its default; one that is sent
+/// never does.
 fn filled(table: &Definition, mapping: &Mapping, config: &Columns) -> Vec<(String, String)> {
     let source = |name: &String| {
         let default = table
@@ -293,8 +295,8 @@ impl Reader<'_> {
             .run(Query::new(sql, self.profile.for_catalog(), Effort::Light))
     }
 
-    /// The server's error for the INSERT speaks of SQL that the user has never seen. So each of their own
-    /// expressions is tried alone.
+    /// The server's error for the INSERT speaks of SQL that the user has never seen. So each of
+    /// their own expressions is tried alone.
     fn find_failing_sql(&self, refusal: &Error) -> Option<Error> {
         let config = &self.connection.config;
         let (Columns::Mapped(columns), Some(_)) = (&config.columns, refusal.code) else {
@@ -415,7 +417,8 @@ impl Reader<'_> {
         Ok(table)
     }
 
-    /// `target`, and what we may see of the views, their targets and the shards that its rows reach.
+    /// `target`, and what we may see of the views, their targets and the shards that its rows
+    /// reach.
     fn downstream(&self, target: &Definition) -> Result<Catalog, Error> {
         let cluster = target
             .argument(0)

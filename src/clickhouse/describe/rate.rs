@@ -1,4 +1,5 @@
-//! Whether a table's deduplication window outlasts an outage, at the rate that all its writers use it up.
+//! Whether a table's deduplication window outlasts an outage, at the rate that all its writers use
+//! it up.
 
 use super::definition::{Catalog, Name};
 use super::level::Windows;

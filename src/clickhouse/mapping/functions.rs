@@ -1,7 +1,8 @@
-//! The SQL functions that a SELECT defines in its WITH clause, each once however many columns use it.
+//! The SQL functions that a SELECT defines in its WITH clause, each once however many columns use
+//! it.
 //!
-//! ClickHouse's own conversions wrap, clamp, round or give 0, so these work on text and check before
-//! they convert. They accept any text, and only [`Functions::refuse`] throws.
+//! ClickHouse's own conversions wrap, clamp, round or give 0, so these work on text and check
+//! before they convert. They accept any text, and only [`Functions::refuse`] throws.
 
 use crate::clickhouse::sql::string;
 
@@ -44,14 +45,16 @@ impl Functions {
 
     /// 0, or where `bad` holds an error that says `cause` and quotes `value`.
     ///
-    /// `throwIf` takes only a constant message. A failed parse quotes its text, with a row's code (6).
+    /// `throwIf` takes only a constant message. A failed parse quotes its text, with a row's code
+    /// (6).
     pub fn refuse(&mut self, bad: &str, cause: &str, value: &str) -> String {
         let body =
             format!("toUInt8(if(b,concat(m,': ',leftUTF8(toValidUTF8(v),{QUOTED_CHARS})),'0'))");
         self.call("b,m,v", &body, &[bad, cause, value])
     }
 
-    /// A number with no exponent, plus sign or idle zeros: `+1.50e2` is `150`. Anything else is `.`.
+    /// A number with no exponent, plus sign or idle zeros: `+1.50e2` is `150`. Anything else is
+    /// `.`.
     pub fn plain_number(&mut self, text: &str) -> String {
         let number = string(r"^(?:(-)|\+)?(\d+)(?:\.(\d*))?(?:[eE](?:\+|(-))?(\d{1,3}))?$");
         let plain = string(r"^(?:0|-?[1-9]\d*|-?(?:0|[1-9]\d*)\.\d*[1-9])$");
@@ -78,7 +81,8 @@ impl Functions {
             r" ?([Zz]|UTC|GMT|([-+])([01]\d|2[0-3])(?::?([0-5]\d))?)?)?$",
         ));
         let zone = zone.map(|zone| format!(",{zone}")).unwrap_or_default();
-        // Printing it again exposes 30 February, an hour that summer time skips, and a clamped year.
+        // Printing it again exposes 30 February, an hour that summer time skips, and a clamped
+        // year.
         let mut seconds = |zone: &str| {
             let parsed = format!("toDateTime64OrZero(s,3{zone})");
             self.call(

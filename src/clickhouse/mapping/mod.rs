@@ -1,7 +1,8 @@
 //! Which columns an INSERT fills, and from what.
 //!
-//! The box converts what it can, and as a rule its block goes into the table as it is. The log keeps messages
-//! as they were published, so a mended mapping applies to the backlog too. Nothing here does I/O.
+//! The box converts what it can, and as a rule its block goes into the table as it is. The log
+//! keeps messages as they were published, so a mended mapping applies to the backlog too. Nothing
+//! here does I/O.
 
 mod explain;
 mod functions;
@@ -206,7 +207,8 @@ impl Contents {
     }
 }
 
-/// What a user's `sql` can name beside `payload` and `subject`, as JSON. It is sent only if it is named.
+/// What a user's `sql` can name beside `payload` and `subject`, as JSON. It is sent only if it is
+/// named.
 fn documents_for_sql(filled: &[(&Column, Source)], decode: &Decode) -> Vec<Field> {
     let is_named = |name: &str| {
         let names = |sql: &str| ddl::mentions(sql).1.iter().any(|mention| mention == name);
@@ -339,7 +341,8 @@ impl Mapping {
     }
 }
 
-/// A payload is sent only for an expression that may read it, since a split repeats it in every row.
+/// A payload is sent only for an expression that may read it, since a split repeats it in every
+/// row.
 fn inputs_of(sql: &str) -> impl Iterator<Item = Input> {
     [Input::Subject].into_iter().chain(
         sql.contains(Input::Payload.name())
@@ -440,7 +443,8 @@ fn sources<'a>(
     Ok(filled)
 }
 
-/// `raw`, or else the only String column. A plain String goes before a LowCardinality or Nullable one.
+/// `raw`, or else the only String column. A plain String goes before a LowCardinality or Nullable
+/// one.
 fn raw_column<'a>(insertable: &[&'a Column]) -> Option<&'a Column> {
     let only = |wanted: fn(&Column) -> bool| {
         let mut found = insertable

@@ -1,4 +1,5 @@
-//! SQL that checks the result of a user's `sql` as the box checks a field: it is read exactly or not at all.
+//! SQL that checks the result of a user's `sql` as the box checks a field: it is read exactly or
+//! not at all.
 //!
 //! `label` is always SQL for the words that begin an error: `'column "x": '`.
 
@@ -150,7 +151,8 @@ fn is_repeated(scalar: &Scalar) -> String {
     )
 }
 
-/// The nanoseconds `v` that `t` names, whether the type can hold them, and the value that they make.
+/// The nanoseconds `v` that `t` names, whether the type can hold them, and the value that they
+/// make.
 fn time(functions: &mut Functions, scalar: &Scalar, name: &str) -> (String, String, String) {
     let (unit, ticks) = ticks_of(scalar);
     let (zone, storage) = match scalar {

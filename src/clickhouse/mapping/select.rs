@@ -1,9 +1,11 @@
-//! The SELECT for what the box cannot do: a user's `sql`, a DEFAULT, a JSON column. It has two layers:
+//! The SELECT for what the box cannot do: a user's `sql`, a DEFAULT, a JSON column. It has two
+//! layers:
 //!
 //! 1. the block's columns and the user's expressions, under names of our own;
 //! 2. the table's columns, whose defaults may refer to each other.
 //!
-//! Only the first sees the block's names and only the last the table's, so neither can hide the other.
+//! Only the first sees the block's names and only the last the table's, so neither can hide the
+//! other.
 
 use super::functions::Functions;
 use super::{Column, Input, Source, read};
@@ -130,7 +132,8 @@ impl Builder {
         (name, flag)
     }
 
-    /// ClickHouse reads a JSON column by its own lax rules, so each typed path must come out as the box reads it.
+    /// ClickHouse reads a JSON column by its own lax rules, so each typed path must come out as the
+    /// box reads it.
     fn check_typed_paths(
         &mut self,
         column: &Column,
@@ -170,7 +173,8 @@ impl Builder {
         }
     }
 
-    /// Converts a result of any type. A scalar goes by way of its text, to get the checks that a field gets.
+    /// Converts a result of any type. A scalar goes by way of its text, to get the checks that a
+    /// field gets.
     fn convert(
         &mut self,
         column: &Column,
@@ -230,7 +234,8 @@ fn or_default(column: &Column, missing: &str, value: String) -> String {
     }
 }
 
-/// Defines the columns that we do not fill but that a default of ours may name. One too many does no harm.
+/// Defines the columns that we do not fill but that a default of ours may name. One too many does
+/// no harm.
 fn needed_by_defaults(table: &[Column], filled: &[(&Column, Source)]) -> Vec<String> {
     let mut others: Vec<&Column> = table
         .iter()

@@ -58,7 +58,8 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// Inserts the payloads as one block, put together from pairs. Gives the rows that they became, or the reason for a refusal.
+    /// Inserts the payloads as one block, put together from pairs. Gives the rows that they became,
+    /// or the reason for a refusal.
     fn insert(&self, payloads: &[&str]) -> Result<String, String> {
         let rows = Vec::from_iter(payloads.iter().map(|payload| row(payload)));
         let (mut builder, statement) = (

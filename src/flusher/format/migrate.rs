@@ -1,4 +1,5 @@
-//! From version 1's marks and lists to the maps. It reads and writes nothing, so a crash finds either version whole.
+//! From version 1's marks and lists to the maps. It reads and writes nothing, so a crash finds
+//! either version whole.
 
 use std::ops::Range;
 

@@ -1,7 +1,8 @@
-//! The checkpoint of format version 1. These types are frozen: the order of their fields is the format.
+//! The checkpoint of format version 1. These types are frozen: the order of their fields is the
+//! format.
 //!
-//! The types that they borrow are the same in every version, and the recorded spools in `tests/fixtures`
-//! fail if one of those changes.
+//! The types that they borrow are the same in every version, and the recorded spools in
+//! `tests/fixtures` fail if one of those changes.
 
 use std::ops::Range;
 

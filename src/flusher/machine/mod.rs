@@ -1,4 +1,5 @@
-//! A plan's life, as a pure function. `execute` does what each state asks for, and tells how that went.
+//! A plan's life, as a pure function. `execute` does what each state asks for, and tells how that
+//! went.
 //!
 //! ```text
 //!                       ┌───────────── Screening ◀─┐ a row is refused
@@ -11,7 +12,8 @@
 use super::plan::TokenUse;
 use crate::clickhouse::Landed;
 
-/// Where a state has a [`Landed`], that is what earlier requests under the present token may have stored.
+/// Where a state has a [`Landed`], that is what earlier requests under the present token may have
+/// stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Stage {
     /// There is no token. Look for the doubted rows, and account for them.
@@ -24,7 +26,8 @@ pub enum Stage {
     Sending(Landed),
     /// Dry-run them, and move those that fail to the dead letters.
     Screening(Landed),
-    /// After a 200 for a token that was in doubt, look again: ClickHouse may have kept the token and lost the rows.
+    /// After a 200 for a token that was in doubt, look again: ClickHouse may have kept the token
+    /// and lost the rows.
     Confirming,
     /// The token's rows are stored. Check those that went twice, and account for them.
     Finishing,

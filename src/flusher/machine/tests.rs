@@ -1,7 +1,7 @@
 //! Walks every order of outcomes, with a crash after each, beside a model of one row in one table.
 //!
-//! The model does whatever a server may: it stores a row whose insert seems to fail, goes on running a
-//! request that got no answer, and keeps a token whose row it has lost.
+//! The model does whatever a server may: it stores a row whose insert seems to fail, goes on
+//! running a request that got no answer, and keeps a token whose row it has lost.
 
 use std::collections::{HashMap, HashSet};
 

@@ -1,8 +1,8 @@
-//! Comparing by a key or a payload. Neither need be unique, so this compares how many rows claim each with how
-//! many the table has.
+//! Comparing by a key or a payload. Neither need be unique, so this compares how many rows claim
+//! each with how many the table has.
 //!
-//! The claims wait in a temporary file. They are divided into classes that fit in memory, and each class costs
-//! one scan of the table.
+//! The claims wait in a temporary file. They are divided into classes that fit in memory, and each
+//! class costs one scan of the table.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -121,7 +121,8 @@ impl Claims {
         self.file.write_all(words.as_flattened()).map_err(no_room)
     }
 
-    /// Has `count` say how many rows the table has of each hash. Returns how many of those the claims explain.
+    /// Has `count` say how many rows the table has of each hash. Returns how many of those the
+    /// claims explain.
     pub fn judge(
         &mut self,
         mut count: impl FnMut(&[u64]) -> anyhow::Result<Vec<u32>>,

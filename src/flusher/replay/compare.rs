@@ -1,4 +1,5 @@
-//! Finding the messages that the table lacks: by identity, and then by key or payload among the rows that have none.
+//! Finding the messages that the table lacks: by identity, and then by key or payload among the
+//! rows that have none.
 
 use anyhow::ensure;
 
@@ -103,7 +104,8 @@ impl Comparison<'_> {
         }
     }
 
-    /// Those of the batch's messages that are ours to send if the table lacks them. It counts the others.
+    /// Those of the batch's messages that are ours to send if the table lacks them. It counts the
+    /// others.
     fn owed(&self, batch: &Batch, report: &mut Report) -> anyhow::Result<Keys> {
         let selection = &self.replay.selection;
         let selected = batch.collect(&batch.loaded, false, |key, row| {
@@ -125,7 +127,8 @@ impl Comparison<'_> {
             &mut report.filtered_rows,
         );
         leave_out(self.refused, &mut report.refused_rows);
-        // Before the table is asked: a letter that has been retried since is then either here or there.
+        // Before the table is asked: a letter that has been retried since is then either here or
+        // there.
         let dead = self.scope.dead_among(batch, &batch.wanted())?;
         leave_out(&dead.surely, &mut report.dead_rows);
         leave_out(&dead.perhaps, &mut report.unchecked_rows);
@@ -135,7 +138,8 @@ impl Comparison<'_> {
         Ok(owed)
     }
 
-    /// Looks by identity. Returns those of `owed` that are absent so far, and all messages of which no row is seen.
+    /// Looks by identity. Returns those of `owed` that are absent so far, and all messages of which
+    /// no row is seen.
     fn look(
         &self,
         batch: &Batch,
@@ -165,7 +169,8 @@ impl Comparison<'_> {
         report.stored_rows += owed.without(&keys).count();
         let unseen = keys.without(&present_items.keys().copied().collect());
 
-        // Under other rules an item was another row, so the rows that seem to be lacking may not be.
+        // Under other rules an item was another row, so the rows that seem to be lacking may not
+        // be.
         let today = self.replay.rules();
         let has_same_items =
             |key: u64| self.scope.was_numbered_as(key, &today) || self.note.has_tried(key, &today);

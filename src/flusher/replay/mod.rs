@@ -1,8 +1,9 @@
 //! Sending those of a stream's messages that the table lacks.
 //!
-//! It runs beside the daemon and shares nothing with it: `scope` keeps to the messages that the daemon will
-//! never send. It keeps no list of its own either. What is missing is always worked out from the table, so a
-//! run that is interrupted is simply run again, once `note` has made sure that its last insert has ended.
+//! It runs beside the daemon and shares nothing with it: `scope` keeps to the messages that the
+//! daemon will never send. It keeps no list of its own either. What is missing is always worked out
+//! from the table, so a run that is interrupted is simply run again, once `note` has made sure that
+//! its last insert has ended.
 //!
 //! `read` gets the messages, `compare` and `claims` find the missing ones, and `send` inserts them.
 
@@ -34,8 +35,8 @@ use note::Note;
 use scope::Scope;
 use send::Sender;
 
-/// A batch that the table refuses may land in part, and then all is compared again. That ends, since each pass
-/// sets some messages aside for good.
+/// A batch that the table refuses may land in part, and then all is compared again. That ends,
+/// since each pass sets some messages aside for good.
 const MAX_PASSES: usize = 16;
 
 pub struct Replay<'a> {
@@ -77,7 +78,8 @@ pub struct Report {
     pub dead_rows: u64,
     pub filtered_rows: u64,
     pub past_ttl_rows: u64,
-    /// Rows of the table, and not messages: older than the stream, other streams', or changed by their writer.
+    /// Rows of the table, and not messages: older than the stream, other streams', or changed by
+    /// their writer.
     pub unmatched_rows: u64,
     /// From this sequence on, every message is the daemon's to send.
     pub daemon_from_sequence: u64,

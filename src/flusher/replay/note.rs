@@ -1,4 +1,5 @@
-//! What a replay leaves for the next, in case it is killed: the insert that it may have left running.
+//! What a replay leaves for the next, in case it is killed: the insert that it may have left
+//! running.
 //!
 //! Without it the next run could look for those rows before they land, and send them again.
 
@@ -17,7 +18,8 @@ use crate::clickhouse::{Class, Error, Server, Token};
 use crate::flusher::extent::Rules;
 use crate::flusher::verify::patiently;
 
-/// What a process has written to a socket is still sent after its death. The server knows of it only then.
+/// What a process has written to a socket is still sent after its death. The server knows of it
+/// only then.
 const ON_ITS_WAY: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(200);
 
@@ -33,7 +35,8 @@ pub struct Note {
 struct Stored {
     /// With the server's time just before it was sent.
     insert: Option<(Token, i64)>,
-    /// The sequences that have been sent since a run last came to its end, and the rules that they went under.
+    /// The sequences that have been sent since a run last came to its end, and the rules that they
+    /// went under.
     tried: Range<u64>,
     rules: Rules,
 }

@@ -1,4 +1,5 @@
-//! The stream's messages as batches. A thread of its own reads the next while the table is asked about the last.
+//! The stream's messages as batches. A thread of its own reads the next while the table is asked
+//! about the last.
 
 use std::ops::ControlFlow;
 use std::sync::{Arc, mpsc};
@@ -18,7 +19,8 @@ const BATCH_MESSAGES: usize = 20_000;
 /// Where a message makes many rows.
 const BATCH_ROWS: u64 = 100_000;
 
-/// Has `visit` see those of `wanted` that the stream holds on our subjects, in order, with today's rules applied.
+/// Has `visit` see those of `wanted` that the stream holds on our subjects, in order, with today's
+/// rules applied.
 pub fn each_batch(
     replay: &Replay<'_>,
     wanted: &Keys,

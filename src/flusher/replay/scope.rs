@@ -1,7 +1,7 @@
 //! Which of the stream's messages are the daemon's, and which it has left out on purpose.
 //!
-//! One reading of its files decides. What was settled then, the daemon never sends again, so a message that
-//! is ours at the start stays ours however long the replay takes.
+//! One reading of its files decides. What was settled then, the daemon never sends again, so a
+//! message that is ours at the start stays ours however long the replay takes.
 
 use std::ops::Range;
 
@@ -184,7 +184,8 @@ fn first_waiting(snapshot: &Snapshot) -> anyhow::Result<Sequence> {
         "the waiting rows are not in the stream's order. {LET_IT_DRAIN}"
     );
 
-    // The daemon may have delivered it and deleted its segment by now, but it has then named the row before.
+    // The daemon may have delivered it and deleted its segment by now, but it has then named the
+    // row before.
     let before = waiting
         .start
         .checked_sub(1)

@@ -196,7 +196,8 @@ impl<'a> Sender<'a> {
         }
     }
 
-    /// Sets the guilty aside. The others are left to the next pass, which sees whether they have landed.
+    /// Sets the guilty aside. The others are left to the next pass, which sees whether they have
+    /// landed.
     fn screen(&mut self, batch: &Batch, keys: &Keys, refusal: Error) -> anyhow::Result<()> {
         let window = batch.window(keys, usize::MAX, usize::MAX)?;
         let bad_rows = self.target.refused_among(&window.rows())?;

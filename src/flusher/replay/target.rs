@@ -28,7 +28,8 @@ pub enum Fallback {
 }
 
 impl Target {
-    /// Fails if nothing can tell which messages the table lacks. Call it before the spool's files are read.
+    /// Fails if nothing can tell which messages the table lacks. Call it before the spool's files
+    /// are read.
     pub fn open(
         clients: Vec<Client>,
         spool_id: u64,
@@ -201,7 +202,8 @@ impl Target {
         }
     }
 
-    /// The places of those of `messages` that the table would refuse, in order, each with the reason.
+    /// The places of those of `messages` that the table would refuse, in order, each with the
+    /// reason.
     pub(super) fn refused_among(
         &self,
         messages: &[Row<'_>],

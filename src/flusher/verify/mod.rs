@@ -1,4 +1,5 @@
-//! Comparing the delivered rows with the table: the steps load and look, for all that the map names.
+//! Comparing the delivered rows with the table: the steps load and look, for all that the map
+//! names.
 //!
 //! A row is looked for by identity if the table allows it. One that is not found, and that was sent
 //! without identity, is then compared by payload.
@@ -367,7 +368,8 @@ impl<'a> Verification<'a> {
         Ok(())
     }
 
-    /// Counts entries whose copies are known. Their rows are loaded again if they are needed and not at hand.
+    /// Counts entries whose copies are known. Their rows are loaded again if they are needed and
+    /// not at hand.
     fn judge(
         &mut self,
         place: &Place,

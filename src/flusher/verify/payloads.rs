@@ -1,7 +1,8 @@
-//! Comparing by payload. Payloads repeat, so this compares how often each is owed with how often it is stored.
+//! Comparing by payload. Payloads repeat, so this compares how often each is owed with how often it
+//! is stored.
 //!
-//! The entries wait in a temporary file. Their hashes are divided into classes that fit in memory, and
-//! each class costs one scan of the table.
+//! The entries wait in a temporary file. Their hashes are divided into classes that fit in memory,
+//! and each class costs one scan of the table.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -200,7 +201,8 @@ impl Tally {
         }
     }
 
-    /// For when some rows could not be read: a payload that recurs among the others is likely theirs too.
+    /// For when some rows could not be read: a payload that recurs among the others is likely
+    /// theirs too.
     pub fn excuse_recurring(&mut self) {
         let recurring = self
             .0

@@ -53,8 +53,8 @@ pub struct Unchecked {
 }
 
 impl Report {
-    /// What this report of `ledger` clears of its unconfirmed and its possibly doubled rows, if anything.
-    /// An operator who `accepts` it clears them all.
+    /// What this report of `ledger` clears of its unconfirmed and its possibly doubled rows, if
+    /// anything. An operator who `accepts` it clears them all.
     pub fn confirmation(&self, ledger: &Ledger, tables: &Tables, accepts: bool) -> Option<Request> {
         // A row in the table says nothing of its views' targets.
         let is_conclusive = !tables.feeds_views();

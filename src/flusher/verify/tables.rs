@@ -27,7 +27,8 @@ impl Tables {
                 .ok()
                 .filter(|table| table.statement.replicated)
             {
-                // Rows that are then found are on every replica. If this fails, so may a look, which says why.
+                // Rows that are then found are on every replica. If this fails, so may a look,
+                // which says why.
                 let _ = server.catch_up(&table.statement);
             }
             match table {
@@ -148,7 +149,8 @@ fn session(server: &dyn Server, statement: &Statement) -> Result<Option<Session>
 
 type Count<'a, T> = &'a dyn Fn(&dyn Server, &Statement, &[T]) -> Result<Vec<u32>, Error>;
 
-/// Has `ask` give one answer for each of `rows`, in smaller requests if one is too large for a proxy.
+/// Has `ask` give one answer for each of `rows`, in smaller requests if one is too large for a
+/// proxy.
 pub fn in_pieces<T, Answer>(
     rows: &[T],
     ask: &impl Fn(&[T]) -> Result<Vec<Answer>, Error>,

@@ -1,8 +1,8 @@
 //! The one place that knows: "every sequence up to here is taken, not ours, or expired".
 //!
-//! The stream never says what it has removed. So the accountant is told of each delivery and of what
-//! the stream says of itself, and counts the sequences that never came. It does no I/O, and needs
-//! neither a quiet moment nor a new connection.
+//! The stream never says what it has removed. So the accountant is told of each delivery and of
+//! what the stream says of itself, and counts the sequences that never came. It does no I/O, and
+//! needs neither a quiet moment nor a new connection.
 
 use std::ops::Range;
 
@@ -53,7 +53,8 @@ impl Accountant {
         newest: Identity,
         stream: &StreamInfo,
     ) -> Self {
-        // The sequences beyond its end will be used again, by messages that may expire in their turn.
+        // The sequences beyond its end will be used again, by messages that may expire in their
+        // turn.
         let accounted = missed.accounted.min(stream.state.last_seq);
         let has_gone_back = accounted < missed.accounted;
         let vacant = missed
@@ -96,9 +97,9 @@ impl Accountant {
         self.begins_by = Some(last);
     }
 
-    /// The stream no longer has the last message that we took. A limit for each subject removes the oldest
-    /// first, so it may have gone on to those that we had not taken. The newer messages that would show
-    /// this are gone too, if the stream has gone back since.
+    /// The stream no longer has the last message that we took. A limit for each subject removes the
+    /// oldest first, so it may have gone on to those that we had not taken. The newer messages that
+    /// would show this are gone too, if the stream has gone back since.
     pub fn note_newest_removed(&mut self, stream: &StreamInfo) {
         let has_other_cause = !expiry::has_no_gaps_of_its_own(stream)
             || expiry::limits_reach(stream, self.newest.sequence, self.newest.timestamp_ns);
@@ -183,7 +184,8 @@ impl Accountant {
         self.is_worth_saving |= !self.takes_all && waiting == 0 && is_near_removal && has_moved;
     }
 
-    /// What the count would be if the deliveries up to `delivered`, which are on their way, had come.
+    /// What the count would be if the deliveries up to `delivered`, which are on their way, had
+    /// come.
     pub fn preview(&self, stream: &StreamInfo, delivered: Sequence, waiting: u64) -> Missed {
         let mut later = self.clone();
         // Those may yet turn out to be another subject's.
@@ -220,7 +222,8 @@ impl Accountant {
         !self.gaps.is_empty() && !is_plain
     }
 
-    /// The gaps that would count as lost, but may hold messages of a subject that the stream once had.
+    /// The gaps that would count as lost, but may hold messages of a subject that the stream once
+    /// had.
     pub fn doubtful_gaps(&self, stream: &StreamInfo) -> Vec<Range<Sequence>> {
         if !self.takes_all || !expiry::takes_whole_stream(&self.subjects, stream) {
             return Vec::new();
@@ -316,12 +319,13 @@ impl Accountant {
         used
     }
 
-    /// Where the part of `gap` ends that may have held messages of ours, when other messages make gaps too.
+    /// Where the part of `gap` ends that may have held messages of ours, when other messages make
+    /// gaps too.
     fn possibly_lost_until(&self, gap: &Gap, stream: &StreamInfo) -> Sequence {
         let Range { start, end } = gap.sequences;
         let (config, state) = (&stream.config, &stream.state);
-        // A limit for each subject removes from among others, but only for as many newer ones of that
-        // subject. The server's count of those lags a little, hence the margin.
+        // A limit for each subject removes from among others, but only for as many newer ones of
+        // that subject. The server's count of those lags a little, hence the margin.
         let has_grown = self
             .missed
             .vacant
@@ -332,7 +336,8 @@ impl Accountant {
         if is_pushed_out && state.num_deleted > 0 {
             return end;
         }
-        // A later message with an earlier time shows that the clock was set back, and ages are unknown.
+        // A later message with an earlier time shows that the clock was set back, and ages are
+        // unknown.
         let is_set_back =
             (1..self.newest_at_last_count.timestamp_ns).contains(&state.last().timestamp_ns);
         let watched_ns = if is_set_back {

@@ -137,7 +137,8 @@ impl<'a> Reader<'a> {
             .filter(|word| !word.is_empty())
     }
 
-    /// A backslash escapes only the characters of `escaped`, and stands for itself before any other.
+    /// A backslash escapes only the characters of `escaped`, and stands for itself before any
+    /// other.
     fn until(&mut self, escaped: &[char], is_end: impl Fn(char) -> bool) -> String {
         let mut text = String::new();
         loop {

@@ -18,7 +18,8 @@ pub fn to_json(descriptor: MessageDescriptor, bytes: &[u8]) -> Result<String, Re
     let refuse = |cause: &dyn std::fmt::Display| format!("payload: not a {name}: {cause}");
     measure(&descriptor, bytes, 0, &mut 0).map_err(|cause| refuse(&cause))?;
     let message = DynamicMessage::decode(descriptor, bytes).map_err(|error| refuse(&error))?;
-    // The wire leaves a zero out. It is a reading all the same, and must not take a column's default.
+    // The wire leaves a zero out. It is a reading all the same, and must not take a column's
+    // default.
     let options = SerializeOptions::new()
         .use_proto_field_name(true)
         .stringify_64_bit_integers(false)
@@ -29,7 +30,8 @@ pub fn to_json(descriptor: MessageDescriptor, bytes: &[u8]) -> Result<String, Re
         written => written.map_err(|error| refuse(&error))?,
     }
     drop(message);
-    // A map's entries come in another order each time, and a row is known by its place in its message.
+    // A map's entries come in another order each time, and a row is known by its place in its
+    // message.
     let json = String::from_utf8(json.0).map_err(|error| refuse(&error))?;
     let mut parser = Parser::default();
     Ok(parser

@@ -1,4 +1,5 @@
-//! Sparkplug B. Its protobuf has only unsigned integers, and a metric's datatype says what they mean.
+//! Sparkplug B. Its protobuf has only unsigned integers, and a metric's datatype says what they
+//! mean.
 
 use std::fmt::{Display, Write};
 
@@ -21,8 +22,8 @@ const DATATYPES: [&str; 35] = [
     "UInt32Array", "UInt64Array", "FloatArray", "DoubleArray", "BooleanArray", "StringArray", "DateTimeArray",
 ];
 
-/// Every kind of value has six fields for its scalars, in this order: int, long, float, double, boolean
-/// and string. These are the numbers of the first.
+/// Every kind of value has six fields for its scalars, in this order: int, long, float, double,
+/// boolean and string. These are the numbers of the first.
 const METRIC_SCALARS: usize = 10;
 const PARAMETER_SCALARS: usize = 3;
 const CELL_SCALARS: usize = 1;

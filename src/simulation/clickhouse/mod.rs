@@ -359,7 +359,8 @@ impl ClickHouse {
     }
 
     fn commit(&mut self, insert: &Insert) {
-        // As in `may_lose_tokens`. A real window is far too long for our own inserts to fill it in seconds.
+        // As in `may_lose_tokens`. A real window is far too long for our own inserts to fill it in
+        // seconds.
         let is_spared = self.shape.has_gateway || self.shape.replicas > 1;
         let spared = Vec::from_iter(
             self.running

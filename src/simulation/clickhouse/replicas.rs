@@ -8,8 +8,8 @@ use super::target::{Insert, Part};
 use super::{ClickHouse, StoredRow, WRITEBACK, error};
 use crate::clickhouse::{Class, Error, Landed, Session};
 
-/// How long a replica shows a part that was never committed, once ZooKeeper is back. As on a real server,
-/// that is less than `retain`.
+/// How long a replica shows a part that was never committed, once ZooKeeper is back. As on a real
+/// server, that is less than `retain`.
 const FALSE_PART: Duration = Duration::from_secs(7);
 
 impl ClickHouse {
@@ -19,7 +19,8 @@ impl ClickHouse {
         if self.is_up(first) { first } else { 1 - first }
     }
 
-    /// The parts that are there stay on one replica for longer. They are on its disk as soon as ever.
+    /// The parts that are there stay on one replica for longer. They are on its disk as soon as
+    /// ever.
     pub fn stop_fetches(&mut self) {
         if self.shape.replicas > 1 {
             self.fetches_stop_until = self.stage.now() + self.stage.millis(..20_000);
@@ -89,7 +90,8 @@ impl ClickHouse {
         ))
     }
 
-    /// The server that answers a look which has reached `server` first. After a 372 the client tries again.
+    /// The server that answers a look which has reached `server` first. After a 372 the client
+    /// tries again.
     pub(super) fn server_of(
         &self,
         session: Option<Session>,

@@ -25,7 +25,8 @@ pub struct Nats {
     stage: Arc<Stage>,
     stream: Stream,
     mix: Mix,
-    /// A power cut that takes more than spool remembers, under a clock that repeats itself, is outside the promise.
+    /// A power cut that takes more than spool remembers, under a clock that repeats itself, is
+    /// outside the promise.
     most_unsynced: usize,
     /// All that was ever published, by id.
     pub messages: Vec<Message>,
@@ -223,7 +224,8 @@ impl Nats {
         self.down_until = self.stage.now() + self.stage.millis(..3000);
     }
 
-    /// The newest messages go and their sequences are used again, while the consumer may stay ahead of them.
+    /// The newest messages go and their sequences are used again, while the consumer may stay ahead
+    /// of them.
     pub fn cut_power(&mut self, has_battery_clock: bool) {
         self.kill();
         self.go_back_to(
@@ -288,7 +290,8 @@ impl Nats {
     pub fn purge_until(&mut self, end: usize) {
         self.stage.tell(format_args!("nats: purged up to {end}"));
         for slot in &mut self.slots[..end] {
-            // It also takes the newer messages that showed that a limit had pushed an older one out.
+            // It also takes the newer messages that showed that a limit had pushed an older one
+            // out.
             let removal = &mut self.messages[slot.id].removal;
             if !std::mem::replace(&mut slot.is_removed, true) || removal.is_some() {
                 *removal = Some(Removal::Purge);

@@ -60,11 +60,12 @@ impl Case {
         message.is_ours && was_ours && !self.has_left_no_trace(world)
     }
 
-    /// Whether neither the spool's files nor the stream can show that it ever was. No client can report
-    /// such a message, and docs/guarantees.md names each way.
+    /// Whether neither the spool's files nor the stream can show that it ever was. No client can
+    /// report such a message, and docs/guarantees.md names each way.
     fn has_left_no_trace(&self, world: &World) -> bool {
         let (message, stream) = (&self.message, &world.setup.stream);
-        // A blank spool begins where its consumer stands, and that may have been moved past the message.
+        // A blank spool begins where its consumer stands, and that may have been moved past the
+        // message.
         let may_be_passed =
             self.was_logged || message.is_acknowledged || world.saw(&[Mishap::ConsumerMeddling]);
         if self.is_wiped && (may_be_passed || !self.is_in_stream) {
@@ -74,11 +75,13 @@ impl Case {
         if self.is_in_stream || is_known_to_log {
             return false;
         }
-        // The stream ends before its sequence, or spool had passed that sequence in another history.
+        // The stream ends before its sequence, or spool had passed that sequence in another
+        // history.
         if message.is_rolled_back || message.is_successor {
             return true;
         }
-        // There, other messages come and go all the time, and only a limit tells that ours went too.
+        // There, other messages come and go all the time, and only a limit tells that ours went
+        // too.
         let is_shared_queue =
             stream.share == Share::Filtered && stream.retention != Retention::Limits;
         let is_limit_hidden = match stream.limit {
@@ -107,9 +110,11 @@ impl Case {
             LossCause::DeadLettersDropped => may_be_dead && world.saw(&[Mishap::DropDead]),
             LossCause::Expired | LossCause::PossiblyExpired | LossCause::CutTail => {
                 let was_taken = self.was_logged || self.message.is_acknowledged;
-                // An end that was set aside is left to the stream, if that has its messages at the time.
+                // An end that was set aside is left to the stream, if that has its messages at the
+                // time.
                 let has_expired_since_cut = self.is_displaced && self.message.removal.is_some();
-                // A blank spool can only begin where its consumer has been moved to, and names all before that.
+                // A blank spool can only begin where its consumer has been moved to, and names all
+                // before that.
                 let is_passed_over = cause == LossCause::CutTail
                     && !world.harmed.wiped.is_empty()
                     && world.saw(&[Mishap::ConsumerMeddling]);
@@ -168,7 +173,8 @@ pub fn judge(world: &World, account: &Account, destination: &Destination) -> Res
     // The config is the report of what is filtered: it is for the operator to say.
     missing.retain(|case| !(case.message.is_offline && case.was_logged));
 
-    // The files name a loss whose event died with the daemon. That may be twice, so totals are checked too.
+    // The files name a loss whose event died with the daemon. That may be twice, so totals are
+    // checked too.
     let mut losses = Vec::from_iter(
         heard
             .losses

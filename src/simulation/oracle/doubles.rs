@@ -1,4 +1,5 @@
-//! Messages that are in one table more than once. Each copy after the first needs an excuse of its own.
+//! Messages that are in one table more than once. Each copy after the first needs an excuse of its
+//! own.
 
 use std::collections::BTreeMap;
 
@@ -24,8 +25,8 @@ pub fn judge(world: &World, rows: &[StoredRow]) -> Result<(), String> {
     let (mut ids, mut claims) = (Vec::new(), Vec::new());
     for row in rows {
         let copies = earlier.entry(row.id).or_default();
-        // The level that was promised for this very insert says that a retry may land again once the
-        // table has forgotten its token. The model stores a token twice only then.
+        // The level that was promised for this very insert says that a retry may land again once
+        // the table has forgotten its token. The model stores a token twice only then.
         let is_forgotten_retry =
             row.level < Level::ExactlyOnce && copies.iter().any(|copy| copy.token == row.token);
         if !copies.is_empty() && !is_forgotten_retry {

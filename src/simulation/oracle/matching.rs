@@ -1,7 +1,7 @@
 //! Sharing reports out among messages, so that a report of ten rows excuses ten and no more.
 
-/// Gives each claim one of the reports that cover it, where report `n` has `room[n]` places. Returns the
-/// report of each claim, if it got one.
+/// Gives each claim one of the reports that cover it, where report `n` has `room[n]` places.
+/// Returns the report of each claim, if it got one.
 pub fn assign(claims: &[Vec<usize>], room: &[u64]) -> Vec<Option<usize>> {
     let mut holders = vec![Vec::new(); room.len()];
     for claim in 0..claims.len() {

@@ -1,6 +1,6 @@
-//! The promise, message by message: each that we acknowledged or that NATS had for us is in the table
-//! once. One that is missing or doubled is excused only if a report of spool's own covers that
-//! message, and something happened to that message that allows it.
+//! The promise, message by message: each that we acknowledged or that NATS had for us is in the
+//! table once. One that is missing or doubled is excused only if a report of spool's own covers
+//! that message, and something happened to that message that allows it.
 
 mod absences;
 mod doubles;

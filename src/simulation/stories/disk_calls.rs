@@ -1,5 +1,5 @@
-//! Each call to the disk fails in turn. On a work queue and with no other fault, so that nothing can
-//! make up for a mistake.
+//! Each call to the disk fails in turn. On a work queue and with no other fault, so that nothing
+//! can make up for a mistake.
 
 use std::path::Path;
 use std::time::Duration;
@@ -82,7 +82,8 @@ fn fail_each_read(fault: ReadFault, time: Duration) {
     }
 }
 
-/// There are delivered rows, dead letters that are retried, and a backlog that the checkpoint does not name.
+/// There are delivered rows, dead letters that are retried, and a backlog that the checkpoint does
+/// not name.
 fn fail_read(
     nth: u64,
     fault: ReadFault,
@@ -121,7 +122,8 @@ fn fail_read(
     )
 }
 
-/// The oracle would accept a loss or a double that is reported. Here there must be none, and no count forgotten.
+/// The oracle would accept a loss or a double that is reported. Here there must be none, and no
+/// count forgotten.
 fn is_account_whole(world: &World) -> Result<(), String> {
     let (disk, dir) = (world.stage.disk.flawless(), Path::new(DIR));
     let facts = Snapshot::read(disk.clone(), dir).unwrap().facts().unwrap();

@@ -122,8 +122,8 @@ pub fn unpack(archive: &Path, daemon: &Daemon) {
     assert!(tar.unwrap().success());
 }
 
-/// Its stream is empty, so rows can come only from the spool. Its table has the batch in doubt, as the
-/// recorded one had, and takes any row.
+/// Its stream is empty, so rows can come only from the spool. Its table has the batch in doubt, as
+/// the recorded one had, and takes any row.
 pub fn plant_with(archive: &Path) -> Plant {
     let plant = plant();
     plant.clickhouse.query(&format!("DROP TABLE {TABLE}"));

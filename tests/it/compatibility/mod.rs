@@ -1,7 +1,7 @@
 //! What a release has promised, every later build keeps: its files, and its names.
 //!
-//! `SPOOL_RECORD=1 scripts/test compatibility` records both for the present version, in `tests/fixtures`.
-//! It replaces no archive.
+//! `SPOOL_RECORD=1 scripts/test compatibility` records both for the present version, in
+//! `tests/fixtures`. It replaces no archive.
 
 mod files;
 mod format_1;

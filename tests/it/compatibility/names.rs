@@ -1,4 +1,5 @@
-//! The names that users' scripts rely on, as the binary shows them, against `tests/fixtures/names.txt`.
+//! The names that users' scripts rely on, as the binary shows them, against
+//! `tests/fixtures/names.txt`.
 
 use std::collections::BTreeSet;
 use std::fs;

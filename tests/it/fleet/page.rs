@@ -1,4 +1,5 @@
-//! The fleet's page with 300 boxes. A few real daemons report, and SQL copies their reports under other names.
+//! The fleet's page with 300 boxes. A few real daemons report, and SQL copies their reports under
+//! other names.
 
 use spool_rig::telemetry::table_sql;
 use spool_rig::{Plant, json, wait_for};
@@ -8,7 +9,8 @@ use crate::monitoring::browser::Browser;
 use crate::monitoring::page::{MARKUP, assert_stays_at_home, look};
 use crate::status::{hide_table, refused_rows};
 
-/// Copies the newest report of the box `a`, for each of `times` in minutes ago, to the boxes that `names` selects.
+/// Copies the newest report of the box `a`, for each of `times` in minutes ago, to the boxes that
+/// `names` selects.
 fn copy_report(plant: &Plant, names: &str, times: &str) {
     plant.clickhouse.query(&format!(
         "INSERT INTO {STATUS_TABLE} SELECT last.* REPLACE (

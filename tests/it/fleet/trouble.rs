@@ -1,4 +1,5 @@
-//! Fifty real daemons on one config file, ten of them broken, as the desk and a real Prometheus see them.
+//! Fifty real daemons on one config file, ten of them broken, as the desk and a real Prometheus see
+//! them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -27,7 +28,8 @@ const BROKEN: [&str; 10] = [
     "other_config",
 ];
 
-/// It has a stream and a table of its own name. What differs between boxes comes from the environment.
+/// It has a stream and a table of its own name. What differs between boxes comes from the
+/// environment.
 fn new_box(plant: &Plant, name: &str, variables: &[(&str, &str)]) -> Daemon {
     plant.nats.create_stream(
         &json!({"name": name, "subjects": [format!("{name}.>")], "storage": "memory"}),

@@ -1,4 +1,5 @@
-//! Messages that fit no usual pull, and the new client that frees the memory which they leave behind.
+//! Messages that fit no usual pull, and the new client that frees the memory which they leave
+//! behind.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +22,8 @@ fn large_messages_among_small_ones_are_stored_once_though_the_client_is_replaced
         .config("max_payload: 8MB")
         .start();
     let mut plant = Plant::with(spool(), nats, ClickHouse::started());
-    // It keeps a message only while our consumer wants it, so a careless reconnection would lose some.
+    // It keeps a message only while our consumer wants it, so a careless reconnection would lose
+    // some.
     plant.recreate_stream(&json!({"retention": "interest"}));
     plant.clickhouse.query(&format!("DROP TABLE {TABLE}"));
     plant.clickhouse.query(&format!(

@@ -1,4 +1,5 @@
-//! A hub's stream, read through a leaf node. An answer above `max_payload` would close the leaf's link.
+//! A hub's stream, read through a leaf node. An answer above `max_payload` would close the leaf's
+//! link.
 
 use std::fs;
 

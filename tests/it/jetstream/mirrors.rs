@@ -35,7 +35,8 @@ fn the_gaps_of_a_filtered_mirror_are_no_loss(version: NatsVersion) {
         .daemon
         .set("nats.stream", MIRROR)
         .unset("nats.subjects");
-    // The first machine has the origin's first sequence. The third has neither its first nor its last.
+    // The first machine has the origin's first sequence. The third has neither its first nor its
+    // last.
     for (machine, starts_empty) in [("cnc-1", true), ("cnc-3", true), ("cnc-3", false)] {
         println!("{machine}; the mirror is empty at the first start: {starts_empty}");
         plant.start_over(&json!({}));

@@ -50,7 +50,8 @@ fn behind_its_back(plant: &mut Plant, story: impl FnOnce(&mut Plant)) {
     plant.daemon.process().signal(Signal::CONT);
 }
 
-/// A daemon that has taken 25 of 100 messages through a filter, and was stopped before 100 more came.
+/// A daemon that has taken 25 of 100 messages through a filter, and was stopped before 100 more
+/// came.
 fn stopped_behind_a_filter() -> Plant {
     let mut plant = quick_plant(NatsVersion::Default);
     plant

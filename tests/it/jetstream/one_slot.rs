@@ -1,4 +1,5 @@
-//! An interest stream with `max_consumers: 1`. Its messages go with its consumer, and a guard has no room.
+//! An interest stream with `max_consumers: 1`. Its messages go with its consumer, and a guard has
+//! no room.
 
 use spool_rig::telemetry::{CONSUMER, STREAM, TABLE};
 use spool_rig::{Load, NatsVersion, Plant, Value, json, wait_for};
@@ -93,7 +94,8 @@ fn what_goes_in_a_swap_behind_a_filter_is_counted() {
     plant.daemon.start();
 
     plant.clickhouse.wait_for_exactly(25);
-    // The last message was not ours, but one of ours that came in the swap would have left the same gap.
+    // The last message was not ours, but one of ours that came in the swap would have left the same
+    // gap.
     spool_rig::wait_until("the doubt is shown", || {
         plant.daemon.inspect()["possibly_expired_rows"].as_u64() > Some(0)
     });

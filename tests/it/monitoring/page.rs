@@ -12,7 +12,8 @@ use crate::status::{PRIVATE, refused_rows};
 pub const MARKUP: &str = "<img/src=x/onerror=alert(1)><u>press-7</u>";
 const PASSWORD: &str = "correct-horse";
 
-/// What must hold in every state, at both widths. `SPOOL_SCREENSHOTS` names a folder for the pictures.
+/// What must hold in every state, at both widths. `SPOOL_SCREENSHOTS` names a folder for the
+/// pictures.
 #[track_caller]
 pub fn look(browser: &mut Browser, state: &str) {
     for (screen, width, height) in [("phone", 360, 740), ("desktop", 1120, 700)] {
@@ -93,7 +94,8 @@ fn it_shows_health_an_outage_a_pause_and_silence_and_keeps_text_as_text() {
 
     let received = plant.daemon.inspect()["received_rows"].as_u64().unwrap();
     plant.clickhouse.start();
-    // With the view below they could not be looked for, and the restart would leave them unconfirmed.
+    // With the view below they could not be looked for, and the restart would leave them
+    // unconfirmed.
     wait_until("the rows from before the restart have settled", || {
         let status = plant.daemon.inspect();
         status["delivered_rows"].as_u64().unwrap()

@@ -1,4 +1,5 @@
-//! Typed columns, from the stream to the table. The mapping's own tests go through each type's edges.
+//! Typed columns, from the stream to the table. The mapping's own tests go through each type's
+//! edges.
 
 use spool_rig::telemetry::{IDENTITY_COLUMNS, STREAM};
 use spool_rig::{Message, Plant, Value, json, wait_for};

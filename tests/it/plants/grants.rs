@@ -54,7 +54,8 @@ fn plant_with_grants(version: NatsVersion, keep: impl Fn(&&str) -> bool) -> Plan
     plant
 }
 
-/// Goes through all that the daemon asks of a server: mapping, screening, looking, rewinding and fetching.
+/// Goes through all that the daemon asks of a server: mapping, screening, looking, rewinding and
+/// fetching.
 fn the_least_grants_are_enough(version: NatsVersion) {
     let mut plant = plant_with_grants(version, |_| true);
     plant

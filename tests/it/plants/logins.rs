@@ -1,4 +1,5 @@
-//! Each way to log in is a pipeline of one daemon. Most begin with a bad file, which is then replaced.
+//! Each way to log in is a pipeline of one daemon. Most begin with a bad file, which is then
+//! replaced.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -96,7 +97,8 @@ impl Trial {
         )
     }
 
-    /// The forms of TLS that both sections share. The servers are `[good, expired, demands a certificate]`.
+    /// The forms of TLS that both sections share. The servers are
+    /// `[good, expired, demands a certificate]`.
     fn add_tls(&mut self, authority: &Authority, urls: [String; 3], bad_client: &'static str) {
         let ([good, expired, mutual], ca_file) = (urls, authority.ca_file());
         let (stranger, client) = (Authority::new("stranger"), authority.issue("client"));

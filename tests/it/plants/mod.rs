@@ -1,4 +1,5 @@
-//! What real sites ask for: several pipelines, typed columns, filters, logins, and poor links or none.
+//! What real sites ask for: several pipelines, typed columns, filters, logins, and poor links or
+//! none.
 
 mod columns;
 mod filters;
@@ -27,7 +28,8 @@ fn status_of(daemon: &Daemon, pipeline: &str) -> anyhow::Result<Value> {
         .context("there is no such pipeline")
 }
 
-/// Waits until the pipeline's `intake` or `flusher` is in `state`, for a reason that includes `words`.
+/// Waits until the pipeline's `intake` or `flusher` is in `state`, for a reason that includes
+/// `words`.
 #[track_caller]
 fn wait_for_condition(daemon: &Daemon, pipeline: &str, side: &str, state: &str, words: &str) {
     wait_until_ok(

@@ -1,4 +1,5 @@
-//! A list of servers. Replication needs a Keeper, so two addresses of one server stand for two replicas.
+//! A list of servers. Replication needs a Keeper, so two addresses of one server stand for two
+//! replicas.
 
 use spool_rig::telemetry::{IDENTITY_COLUMNS, TABLE, table_sql};
 use spool_rig::{ClickHouse, Count, Fault, Proxy, json};

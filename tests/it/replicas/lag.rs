@@ -56,7 +56,8 @@ fn a_replica_that_lags_makes_no_row_look_lost_and_holds_up_no_new_one() {
     site.expect_once_on_both(700);
 }
 
-/// Here a sync succeeds whenever it reaches the first replica, and half of the looks reach the second.
+/// Here a sync succeeds whenever it reaches the first replica, and half of the looks reach the
+/// second.
 #[test]
 #[ignore = "needs ZooKeeper"]
 fn a_sync_on_one_replica_does_not_vouch_for_a_look_at_the_other() {

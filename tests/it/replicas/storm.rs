@@ -49,7 +49,8 @@ impl Site {
         began.elapsed()
     }
 
-    /// Causes it, and ends it again. Returns how long new rows were held up while a replica took writes.
+    /// Causes it, and ends it again. Returns how long new rows were held up while a replica took
+    /// writes.
     fn suffer(&mut self, mishap: Mishap, victim: usize) -> Duration {
         let mut held_up = Duration::ZERO;
         match mishap {

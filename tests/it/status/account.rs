@@ -290,7 +290,8 @@ fn all_views_agree_through_an_outage_a_pause_dead_letters_and_restarts() {
         ],
     );
 
-    // Were the totals to dip at a start, Prometheus would take that for a reset and count them again.
+    // Were the totals to dip at a start, Prometheus would take that for a reset and count them
+    // again.
     plant.daemon.start();
     assert_eq!(look(&plant.daemon), [account; 4]);
 

@@ -78,7 +78,8 @@ fn it_needs_no_config_no_daemon_and_no_right_to_write() {
     }
     assert_eq!(stamps(&dir), before);
 
-    // Root may write anywhere, so it runs the commands as nobody, from a place that nobody can reach.
+    // Root may write anywhere, so it runs the commands as nobody, from a place that nobody can
+    // reach.
     let home = site.daemon.home();
     shell(
         r#"cp -a spool copy; ln "$0" reader 2>/dev/null || cp "$0" reader; chmod a+rx ."#,
@@ -186,7 +187,8 @@ fn it_never_fails_while_segments_are_rolled_and_deleted() {
         .set("clickhouse.sink_batch.sink_batch_interval_ms", 20)
         .start();
     let load = spool_rig::Load::start(&plant.nats, Telemetry::run("a").with_noise(16 << 10), 400);
-    // Seen through this link, the spool has no daemon to ask, and its files must be read as they change.
+    // Seen through this link, the spool has no daemon to ask, and its files must be read as they
+    // change.
     let aside = plant.daemon.home().join("aside");
     fs::create_dir(&aside).unwrap();
     std::os::unix::fs::symlink(plant.daemon.dir().join("default"), aside.join("default")).unwrap();

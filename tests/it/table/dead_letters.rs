@@ -10,7 +10,8 @@ use super::*;
 const MEND: &str = "ALTER TABLE opex.telemetry MODIFY COLUMN ts DateTime64(3, 'UTC')
     MATERIALIZED parseDateTime64BestEffortOrZero(JSONExtractString(raw, 'timestamp'), 3, 'UTC')";
 
-/// Delivers a stream with bad rows, and demands that exactly those are dead, with their bytes and their cause.
+/// Delivers a stream with bad rows, and demands that exactly those are dead, with their bytes and
+/// their cause.
 fn screened(rows: u64, is_bad: fn(u64) -> bool) -> Plant {
     let mut plant = crate::plant();
     publish_with_bad(&mut plant, rows, is_bad);

@@ -166,7 +166,8 @@ fn what_a_restart_takes_back_is_repaired_or_else_reported() {
     for name in ["looking", "trusting"] {
         plant.expect_all_once(name, 1_000);
     }
-    // Uptime comes in whole seconds, and cannot prove the restart of a server that has only just started.
+    // Uptime comes in whole seconds, and cannot prove the restart of a server that has only just
+    // started.
     spool_rig::wait_until("ClickHouse has run for a while", || {
         plant.clickhouse.number("SELECT uptime()") > 3
     });
@@ -232,7 +233,8 @@ fn the_identity_columns_may_be_added_while_a_batch_is_in_doubt() {
         for (name, ..) in &cases {
             plant.expect_all_once(name, 1_000);
         }
-        // A slow reading of the table outlives a cut, so the columns may be noticed only at the next.
+        // A slow reading of the table outlives a cut, so the columns may be noticed only at the
+        // next.
         let load = plant.load(20);
         for (name, ..) in &cases {
             // That is up to a minute away, which is as long as one wait may last.
@@ -251,7 +253,8 @@ fn the_identity_columns_may_be_added_while_a_batch_is_in_doubt() {
             let newest = format!("SELECT max(nats_sequence) FROM opex.{name}");
             assert_eq!(plant.clickhouse.number(&newest), rows);
         }
-        // A start looks for every unsettled row, and must not take the zeros of the old ones for absence.
+        // A start looks for every unsettled row, and must not take the zeros of the old ones for
+        // absence.
         plant.daemon.restart();
         plant.publish(1);
         for (name, ..) in &cases {

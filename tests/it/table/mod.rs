@@ -1,5 +1,5 @@
-//! The ClickHouse side. The cases of one test are pipelines of one daemon: each reads the whole stream
-//! into a table of its own name, so they run side by side.
+//! The ClickHouse side. The cases of one test are pipelines of one daemon: each reads the whole
+//! stream into a table of its own name, so they run side by side.
 
 mod answers;
 mod audit;

@@ -32,7 +32,8 @@ fn heartbeat() -> Message {
 #[test]
 fn deleted_rows_are_named_and_restored_once_by_two_repairs() {
     let mut plant = plant_with_both();
-    // Unsettled rows the daemon might repair by itself, if it cannot tell a young server from a restarted one.
+    // Unsettled rows the daemon might repair by itself, if it cannot tell a young server from a
+    // restarted one.
     plant.daemon.set("spool.retain", "0s").start();
     plant.publish(2_000);
     for (name, _) in BOTH {

@@ -1,8 +1,9 @@
 //! Lets ClickHouse's library build replicate.
 //!
-//! The library has all of the replication code, but `clickhouse local` gives it no address and serves no
-//! parts. So a few of its functions are redirected, in this process's memory only. None of them touches data.
-//! The library is stripped, so the offsets hold for one build: the one that `scripts/get-servers` fetches.
+//! The library has all of the replication code, but `clickhouse local` gives it no address and
+//! serves no parts. So a few of its functions are redirected, in this process's memory only. None
+//! of them touches data. The library is stripped, so the offsets hold for one build: the one that
+//! `scripts/get-servers` fetches.
 
 #![expect(unsafe_code, reason = "it patches a library that has been loaded")]
 
@@ -64,7 +65,8 @@ extern "C" fn scheme() -> ShortString {
     ShortString::of("http")
 }
 
-/// A `shared_ptr` that owns nothing comes back in two registers. The login is empty, as on a server with none.
+/// A `shared_ptr` that owns nothing comes back in two registers. The login is empty, as on a server
+/// with none.
 #[repr(C)]
 struct Unowned(*const Credentials, usize);
 
@@ -103,7 +105,8 @@ pub unsafe fn enable(known_function: *mut u8, port: u16) -> Result<(), String> {
         fn dladdr(address: *const u8, found: *mut Found) -> c_int;
     }
     let mut found = Found([std::ptr::null_mut(); 4]);
-    // SAFETY: `Found` has the layout of `Dl_info`, and the offsets are used only for the build that they are of.
+    // SAFETY: `Found` has the layout of `Dl_info`, and the offsets are used only for the build that
+    // they are of.
     unsafe {
         dladdr(known_function, &mut found);
         let base = found.0[1];

@@ -1,4 +1,5 @@
-//! The blocks and the SQL that rows pass through, on older engines. `scripts/test-engines` fetches those.
+//! The blocks and the SQL that rows pass through, on older engines. `scripts/test-engines` fetches
+//! those.
 //!
 //! They are libraries that cannot listen, so a file stands in for a request's body.
 

@@ -10,7 +10,8 @@ use spool_rig::{Daemon, Value};
 use super::archive::Unpacked;
 use super::stories::ALL;
 
-/// The fields of a pipeline that follow from its files alone, and not from the date or the file system.
+/// The fields of a pipeline that follow from its files alone, and not from the date or the file
+/// system.
 const FIELDS: [&str; 25] = [
     "received_rows",
     "delivered_rows",

@@ -152,7 +152,8 @@ impl Recorder {
         outcome
     }
 
-    /// Starts the daemon, and has the proxy refuse its inserts with the error `code` until it pauses.
+    /// Starts the daemon, and has the proxy refuse its inserts with the error `code` until it
+    /// pauses.
     pub fn start_and_pause(&mut self, code: u32) {
         self.proxy.set(Fault::AnswerInserts(Answer::exception(
             500, code, "Refused",
@@ -167,7 +168,8 @@ impl Recorder {
         // After a start, any try may have landed, and the burial says so.
         self.start_and_pause(UNKNOWN_ERROR);
         self.plant.daemon.stop();
-        // The dry run reaches the real table. When it finds no more rows at fault, the pipeline pauses.
+        // The dry run reaches the real table. When it finds no more rows at fault, the pipeline
+        // pauses.
         self.start_and_pause(VIOLATED_CONSTRAINT);
         self.plant.daemon.stop();
     }
@@ -208,7 +210,8 @@ impl Recorder {
         fs::write(&frame.segment, bytes).unwrap();
     }
 
-    /// Starts `spool ARGS`, and returns once it has left a request for the daemon. Dropping it kills it.
+    /// Starts `spool ARGS`, and returns once it has left a request for the daemon. Dropping it
+    /// kills it.
     pub fn start_request(&self, args: &[&str]) -> Process {
         let mut command = self.plant.daemon.command(args);
         command.arg("--config").arg(self.plant.daemon.config_path());

@@ -19,7 +19,8 @@ pub fn payload(row: u64) -> Vec<u8> {
     payload
 }
 
-/// 8 KiB that do not compress in a frame of one row. Every row has the same, so an archive of them is small.
+/// 8 KiB that do not compress in a frame of one row. Every row has the same, so an archive of them
+/// is small.
 fn padding() -> impl Iterator<Item = u8> {
     (0..1024).flat_map(|seed| xxh64(b"", seed).to_le_bytes())
 }

@@ -42,7 +42,8 @@ pub fn start_plant(story: &Story, files: &Unpacked, version: NatsVersion) -> Pla
         .start();
     let clickhouse = ClickHouse::builder().users(tables::USERS).start();
     story.table.create(&clickhouse);
-    // In its first second a server looks as if it had just restarted, and hidden rows are then sent again.
+    // In its first second a server looks as if it had just restarted, and hidden rows are then sent
+    // again.
     wait_until("ClickHouse has run for a second", || {
         clickhouse.number("SELECT uptime()") >= 1
     });
@@ -85,7 +86,8 @@ impl Site {
         }
     }
 
-    /// Runs the daemon, which must not be running yet. Demands each row that is owed once, and no other.
+    /// Runs the daemon, which must not be running yet. Demands each row that is owed once, and no
+    /// other.
     pub fn assert_delivers_what_is_owed(&mut self) {
         let Story { owed, dead, .. } = *self.story;
         self.plant.nats.publish(rows::messages(NEW_ROWS));
@@ -129,8 +131,8 @@ impl Site {
 
     #[track_caller]
     fn assert_table_holds(&self, expected: &[Range<u64>]) {
-        // The daemon does not say when it has checked its unsettled rows, which could send some again.
-        // `drain` ends only after that check.
+        // The daemon does not say when it has checked its unsettled rows, which could send some
+        // again. `drain` ends only after that check.
         self.plant.daemon.run(&["drain"]).expect_code(0);
 
         let mut expected: Vec<u64> = expected.iter().cloned().flatten().collect();

@@ -1,16 +1,19 @@
-//! The kinds of table that the stories deliver to. Each ends up with the payload in `opex.telemetry.raw`.
+//! The kinds of table that the stories deliver to. Each ends up with the payload in
+//! `opex.telemetry.raw`.
 
 use spool_rig::ClickHouse;
 use spool_rig::telemetry::TABLE;
 
-/// A checkpoint knows its table by UUID. With another, spool would leave its stored plan for a new one.
+/// A checkpoint knows its table by UUID. With another, spool would leave its stored plan for a new
+/// one.
 const UUID: &str = "00000000-0000-4000-8000-000000000001";
 const INLET_UUID: &str = "00000000-0000-4000-8000-000000000002";
 
 const RAW: &str = "raw String, number UInt64 MATERIALIZED simpleJSONExtractUInt(raw, 'row')";
 const IDENTITY: &str = "nats_sequence UInt64, nats_timestamp DateTime64(9, 'UTC')";
 
-/// `raw` is put together from the typed columns, so it equals the payload only if they are all right.
+/// `raw` is put together from the typed columns, so it equals the payload only if they are all
+/// right.
 const TYPED: &str = r#"number UInt64, machine LowCardinality(String), load Float64,
     nats_subject String, nats_stream String, nats_headers Map(String, String),
     raw String MATERIALIZED concat(

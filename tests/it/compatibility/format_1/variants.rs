@@ -89,8 +89,8 @@ const WANTED: &[(&str, &[&str])] = &[
 
 /// What no archive holds.
 const EXCEPTIONS: &[(&str, &str)] = &[
-    // The test servers have no Keeper. Without one a replicated table refuses even the empty INSERT that
-    // comes before any plan, and the rig's proxy cannot answer that one request alone.
+    // The test servers have no Keeper. Without one a replicated table refuses even the empty INSERT
+    // that comes before any plan, and the rig's proxy cannot answer that one request alone.
     ("ledger.plan.statement.replicated", "true"),
 ];
 

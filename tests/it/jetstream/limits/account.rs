@@ -18,8 +18,8 @@ pub struct Account {
 }
 
 impl Account {
-    /// Waits until as many of the records `numbers` are stored or reported as the daemon was to take.
-    /// Only a filter allows "possibly", and behind one nothing can be certain.
+    /// Waits until as many of the records `numbers` are stored or reported as the daemon was to
+    /// take. Only a filter allows "possibly", and behind one nothing can be certain.
     #[track_caller]
     pub fn wait_until_complete(plant: &Plant, case: Case, numbers: Range<u64>) -> Account {
         let ours = numbers.filter(|&number| case.takes(number)).count() as u64;

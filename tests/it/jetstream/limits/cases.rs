@@ -87,7 +87,8 @@ impl Case {
         plant.daemon.set("nats.subjects", json!([pattern]));
 
         // A quiet machine's message stays at the head of such a stream, so the first sequence never
-        // moves and every removal is from the middle. A drop rule keeps it out of the table's count.
+        // moves and every removal is from the middle. A drop rule keeps it out of the table's
+        // count.
         if self.limit == Limit::MessagesPerSubject {
             plant
                 .daemon

@@ -1,4 +1,5 @@
-//! Each kind of limit at a production rate. The rates are printed, and only the account is asserted.
+//! Each kind of limit at a production rate. The rates are printed, and only the account is
+//! asserted.
 
 use std::time::{Duration, Instant};
 

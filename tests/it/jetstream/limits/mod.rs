@@ -1,4 +1,5 @@
-//! Streams at a limit, where each new message removes an old one. A busy stream spends its life there.
+//! Streams at a limit, where each new message removes an old one. A busy stream spends its life
+//! there.
 
 mod account;
 mod cases;
@@ -69,7 +70,8 @@ fn watch_rewinds(plant: &Plant) -> Watch {
     Watch::start(&plant.nats, &subjects)
 }
 
-/// A story connects once or twice, at up to two calls each. A busy machine may cost another connection.
+/// A story connects once or twice, at up to two calls each. A busy machine may cost another
+/// connection.
 #[track_caller]
 fn assert_few(rewinds: &Watch) {
     let calls = rewinds.count();
@@ -93,8 +95,8 @@ fn what_a_stream_removed_before_the_first_start_is_no_loss(version: NatsVersion)
         wait_for_a_new_row(&plant, &load);
         let published = load.stop();
 
-        // The stream moves while the daemon starts, so the start is known only to lie between two points:
-        // after what was removed before, and no later than the first row.
+        // The stream moves while the daemon starts, so the start is known only to lie between two
+        // points: after what was removed before, and no later than the first row.
         let first_row = *plant.stored_once().first().unwrap();
         let account = Account::wait_until_complete(&plant, case, first_row..published);
         assert!(

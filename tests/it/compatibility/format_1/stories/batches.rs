@@ -32,7 +32,8 @@ pub const MAPPED_IN_DOUBT: Story = Story {
     dead: &[17..18],
 };
 
-/// The pipeline is paused on a batch that it has sent twice, at `at-least-once`. Neither try has landed.
+/// The pipeline is paused on a batch that it has sent twice, at `at-least-once`. Neither try has
+/// landed.
 pub const PAUSED: Story = Story {
     name: "paused",
     table: Table::BehindView,

@@ -7,7 +7,8 @@ use spool_rig::telemetry::STREAM;
 
 use super::{Recorder, Story, Table, usual_config};
 
-/// Two holes wait for the stream. The first was a batch in doubt with a dead letter, and has landed.
+/// Two holes wait for the stream. The first was a batch in doubt with a dead letter, and has
+/// landed.
 pub const OPEN_HOLES: Story = Story {
     name: "open-holes",
     table: Table::ExactlyOnce,
@@ -40,7 +41,8 @@ fn open_two_holes(recorder: &mut Recorder) {
     recorder.plant.nats.start();
 }
 
-/// One hole is lost, since the stream no longer had its rows. The rows of another have landed, in doubt.
+/// One hole is lost, since the stream no longer had its rows. The rows of another have landed, in
+/// doubt.
 pub const RESTORE_IN_DOUBT: Story = Story {
     name: "restore-in-doubt",
     table: Table::Deduplicated,
@@ -64,7 +66,8 @@ pub const RESTORE_IN_DOUBT: Story = Story {
     dead: &[],
 };
 
-/// The checkpoint is lost after two batches, and so is the last frame, which a work queue cannot give again.
+/// The checkpoint is lost after two batches, and so is the last frame, which a work queue cannot
+/// give again.
 pub const LOST_CHECKPOINT: Story = Story {
     name: "lost-checkpoint",
     table: Table::Deduplicated,

@@ -28,8 +28,8 @@ pub const RETRY_IN_DOUBT: Story = Story {
     dead: &[],
 };
 
-/// More letters were discarded than are listed one by one. The table would take them now, and must not
-/// get them.
+/// More letters were discarded than are listed one by one. The table would take them now, and must
+/// not get them.
 pub const DISCARDED: Story = Story {
     name: "discarded",
     table: Table::ExactlyOnce,
@@ -48,7 +48,8 @@ pub const DISCARDED: Story = Story {
             .plant
             .daemon
             .set("clickhouse.sink_batch.sink_batch_rows", 5_000);
-        // The release sends unsettled letters again once they are joined over gaps, so these settle.
+        // The release sends unsettled letters again once they are joined over gaps, so these
+        // settle.
         recorder.plant.daemon.set("spool.retain", "0s");
         recorder.start_and_pause(UNKNOWN_ERROR);
         recorder.plant.daemon.run(&["skip"]).expect_code(0);

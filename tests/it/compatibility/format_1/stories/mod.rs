@@ -1,7 +1,7 @@
 //! How each archive came about, and what a later build owes for it.
 //!
-//! Unless a story says otherwise, row `n` has the offset `n` and the sequence `n + 1`, and a batch has
-//! at most ten rows.
+//! Unless a story says otherwise, row `n` has the offset `n` and the sequence `n + 1`, and a batch
+//! has at most ten rows.
 
 #![expect(
     clippy::single_range_in_vec_init,
@@ -34,7 +34,8 @@ pub struct Story {
     /// The config that holds both while recording and afterwards.
     pub configure: fn(&mut Daemon),
     pub tell: fn(&mut Recorder),
-    /// The rows that the table must hold once the backlog is delivered, with those that it had before.
+    /// The rows that the table must hold once the backlog is delivered, with those that it had
+    /// before.
     pub owed: &'static [Range<u64>],
     /// The rows that are then still dead letters.
     pub dead: &'static [Range<u64>],

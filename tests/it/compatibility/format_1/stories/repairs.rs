@@ -22,7 +22,8 @@ pub const REPAIR_IN_DOUBT: Story = Story {
     dead: &[],
 };
 
-/// ClickHouse has restarted and lost rows. A repair was asked for, and the daemon died before it read that.
+/// ClickHouse has restarted and lost rows. A repair was asked for, and the daemon died before it
+/// read that.
 pub const WAITING_REPAIR: Story = Story {
     name: "waiting-repair",
     table: Table::Deduplicated,

@@ -32,7 +32,8 @@ pub const ROLLED_BACK: Story = Story {
         // These get the sequences that the last ten had.
         recorder.take(30..40);
 
-        // A change of subjects makes spool write its whole state, with the identities that were superseded.
+        // A change of subjects makes spool write its whole state, with the identities that were
+        // superseded.
         recorder
             .plant
             .daemon
