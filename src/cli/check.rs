@@ -128,7 +128,8 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         );
         check_disk(&config, pipeline, &mut report);
         if let Err(error) = check_nats(&config, pipeline, &mut report) {
-            report.add("nats", Grade::Error, error.message, error.fix);
+            let fix = error.fix.unwrap_or_else(|| check_the_link("nats.url"));
+            report.add("nats", Grade::Error, error.message, Some(fix));
         }
         check_clickhouse(pipeline, runtime.handle(), &mut report);
         if let Some(fleet) = config.fleet.as_ref().filter(|_| reports.is_empty()) {
@@ -155,6 +156,11 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     ))
 }
 
+/// For an error that has no fix of its own, since the daemon would simply try again.
+fn check_the_link(key: &str) -> String {
+    format!("Check that the server is up, and that {key} has its address and port.")
+}
+
 /// Rows flow without reports, so trouble here is a warning.
 fn check_fleet(config: &config::Fleet, runtime: &Handle, report: &mut Report) {
     let table = fleet::StatusTable::new(&config.server, runtime.clone());
@@ -162,7 +168,7 @@ fn check_fleet(config: &config::Fleet, runtime: &Handle, report: &mut Report) {
         Ok(()) => report.add(
             "fleet",
             Grade::Ok,
-            format!("this box reports to {} as {}", table.name(), config.name),
+            format!("this box can report to {} as {}", table.name(), config.name),
             None,
         ),
         Err(error) => report.add(
@@ -452,7 +458,10 @@ fn check_clickhouse(pipeline: &config::Pipeline, runtime: &Handle, report: &mut 
         let table = match client.pulse().and_then(|_| client.describe()) {
             Ok(table) => table,
             Err(error) => {
-                report.add(PART, Grade::Error, error.message, error.fix);
+                let fix = error
+                    .fix
+                    .unwrap_or_else(|| check_the_link("clickhouse.url"));
+                report.add(PART, Grade::Error, error.message, Some(fix));
                 continue;
             }
         };

@@ -65,11 +65,8 @@ fn list(target: &Target, json: bool) -> anyhow::Result<Outcome> {
                 cause.rows,
                 status::printable(&cause.example)
             )?;
-            writeln!(
-                text,
-                "{:>9}  sequences {} to {}",
-                "", cause.first_sequence, cause.last_sequence
-            )?;
+            let sequences = status::sequences(cause.first_sequence, cause.last_sequence);
+            writeln!(text, "{:>9}  {sequences}", "")?;
         }
         if rows > 0 {
             writeln!(

@@ -69,7 +69,8 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     }
     if let Some(error) = &after.error {
         bail!(super::Usage(format!(
-            "{error}. The config from before still runs."
+            "{} The previous config is still in use.",
+            status::sentence(error)
         )));
     }
     Ok(Outcome::wrong_if(!after.needs_restart.is_empty()))

@@ -64,6 +64,9 @@ struct Replayed {
     table: String,
     compared_by: &'static str,
     dry_run: bool,
+    /// Whether `inspect` shows rows as possibly missing, which only `verify` clears.
+    #[serde(skip)]
+    has_unconfirmed_rows: bool,
     #[serde(flatten)]
     report: Report,
 }
@@ -165,6 +168,7 @@ fn replay(
     };
     drop(link);
 
+    let has_unconfirmed_rows = snapshot.ledger.unconfirmed_rows() > 0;
     let terminal = Terminal {
         name: &pipeline.name,
         bar: progress_bar(&pipeline.name, 0),
@@ -189,6 +193,7 @@ fn replay(
         table,
         compared_by,
         dry_run: args.dry_run,
+        has_unconfirmed_rows,
         report: report?,
     })
 }
@@ -293,8 +298,8 @@ impl Replayed {
             name,
             table,
             compared_by,
-            dry_run,
             report,
+            ..
         } = self;
         let mut text = status::printable(&format!(
             "{name}: {} already in {table}, {} missing, {} sent (compared by {compared_by})",
@@ -310,7 +315,7 @@ impl Replayed {
             ),
             (
                 report.daemon_rows,
-                "left to the daemon, which is sending them or has not yet seen them stay",
+                "not compared: the daemon is sending them, or sent them within spool.retain",
             ),
             (report.dead_rows, "dead letters, kept or discarded"),
             (report.filtered_rows, "filtered"),
@@ -325,16 +330,34 @@ impl Replayed {
         }
         let _ = write!(
             text,
-            "\nFrom sequence {} on, the messages are the daemon's to send.",
+            "\nThe daemon has yet to deliver sequence {} and later, so replay leaves those out.",
             report.daemon_from_sequence.max(1)
         );
         for note in &report.notes {
             let _ = write!(text, "\nNote: {}.", status::printable(note));
         }
-        text + match (report.missing_rows, dry_run) {
-            (0, _) => "",
-            (_, true) => "\nRun it without --dry-run to send them.",
-            (_, false) => "\nIf ClickHouse restarts within the next minutes, run this again.",
+        for step in self.next_steps() {
+            let _ = write!(text, "\n{step}");
         }
+        text
+    }
+
+    fn next_steps(&self) -> Vec<&'static str> {
+        let mut steps = Vec::new();
+        if self.report.daemon_rows > 0 {
+            steps
+                .push("For the messages that the daemon sent lately, run `spool verify --repair`.");
+        }
+        if self.report.missing_rows > 0 {
+            steps.push(if self.dry_run {
+                "Run it without --dry-run to send the missing messages."
+            } else {
+                "If ClickHouse restarts within the next minutes, run this again."
+            });
+        }
+        if self.has_unconfirmed_rows && !self.dry_run {
+            steps.push("Run `spool verify` to clear \"Rows may be missing\".");
+        }
+        steps
     }
 }

@@ -251,10 +251,10 @@ impl Verified {
             ("doubled", &report.duplicates),
         ] {
             for span in spans {
-                let (first, last, stream) = (span.first_sequence, span.last_sequence, &span.stream);
+                let sequences = status::sequences(span.first_sequence, span.last_sequence);
                 line(
                     span.rows,
-                    &format!("{what} in sequences {first} to {last} of {stream}"),
+                    &format!("{what} in {sequences} of {}", span.stream),
                 );
             }
         }

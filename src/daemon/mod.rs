@@ -75,7 +75,7 @@ impl Daemon {
             Ok(new) => new,
             Err(error) => {
                 tracing::error!(
-                    "the reload is refused, and the config from before it runs: {error}"
+                    "the reload is refused, and the previous config is still in use: {error}"
                 );
                 return self.board.refuse_config(error);
             }

@@ -236,8 +236,9 @@ impl StatusTable {
     /// Tries each server in turn. The advice that comes with an error is for a pipeline's table, so
     /// it is replaced.
     fn ask<T>(&self, grant: &str, ask: impl Fn(&Client) -> Result<T, Error>) -> Result<T, Error> {
+        const UNKNOWN_TABLE: u32 = 60;
         /// No such column, twice, and no such table or database.
-        const NOT_OUR_TABLE: [u32; 4] = [16, 47, 60, 81];
+        const NOT_OUR_TABLE: [u32; 4] = [16, 47, UNKNOWN_TABLE, 81];
         const ACCESS_DENIED: u32 = 497;
 
         let mut tries_left = self.clients.len();
@@ -259,7 +260,16 @@ impl StatusTable {
                     Some(_) => None,
                     None => error.fix.clone(),
                 };
-                return Err(Error { fix, ..error });
+                // The server quotes our whole query, which is no help to the reader.
+                let message = match error.code {
+                    Some(UNKNOWN_TABLE) => format!("ClickHouse has no table {}", self.name),
+                    _ => error.message.clone(),
+                };
+                return Err(Error {
+                    message,
+                    fix,
+                    ..error
+                });
             }
         }
     }

@@ -8,7 +8,7 @@ use crate::status::{count, paint, printable};
 
 /// Longer names push their own line to the right, and no other.
 const NAME_CHARS: usize = 32;
-const HEADLINE_CHARS: usize = 19;
+const NEXT: &str = "Next:";
 
 pub fn text(fleet: &Fleet, colour: bool) -> String {
     let longest = fleet
@@ -17,6 +17,11 @@ pub fn text(fleet: &Fleet, colour: bool) -> String {
         .map(|member| printable(&member.name).chars().count())
         .max();
     let width = longest.unwrap_or(0).min(NAME_CHARS);
+    let headline_width = fleet
+        .boxes
+        .iter()
+        .map(|member| member.verdict.headline.chars().count())
+        .fold(NEXT.len(), usize::max);
     let mut text = String::new();
     let mut troubled = BTreeMap::<_, u64>::new();
     for member in &fleet.boxes {
@@ -25,7 +30,7 @@ pub fn text(fleet: &Fleet, colour: bool) -> String {
         let headline = paint(
             colour,
             verdict.tone.style(),
-            &format!("{:HEADLINE_CHARS$}", verdict.headline),
+            &format!("{:headline_width$}", verdict.headline),
         );
         let _ = writeln!(text, "{name}  {headline} {}", printable(&verdict.detail));
         if let Some(worst) = member.problems.first() {
@@ -35,7 +40,7 @@ pub fn text(fleet: &Fleet, colour: bool) -> String {
                     text,
                     "{:width$}  {} {}",
                     "",
-                    paint(colour, "2", &format!("{:>HEADLINE_CHARS$}", "Next:")),
+                    paint(colour, "2", &format!("{NEXT:>headline_width$}")),
                     printable(step)
                 );
             }
@@ -54,7 +59,7 @@ pub fn text(fleet: &Fleet, colour: bool) -> String {
     let place = if troubled.is_empty() {
         ""
     } else {
-        " Run `spool fleet` here, and other commands on the box."
+        " Take each next step on the box that it is for."
     };
     format!("{text}\n{boxes}. {summary}.{place}")
 }

@@ -39,7 +39,7 @@ pub struct Audit {
 
 /// A run whose time for a look has come.
 #[derive(Clone)]
-struct Item {
+struct Candidate {
     book: Book,
     run: Run,
     receipt: Receipt,
@@ -49,7 +49,7 @@ struct Item {
 
 /// A look for each row of one run.
 struct Narrowing {
-    item: Item,
+    candidate: Candidate,
     survey: Survey,
     /// What the table holds within the run's bounds, and what it lacks of the rows that were
     /// walked.
@@ -70,7 +70,7 @@ pub fn bring_forward(store: &mut Store, now: Instant) {
     timers.for_each(|timer| timer.next_look = timer.next_look.min(now));
 }
 
-fn items(context: &Context, store: &Store) -> impl Iterator<Item = Item> {
+fn candidates(context: &Context, store: &Store) -> impl Iterator<Item = Candidate> {
     let (now, retain) = (context.clock.now(), context.settings.retain);
     let all = BOOKS.into_iter().flat_map(|book| {
         store
@@ -82,7 +82,7 @@ fn items(context: &Context, store: &Store) -> impl Iterator<Item = Item> {
     all.filter_map(move |(book, (run, receipt))| {
         let timer = receipt.timer.filter(|timer| timer.next_look <= now)?;
         let is_due = timer.sent_at + retain <= now && !receipt.is_unanswered;
-        Some(Item {
+        Some(Candidate {
             book,
             run: run.clone(),
             receipt: receipt.clone(),
@@ -103,7 +103,7 @@ impl Audit {
 
     /// Whether every look that is wanted now has been tried.
     pub fn is_idle(&self, context: &Context, store: &Store) -> bool {
-        self.narrowing.is_none() && items(context, store).next().is_none()
+        self.narrowing.is_none() && candidates(context, store).next().is_none()
     }
 
     /// Returns whether it had anything to do. It opens a plan only if it `may_plan`.
@@ -119,15 +119,15 @@ impl Audit {
         }
         context.link.refresh()?;
         let may_repair = may_plan && !store.ledger.is_repairing();
-        let mut items = Vec::from_iter(items(context, store).take(RUNS_AT_ONCE));
+        let mut candidates = Vec::from_iter(candidates(context, store).take(RUNS_AT_ONCE));
         let looked = match self.narrowing.take().filter(|_| may_repair) {
             Some(narrowing) => {
-                items = vec![narrowing.item.clone()];
+                candidates = vec![narrowing.candidate.clone()];
                 let rest = narrowing.step(context, store);
                 self.is_mending |= store.ledger.is_repairing();
                 rest.map(|rest| self.narrowing = rest)
             }
-            None => compare(context, store, &items).map(|differing| {
+            None => compare(context, store, &candidates).map(|differing| {
                 if differing.is_some() && !may_repair {
                     self.not_before = began + Duration::from_secs(1);
                 }
@@ -148,9 +148,14 @@ impl Audit {
             Err(trouble @ (Trouble::ClickHouse(_) | Trouble::Nats(_))) => {
                 let later = now + backoff(2 * self.failures, LONGEST_WAIT, &mut context.random);
                 let was_told = store.ledger.unchecked_rows() > 0;
-                for item in &items {
-                    look_again_at(store, item, |_| later);
-                    note_failure(context, store, item, later.max(self.not_before) - began);
+                for candidate in &candidates {
+                    look_again_at(store, candidate, |_| later);
+                    note_failure(
+                        context,
+                        store,
+                        candidate,
+                        later.max(self.not_before) - began,
+                    );
                 }
                 self.failures += 1;
                 if !was_told && store.ledger.unchecked_rows() > 0 {
@@ -174,55 +179,70 @@ impl Audit {
     }
 }
 
-/// Deals with the items that need no look at single rows. Returns the narrowing of the first that
+/// Deals with the candidates that need no look at single rows. Returns the narrowing of the first that
 /// does.
 fn compare(
     context: &mut Context,
     store: &mut Store,
-    items: &[Item],
+    candidates: &[Candidate],
 ) -> Result<Option<Narrowing>, Trouble> {
     let statement = context.statement()?;
     let mut to_compare = Vec::new();
-    for item in items {
+    for candidate in candidates {
         let Receipt {
             home,
             server_run,
             proof,
             is_unanswered,
             ..
-        } = &item.receipt;
+        } = &candidate.receipt;
         // A server's run says nothing of its replicas, so there rows count only if they are seen.
         let goes_by_run = store.ledger.hides_rows && !statement.replicated;
         let can_look = statement.can_look() && *proof != Proof::ServerRun && !goes_by_run;
         if context.settings.retain.is_zero() {
-            store
-                .ledger
-                .change(item.book, item.run.keys.clone(), Change::Settle(None));
+            store.ledger.change(
+                candidate.book,
+                candidate.run.keys.clone(),
+                Change::Settle(None),
+            );
         } else if *home != statement.home {
             // Looking for them in this table would find them missing, and copy them here.
-            unconfirm(context, store, item, Doubt::TableChanged, item.run.rows());
+            unconfirm(
+                context,
+                store,
+                candidate,
+                Doubt::TableChanged,
+                candidate.run.rows(),
+            );
         } else if !can_look {
-            match context.link.is_still(server_run.as_ref())? {
-                true => pass(context, store, item),
-                false => unconfirm(context, store, item, Doubt::Restarted, item.run.rows()),
+            match context.link.is_still_running(server_run.as_ref())? {
+                true => pass(context, store, candidate),
+                false => unconfirm(
+                    context,
+                    store,
+                    candidate,
+                    Doubt::Restarted,
+                    candidate.run.rows(),
+                ),
             }
         } else if *is_unanswered && statement.replicated {
-            begin_wait(context, store, item)?;
-        } else if !item.is_due && !may_have_lost(context, item)? {
-            pass(context, store, item);
+            begin_wait(context, store, candidate)?;
+        } else if !candidate.is_due && !may_have_lost(context, candidate)? {
+            pass(context, store, candidate);
         } else {
-            to_compare.push(item);
+            to_compare.push(candidate);
         }
     }
-    let tally_of = |item: &Item| {
-        if let Proof::Tally(tally) = item.receipt.proof {
+    let tally_of = |candidate: &Candidate| {
+        if let Proof::Tally(tally) = candidate.receipt.proof {
             tally
         } else {
             Tally::default()
         }
     };
-    let stream_of = |item: &Item| {
-        item.run
+    let stream_of = |candidate: &Candidate| {
+        candidate
+            .run
             .stretch
             .as_ref()
             .map(|stretch| stretch.source.stream.clone())
@@ -230,13 +250,13 @@ fn compare(
     let streams = Vec::from_iter(
         to_compare
             .iter()
-            .map(|item| stream_of(item).unwrap_or_default()),
+            .map(|candidate| stream_of(candidate).unwrap_or_default()),
     );
     let expected = Vec::from_iter(
         to_compare
             .iter()
             .zip(&streams)
-            .map(|(item, stream)| (&**stream, tally_of(item))),
+            .map(|(candidate, stream)| (&**stream, tally_of(candidate))),
     );
     let seen = if expected.is_empty() {
         Vec::new()
@@ -245,16 +265,20 @@ fn compare(
     };
 
     let mut narrowing = None;
-    for (item, seen) in to_compare.into_iter().zip(seen) {
-        match item.receipt.proof {
+    for (candidate, seen) in to_compare.into_iter().zip(seen) {
+        match candidate.receipt.proof {
             Proof::Tally(tally) if tally.rows == 0 || tally.has_same_rows(seen) => {
-                pass(context, store, item)
+                pass(context, store, candidate)
             }
-            _ if store.ledger.hides_rows && !item.is_due => pass(context, store, item),
-            _ if store.ledger.hides_rows => {
-                unconfirm(context, store, item, Doubt::Missing, item.run.rows())
-            }
-            _ if narrowing.is_none() => narrowing = Some(Narrowing::new(item.clone(), seen)),
+            _ if store.ledger.hides_rows && !candidate.is_due => pass(context, store, candidate),
+            _ if store.ledger.hides_rows => unconfirm(
+                context,
+                store,
+                candidate,
+                Doubt::Missing,
+                candidate.run.rows(),
+            ),
+            _ if narrowing.is_none() => narrowing = Some(Narrowing::new(candidate.clone(), seen)),
             _ => {}
         }
     }
@@ -263,20 +287,26 @@ fn compare(
 
 /// Whether ClickHouse itself can have lost the rows. If not, only someone else can have removed
 /// them.
-fn may_have_lost(context: &Context, item: &Item) -> Result<bool, Trouble> {
+fn may_have_lost(context: &Context, candidate: &Candidate) -> Result<bool, Trouble> {
     let statement = &context.table()?.statement;
     Ok(statement.replicated
         || statement.is_distributed()
-        || !context.link.is_still(item.receipt.server_run.as_ref())?)
+        || !context
+            .link
+            .is_still_running(candidate.receipt.server_run.as_ref())?)
 }
 
 /// A replica that has lost ZooKeeper shows a part that may never be committed. So the wait for rows
 /// that got no 200 begins only when a sync has succeeded.
-fn begin_wait(context: &mut Context, store: &mut Store, item: &Item) -> Result<(), Trouble> {
+fn begin_wait(
+    context: &mut Context,
+    store: &mut Store,
+    candidate: &Candidate,
+) -> Result<(), Trouble> {
     let statement = context.statement()?;
     context.link.catch_up(&statement)?;
     let now = context.clock.now();
-    if let Some(receipt) = receipt_of(store, item) {
+    if let Some(receipt) = receipt_of(store, candidate) {
         receipt.is_unanswered = false;
         receipt
             .timer
@@ -287,26 +317,32 @@ fn begin_wait(context: &mut Context, store: &mut Store, item: &Item) -> Result<(
 }
 
 /// Nothing is amiss: the run settles, or waits until it is due.
-fn pass(context: &Context, store: &mut Store, item: &Item) {
+fn pass(context: &Context, store: &mut Store, candidate: &Candidate) {
     // It may have grown while it was narrowed, and is then not due.
     let is_whole = store
         .ledger
-        .map(item.book)
-        .run_at(item.run.keys.start)
-        .is_some_and(|run| run.keys == item.run.keys);
-    if item.is_due && is_whole && receipt_of(store, item).is_some() {
-        return store
-            .ledger
-            .change(item.book, item.run.keys.clone(), Change::Settle(None));
+        .map(candidate.book)
+        .run_at(candidate.run.keys.start)
+        .is_some_and(|run| run.keys == candidate.run.keys);
+    if candidate.is_due && is_whole && receipt_of(store, candidate).is_some() {
+        return store.ledger.change(
+            candidate.book,
+            candidate.run.keys.clone(),
+            Change::Settle(None),
+        );
     }
-    if let Some(receipt) = receipt_of(store, item) {
+    if let Some(receipt) = receipt_of(store, candidate) {
         (receipt.is_unanswered, receipt.failing_ms) = (false, 0);
     }
-    look_again_at(store, item, |sent_at| sent_at + context.settings.retain);
+    look_again_at(store, candidate, |sent_at| {
+        sent_at + context.settings.retain
+    });
 }
 
-fn receipt_of<'a>(store: &'a mut Store, item: &Item) -> Option<&'a mut Receipt> {
-    let is_it = |book, keys: &Range<u64>| book == item.book && keys.contains(&item.run.keys.start);
+fn receipt_of<'a>(store: &'a mut Store, candidate: &Candidate) -> Option<&'a mut Receipt> {
+    let is_it = |book, keys: &Range<u64>| {
+        book == candidate.book && keys.contains(&candidate.run.keys.start)
+    };
     store
         .ledger
         .receipts_mut()
@@ -314,10 +350,15 @@ fn receipt_of<'a>(store: &'a mut Store, item: &Item) -> Option<&'a mut Receipt> 
         .map(|(_, _, receipt)| receipt)
 }
 
-/// A look that was only brought forward counts for nothing: a replica that restarts makes those
-/// fail.
-fn note_failure(context: &Context, store: &mut Store, item: &Item, until_next_look: Duration) {
-    let Some(receipt) = receipt_of(store, item) else {
+/// Adds to the time for which the run's check has been failing. A check before `retain` has passed
+/// does not count, since those fail whenever a replica restarts.
+fn note_failure(
+    context: &Context,
+    store: &mut Store,
+    candidate: &Candidate,
+    until_next_look: Duration,
+) {
+    let Some(receipt) = receipt_of(store, candidate) else {
         return;
     };
     if receipt
@@ -330,49 +371,52 @@ fn note_failure(context: &Context, store: &mut Store, item: &Item, until_next_lo
     }
 }
 
-fn look_again_at(store: &mut Store, item: &Item, when: impl FnOnce(Instant) -> Instant) {
-    if let Some(timer) = receipt_of(store, item).and_then(|receipt| receipt.timer.as_mut()) {
+fn look_again_at(store: &mut Store, candidate: &Candidate, when: impl FnOnce(Instant) -> Instant) {
+    if let Some(timer) = receipt_of(store, candidate).and_then(|receipt| receipt.timer.as_mut()) {
         timer.next_look = when(timer.sent_at);
     }
 }
 
-fn unconfirm(context: &Context, store: &mut Store, item: &Item, doubt: Doubt, rows: u64) {
-    let run = store.ledger.map(item.book).run_at(item.run.keys.start);
+fn unconfirm(context: &Context, store: &mut Store, candidate: &Candidate, doubt: Doubt, rows: u64) {
+    let run = store
+        .ledger
+        .map(candidate.book)
+        .run_at(candidate.run.keys.start);
     let Some(run) = run.filter(|run| matches!(run.state, State::Sent(_))) else {
         return;
     };
     // Rows that it has gained since are given up with it.
     let (keys, rows) = (
         run.keys.clone(),
-        rows + run.rows().saturating_sub(item.run.rows()),
+        rows + run.rows().saturating_sub(candidate.run.rows()),
     );
     store
         .ledger
-        .change(item.book, keys, Change::Unconfirm(None, doubt, rows));
+        .change(candidate.book, keys, Change::Unconfirm(None, doubt, rows));
     context.remark(&format!(
         "{rows} delivered rows may be missing from the table, because {doubt}. Run `spool verify`"
     ));
 }
 
 impl Narrowing {
-    fn new(item: Item, seen: Tally) -> Self {
-        let Run { keys, stretch, .. } = &item.run;
+    fn new(candidate: Candidate, seen: Tally) -> Self {
+        let Run { keys, stretch, .. } = &candidate.run;
         let rules = stretch
             .as_ref()
             .map(|stretch| stretch.rules.clone())
             .unwrap_or_default();
-        let extent = item
+        let extent = candidate
             .receipt
             .elsewhere
             .clone()
-            .unwrap_or_else(|| match item.book {
+            .unwrap_or_else(|| match candidate.book {
                 Book::Letters => Extent::in_dead_letters(keys.clone(), &rules),
                 _ => Extent::in_log(keys.clone(), &rules),
             });
         let mut survey = Survey::default();
-        survey.add(extent, item.run.rows(), true, stretch.as_ref());
+        survey.add(extent, candidate.run.rows(), true, stretch.as_ref());
         Self {
-            item,
+            candidate,
             survey,
             seen,
             absent: Tally::default(),
@@ -386,7 +430,7 @@ impl Narrowing {
     fn step(mut self, context: &mut Context, store: &mut Store) -> Result<Option<Self>, Trouble> {
         let statement = context.statement()?;
         if !statement.can_look()
-            || statement.home != self.item.receipt.home
+            || statement.home != self.candidate.receipt.home
             || store.ledger.hides_rows
         {
             // The next comparison knows what to do about that.
@@ -416,7 +460,7 @@ impl Narrowing {
             batch: &batch,
         };
         let mut absent = look.absent(&wanted)?;
-        let doubled_rows = if self.item.is_due {
+        let doubled_rows = if self.candidate.is_due {
             look.seen_twice(&wanted)?.count()
         } else {
             0
@@ -456,7 +500,7 @@ impl Narrowing {
             "ClickHouse has lost {rows} rows that it had confirmed: sending them again"
         ));
         let found_by = schedule::FoundBy::Audit {
-            fingerprint: self.item.receipt.fingerprint,
+            fingerprint: self.candidate.receipt.fingerprint,
         };
         schedule::plan_repair(context, store, extent, &batch, &missing, found_by)?;
         Ok(Some(self))
@@ -468,11 +512,11 @@ impl Narrowing {
         if statement.is_distributed() {
             return Ok(Some(Doubt::Missing));
         }
-        let may_be_resent = statement.replicated && self.item.book != Book::Repairs;
+        let may_be_resent = statement.replicated && self.candidate.book != Book::Repairs;
         if may_be_resent
             || !context
                 .link
-                .is_still(self.item.receipt.server_run.as_ref())?
+                .is_still_running(self.candidate.receipt.server_run.as_ref())?
         {
             return Ok(None);
         }
@@ -488,17 +532,23 @@ impl Narrowing {
         let walked = self.seen.and(self.absent);
         // Rows that could not be looked for are vouched for, if the numbers leave no room for them
         // to be missing.
-        let (adds_up, falls_short) = match self.item.receipt.proof {
+        let (adds_up, falls_short) = match self.candidate.receipt.proof {
             Proof::Tally(tally) => (tally.has_same_rows(walked), walked.rows < tally.rows),
             _ => (false, false),
         };
         if unreachable + self.unknown_rows > 0 && !adds_up {
-            let doubt = match may_have_lost(context, &self.item)? {
+            let doubt = match may_have_lost(context, &self.candidate)? {
                 true => Some(Doubt::Forgotten),
                 false => falls_short.then_some(Doubt::Removed),
             };
             if let Some(doubt) = doubt {
-                unconfirm(context, store, &self.item, doubt, self.item.run.rows());
+                unconfirm(
+                    context,
+                    store,
+                    &self.candidate,
+                    doubt,
+                    self.candidate.run.rows(),
+                );
                 return Ok(());
             }
         }
@@ -506,11 +556,11 @@ impl Narrowing {
             Some((doubt, rows)) => unconfirm(
                 context,
                 store,
-                &self.item,
+                &self.candidate,
                 doubt,
-                rows.min(self.item.run.rows()),
+                rows.min(self.candidate.run.rows()),
             ),
-            None => pass(context, store, &self.item),
+            None => pass(context, store, &self.candidate),
         }
         Ok(())
     }

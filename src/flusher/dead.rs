@@ -119,7 +119,7 @@ pub fn visit<E: From<spool_wal::Error>>(
 }
 
 /// Tells `ledger` of the letters that were appended after it was stored.
-pub fn catch_up(ledger: &mut Ledger, reader: &mut Reader) -> Result<()> {
+pub fn add_to_ledger(ledger: &mut Ledger, reader: &mut Reader) -> Result<()> {
     reader.seek(ledger.letters_tail.end)?;
     while let Some(frame) = reader.next_frame()? {
         if let Some(note) = DeadLetterNote::of(&frame)

@@ -641,7 +641,11 @@ impl Executor<'_> {
             }
             // A crash between the insert and the look would explain it too.
             self.context.link.refresh()?;
-            Ok(self.context.link.is_still(run.as_ref())?.then_some(true))
+            Ok(self
+                .context
+                .link
+                .is_still_running(run.as_ref())?
+                .then_some(true))
         });
         match is_hidden {
             // Someone may just have emptied the table. If so, the next batch will be seen.

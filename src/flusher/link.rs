@@ -194,7 +194,7 @@ impl Link {
     }
 
     /// Whether `run` has not ended. Call it just after [`Self::refresh`].
-    pub fn is_still(&self, run: Option<&ServerRun>) -> Result<bool, Error> {
+    pub fn is_still_running(&self, run: Option<&ServerRun>) -> Result<bool, Error> {
         let Some((run, now)) = run.zip(self.run()) else {
             return Ok(false);
         };

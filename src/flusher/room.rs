@@ -1,5 +1,7 @@
-//! Making room: settled segments go at once, sent ones when intake needs the room, and waiting ones
-//! only under `drop_oldest`.
+//! Deleting segments from the log.
+//!
+//! One whose rows have settled is deleted at once. One whose rows are sent but not yet settled is
+//! deleted when the log is nearly full. One with waiting rows is deleted only under `drop_oldest`.
 
 use std::ops::Range;
 

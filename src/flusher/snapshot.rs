@@ -78,7 +78,7 @@ impl Snapshot {
                 store::lost_ledger(log..log, letters..letters, &read_gone(&*disk, dir)?)
             }
         };
-        dead::catch_up(&mut ledger, &mut Reader::new(disk.clone(), &dead::dir(dir)))?;
+        dead::add_to_ledger(&mut ledger, &mut Reader::new(disk.clone(), &dead::dir(dir)))?;
         let last = log.last_before(Offset(u64::MAX))?;
         Ok(Self::of(disk, dir, ledger, last.map(|frame| frame.tail())))
     }

@@ -20,9 +20,10 @@ pub enum State {
     Planned,
     /// ClickHouse has answered for them, or they were found in the table.
     Sent(Receipt),
-    /// The audit has seen them in the table.
+    /// They need no more checks, and may leave the log. Usually the audit has seen them in the
+    /// table; where it cannot look, the server has run for `retain` since it took them.
     Settled,
-    /// So many of them cannot be shown to be there.
+    /// The check could not show that they are all in the table. `rows` of them are in question.
     Unconfirmed {
         doubt: Doubt,
         rows: u64,
@@ -35,16 +36,17 @@ pub enum State {
 pub struct Receipt {
     /// The table. See [`Statement::home`](crate::clickhouse::Statement::home).
     pub home: String,
-    /// The last that was seen before the insert. `None` if the rows may have gone to another.
+    /// The server process that was last seen before the insert. `None` if the rows may have gone to another.
     pub server_run: Option<ServerRun>,
-    /// The table's at the insert, if that is known. An ALTER since may have taken the rows'
-    /// identities.
+    /// The table's fingerprint at the insert, if that is known. If it has changed since, an ALTER
+    /// may have dropped the rows' identity columns.
     pub fingerprint: Option<u64>,
     pub proof: Proof,
     /// Some were found on a replica with no 200. A replica can show a part for minutes and then
     /// take it back.
     pub is_unanswered: bool,
-    /// For so long they have been due and every look has failed, though ClickHouse answers.
+    /// How long their check has been failing, counted from when it was due, while ClickHouse
+    /// answered other requests.
     pub failing_ms: u64,
     /// For rows that were repaired, which have no offsets of their own.
     pub elsewhere: Option<Extent>,

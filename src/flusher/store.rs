@@ -119,7 +119,7 @@ impl Store {
             gone_file,
             observer,
         };
-        store.catch_up(context)?;
+        store.reconcile(context)?;
         if may_be_old {
             // The slot that is gone may have held one more plan, for the first rows that wait.
             let waiting = store
@@ -150,8 +150,8 @@ impl Store {
     }
 
     /// Makes the ledger and the list agree with the dead letters, and begins every wait anew.
-    fn catch_up(&mut self, context: &Context) -> Result<()> {
-        dead::catch_up(&mut self.ledger, &mut self.dead.reader())?;
+    fn reconcile(&mut self, context: &Context) -> Result<()> {
+        dead::add_to_ledger(&mut self.ledger, &mut self.dead.reader())?;
         let end = self.dead_writer.tail().end.0;
         if self
             .gone

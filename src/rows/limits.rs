@@ -2,7 +2,7 @@
 
 use super::Refusal;
 
-/// After decompression, and again once a binary format has become JSON.
+/// It is checked after decompression, and again after any other format has been converted to JSON.
 pub const MAX_DECODED_BYTES: usize = 16 << 20;
 
 pub fn too_large() -> Refusal {

@@ -45,7 +45,7 @@ pub use terminal::{
     ignore_closed_pipe, paint, print, print_json, printable, printable_json, wants_colour,
 };
 pub use verdict::{add_verdicts, verdict};
-pub use words::{count, duration, number, time, without_values};
+pub use words::{count, duration, number, sentence, sequences, time, without_values};
 
 /// Only ever shown: no decision rests on the wall clock.
 fn now_ms() -> i64 {

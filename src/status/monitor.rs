@@ -381,8 +381,9 @@ impl Observer for Monitor {
                     warn!(
                         pipeline,
                         rows,
-                        "{} set aside as dead letters: {cause}",
-                        words::rows(rows)
+                        "{} {}: {cause}",
+                        words::rows(rows),
+                        words::set_aside(rows)
                     );
                 }
             }

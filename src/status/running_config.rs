@@ -27,7 +27,8 @@ impl RunningConfig {
     pub fn trouble(&self) -> Option<(String, &'static str)> {
         if let Some(error) = &self.error {
             let what = format!(
-                "The last reload was refused, and the config from before it runs: {error}."
+                "The last reload was refused, and the previous config is still in use: {}",
+                super::words::sentence(error)
             );
             return Some((what, "Fix the file, and run `spool reload`."));
         }

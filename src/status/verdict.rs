@@ -1,7 +1,7 @@
 //! Is the data safe, and what should be typed next? The same sentences serve every view.
 
 use super::model::{Overall, PipelineStatus, Status, Tone, Verdict};
-use super::words::{count, duration, rows, sentence, time};
+use super::words::{count, duration, rows, sentence, set_aside, time};
 use crate::event::{Side, State};
 use crate::facts::Doubt;
 
@@ -165,7 +165,7 @@ fn doubts(pipeline: &PipelineStatus) -> Vec<String> {
         .map_or(0, |deep| deep.unreadable_waiting_rows);
     let causes = Vec::from_iter(facts.unconfirmed_causes.iter().map(ToString::to_string));
     let unconfirmed = format!(
-        "delivered, but possibly missing from the table: {}",
+        "delivered, but possibly missing from the table ({})",
         causes.join("; ")
     );
     let counts = [
@@ -189,7 +189,7 @@ fn doubts(pipeline: &PipelineStatus) -> Vec<String> {
             facts.unread_rows,
             "at most cannot be read from the disk, and will be delivered when they can",
         ),
-        (facts.dead_rows, "set aside as dead letters"),
+        (facts.dead_rows, set_aside(facts.dead_rows)),
         (facts.unconfirmed_rows, &unconfirmed),
         (facts.suspected_double_rows, "possibly stored twice"),
     ];

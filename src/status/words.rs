@@ -1,5 +1,7 @@
 //! Numbers and times as people say them.
 
+use std::fmt::Display;
+
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
@@ -33,6 +35,23 @@ pub fn rows(rows: u64) -> String {
         count(rows, "row")
     } else {
         format!("{:.1} M rows", rows as f64 / 1e6)
+    }
+}
+
+pub fn set_aside(rows: u64) -> &'static str {
+    if rows == 1 {
+        "set aside as a dead letter"
+    } else {
+        "set aside as dead letters"
+    }
+}
+
+pub fn sequences(first: impl Display, last: impl Display) -> String {
+    let (first, last) = (first.to_string(), last.to_string());
+    if first == last {
+        format!("sequence {first}")
+    } else {
+        format!("sequences {first} to {last}")
     }
 }
 

@@ -508,6 +508,22 @@ fn rows_that_were_dropped_for_room_come_back_among_other_writers_rows() {
 }
 
 #[test]
+fn rows_that_were_sent_lately_are_left_to_verify() {
+    let mut plant = plant();
+    plant.daemon.set("spool.retain", "10m").start();
+    plant.publish(100);
+    plant.wait_for_exactly(100);
+    plant.daemon.stop();
+    plant.clickhouse.query(&format!("TRUNCATE TABLE {TABLE}"));
+
+    let said = plant.daemon.run(&["replay"]).expect_code(1).stdout;
+    assert!(said.contains("100  not compared"), "{said}");
+    assert!(said.contains("run `spool verify --repair`"), "{said}");
+    plant.daemon.run(&["verify", "--repair"]).expect_code(0);
+    plant.wait_for_exactly(100);
+}
+
+#[test]
 fn a_range_that_was_not_compared_is_no_success() {
     let plant = after_delivery(plant(), 100);
     plant

@@ -147,7 +147,7 @@ impl Replay<'_> {
                 }
                 if report.has_compared_nothing() {
                     report.note(
-                        "nothing was compared: the range has no message that is not the daemon's to send",
+                        "nothing was compared: the range is empty, or the daemon still looks after all of it",
                     );
                 }
                 if !self.is_dry_run {

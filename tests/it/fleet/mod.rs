@@ -118,7 +118,7 @@ fn a_change_of_state_is_reported_long_before_the_interval_ends_and_holds_no_payl
             .run(&["check"])
             .expect_code(0)
             .stdout
-            .contains("reports to opex.status as a")
+            .contains("can report to opex.status as a")
     );
     assert_eq!(reports(&plant), 0);
     plant.daemon.start();
