@@ -286,6 +286,20 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// About the length of [`Self::json`], found without reading any text.
+    pub fn json_bytes(self) -> usize {
+        match self.kind() {
+            Kind::String => self.text().len() + 2,
+            Kind::Array | Kind::Object => {
+                1 + self
+                    .children()
+                    .map(|child| child.json_bytes() + 1)
+                    .sum::<usize>()
+            }
+            _ => self.text().len(),
+        }
+    }
+
     /// With no space between its parts.
     pub fn json(self) -> String {
         let mut json = String::new();

@@ -12,6 +12,9 @@ use crate::config::{Decode, EACH};
 const MAX_PATHS: usize = 2000;
 const MAX_DEPTH: usize = 8;
 const MAX_DISTINCT: usize = 256;
+/// No time is written longer. A field beside a split is met again for each row, so a long text must
+/// not be read each time.
+const MAX_TIME_BYTES: usize = 64;
 /// A Float64 holds every whole number up to here.
 const EXACT_IN_A_FLOAT: u128 = 1 << 53;
 
@@ -178,7 +181,7 @@ impl Seen {
             }
         }
         self.rows += 1;
-        self.bytes += value.json().len();
+        self.bytes += value.json_bytes();
     }
 
     fn add_number(&mut self, text: &str) {
@@ -197,7 +200,9 @@ impl Seen {
         if self.distinct.len() < MAX_DISTINCT {
             self.distinct.insert(text.chars().take(100).collect());
         }
-        self.add_time(text);
+        if text.len() <= MAX_TIME_BYTES {
+            self.add_time(text);
+        }
     }
 
     fn add_time(&mut self, text: &str) {
