@@ -9,9 +9,9 @@ use crate::event::Finding;
 
 /// What the daemon takes at most while its messages are small.
 const USUAL_BYTES: u64 = 24 << 20;
-/// How often a message can be in memory at once: as it arrives, in its group and its frame, and as
-/// it leaves.
-const COPIES_OF_A_MESSAGE: u64 = 5;
+/// How often a message can be in memory at once: twice as it arrives, in its group and its frame,
+/// and twice as it leaves.
+const COPIES_OF_A_MESSAGE: u64 = 6;
 
 /// Call it before any thread is started.
 pub fn set_up_allocator() {
@@ -22,7 +22,8 @@ pub fn set_up_allocator() {
         (libc::M_MMAP_THRESHOLD, 2 << 20),
         // Until `give_back`, so much may lie free, which spares a busy daemon its page faults.
         (libc::M_TRIM_THRESHOLD, 8 << 20),
-        (libc::M_ARENA_MAX, 4),
+        // `give_back` can shrink only the first arena. Each thread has a cache in front of it.
+        (libc::M_ARENA_MAX, 1),
     ] {
         #[expect(
             unsafe_code,
@@ -75,6 +76,6 @@ fn a_small_box_affords_8_mib_messages_and_not_64() {
     assert!(finding(8 << 20, 256 << 20).is_none());
     assert_eq!(
         finding(64 << 20, 256 << 20).unwrap().message,
-        "the stream takes messages of 64.0 MiB, for which spool needs up to 344.0 MiB of this box's 256.0 MiB of memory"
+        "the stream takes messages of 64.0 MiB, for which spool needs up to 408.0 MiB of this box's 256.0 MiB of memory"
     );
 }
