@@ -179,8 +179,8 @@ impl Audit {
     }
 }
 
-/// Deals with the candidates that need no look at single rows. Returns the narrowing of the first that
-/// does.
+/// Deals with the candidates that need no look at single rows. Returns the narrowing of the first
+/// that does.
 fn compare(
     context: &mut Context,
     store: &mut Store,
@@ -266,11 +266,13 @@ fn compare(
 
     let mut narrowing = None;
     for (candidate, seen) in to_compare.into_iter().zip(seen) {
+        // `spool drain` ends before its rows are due.
+        let has_later_check = !candidate.is_due && !context.settings.is_draining;
         match candidate.receipt.proof {
             Proof::Tally(tally) if tally.rows == 0 || tally.has_same_rows(seen) => {
                 pass(context, store, candidate)
             }
-            _ if store.ledger.hides_rows && !candidate.is_due => pass(context, store, candidate),
+            _ if store.ledger.hides_rows && has_later_check => pass(context, store, candidate),
             _ if store.ledger.hides_rows => unconfirm(
                 context,
                 store,

@@ -85,17 +85,18 @@ pub fn add(
         return Ok(());
     }
     let messages = Vec::from_iter(group.records().map(|record| record.identity));
-    messages
-        .iter()
-        .for_each(|message| store.gone.discarded.add(*message));
-    store.save_gone()?;
     store.lose(loss(
         LossCause::DeadLettersFull,
         &window.source.stream,
         messages.len() as u64,
         &messages,
     ));
-    store.commit()
+    // Only now, because a row that is listed as discarded is never sent or reported again.
+    store.commit()?;
+    messages
+        .iter()
+        .for_each(|message| store.gone.discarded.add(*message));
+    store.save_gone()
 }
 
 /// Returns whether there was room.

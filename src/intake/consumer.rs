@@ -250,13 +250,31 @@ fn replace_guarded(
     if link.consumer(stream_name, &guard.durable_name)?.is_none() {
         // The guard would take the only place, and there is nothing to replace.
         if !exists && free_slots(stream) == 1 {
-            return link.create_consumer(stream_name, wanted);
+            return create_first(link, stream_name, wanted);
         }
         if link.create_consumer(stream_name, &guard)?.is_none() {
             return Ok(None);
         }
     }
     replace(link, stream_name, wanted)
+}
+
+/// Unlike [`replace`], it deletes nothing, so the consumer may inherit a damaged one's position.
+/// The next connection then finds it, and moves it like any other.
+fn create_first(
+    link: &mut dyn JetStream,
+    stream: &str,
+    wanted: &ConsumerConfig,
+) -> Result<Option<ConsumerConfig>> {
+    let created = link.create_consumer(stream, wanted)?;
+    let info = link.consumer(stream, &wanted.durable_name)?;
+    if info.is_some_and(|info| info.delivered.consumer_seq > 0) {
+        return Err(Error::passing(format!(
+            "the server has given consumer {} the position of an earlier one",
+            wanted.durable_name
+        )));
+    }
+    Ok(created)
 }
 
 /// `None` if the stream allows no more consumers.

@@ -4,6 +4,7 @@
 
 mod disk_calls;
 mod evidence;
+mod found;
 mod live;
 mod oracle;
 mod rare;
