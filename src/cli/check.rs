@@ -128,8 +128,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
         );
         check_disk(&config, pipeline, &mut report);
         if let Err(error) = check_nats(&config, pipeline, &mut report) {
-            let fix = error.fix.unwrap_or_else(|| check_the_link("nats.url"));
-            report.add("nats", Grade::Error, error.message, Some(fix));
+            report.add("nats", Grade::Error, error.message, error.fix);
         }
         check_clickhouse(pipeline, runtime.handle(), &mut report);
         if let Some(fleet) = config.fleet.as_ref().filter(|_| reports.is_empty()) {
@@ -156,7 +155,7 @@ pub fn run(args: &Args) -> anyhow::Result<Outcome> {
     ))
 }
 
-/// For an error that has no fix of its own, since the daemon would simply try again.
+/// For a server that has not answered. The error has no fix, since the daemon would just try again.
 fn check_the_link(key: &str) -> String {
     format!("Check that the server is up, and that {key} has its address and port.")
 }
@@ -298,7 +297,10 @@ fn check_nats(
     report: &mut Report,
 ) -> jetstream::Result<()> {
     let nats = &pipeline.nats;
-    let mut link = jetstream::connector(nats)()?;
+    let mut link = jetstream::connector(nats)().map_err(|mut error| {
+        error.fix.get_or_insert_with(|| check_the_link("nats.url"));
+        error
+    })?;
     let stream = link.existing_stream(&nats.stream)?;
     let consumer = link.consumer(&nats.stream, &nats.consumer)?;
     let waiting = consumer.as_ref().map_or("will be created".into(), |info| {
@@ -458,10 +460,11 @@ fn check_clickhouse(pipeline: &config::Pipeline, runtime: &Handle, report: &mut 
         let table = match client.pulse().and_then(|_| client.describe()) {
             Ok(table) => table,
             Err(error) => {
-                let fix = error
-                    .fix
-                    .unwrap_or_else(|| check_the_link("clickhouse.url"));
-                report.add(PART, Grade::Error, error.message, Some(fix));
+                let advice = error
+                    .code
+                    .is_none()
+                    .then(|| check_the_link("clickhouse.url"));
+                report.add(PART, Grade::Error, error.message, error.fix.or(advice));
                 continue;
             }
         };

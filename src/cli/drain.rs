@@ -133,6 +133,15 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
                 config.dir.display()
             );
         }
+        if after.unconfirmed_rows > before.unconfirmed_rows {
+            is_incomplete = true;
+            say(&format!(
+                "{name}: {} may be missing from {table}. Keep this copy, and release nothing until \
+                 `spool verify` has found them. `spool inspect {}` says why",
+                count(after.unconfirmed_rows - before.unconfirmed_rows, "row"),
+                config.dir.display()
+            ));
+        }
         // The box may still have what this copy lacks, and must not release it.
         let end = ledger.delivered_until();
         if after.has_unread_end {

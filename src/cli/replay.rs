@@ -315,7 +315,7 @@ impl Replayed {
             ),
             (
                 report.daemon_rows,
-                "not compared: the daemon is sending them, or sent them within spool.retain",
+                "not compared: the daemon has yet to send them, or to check them",
             ),
             (report.dead_rows, "dead letters, kept or discarded"),
             (report.filtered_rows, "filtered"),
@@ -330,7 +330,7 @@ impl Replayed {
         }
         let _ = write!(
             text,
-            "\nThe daemon has yet to deliver sequence {} and later, so replay leaves those out.",
+            "\nThe daemon looks after sequence {} and later, so replay leaves those out.",
             report.daemon_from_sequence.max(1)
         );
         for note in &report.notes {
@@ -350,13 +350,13 @@ impl Replayed {
         }
         if self.report.missing_rows > 0 {
             steps.push(if self.dry_run {
-                "Run it without --dry-run to send the missing messages."
+                "Run `spool replay` without --dry-run to send the missing messages."
             } else {
-                "If ClickHouse restarts within the next minutes, run this again."
+                "If ClickHouse restarts within the next minutes, run `spool replay` again."
             });
         }
         if self.has_unconfirmed_rows && !self.dry_run {
-            steps.push("Run `spool verify` to clear \"Rows may be missing\".");
+            steps.push("\"Rows may be missing\" stays until `spool verify` has found them, or you give it --accept.");
         }
         steps
     }

@@ -91,12 +91,12 @@ pub fn add(
         messages.len() as u64,
         &messages,
     ));
-    // Only now, because a row that is listed as discarded is never sent or reported again.
-    store.commit()?;
+    // The report comes first, because a row that is listed as discarded is never sent again.
     messages
         .iter()
         .for_each(|message| store.gone.discarded.add(*message));
-    store.save_gone()
+    store.save_gone()?;
+    store.commit()
 }
 
 /// Returns whether there was room.

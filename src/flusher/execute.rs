@@ -223,9 +223,9 @@ impl Executor<'_> {
         let (owed, statement) = (self.owed_now(), &self.plan.statement);
         let is_tried = landed != Landed::Nothing;
         let wants_look = is_tried || self.attempt.first_look != FirstLook::None;
-        // The stream can remove a batch's messages while their insert runs, and the log can then
+        // The stream can remove a restore's messages while their insert runs, and the log can then
         // become readable and give them again. So the plan must outlast that insert.
-        let has_lost_its_rows = owed.is_empty() && self.plan.purpose != Purpose::Backlog;
+        let has_lost_its_rows = owed.is_empty() && matches!(self.plan.purpose, Purpose::Restore(_));
         if has_lost_its_rows && self.attempt.tries.unanswered_at.is_some() {
             return Ok(Outcome::GiveUp);
         }

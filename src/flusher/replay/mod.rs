@@ -145,7 +145,7 @@ impl Replay<'_> {
                         "the table's materialized views get these rows too, even if they had them before",
                     );
                 }
-                if report.has_compared_nothing() {
+                if report.has_compared_nothing() && report.unchecked_rows == 0 {
                     report.note(
                         "nothing was compared: the range is empty, or the daemon still looks after all of it",
                     );

@@ -265,3 +265,27 @@ fn rows_that_are_damaged_on_the_box_are_released_as_a_named_loss() {
         (&json!(2_500 - stored), &json!(0))
     );
 }
+
+#[test]
+fn a_drain_does_not_vouch_for_rows_that_may_be_missing() {
+    let mut plant = plant();
+    let office = Office::of(&plant);
+    plant.daemon.set("spool.retain", "10m").start();
+    plant.publish(100);
+    plant.wait_for_exactly(100);
+    plant.daemon.stop();
+    plant.daemon.set("clickhouse.enabled", false).start();
+    spool_more(&mut plant, 50);
+    plant.daemon.stop();
+    office.copy(&plant, "copy");
+    for sql in [
+        "CREATE TABLE opex.empty AS opex.telemetry",
+        "EXCHANGE TABLES opex.empty AND opex.telemetry",
+    ] {
+        plant.clickhouse.query(sql);
+    }
+
+    let said = office.drain("copy").expect_code(1).stderr;
+    assert!(said.contains("100 rows may be missing"), "{said}");
+    assert_eq!(plant.clickhouse.count().rows, 50);
+}
