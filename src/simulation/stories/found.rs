@@ -6,8 +6,10 @@ use std::time::Duration;
 use spool_wal::simulation::Fault;
 
 use super::{SEEDS, exactly_once, roomy};
+use crate::flusher::Book;
 use crate::jetstream::Retention;
 use crate::simulation::clickhouse::WRITEBACK;
+use crate::simulation::daemon::RETAIN;
 use crate::simulation::faults::Mishap;
 use crate::simulation::setup::Limit;
 use crate::simulation::stage::DIR;
@@ -92,5 +94,31 @@ fn the_only_consumer_of_an_interest_stream_does_not_keep_an_inherited_position()
         world.nats().restore_to(0);
         let outcome = world.calm().and_then(|()| world.steady());
         assert_eq!(outcome, Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn repaired_rows_that_are_lost_again_and_leave_the_stream_are_not_made_up_for_by_others() {
+    let is_unsettled = |world: &World, book| {
+        world.ledger_shows(|ledger| ledger.map(book).receipts().next().is_some())
+    };
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            exactly_once(setup);
+            setup.batch_rows = Some(1000);
+        });
+        world.spool(25);
+        world.deliver(0);
+        world.kill_and_delete_segments();
+        world.deliver(0);
+        world.stage.pass(RETAIN / 2);
+        world.crash_clickhouse(|id| id % 2 == 0);
+        world.step_until(|world| is_unsettled(world, Book::Repairs));
+        world.step_until(|world| !is_unsettled(world, Book::Log));
+        assert!(is_unsettled(&world, Book::Repairs), "seed {seed}");
+        world.crash_clickhouse(|id| id == 0);
+        world.happened.insert(Mishap::Purge);
+        world.nats().purge_until(3);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
