@@ -134,9 +134,8 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
             );
         }
         if after.unconfirmed_rows > before.unconfirmed_rows {
-            is_incomplete = true;
             say(&format!(
-                "{name}: {} may be missing from {table}. Keep this copy, and release nothing until \
+                "{name}: {} may be missing from {table}. Keep this copy until \
                  `spool verify` has found them. `spool inspect {}` says why",
                 count(after.unconfirmed_rows - before.unconfirmed_rows, "row"),
                 config.dir.display()

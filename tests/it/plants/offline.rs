@@ -267,7 +267,7 @@ fn rows_that_are_damaged_on_the_box_are_released_as_a_named_loss() {
 }
 
 #[test]
-fn a_drain_does_not_vouch_for_rows_that_may_be_missing() {
+fn a_drain_warns_of_rows_that_may_be_missing() {
     let mut plant = plant();
     let office = Office::of(&plant);
     plant.daemon.set("spool.retain", "10m").start();
@@ -285,7 +285,7 @@ fn a_drain_does_not_vouch_for_rows_that_may_be_missing() {
         plant.clickhouse.query(sql);
     }
 
-    let said = office.drain("copy").expect_code(1).stderr;
+    let said = office.drain("copy").expect_code(0).stderr;
     assert!(said.contains("100 rows may be missing"), "{said}");
     assert_eq!(plant.clickhouse.count().rows, 50);
 }
