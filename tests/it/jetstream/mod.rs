@@ -43,8 +43,15 @@ fn wait_until_pulling(plant: &Plant) {
 /// Tells `story` while the daemon stands still, and has no pull open that could take a message.
 fn behind_its_back(plant: &mut Plant, story: impl FnOnce(&mut Plant)) {
     plant.daemon.process().signal(Signal::STOP);
+    // A pull that was sent just before the signal may reach the server after the first look.
     wait_until("the last pull has expired", || {
-        consumer(plant)["num_waiting"] == 0
+        let before = consumer(plant);
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        let after = consumer(plant);
+        let deliveries = |info: &Value| info["delivered"]["consumer_seq"].as_u64();
+        before["num_waiting"] == 0
+            && after["num_waiting"] == 0
+            && deliveries(&before) == deliveries(&after)
     });
     story(plant);
     plant.daemon.process().signal(Signal::CONT);
