@@ -30,6 +30,16 @@ fn rows_that_die_with_a_replica_behind_a_balancer_are_sent_again() {
         site.second
             .try_query(&format!("SYSTEM DROP REPLICA '{name}' FROM TABLE {TABLE}"))
     });
+    // Three waits follow each other, and together can outlast the patience for one. ClickHouse must
+    // give up on the part; a restart ends its pause between fetches, which grows to a minute.
+    site.second
+        .query(&format!("SYSTEM RESTART REPLICA {TABLE}"));
+    wait_until("the replica has given up on the part", || {
+        site.second
+            .number("SELECT count() FROM system.replication_queue WHERE type = 'GET_PART'")
+            == 0
+    });
+    site.second.wait_for_rows(TABLE, 700);
 
     site.wait_until_settled();
     assert_eq!(site.second.count(), Count::exactly(700));
