@@ -29,6 +29,16 @@ pub struct Turn {
     pub previous: Offset,
 }
 
+impl Turn {
+    /// Whether `earlier` was rolled back here and `later` came afterwards, as far as their times
+    /// tell. Then the stream may have another message at the sequence of `earlier`.
+    pub fn separates(&self, earlier: Identity, later: Identity) -> bool {
+        (self.first.sequence..=self.highest).contains(&earlier.sequence)
+            && earlier.timestamp_ns < self.first.timestamp_ns
+            && self.first.timestamp_ns <= later.timestamp_ns
+    }
+}
+
 /// What a frame holds in its source section.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Provenance {

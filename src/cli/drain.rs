@@ -35,6 +35,10 @@ pub struct ReleaseArgs {
     /// same rows
     #[arg(long, value_name = "SEQUENCE")]
     sequence: Option<u64>,
+    /// The last offset that `spool drain` sent from a damaged copy, so that the box looks for
+    /// those rows before it sends them
+    #[arg(long, value_name = "OFFSET")]
+    sent_through: Option<u64>,
     #[command(flatten)]
     pipelines: Pipelines,
 }
@@ -164,9 +168,12 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
             let proof = ledger
                 .sequence_before(end)
                 .map(|sequence| format!(" --sequence {sequence}"));
+            let beyond_damage = (ledger.sent_until() > end)
+                .then(|| format!(" --sent-through {}", ledger.sent_until().0 - 1));
             say(&format!(
-                "{name}: on the box, run: spool release --pipeline {name} --through {last}{}",
-                proof.unwrap_or_default()
+                "{name}: on the box, run: spool release --pipeline {name} --through {last}{}{}",
+                proof.unwrap_or_default(),
+                beyond_damage.unwrap_or_default()
             ));
             status::print(if is_single {
                 last.to_string()
@@ -246,6 +253,7 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
     Errand::new("release", &config, pipeline, Reach::Nothing).ask(&Request::Release {
         until: Offset(args.through + 1),
         sequence: args.sequence.map(Sequence),
+        sent_until: Offset(args.sent_through.map_or(0, |last| last.saturating_add(1))),
     })?;
     let after = pipeline::read_facts(&pipeline.dir)?;
     let rows = after.delivered_rows.saturating_sub(before.delivered_rows);

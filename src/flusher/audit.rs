@@ -8,8 +8,6 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use spool_wal::Sequence;
-
 use super::context::Context;
 use super::extent::Extent;
 use super::ledger::{BOOKS, Book};
@@ -61,8 +59,6 @@ struct Narrowing {
     missing: Option<(Doubt, u64)>,
     /// They could not be loaded, or may be dead letters.
     unknown_rows: u64,
-    /// The lowest sequence that could be loaded.
-    lowest_loaded: Sequence,
 }
 
 /// Has every unsettled row looked for soon.
@@ -411,16 +407,14 @@ impl Narrowing {
             .as_ref()
             .map(|stretch| stretch.rules.clone())
             .unwrap_or_default();
-        let extent = candidate
-            .receipt
-            .elsewhere
-            .clone()
-            .unwrap_or_else(|| match candidate.book {
-                Book::Letters => Extent::in_dead_letters(keys.clone(), &rules),
-                _ => Extent::in_log(keys.clone(), &rules),
-            });
+        let rows = candidate.run.rows();
+        let (extent, messages) = match (&candidate.receipt.elsewhere, candidate.book) {
+            (Some(repaired), _) => (repaired.extent.clone(), repaired.messages),
+            (None, Book::Letters) => (Extent::in_dead_letters(keys.clone(), &rules), rows),
+            (None, _) => (Extent::in_log(keys.clone(), &rules), rows),
+        };
         let mut survey = Survey::default();
-        survey.add(extent, candidate.run.rows(), true, stretch.as_ref());
+        survey.add(extent, messages, true, stretch.as_ref());
         Self {
             candidate,
             survey,
@@ -428,7 +422,6 @@ impl Narrowing {
             absent: Tally::default(),
             missing: None,
             unknown_rows: 0,
-            lowest_loaded: Sequence(u64::MAX),
         }
     }
 
@@ -460,10 +453,6 @@ impl Narrowing {
                 return Ok(Some(self));
             }
         };
-        let loaded = batch.tally(&batch.loaded)?;
-        if loaded.rows > 0 {
-            self.lowest_loaded = self.lowest_loaded.min(loaded.low.sequence);
-        }
         let wanted = batch.wanted().without(&batch.repeats(&batch.wanted())?);
         let mut look = Look {
             link: &mut context.link,
@@ -538,16 +527,6 @@ impl Narrowing {
         }))
     }
 
-    /// A repair's extent also holds messages that it did not send. They make up the number, so the
-    /// survey does not notice when the stream has removed the oldest.
-    fn lacks_first_repaired(&self) -> bool {
-        let receipt = &self.candidate.receipt;
-        let Proof::Tally(sent) = receipt.proof else {
-            return false;
-        };
-        receipt.elsewhere.is_some() && sent.rows > 0 && sent.low.sequence < self.lowest_loaded
-    }
-
     fn conclude(&self, context: &Context, store: &mut Store) -> Result<(), Trouble> {
         let unreachable: u64 = self.survey.unreachable.iter().map(|(_, rows)| rows).sum();
         let walked = self.seen.and(self.absent);
@@ -557,7 +536,7 @@ impl Narrowing {
             Proof::Tally(tally) => (tally.has_same_rows(walked), walked.rows < tally.rows),
             _ => (false, false),
         };
-        let has_walked_all = unreachable + self.unknown_rows == 0 && !self.lacks_first_repaired();
+        let has_walked_all = unreachable + self.unknown_rows == 0;
         if !has_walked_all && !adds_up {
             let doubt = match may_have_lost(context, &self.candidate)? {
                 true => Some(Doubt::Forgotten),

@@ -12,7 +12,7 @@ use super::keys::Keys;
 use super::ledger::{Book, Ledger};
 use super::map::{Change, Save};
 use super::plan::{Plan, Purpose};
-use super::state::{Proof, Receipt};
+use super::state::{Proof, Receipt, Repaired};
 use super::store::Store;
 use super::stretch::{Edge, Stretch};
 use super::trouble::Trouble;
@@ -73,7 +73,10 @@ pub fn close(
         }
         Purpose::Repair => {
             if !stored.is_empty() {
-                let elsewhere = Some(plan.extent.clone());
+                let elsewhere = Some(Repaired {
+                    extent: plan.extent.clone(),
+                    messages: batch.loaded.count(),
+                });
                 let receipt = Receipt {
                     elsewhere,
                     ..receipt(context, &plan, batch, &stored)?

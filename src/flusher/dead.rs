@@ -12,7 +12,7 @@ use super::keys::Keys;
 use super::ledger::{Book, Ledger};
 use super::map::Save;
 use crate::clickhouse::Token;
-use crate::source::Source;
+use crate::source::{Source, Turn};
 
 const MAX_DISCARDED_RUNS: usize = 2048;
 const MAX_EVICTED_RUNS: usize = 12_000;
@@ -188,7 +188,8 @@ impl Gone {
             .any(|letters| letters.offsets().contains(&offset.0))
     }
 
-    pub fn evict(&mut self, offset: Offset, source: &Source, message: Identity) {
+    /// A retry checks only the ends of a run against the stream, so no run may reach across `turn`.
+    pub fn evict(&mut self, offset: Offset, source: &Source, message: Identity, turn: Turn) {
         let index = self
             .evicted
             .partition_point(|letters| letters.first_offset < offset);
@@ -199,7 +200,8 @@ impl Gone {
                 let last = before.ends.1;
                 let is_later =
                     last.sequence < message.sequence && last.timestamp_ns <= message.timestamp_ns;
-                before.offsets().end == offset.0 && before.source == *source && is_later
+                let is_same_history = before.source == *source && !turn.separates(last, message);
+                before.offsets().end == offset.0 && is_same_history && is_later
             });
         match before {
             Some(before) => {

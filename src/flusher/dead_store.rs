@@ -155,9 +155,12 @@ fn append_identities(
     if note.tried.is_some() {
         keep_doubt(store, store.dead_writer.tail().end + group.len() as u64)?;
     }
-    let (before, mut stubs) = (store.gone.clone(), Group::default());
+    let (before, turn) = (store.gone.clone(), store.turn());
+    let mut stubs = Group::default();
     for (offset, record) in (store.dead_writer.tail().end.0..).zip(group.records()) {
-        store.gone.evict(Offset(offset), source, record.identity);
+        store
+            .gone
+            .evict(Offset(offset), source, record.identity, turn);
         stubs.push(&Record {
             identity: record.identity,
             ..Record::default()
@@ -238,10 +241,11 @@ pub fn evict_oldest(store: &mut Store) -> Result<bool> {
         },
     )?;
     keep_doubt(store, tried_until)?;
+    let turn = store.turn();
     for offsets in dead_within(store, end) {
         let mut unread = Keys::of(offsets.clone());
         for (offset, source, message) in read(store, &offsets)? {
-            store.gone.evict(offset, &source, message);
+            store.gone.evict(offset, &source, message, turn);
         }
         store
             .gone

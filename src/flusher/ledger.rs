@@ -192,6 +192,20 @@ impl Ledger {
         })
     }
 
+    /// Whether messages at `sequences` may have been sent in place of damaged rows, with no proof
+    /// that they were those rows.
+    pub fn may_have_restored(&self, sequences: &Range<Sequence>) -> bool {
+        let is_unproven = |run: &&Run| match &run.state {
+            State::Damaged(hole) => hole.is_doubted,
+            State::Unconfirmed { doubt, .. } => *doubt == Doubt::Forgotten,
+            _ => false,
+        };
+        let unproven = self.map(Book::Log).runs().iter().filter(is_unproven);
+        unproven
+            .filter_map(|run| Some(run.stretch.as_ref()?.sequences()))
+            .any(|theirs| theirs.start < sequences.end && sequences.start < theirs.end)
+    }
+
     pub fn has_unsettled(&self) -> bool {
         self.maps.iter().any(|map| map.receipts().next().is_some())
     }
@@ -292,6 +306,11 @@ impl Ledger {
         first_hole
             .into_iter()
             .fold(self.first_open(Book::Log), Offset::min)
+    }
+
+    /// No row from here on has been planned or sent.
+    pub fn sent_until(&self) -> Offset {
+        Offset(self.map(Book::Log).end())
     }
 
     /// The sequence of the message before `offset`, if a run ends there.

@@ -42,6 +42,9 @@ pub enum Request {
         until: Offset,
         #[serde(default)]
         sequence: Option<Sequence>,
+        /// If those rows end at damage, the copy has also sent later ones, up to this offset.
+        #[serde(default)]
+        sent_until: Offset,
     },
     /// The first release's `verify` has found the rows before this offset in the table.
     Confirm {
@@ -112,7 +115,11 @@ pub fn serve(
         }
         // Until it has been recovered, the log may seem shorter than it is.
         Request::Release { .. } if !is_recovered => return Ok(false),
-        Request::Release { until, sequence } => release(context, store, *until, *sequence)?,
+        Request::Release {
+            until,
+            sequence,
+            sent_until,
+        } => release(context, store, *until, *sequence, *sent_until)?,
         Request::Confirm { until } => {
             let runs = ledger
                 .unconfirmed()
@@ -210,7 +217,11 @@ fn release(
     store: &mut Store,
     until: Offset,
     sequence: Option<Sequence>,
+    sent_until: Offset,
 ) -> Result<(), Trouble> {
+    if sent_until > until {
+        store.ledger.doubt_until(Book::Log, sent_until.0);
+    }
     // The copy has the same dead letters, and may have sent them again.
     store
         .ledger
@@ -254,7 +265,8 @@ fn release(
     for start in Vec::from_iter(holes.map(|(_, run)| run.keys.start)) {
         holes::close(context, store, Book::Log, start);
     }
-    // If the copy's rows end at damage, it has delivered those after that as well.
+    // If the copy's rows end at damage, it has delivered those after that as well. The operator may
+    // not have said how far.
     let next = Extent::in_log(until.0..store.end().0, &Default::default());
     let is_at_gap = !store
         .load(

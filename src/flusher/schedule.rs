@@ -24,6 +24,10 @@ use crate::clickhouse::{Statement, Tally};
 use crate::config::CatchUp;
 use crate::source::Provenance;
 
+/// The most rows that intake puts in a frame. So many after the doubted rows are looked for too:
+/// doubt ends where the log did, but a copy of the log can have had one more frame, not yet synced.
+const FRAME_ROWS: u64 = 15_000;
+
 /// The next rows of the log.
 pub struct Backlog {
     /// A checkpoint may have been put back from a backup, so the rows that it found waiting are
@@ -184,8 +188,12 @@ impl Backlog {
             .max()
             .unwrap_or_default();
         let goes_back = plan.sequences.start <= highest;
-        let is_doubted = batch.range.start < store.ledger.map(Book::Log).doubted_until();
-        let may_be_repeats = goes_back && store.may_hold_repeats();
+        let doubted_until = store.ledger.map(Book::Log).doubted_until();
+        let is_doubted = batch.range.start < doubted_until;
+        let follows_doubt =
+            doubted_until > 0 && batch.range.start < doubted_until.saturating_add(FRAME_ROWS);
+        let may_be_repeats = goes_back
+            && (store.may_hold_repeats() || store.ledger.may_have_restored(&plan.sequences));
         if is_doubted || may_be_repeats {
             plan.set_aside = dead_letters_among(store, &batch)?;
             plan.set_aside.add_all(&batch.repeats(&batch.wanted())?);
@@ -193,7 +201,7 @@ impl Backlog {
         }
         let first_look = if context.settings.is_draining || goes_back || !plan.doubted.is_empty() {
             FirstLook::Proved
-        } else if batch.range.start < self.look_until.0 {
+        } else if batch.range.start < self.look_until.0 || follows_doubt {
             FirstLook::Quick
         } else {
             FirstLook::None
@@ -368,13 +376,15 @@ pub fn plan_repair(
     let extent = extent.numbered_by(&context.rules);
     let mut plan = draft(context, Purpose::Repair, extent, batch)?;
     plan.set_aside = Keys::of(plan.extent.keys.clone()).without(missing);
+    // Payloads say nothing of the views' targets, so there the doubles must be reported in advance.
+    let goes_by_payloads = plan.statement.payload_column.is_some() && !plan.statement.feeds_views;
     match found_by {
         _ if is_renumbered => (plan.doubted, plan.may_be_renumbered) = (missing.clone(), true),
         FoundBy::Audit { fingerprint } => {
             (plan.doubted, plan.fingerprint) = (missing.clone(), fingerprint)
         }
         // It has counted payloads already, and knows better than a look at these rows alone.
-        FoundBy::Verify if plan.statement.payload_column.is_some() => {
+        FoundBy::Verify if goes_by_payloads => {
             plan.resent = missing.shared_with(&batch.wanted());
         }
         FoundBy::Verify => (plan.doubted, plan.fingerprint) = (missing.clone(), None),

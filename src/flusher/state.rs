@@ -36,7 +36,8 @@ pub enum State {
 pub struct Receipt {
     /// The table. See [`Statement::home`](crate::clickhouse::Statement::home).
     pub home: String,
-    /// The server process that was last seen before the insert. `None` if the rows may have gone to another.
+    /// The server process that was last seen before the insert. `None` if the rows may have gone to
+    /// another.
     pub server_run: Option<ServerRun>,
     /// The table's fingerprint at the insert, if that is known. If it has changed since, an ALTER
     /// may have dropped the rows' identity columns.
@@ -49,11 +50,19 @@ pub struct Receipt {
     /// answered other requests.
     pub failing_ms: u64,
     /// For rows that were repaired, which have no offsets of their own.
-    pub elsewhere: Option<Extent>,
+    pub elsewhere: Option<Repaired>,
     /// `None` in a ledger that was only read. No clock outlives the process, so each start begins
     /// the wait anew.
     #[serde(skip)]
     pub timer: Option<Timer>,
+}
+
+/// Where repaired rows were read from.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Repaired {
+    pub extent: Extent,
+    /// How many messages it held then, with those that needed no repair.
+    pub messages: u64,
 }
 
 /// What will show that they are in the table.

@@ -250,7 +250,7 @@ fn replace_guarded(
     if link.consumer(stream_name, &guard.durable_name)?.is_none() {
         // The guard would take the only place, and there is nothing to replace.
         if !exists && free_slots(stream) == 1 {
-            return create_first(link, stream_name, wanted);
+            return create_first(link, stream_name, stream, wanted);
         }
         if link.create_consumer(stream_name, &guard)?.is_none() {
             return Ok(None);
@@ -263,12 +263,16 @@ fn replace_guarded(
 /// The next connection then finds it, and moves it like any other.
 fn create_first(
     link: &mut dyn JetStream,
-    stream: &str,
+    stream_name: &str,
+    stream: &StreamInfo,
     wanted: &ConsumerConfig,
 ) -> Result<Option<ConsumerConfig>> {
-    let created = link.create_consumer(stream, wanted)?;
-    let info = link.consumer(stream, &wanted.durable_name)?;
-    if info.is_some_and(|info| info.delivered.consumer_seq > 0) {
+    let created = link.create_consumer(stream_name, wanted)?;
+    let info = link.consumer(stream_name, &wanted.durable_name)?;
+    let has_inherited = |ConsumerInfo { delivered, .. }| {
+        delivered.consumer_seq > 0 || delivered.stream_seq > stream.state.last_seq
+    };
+    if info.is_some_and(has_inherited) {
         return Err(Error::passing(format!(
             "the server has given consumer {} the position of an earlier one",
             wanted.durable_name

@@ -226,6 +226,11 @@ impl Journal {
         self.unseen_until <= offset && self.next_offset() - offset < self.capacity as u64
     }
 
+    /// Where the log last went back in the stream.
+    pub fn turn(&self) -> Turn {
+        self.turn
+    }
+
     /// Whether the log has gone back in the stream at or after `offset`. The position then forgets
     /// sooner.
     pub fn has_turned_since(&self, offset: Offset) -> bool {

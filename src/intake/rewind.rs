@@ -67,8 +67,13 @@ impl Rewind<'_> {
             self.journal.state_mut().id = new_id;
         }
         let is_new = self.journal.state().source.stream != nats.stream;
+        // We create the consumer only after our first frame is durable. So if it exists, we have
+        // been here before, whatever the log says.
+        let was_ours = existing
+            .as_ref()
+            .is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
         if is_new {
-            self.begin(&stream, existing.as_ref())?;
+            self.begin(&stream, existing.as_ref(), was_ours)?;
         } else if self.journal.state().source.subjects != nats.subjects {
             let state = self.journal.state_mut();
             state.source.subjects.clone_from(&nats.subjects);
@@ -78,7 +83,7 @@ impl Rewind<'_> {
         }
         // A spool that has lost its first frame looks new, but must still count what the stream has
         // removed since.
-        let is_first_start = is_new && self.journal.end == LogEnd::Whole;
+        let is_first_start = is_new && !was_ours && self.journal.end == LogEnd::Whole;
         self.account_for_log_end(&stream, existing.as_ref())?;
         if !is_new && existing.is_none() {
             self.account_for_deleted_consumer(&stream)?;
@@ -302,13 +307,10 @@ impl Rewind<'_> {
         &mut self,
         stream: &StreamInfo,
         existing: Option<&ConsumerInfo>,
+        was_ours: bool,
     ) -> Result<(), Trouble> {
         let (nats, state) = (&self.settings.nats, &stream.state);
         let end = state.last_seq + 1;
-        // We create the consumer only after our first frame is durable. So if it exists, this log
-        // is not new.
-        let was_ours = existing
-            .is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
         let has_unread_start = was_ours
             && self.journal.end == LogEnd::Unread
             && stream.config.retention != Retention::WorkQueue;
@@ -355,6 +357,8 @@ impl Rewind<'_> {
         };
         journal.position = Position::after(state.first(), before);
 
+        let may_have_removed_ours =
+            expiry::has_no_gaps_of_its_own(stream) || stream.config.has_limits();
         match self.journal.end {
             LogEnd::Unread if !has_read_another => {
                 self.note_gone_with_log_end(Sequence(1)..start)?
@@ -364,10 +368,7 @@ impl Rewind<'_> {
             }
             // Only our consumer is left of an earlier log, and the stream has moved on from where
             // it stands.
-            _ if was_ours
-                && expiry::has_no_gaps_of_its_own(stream)
-                && !removed_meanwhile.is_empty() =>
-            {
+            _ if was_ours && may_have_removed_ours && !removed_meanwhile.is_empty() => {
                 self.journal.end = LogEnd::Whole;
                 self.lose(LossCause::PossiblyExpired, removed_meanwhile);
             }
@@ -495,10 +496,17 @@ impl Rewind<'_> {
         }
         let mut missed = self.journal.missed().clone();
         let stream = &self.journal.state().source.stream;
-        let mut losses = Vec::from_iter(
-            owed.into_iter()
-                .map(|range| Loss::of_sequences(cause, stream, range)),
-        );
+        let loss = |range: Range<Sequence>| {
+            // The log has been beyond these before it turned, and may have delivered them then.
+            let may_be_delivered = range.start <= self.journal.turn().highest;
+            let cause = if may_be_delivered {
+                LossCause::CutTail
+            } else {
+                cause
+            };
+            Loss::of_sequences(cause, stream, range)
+        };
+        let mut losses = Vec::from_iter(owed.into_iter().map(loss));
         // A crash can come between counting them and clearing the list.
         losses.retain(|loss| {
             missed

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use spool_wal::{Offset, Sequence, Writer};
+use spool_wal::{Offset, Writer};
 
 use super::clickhouse::{self, Place, WRITEBACK};
 use super::daemon::named_tail;
@@ -107,16 +107,15 @@ impl World {
         if !self.may_run_command() || !self.stage.disk.spoilt().is_empty() {
             return;
         }
-        let (until, sequence) = self.drain_copy();
+        let release = self.drain_copy();
         // The way back takes longer than ClickHouse needs to write the rows out.
         self.stage.pass(WRITEBACK);
         self.clickhouse().is_box_cut_off = true;
-        self.post(Request::Release { until, sequence });
+        self.post(release);
     }
 
-    /// Returns the offset before which the copy has delivered every row, and the last one's
-    /// sequence.
-    fn drain_copy(&mut self) -> (Offset, Option<Sequence>) {
+    /// Returns the release that `drain` tells the operator to make.
+    fn drain_copy(&mut self) -> Request {
         let copy = self.stage.disk.copy();
         copy.mend();
         copy.mend_reads();
@@ -144,6 +143,10 @@ impl World {
         self.unconfirmed_in_copies
             .extend(self.witness.heard().unconfirmed(&snapshot.ledger));
         let until = snapshot.ledger.delivered_until();
-        (until, snapshot.ledger.sequence_before(until))
+        Request::Release {
+            until,
+            sequence: snapshot.ledger.sequence_before(until),
+            sent_until: snapshot.ledger.sent_until(),
+        }
     }
 }

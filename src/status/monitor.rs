@@ -397,9 +397,10 @@ impl Observer for Monitor {
                 }
             }
             Event::PossiblyDoubled { rows, sequences } => {
-                let (rows, first, last) = (words::rows(rows), sequences.start(), sequences.end());
+                let rows = words::rows(rows);
+                let sequences = words::sequences(sequences.start(), sequences.end());
                 self.observe(Event::Remark(&format!(
-                    "{rows} among sequences {first} to {last} may be stored twice"
+                    "{rows} among {sequences} may be stored twice"
                 )));
             }
             Event::Remark(text) | Event::Damage(text) => {

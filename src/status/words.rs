@@ -46,8 +46,7 @@ pub fn set_aside(rows: u64) -> &'static str {
     }
 }
 
-pub fn sequences(first: impl Display, last: impl Display) -> String {
-    let (first, last) = (first.to_string(), last.to_string());
+pub fn sequences<T: Display + PartialEq>(first: T, last: T) -> String {
     if first == last {
         format!("sequence {first}")
     } else {

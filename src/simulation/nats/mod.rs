@@ -15,7 +15,7 @@ use super::setup::{Limit, Setup, Share, Stream};
 use super::stage::Stage;
 use crate::jetstream::{AckPolicy, ConsumerConfig, Retention, Stored, StreamInfo};
 
-const CONSUMER: &str = "spool";
+pub const CONSUMER: &str = "spool";
 pub const OURS: &str = "plant.ours";
 const OTHER: &str = "plant.other";
 const FIRST_ERA: i64 = 1000;
@@ -250,7 +250,7 @@ impl Nats {
         }
     }
 
-    fn go_back_to(&mut self, length: usize) {
+    pub fn go_back_to(&mut self, length: usize) {
         self.stage.tell(format_args!(
             "nats: goes back from {} to {length}",
             self.slots.len()

@@ -8,10 +8,12 @@ use spool_wal::simulation::Fault;
 use super::{SEEDS, exactly_once, roomy};
 use crate::flusher::Book;
 use crate::jetstream::Retention;
+use crate::read_retry::SEGMENT_PATIENCE;
 use crate::simulation::clickhouse::WRITEBACK;
 use crate::simulation::daemon::RETAIN;
 use crate::simulation::faults::Mishap;
-use crate::simulation::setup::Limit;
+use crate::simulation::nats::{CONSUMER, connector};
+use crate::simulation::setup::{Limit, Share, TIGHT};
 use crate::simulation::stage::DIR;
 use crate::simulation::world::World;
 
@@ -119,6 +121,187 @@ fn repaired_rows_that_are_lost_again_and_leave_the_stream_are_not_made_up_for_by
         world.crash_clickhouse(|id| id == 0);
         world.happened.insert(Mishap::Purge);
         world.nats().purge_until(3);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_consumer_that_never_delivered_does_not_pass_its_position_on_either() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.stream.retention = Retention::Interest;
+            setup.stream.has_one_consumer_slot = true;
+        });
+        world.deliver(0);
+        world.deliver(30);
+        world.stop_daemon();
+        world.nats().delete_our_consumer();
+        world.tick(Duration::ZERO, 4, 0);
+        world.nats().sync();
+        world.strike(Mishap::NatsPowerCut);
+        world.nats().restore_to(0);
+        world.drain().unwrap();
+
+        let mut link = connector(&world.nats)().unwrap();
+        let consumer = link.consumer("", CONSUMER).unwrap().unwrap();
+        assert_eq!(consumer.delivered.stream_seq.0, 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn rows_that_were_sent_from_a_lost_end_of_the_log_are_looked_for_after_a_lost_checkpoint() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, exactly_once);
+        world.deliver(3);
+        let segment = world.segments_in(Path::new(DIR)).remove(0);
+        let without_the_end = world.stage.disk.contents(&segment);
+        world.deliver(8);
+        world.strike(Mishap::CheckpointLost);
+        world.harm_segment(&segment, without_the_end);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn newer_messages_that_a_restore_has_sent_are_not_doubled_unreported_by_intake() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, roomy);
+        world.deliver(5);
+        world.stage.pass(Duration::from_secs(20));
+        world.spool(80);
+        world.stop_daemon();
+        world
+            .happened
+            .extend([Mishap::SegmentDamage, Mishap::NatsPowerCut]);
+        world.harm_segment(&world.segments_in(Path::new(DIR))[0], None);
+        world.nats().go_back_to(5);
+        world.nats().sync();
+        // The clock starts again, and so gives the new messages times among the old ones.
+        world.nats().cut_power(false);
+        world.stage.pass(Duration::from_secs(10));
+        world.publish(20);
+        world.tick(Duration::ZERO, 1, 0);
+        (0..20).for_each(|_| world.tick(Duration::from_millis(200), 0, 4));
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_blank_spool_with_an_old_consumer_counts_a_purge_before_its_first_message() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, roomy);
+        world.tick(Duration::ZERO, 4, 0);
+        world.kill_and_delete_segments();
+        world.publish(5);
+        world.tick(Duration::ZERO, 2, 0);
+        world.happened.insert(Mishap::Purge);
+        world.nats().purge_until(5);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_blank_spool_counts_what_a_filtered_mirror_has_removed_in_front_of_its_old_consumer() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            (setup.stream.share, setup.mix.others) = (Share::Mirrored, 3);
+            setup.stream.limit = Some(Limit::Messages(20));
+        });
+        world.tick(Duration::ZERO, 4, 0);
+        world.kill_and_delete_segments();
+        world.publish(60);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn rows_that_were_delivered_before_others_were_taken_back_do_not_count_as_expired() {
+    let cut_off_the_end = |world: &mut World| {
+        world.publish(8);
+        (0..10).for_each(|_| world.tick(Duration::from_millis(100), 2, 0));
+        world.spoil_file(&world.segments_in(Path::new(DIR)).pop().unwrap());
+        world.publish(60);
+        world.drain().unwrap();
+    };
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.stream.limit = Some(Limit::Messages(50));
+        });
+        world.deliver(5);
+        cut_off_the_end(&mut world);
+        world.mend_reads();
+        world.stage.pass(SEGMENT_PATIENCE * 4);
+        world.drain().unwrap();
+        cut_off_the_end(&mut world);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn an_evicted_letter_that_the_stream_has_lost_is_not_made_up_for_by_its_successor() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            (setup.segments, setup.dead_segments, setup.mix.bad) = (TIGHT, TIGHT, 2);
+        });
+        world.deliver(8);
+        world.happened.insert(Mishap::NatsRestore);
+        world.nats().restore_to(7);
+        world.step_until(|world| world.nats().is_up());
+        world.deliver(400);
+        world.clickhouse().shape.is_strict = false;
+        world.strike(Mishap::RetryDead);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_repair_that_may_double_a_views_rows_says_so_before_it_sends_them() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            exactly_once(setup);
+            setup.shape.has_view = true;
+        });
+        world.deliver(5);
+        world.strike(Mishap::TableReplaced);
+        world.drain().unwrap();
+        world.strike(Mishap::VerifyRepair);
+        world.clickhouse().stalls_next_insert = true;
+        world.step_until(|world| !world.clickhouse().is_quiet());
+        world.strike(Mishap::CheckpointLost);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn rows_that_a_damaged_copy_has_sent_are_doubted_though_the_box_loses_its_end_before_the_release() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.segment_bytes = 4 * 4096;
+        });
+        world.deliver(3);
+        world.stop_daemon();
+        world.spool(8);
+        world.stop_daemon();
+        let segment = world.segments_in(Path::new(DIR)).remove(0);
+        let mut bytes = world.stage.disk.contents(&segment).unwrap();
+        let end = bytes.iter().rposition(|byte| *byte != 0).unwrap();
+        // Intake runs alone, so that no checkpoint names these rows.
+        world.publish(20);
+        (0..10).for_each(|_| world.tick(Duration::from_millis(100), 2, 0));
+        world.daemon = None;
+        world.happened.insert(Mishap::SegmentDamage);
+        let mut longer = world.stage.disk.contents(&segment).unwrap();
+        (bytes[end - 8], longer[end - 8]) = (!bytes[end - 8], !longer[end - 8]);
+        world.harm_segment(&segment, Some(longer));
+        world.strike(Mishap::Release);
+        world.harm_segment(&segment, Some(bytes));
+        world.tick(Duration::ZERO, 1, 0);
+        world.tick(Duration::ZERO, 0, 4);
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
