@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, FirstLook};
 use super::audit::{self, Audit};
 use super::context::Context;
 use super::execute::Executor;
@@ -170,6 +170,10 @@ impl Engine {
         self.follow_plans(context.clock.now());
         if matches!(request, Request::Release { .. }) {
             self.backlog.look_until(self.store.end());
+            // A plan may have lost its first rows.
+            for attempt in &mut self.attempts {
+                (attempt.batch, attempt.tries.block) = (None, None);
+            }
         }
         is_done
     }
@@ -279,11 +283,13 @@ impl Engine {
             || has_retry
             || !self.attempts.is_empty()
             || ledger.has_unsettled();
-        context.link.watch(if is_busy {
+        let activity = if is_busy {
             Activity::Busy
         } else {
             Activity::Idle
-        })?;
+        };
+        let watched = context.link.watch(activity);
+        watched.inspect_err(|_| self.suspect_copy())?;
         if context.link.take_hint() {
             audit::bring_forward(&mut self.store, context.clock.now());
         }
@@ -312,6 +318,17 @@ impl Engine {
             .observer
             .observe(Event::Findings(Side::Flusher, &findings));
         Ok(())
+    }
+
+    /// While the box has no link, someone may drain a copy of its directory. So the rows that it
+    /// holds are looked for before they are sent.
+    fn suspect_copy(&mut self) {
+        self.backlog.look_once_until(self.store.end());
+        for attempt in &mut self.attempts {
+            if attempt.first_look == FirstLook::None {
+                attempt.first_look = FirstLook::Quick;
+            }
+        }
     }
 
     fn adopt_table(&mut self, context: &mut Context) -> Result<(), Trouble> {

@@ -44,7 +44,7 @@ pub struct Plan {
     /// No row of it lies outside these.
     pub sequences: Range<Sequence>,
 
-    /// Left out because they are accounted for elsewhere: as dead letters, or by `release`.
+    /// Left out because they are accounted for elsewhere, as a rule as dead letters.
     pub set_aside: Keys,
     /// Answered or found under an earlier token.
     pub stored: Keys,

@@ -338,12 +338,18 @@ fn release_plan(store: &mut Store, mut plan: Plan, until: Offset) -> Result<(), 
         }
         Purpose::Restore(hole) if hole < until => return close::abandon(store, &plan),
         Purpose::Backlog if keys.start < until.0 => {
-            plan.set_aside.add_run(keys.start..until.0);
-            plan.by_identity = false;
+            // The released rows leave the plan, and are then released like any that wait.
+            for run in Vec::from_iter(store.ledger.planned(Book::Log, &keys).cloned()) {
+                let released = run.keys.start..run.keys.end.min(until.0);
+                if !released.is_empty() {
+                    store.ledger.change(Book::Log, released, Change::WaitAgain);
+                }
+            }
+            plan.extent.keys.start = until.0;
         }
         _ => {}
     }
-    plan.doubted = Keys::of(keys);
+    plan.doubted = Keys::of(plan.extent.keys.clone());
     give_up_token(store, plan);
     Ok(())
 }

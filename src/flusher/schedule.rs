@@ -54,8 +54,14 @@ impl Backlog {
         }
     }
 
+    /// For rows that may well be in the table, so each batch has its own look.
     pub fn look_until(&mut self, end: Offset) {
         (self.look_until, self.has_looked_at_all) = (end, true);
+    }
+
+    /// For rows that are most likely not in the table, so one look may do for all.
+    pub fn look_once_until(&mut self, end: Offset) {
+        (self.look_until, self.has_looked_at_all) = (end, false);
     }
 
     /// A full batch goes at once, and any other one batch interval after its first row arrived.

@@ -311,13 +311,11 @@ impl Rewind<'_> {
     ) -> Result<(), Trouble> {
         let (nats, state) = (&self.settings.nats, &stream.state);
         let end = state.last_seq + 1;
-        let has_unread_start = was_ours
-            && self.journal.end == LogEnd::Unread
-            && stream.config.retention != Retention::WorkQueue;
-        let start = match existing {
-            // Our first frames cannot be read, and the stream may have gone back behind the
-            // consumer since.
-            Some(consumer) if has_unread_start => consumer.config.opt_start_seq,
+        let is_work_queue = stream.config.retention == Retention::WorkQueue;
+        let start = match existing.filter(|_| was_ours && !is_work_queue) {
+            // The stream may have what our first frames held, or have gone back behind the consumer
+            // since.
+            Some(consumer) if self.lacks_first_frames(consumer) => consumer.config.opt_start_seq,
             _ => start::first_sequence(self.link, nats, stream, existing)?,
         };
         let removed_meanwhile = start.max(Sequence(1))..state.first_seq;
@@ -384,6 +382,17 @@ impl Rewind<'_> {
             until: state.last_seq,
         });
         Ok(())
+    }
+
+    /// Whether a blank log has lost only its first frames, which `consumer` had delivered. If that
+    /// has come a long way, the whole spool has been destroyed, and most of its rows were sent.
+    fn lacks_first_frames(&self, consumer: &ConsumerInfo) -> bool {
+        let passed = consumer.delivered.stream_seq - consumer.config.opt_start_seq;
+        match self.journal.end {
+            LogEnd::Unread => true,
+            LogEnd::Torn => passed < self.settings.remembered_messages as u64,
+            LogEnd::Whole | LogEnd::TakenBack => false,
+        }
     }
 
     /// Accounts for the messages that were in the log's end, if recovery could not keep that.

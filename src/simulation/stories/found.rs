@@ -219,8 +219,7 @@ fn a_blank_spool_counts_what_a_filtered_mirror_has_removed_in_front_of_its_old_c
 #[test]
 fn rows_that_were_delivered_before_others_were_taken_back_do_not_count_as_expired() {
     let cut_off_the_end = |world: &mut World| {
-        world.publish(8);
-        (0..10).for_each(|_| world.tick(Duration::from_millis(100), 2, 0));
+        world.take_in(8);
         world.spoil_file(&world.segments_in(Path::new(DIR)).pop().unwrap());
         world.publish(60);
         world.drain().unwrap();
@@ -290,9 +289,7 @@ fn rows_that_a_damaged_copy_has_sent_are_doubted_though_the_box_loses_its_end_be
         let segment = world.segments_in(Path::new(DIR)).remove(0);
         let mut bytes = world.stage.disk.contents(&segment).unwrap();
         let end = bytes.iter().rposition(|byte| *byte != 0).unwrap();
-        // Intake runs alone, so that no checkpoint names these rows.
-        world.publish(20);
-        (0..10).for_each(|_| world.tick(Duration::from_millis(100), 2, 0));
+        world.take_in(20);
         world.daemon = None;
         world.happened.insert(Mishap::SegmentDamage);
         let mut longer = world.stage.disk.contents(&segment).unwrap();
@@ -302,6 +299,67 @@ fn rows_that_a_damaged_copy_has_sent_are_doubted_though_the_box_loses_its_end_be
         world.harm_segment(&segment, Some(bytes));
         world.tick(Duration::ZERO, 1, 0);
         world.tick(Duration::ZERO, 0, 4);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn the_rest_of_a_batch_that_is_released_in_part_is_still_looked_for() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            exactly_once(setup);
+            (setup.shape.replicas, setup.shape.has_balancer) = (2, true);
+            setup.batch_rows = Some(1000);
+        });
+        world.deliver(0);
+        world.stage.pass(WRITEBACK * 5);
+        world.take_in(3);
+        world.strike(Mishap::Release);
+        let release = world.requests.pop_front().unwrap();
+        world.clickhouse().is_box_cut_off = false;
+        world.take_in(4);
+        world.step_until(|world| world.ledger_shows(|ledger| !ledger.plans().is_empty()));
+        world.clickhouse().is_box_cut_off = true;
+        world.requests.push_back(release);
+        world.deliver(0);
+        world.clickhouse().lose_rows(|id| id == 5);
+        world.clickhouse().restart(seed as usize % 2);
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_spool_whose_first_frames_are_torn_takes_their_sequences_again() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, roomy);
+        world.take_in(6);
+        world.nats().sync();
+        world.daemon = None;
+        world
+            .happened
+            .extend([Mishap::SegmentDamage, Mishap::NatsPowerCut]);
+        let segment = world.segments_in(Path::new(DIR)).remove(0);
+        world.harm_segment(&segment, Some(vec![7; 80]));
+        world.nats().go_back_to(3);
+        world.nats().sync();
+        world.publish(5);
+        world.drain().unwrap();
+        assert_eq!(world.witness.heard().losses, [], "seed {seed}");
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn rows_that_were_drained_from_a_copy_are_not_sent_again_when_the_link_returns_before_the_release()
+{
+    for seed in SEEDS {
+        let mut world = World::plain(seed, exactly_once);
+        world.deliver(3);
+        world.spool(30);
+        world.strike(Mishap::Release);
+        world.requests.clear();
+        world.tick(Duration::from_secs(6), 0, 2);
+        world.clickhouse().is_box_cut_off = false;
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }

@@ -11,6 +11,7 @@ mod rare;
 mod unread;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::faults::Mishap;
 use super::setup::{ROOMY, Setup};
@@ -62,6 +63,12 @@ impl World {
         self.publish(count);
         self.step_until(|world| world.nats().is_all_taken());
         self.clickhouse().is_box_cut_off = false;
+    }
+
+    /// Publishes, and lets intake run alone, so that no checkpoint names what it appends.
+    fn take_in(&mut self, count: u64) {
+        self.publish(count);
+        (0..10).for_each(|_| self.tick(Duration::from_millis(100), 2, 0));
     }
 
     fn kill_and_delete_segments(&mut self) {

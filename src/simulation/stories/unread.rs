@@ -350,10 +350,8 @@ fn rows_that_are_taken_back_cut_off_again_and_given_up_are_named() {
         work_queue(setup);
         setup.segments = TIGHT;
     });
-    // Intake runs alone, so that no checkpoint names what it appends before the log is cut.
     let append_and_cut = |world: &mut World, count| {
-        world.publish(count);
-        (0..10).for_each(|_| world.tick(Duration::from_millis(100), 2, 0));
+        world.take_in(count);
         world.spoil_file(&world.segments_in(Path::new(DIR)).pop().unwrap());
         world.drain().unwrap();
     };

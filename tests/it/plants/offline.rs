@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use spool_rig::{Count, Daemon, Output, Plant, Port, json};
+use spool_rig::{Count, Daemon, Output, Plant, Port, json, wait_until};
 
 use crate::{plant, spool};
 
@@ -183,6 +183,43 @@ fn a_damaged_copy_releases_only_what_arrived() {
     office.copy(&plant, "good stick");
     office.drain("good stick").expect_code(0);
     assert_eq!(plant.clickhouse.count(), Count::exactly(2_500));
+}
+
+#[test]
+fn the_box_looks_for_what_a_damaged_copy_has_sent_after_the_damage() {
+    let mut plant = plant();
+    let office = Office::of(&plant);
+    plant
+        .daemon
+        .set("clickhouse.enabled", false)
+        .set("spool.max_size", "16MiB")
+        .start();
+    plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
+    spool_more(&mut plant, 2_500);
+    plant.daemon.stop();
+    let second_segment = &plant.daemon.segments("default")[1];
+    let copy = office.copy(&plant, "bad stick").join("default");
+    std::fs::remove_file(copy.join(second_segment.file_name().unwrap())).unwrap();
+
+    let said = office.drain("bad stick").expect_code(1).stderr;
+    let (_, command) = said.split_once("run: spool ").unwrap();
+    let command = command.lines().next().unwrap();
+    assert!(command.ends_with("--sent-through 2499"), "{said}");
+    let sent = plant.clickhouse.count().rows;
+    plant
+        .daemon
+        .run(&Vec::from_iter(command.split(' ')))
+        .expect_code(0);
+
+    plant.daemon.set("clickhouse.enabled", true).start();
+    plant.publish(1);
+    wait_until("the backlog is delivered", || {
+        let account = plant.daemon.inspect();
+        account["received_rows"] == 2_501 && account["backlog_rows"] == 0
+    });
+    let doubled = plant.clickhouse.count().rows - 2_501;
+    let reported = plant.daemon.inspect()["possibly_doubled_rows"].as_u64();
+    assert!(Some(doubled) <= reported && doubled < sent, "{doubled}");
 }
 
 #[test]
