@@ -42,7 +42,11 @@ pub fn make(context: &mut Context, store: &mut Store) -> Result<(), Trouble> {
     dead_store::share_room(store);
     // The checkpoint must know of each segment, or the loss of the last would go unseen.
     let named = store.ledger.tail.end;
-    if store.end() > named && log.newest_start().is_some_and(|start| start >= named) {
+    let has_new_segment =
+        store.end() > named && log.newest_start().is_some_and(|start| start >= named);
+    // The first frame has no rows, but says where in the stream this spool began.
+    let has_first_frame = store.ledger.tail.source.is_empty() && !store.tail().source.is_empty();
+    if has_new_segment || has_first_frame {
         store.save(Save::Synced)?;
     }
 

@@ -226,6 +226,13 @@ impl Journal {
         self.unseen_until <= offset && self.next_offset() - offset < self.capacity as u64
     }
 
+    /// Where this spool began to read `stream`, if the log has lost every frame and the checkpoint
+    /// still knows.
+    pub fn lost_start(&self, stream: &str) -> Option<Sequence> {
+        let named = Source::decode(&self.writer.tail().source);
+        (self.state.source.stream.is_empty() && named.stream == stream).then_some(named.start)
+    }
+
     /// Where the log last went back in the stream.
     pub fn turn(&self) -> Turn {
         self.turn

@@ -69,9 +69,10 @@ impl Rewind<'_> {
         let is_new = self.journal.state().source.stream != nats.stream;
         // We create the consumer only after our first frame is durable. So if it exists, we have
         // been here before, whatever the log says.
-        let was_ours = existing
+        let has_own_consumer = existing
             .as_ref()
             .is_some_and(|existing| consumer::was_made_at(&existing.config, &self.settings.place));
+        let was_ours = has_own_consumer || self.journal.lost_start(&nats.stream).is_some();
         if is_new {
             self.begin(&stream, existing.as_ref(), was_ours)?;
         } else if self.journal.state().source.subjects != nats.subjects {
@@ -312,10 +313,16 @@ impl Rewind<'_> {
         let (nats, state) = (&self.settings.nats, &stream.state);
         let end = state.last_seq + 1;
         let is_work_queue = stream.config.retention == Retention::WorkQueue;
-        let start = match existing.filter(|_| was_ours && !is_work_queue) {
+        let own_consumer = existing.filter(|_| was_ours && !is_work_queue);
+        let lost_start = self.journal.lost_start(&nats.stream);
+        let start = match (lost_start, own_consumer) {
+            // Nothing has been sent, or the checkpoint would name a row.
+            (Some(start), _) => start,
             // The stream may have what our first frames held, or have gone back behind the consumer
             // since.
-            Some(consumer) if self.lacks_first_frames(consumer) => consumer.config.opt_start_seq,
+            (None, Some(consumer)) if self.lacks_first_frames(consumer) => {
+                consumer.config.opt_start_seq
+            }
             _ => start::first_sequence(self.link, nats, stream, existing)?,
         };
         let removed_meanwhile = start.max(Sequence(1))..state.first_seq;
@@ -355,8 +362,10 @@ impl Rewind<'_> {
         };
         journal.position = Position::after(state.first(), before);
 
-        let may_have_removed_ours =
-            expiry::has_no_gaps_of_its_own(stream) || stream.config.has_limits();
+        let is_queue = stream.config.retention != Retention::Limits;
+        let may_have_removed_ours = expiry::has_no_gaps_of_its_own(stream)
+            || stream.config.has_limits()
+            || (is_queue && lost_start.is_some());
         match self.journal.end {
             LogEnd::Unread if !has_read_another => {
                 self.note_gone_with_log_end(Sequence(1)..start)?
@@ -364,8 +373,8 @@ impl Rewind<'_> {
             LogEnd::Torn if !has_read_another && was_ours => {
                 self.note_gone_with_log_end(Sequence(1)..start)?
             }
-            // Only our consumer is left of an earlier log, and the stream has moved on from where
-            // it stands.
+            // No frame is left of an earlier log, and the stream has moved on from where it began or
+            // its consumer stands.
             _ if was_ours && may_have_removed_ours && !removed_meanwhile.is_empty() => {
                 self.journal.end = LogEnd::Whole;
                 self.lose(LossCause::PossiblyExpired, removed_meanwhile);

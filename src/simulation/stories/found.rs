@@ -363,3 +363,21 @@ fn rows_that_were_drained_from_a_copy_are_not_sent_again_when_the_link_returns_b
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
+
+#[test]
+fn the_checkpoint_knows_where_a_spool_began_that_has_lost_its_only_frame_and_its_consumer() {
+    for (seed, retention) in SEEDS.zip([Retention::Limits, Retention::Interest].into_iter().cycle())
+    {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.stream.retention = retention;
+            setup.stream.limit = Some(Limit::Messages(20));
+        });
+        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
+        world.kill_and_delete_segments();
+        world.publish(50);
+        world.happened.insert(Mishap::ConsumerMeddling);
+        world.nats().delete_our_consumer();
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
