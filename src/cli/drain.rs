@@ -13,7 +13,7 @@ use super::target::Pipelines;
 use super::{Outcome, Usage, say};
 use crate::clickhouse::Level;
 use crate::config;
-use crate::flusher::{Book, Request, Snapshot};
+use crate::flusher::{Book, Ledger, Request, Snapshot};
 use crate::pipeline::{self, Reach};
 use crate::status::{self, count};
 
@@ -29,14 +29,14 @@ pub struct DrainArgs {
 #[derive(clap::Args)]
 pub struct ReleaseArgs {
     /// The offset that `spool drain` printed
-    #[arg(long, value_name = "OFFSET")]
-    through: u64,
+    #[arg(long, value_name = "OFFSET", required_unless_present = "sent_through")]
+    through: Option<u64>,
     /// The stream sequence that `spool drain` printed with it, which shows that the copy had the
     /// same rows
-    #[arg(long, value_name = "SEQUENCE")]
+    #[arg(long, value_name = "SEQUENCE", requires = "through")]
     sequence: Option<u64>,
-    /// The last offset that `spool drain` sent from a damaged copy, so that the box looks for
-    /// those rows before it sends them
+    /// For a damaged copy: the last offset that `spool drain` sent after the damage. It frees
+    /// nothing, but makes the box check the table for rows up to it before it sends them
     #[arg(long, value_name = "OFFSET")]
     sent_through: Option<u64>,
     #[command(flatten)]
@@ -158,23 +158,20 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         if damaged_rows > 0 {
             is_incomplete = true;
             say(&format!(
-                "{name}: this copy has {} that cannot be read, and the offset stops before the damage: copy again. \
+                "{name}: this copy has {} that cannot be read, and the offset stops before the damage: release, then copy again. \
                  If `spool inspect --deep` finds the damage on the box too, releasing through {} gives them up",
                 count(damaged_rows, "damaged row"),
                 ledger.first_open(Book::Log).0.saturating_sub(1)
             ));
         }
-        if let Some(last) = end.0.checked_sub(1) {
-            let proof = ledger
-                .sequence_before(end)
-                .map(|sequence| format!(" --sequence {sequence}"));
-            let beyond_damage = (ledger.sent_until() > end)
-                .then(|| format!(" --sent-through {}", ledger.sent_until().0 - 1));
+        let flags = release_flags(&ledger);
+        if !flags.is_empty() {
             say(&format!(
-                "{name}: on the box, run: spool release --pipeline {name} --through {last}{}{}",
-                proof.unwrap_or_default(),
-                beyond_damage.unwrap_or_default()
+                "{name}: on the box, run: spool release --pipeline {name} {}",
+                flags.join(" ")
             ));
+        }
+        if let Some(last) = end.0.checked_sub(1) {
             status::print(if is_single {
                 last.to_string()
             } else {
@@ -183,6 +180,21 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<Outcome> {
         }
     }
     Ok(Outcome::wrong_if(is_incomplete))
+}
+
+/// What `spool release` must be told of a copy that has been drained.
+fn release_flags(ledger: &Ledger) -> Vec<String> {
+    let (end, mut flags) = (ledger.delivered_until(), Vec::new());
+    if let Some(last) = end.0.checked_sub(1) {
+        flags.push(format!("--through {last}"));
+    }
+    if let Some(sequence) = ledger.sequence_before(end) {
+        flags.push(format!("--sequence {sequence}"));
+    }
+    if ledger.sent_until() > end {
+        flags.push(format!("--sent-through {}", ledger.sent_until().0 - 1));
+    }
+    flags
 }
 
 /// Without the checkpoint, segments that were not copied look as if they had been delivered.
@@ -201,8 +213,12 @@ fn check_beginning(pipeline: &config::Pipeline) -> anyhow::Result<()> {
 
 /// A log whose end could not be read uses those offsets again, for rows that an older copy never
 /// had.
-fn check_same_rows(args: &ReleaseArgs, pipeline: &config::Pipeline) -> anyhow::Result<()> {
-    let (name, through) = (&pipeline.name, Offset(args.through));
+fn check_same_rows(
+    through: Offset,
+    sequence: Option<u64>,
+    pipeline: &config::Pipeline,
+) -> anyhow::Result<()> {
+    let name = &pipeline.name;
     let mut reader = Reader::new(Arc::new(FileSystem), &pipeline.dir).past_read_errors();
     reader.seek(through)?;
     let here = reader
@@ -220,7 +236,7 @@ fn check_same_rows(args: &ReleaseArgs, pipeline: &config::Pipeline) -> anyhow::R
                     .0,
             )
         });
-    match args.sequence.zip(here) {
+    match sequence.zip(here) {
         Some((copied, here)) if copied != here => bail!(
             "{name}: offset {through} holds message {here} here, and held {copied} in the copy. \
              Nothing was released: copy again"
@@ -241,19 +257,22 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
         ))
     };
     let before = pipeline::read_facts(&pipeline.dir)?;
-    if args.through >= before.received_rows {
+    let last = args.through.max(args.sent_through);
+    if let Some(last) = last.filter(|last| *last >= before.received_rows) {
         bail!(
-            "pipeline {} has received only {}, so offset {} is not from a copy of it. Nothing was released.",
+            "pipeline {} has received only {}, so offset {last} is not from a copy of it. Nothing was released.",
             pipeline.name,
-            count(before.received_rows, "row"),
-            args.through
+            count(before.received_rows, "row")
         );
     }
-    check_same_rows(args, pipeline)?;
+    if let Some(through) = args.through {
+        check_same_rows(Offset(through), args.sequence, pipeline)?;
+    }
+    let after = |last: Option<u64>| Offset(last.map_or(0, |last| last + 1));
     Errand::new("release", &config, pipeline, Reach::Nothing).ask(&Request::Release {
-        until: Offset(args.through + 1),
+        until: after(args.through),
         sequence: args.sequence.map(Sequence),
-        sent_until: Offset(args.sent_through.map_or(0, |last| last.saturating_add(1))),
+        sent_until: after(args.sent_through),
     })?;
     let after = pipeline::read_facts(&pipeline.dir)?;
     let rows = after.delivered_rows.saturating_sub(before.delivered_rows);

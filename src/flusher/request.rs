@@ -16,7 +16,7 @@ use super::plan::{Plan, Purpose, TokenUse};
 use super::schedule::{self, FoundBy};
 use super::state::{Hole, Proof, Receipt, ServerRun, State};
 use super::store::Store;
-use super::stretch::Stretch;
+use super::stretch::{Edge, Stretch};
 use super::trouble::Trouble;
 use super::{close, dead_store, delivered, holes, room};
 use crate::clickhouse::Token;
@@ -234,10 +234,10 @@ fn release(
         let plans = store.ledger.plans().to_vec();
         return plans
             .into_iter()
-            .try_for_each(|plan| release_plan(store, plan, Offset(0)));
+            .try_for_each(|plan| release_plan(context, store, plan, Offset(0)));
     }
     for plan in store.ledger.plans().to_vec() {
-        release_plan(store, plan, until)?;
+        release_plan(context, store, plan, until)?;
     }
     while let Some(waiting) = room::first_waiting(store, until) {
         let extent = Extent::in_log(waiting.start..waiting.end.min(until.0), &Default::default());
@@ -318,7 +318,12 @@ fn holds(
 }
 
 /// The copy has worked on the same plans, and may have given up their tokens.
-fn release_plan(store: &mut Store, mut plan: Plan, until: Offset) -> Result<(), Trouble> {
+fn release_plan(
+    context: &mut Context,
+    store: &mut Store,
+    mut plan: Plan,
+    until: Offset,
+) -> Result<(), Trouble> {
     let keys = plan.extent.keys.clone();
     match plan.purpose {
         Purpose::Backlog if keys.end <= until.0 => {
@@ -337,20 +342,36 @@ fn release_plan(store: &mut Store, mut plan: Plan, until: Offset) -> Result<(), 
             return Ok(());
         }
         Purpose::Restore(hole) if hole < until => return close::abandon(store, &plan),
-        Purpose::Backlog if keys.start < until.0 => {
-            // The released rows leave the plan, and are then released like any that wait.
-            for run in Vec::from_iter(store.ledger.planned(Book::Log, &keys).cloned()) {
-                let released = run.keys.start..run.keys.end.min(until.0);
-                if !released.is_empty() {
-                    store.ledger.change(Book::Log, released, Change::WaitAgain);
-                }
-            }
-            plan.extent.keys.start = until.0;
-        }
+        Purpose::Backlog if keys.start < until.0 => shorten(context, store, &mut plan, until)?,
         _ => {}
     }
     plan.doubted = Keys::of(plan.extent.keys.clone());
     give_up_token(store, plan);
+    Ok(())
+}
+
+/// Takes the rows before `until` out of `plan`. They wait again, and are released like any others.
+fn shorten(
+    context: &mut Context,
+    store: &mut Store,
+    plan: &mut Plan,
+    until: Offset,
+) -> Result<(), Trouble> {
+    let next = Extent::in_log(until.0..until.0 + 1, &Default::default());
+    let next = store.load(context, &next, None)?;
+    let first_left = next.tally(&next.loaded)?;
+    let ledger = &mut store.ledger;
+    let planned = ledger.planned(Book::Log, &plan.extent.keys);
+    for mut run in Vec::from_iter(planned.filter(|run| run.keys.start < until.0).cloned()) {
+        ledger.change(Book::Log, run.keys.clone(), Change::WaitAgain);
+        if let Some(stretch) = run.stretch.as_mut().filter(|_| first_left.rows > 0) {
+            stretch.left = Edge::inside(first_left.low);
+        }
+        if until.0 < run.keys.end {
+            ledger.change(Book::Log, until.0..run.keys.end, Change::Plan(run.stretch));
+        }
+    }
+    plan.extent.keys.start = until.0;
     Ok(())
 }
 

@@ -250,7 +250,7 @@ fn replace_guarded(
     if link.consumer(stream_name, &guard.durable_name)?.is_none() {
         // The guard would take the only place, and there is nothing to replace.
         if !exists && free_slots(stream) == 1 {
-            return create_first(link, stream_name, stream, wanted);
+            return create_first(link, stream_name, wanted);
         }
         if link.create_consumer(stream_name, &guard)?.is_none() {
             return Ok(None);
@@ -263,14 +263,15 @@ fn replace_guarded(
 /// The next connection then finds it, and moves it like any other.
 fn create_first(
     link: &mut dyn JetStream,
-    stream_name: &str,
-    stream: &StreamInfo,
+    stream: &str,
     wanted: &ConsumerConfig,
 ) -> Result<Option<ConsumerConfig>> {
-    let created = link.create_consumer(stream_name, wanted)?;
-    let info = link.consumer(stream_name, &wanted.durable_name)?;
+    let created = link.create_consumer(stream, wanted)?;
+    let info = link.consumer(stream, &wanted.durable_name)?;
+    // Read last, since a new consumer begins after all that the stream has dropped by then.
+    let stream_end = link.existing_stream(stream)?.state.last_seq;
     let has_inherited = |ConsumerInfo { delivered, .. }| {
-        delivered.consumer_seq > 0 || delivered.stream_seq > stream.state.last_seq
+        delivered.consumer_seq > 0 || delivered.stream_seq > stream_end
     };
     if info.is_some_and(has_inherited) {
         return Err(Error::passing(format!(

@@ -313,16 +313,14 @@ impl Rewind<'_> {
         let (nats, state) = (&self.settings.nats, &stream.state);
         let end = state.last_seq + 1;
         let is_work_queue = stream.config.retention == Retention::WorkQueue;
-        let own_consumer = existing.filter(|_| was_ours && !is_work_queue);
+        let has_unread_start = was_ours && self.journal.end == LogEnd::Unread && !is_work_queue;
         let lost_start = self.journal.lost_start(&nats.stream);
-        let start = match (lost_start, own_consumer) {
+        let start = match (lost_start, existing) {
             // Nothing has been sent, or the checkpoint would name a row.
             (Some(start), _) => start,
-            // The stream may have what our first frames held, or have gone back behind the consumer
-            // since.
-            (None, Some(consumer)) if self.lacks_first_frames(consumer) => {
-                consumer.config.opt_start_seq
-            }
+            // Our first frames cannot be read, and the stream may have gone back behind the
+            // consumer since.
+            (None, Some(consumer)) if has_unread_start => consumer.config.opt_start_seq,
             _ => start::first_sequence(self.link, nats, stream, existing)?,
         };
         let removed_meanwhile = start.max(Sequence(1))..state.first_seq;
@@ -364,7 +362,8 @@ impl Rewind<'_> {
 
         let is_queue = stream.config.retention != Retention::Limits;
         let may_have_removed_ours = expiry::has_no_gaps_of_its_own(stream)
-            || stream.config.has_limits()
+            || expiry::limits_reach(stream, removed_meanwhile.start, 0)
+            || stream.config.max_msgs_per_subject > 0
             || (is_queue && lost_start.is_some());
         match self.journal.end {
             LogEnd::Unread if !has_read_another => {
@@ -391,17 +390,6 @@ impl Rewind<'_> {
             until: state.last_seq,
         });
         Ok(())
-    }
-
-    /// Whether a blank log has lost only its first frames, which `consumer` had delivered. If that
-    /// has come a long way, the whole spool has been destroyed, and most of its rows were sent.
-    fn lacks_first_frames(&self, consumer: &ConsumerInfo) -> bool {
-        let passed = consumer.delivered.stream_seq - consumer.config.opt_start_seq;
-        match self.journal.end {
-            LogEnd::Unread => true,
-            LogEnd::Torn => passed < self.settings.remembered_messages as u64,
-            LogEnd::Whole | LogEnd::TakenBack => false,
-        }
     }
 
     /// Accounts for the messages that were in the log's end, if recovery could not keep that.

@@ -332,6 +332,7 @@ fn the_rest_of_a_batch_that_is_released_in_part_is_still_looked_for() {
 fn a_spool_whose_first_frames_are_torn_takes_their_sequences_again() {
     for seed in SEEDS {
         let mut world = World::plain(seed, roomy);
+        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
         world.take_in(6);
         world.nats().sync();
         world.daemon = None;
