@@ -130,7 +130,8 @@ pub fn add_to_ledger(ledger: &mut Ledger, reader: &mut Reader) -> Result<()> {
                 .cloned()
         {
             plan.set_aside.add_all(&note.keys);
-            ledger.put_plan(plan, Save::Later);
+            // As durably as when they were added: the batch goes without them under the same token.
+            ledger.put_plan(plan, Save::Synced);
         }
         ledger.letters_tail = frame.tail();
     }

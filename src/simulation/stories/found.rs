@@ -382,3 +382,24 @@ fn the_checkpoint_knows_where_a_spool_began_that_has_lost_its_only_frame_and_its
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
+
+#[test]
+fn letters_that_a_start_has_found_stay_out_of_their_batch_though_they_become_unreadable() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            (setup.mix.bad, setup.batch_rows) = (3, Some(1000));
+        });
+        world.deliver(0);
+        world.take_in(12);
+        world.step_until(|world| world.ledger_shows(|ledger| !ledger.plans().is_empty()));
+        // It dies as it stores the letters, and so before it stores their plan.
+        world.stage.disk.fail(1 + seed % 2, Fault::Crash);
+        world.deliver(0);
+        world.stage.revive();
+        world.clickhouse().shape.is_strict = false;
+        world.spoil_file(&world.segments_in(&Path::new(DIR).join("dead"))[0]);
+        world.drain().unwrap();
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
