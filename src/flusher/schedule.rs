@@ -19,7 +19,7 @@ use super::map::{Change, Save};
 use super::plan::{Plan, Purpose, TokenUse};
 use super::store::Store;
 use super::trouble::Trouble;
-use super::{holes, room};
+use super::{close, holes, room};
 use crate::clickhouse::{Statement, Tally};
 use crate::config::CatchUp;
 use crate::source::Provenance;
@@ -396,6 +396,10 @@ pub fn plan_repair(
         FoundBy::Verify => (plan.doubted, plan.fingerprint) = (missing.clone(), None),
     }
     plan.token_use = TokenUse::None;
+    if !plan.can_go_on_with(batch) {
+        // It could not say which messages it holds, even if they could be read later.
+        return close::abandon(store, &plan);
+    }
     store.ledger.put_plan(plan, Save::Twice);
     Ok(store.commit()?)
 }

@@ -316,6 +316,8 @@ impl Rewind<'_> {
         let has_unread_start = was_ours && self.journal.end == LogEnd::Unread && !is_work_queue;
         let lost_start = self.journal.lost_start(&nats.stream);
         let start = match (lost_start, existing) {
+            // The stream has gone back behind our start, or holds only what nobody has taken.
+            (Some(start), _) if start > end || is_work_queue => start.min(state.first_seq),
             // Nothing has been sent, or the checkpoint would name a row.
             (Some(start), _) => start,
             // Our first frames cannot be read, and the stream may have gone back behind the
@@ -323,6 +325,8 @@ impl Rewind<'_> {
             (None, Some(consumer)) if has_unread_start => consumer.config.opt_start_seq,
             _ => start::first_sequence(self.link, nats, stream, existing)?,
         };
+        // A copy of the lost frames may have been drained.
+        self.journal.may_repeat |= lost_start.is_some();
         let removed_meanwhile = start.max(Sequence(1))..state.first_seq;
         let start = start.max(state.first_seq).max(Sequence(1)).min(end);
         let sequence = Sequence(start - Sequence(1));

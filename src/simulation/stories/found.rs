@@ -6,7 +6,7 @@ use std::time::Duration;
 use spool_wal::simulation::Fault;
 
 use super::{SEEDS, exactly_once, roomy};
-use crate::flusher::Book;
+use crate::flusher::{Book, Ledger};
 use crate::jetstream::Retention;
 use crate::read_retry::SEGMENT_PATIENCE;
 use crate::simulation::clickhouse::WRITEBACK;
@@ -400,6 +400,72 @@ fn letters_that_a_start_has_found_stay_out_of_their_batch_though_they_become_unr
         world.clickhouse().shape.is_strict = false;
         world.spoil_file(&world.segments_in(&Path::new(DIR).join("dead"))[0]);
         world.drain().unwrap();
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_blank_spool_takes_all_of_a_stream_that_has_gone_back_behind_its_start() {
+    let retentions = [Retention::Limits, Retention::WorkQueue];
+    for (seed, retention) in SEEDS.zip(retentions.into_iter().cycle()) {
+        let mut world = World::plain(seed, |setup| {
+            roomy(setup);
+            setup.stream.retention = retention;
+        });
+        world.publish(10);
+        world.happened.extend([Mishap::Purge, Mishap::NatsRestore]);
+        world.nats().purge_until(10);
+        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
+        world.kill_and_delete_segments();
+        world.nats().restore_to(0);
+        world.stage.pass(WRITEBACK);
+        // Nobody has acknowledged what a work queue holds, however far it has come since.
+        world.publish(if retention == Retention::Limits {
+            3
+        } else {
+            20
+        });
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn released_rows_that_a_blank_spool_is_given_again_are_not_doubled_unreported() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| setup.mix.bad = 0);
+        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
+        world.stage.pass(WRITEBACK * 5);
+        world.publish(4);
+        world.nats().sync();
+        world.take_in(0);
+        world.strike(Mishap::Release);
+        world.kill_and_delete_segments();
+        world.deliver(8);
+        // A crash of NATS can undo the acknowledgements.
+        (0..4).for_each(|_| world.strike(Mishap::NatsKill));
+        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_repair_is_not_planned_for_rows_that_cannot_be_read() {
+    for seed in SEEDS {
+        let mut world = World::plain(seed, |setup| {
+            exactly_once(setup);
+            setup.shape.has_view = true;
+        });
+        world.deliver(5);
+        world.strike(Mishap::TableReplaced);
+        world.drain().unwrap();
+        world.strike(Mishap::VerifyRepair);
+        let repair = world.requests.pop_front().unwrap();
+        world.spoil_file(&world.segments_in(Path::new(DIR))[0]);
+        world.drain().unwrap();
+        world.requests.push_back(repair);
+        world.step_until(|world| {
+            world.requests.len() != 1 || world.ledger_shows(Ledger::is_repairing)
+        });
+        world.mend_reads();
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
