@@ -13,7 +13,7 @@ use crate::simulation::clickhouse::WRITEBACK;
 use crate::simulation::daemon::RETAIN;
 use crate::simulation::faults::Mishap;
 use crate::simulation::nats::{CONSUMER, connector};
-use crate::simulation::setup::{Limit, Share, TIGHT};
+use crate::simulation::setup::{Limit, TIGHT};
 use crate::simulation::stage::DIR;
 use crate::simulation::world::World;
 
@@ -50,30 +50,6 @@ fn a_letter_with_no_room_is_reported_before_it_is_listed_as_discarded() {
         world.stage.disk.fail(seed + 1, Fault::Lasting);
         world.step_until(|world| world.stage.disk.struck().is_some());
         world.strike(Mishap::CheckpointLost);
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
-fn a_drain_under_a_row_policy_does_not_vouch_for_rows_from_before_a_crash() {
-    for seed in SEEDS {
-        let mut world = World::plain(seed, |setup| {
-            exactly_once(setup);
-            (setup.shape.replicas, setup.shape.max_rows) = (2, 7);
-            setup.batch_rows = Some(1000);
-        });
-        world.stage.pass(WRITEBACK);
-        world.strike(Mishap::RowPolicy);
-        world.deliver(3);
-        world.deliver(3);
-        world.spool(60);
-        world.step_until(|world| {
-            world.ledger_shows(|ledger| ledger.plans().iter().any(|plan| !plan.stored.is_empty()))
-        });
-        world.crash_clickhouse(|_| true);
-        world.clickhouse().restart(1);
-        world.stage.pass(WRITEBACK);
-        world.strike(Mishap::Release);
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
@@ -150,20 +126,6 @@ fn a_consumer_that_never_delivered_does_not_pass_its_position_on_either() {
 }
 
 #[test]
-fn rows_that_were_sent_from_a_lost_end_of_the_log_are_looked_for_after_a_lost_checkpoint() {
-    for seed in SEEDS {
-        let mut world = World::plain(seed, exactly_once);
-        world.deliver(3);
-        let segment = world.segments_in(Path::new(DIR)).remove(0);
-        let without_the_end = world.stage.disk.contents(&segment);
-        world.deliver(8);
-        world.strike(Mishap::CheckpointLost);
-        world.harm_segment(&segment, without_the_end);
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
 fn newer_messages_that_a_restore_has_sent_are_not_doubled_unreported_by_intake() {
     for seed in SEEDS {
         let mut world = World::plain(seed, roomy);
@@ -183,35 +145,6 @@ fn newer_messages_that_a_restore_has_sent_are_not_doubled_unreported_by_intake()
         world.publish(20);
         world.tick(Duration::ZERO, 1, 0);
         (0..20).for_each(|_| world.tick(Duration::from_millis(200), 0, 4));
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
-fn a_blank_spool_with_an_old_consumer_counts_a_purge_before_its_first_message() {
-    for seed in SEEDS {
-        let mut world = World::plain(seed, roomy);
-        world.tick(Duration::ZERO, 4, 0);
-        world.kill_and_delete_segments();
-        world.publish(5);
-        world.tick(Duration::ZERO, 2, 0);
-        world.happened.insert(Mishap::Purge);
-        world.nats().purge_until(5);
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
-fn a_blank_spool_counts_what_a_filtered_mirror_has_removed_in_front_of_its_old_consumer() {
-    for seed in SEEDS {
-        let mut world = World::plain(seed, |setup| {
-            roomy(setup);
-            (setup.stream.share, setup.mix.others) = (Share::Mirrored, 3);
-            setup.stream.limit = Some(Limit::Messages(20));
-        });
-        world.tick(Duration::ZERO, 4, 0);
-        world.kill_and_delete_segments();
-        world.publish(60);
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }
@@ -276,114 +209,6 @@ fn a_repair_that_may_double_a_views_rows_says_so_before_it_sends_them() {
 }
 
 #[test]
-fn rows_that_a_damaged_copy_has_sent_are_doubted_though_the_box_loses_its_end_before_the_release() {
-    for seed in SEEDS {
-        let mut world = World::plain(seed, |setup| {
-            roomy(setup);
-            setup.segment_bytes = 4 * 4096;
-        });
-        world.deliver(3);
-        world.stop_daemon();
-        world.spool(8);
-        world.stop_daemon();
-        let segment = world.segments_in(Path::new(DIR)).remove(0);
-        let mut bytes = world.stage.disk.contents(&segment).unwrap();
-        let end = bytes.iter().rposition(|byte| *byte != 0).unwrap();
-        world.take_in(20);
-        world.daemon = None;
-        world.happened.insert(Mishap::SegmentDamage);
-        let mut longer = world.stage.disk.contents(&segment).unwrap();
-        (bytes[end - 8], longer[end - 8]) = (!bytes[end - 8], !longer[end - 8]);
-        world.harm_segment(&segment, Some(longer));
-        world.strike(Mishap::Release);
-        world.harm_segment(&segment, Some(bytes));
-        world.tick(Duration::ZERO, 1, 0);
-        world.tick(Duration::ZERO, 0, 4);
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
-fn the_rest_of_a_batch_that_is_released_in_part_is_still_looked_for() {
-    for seed in SEEDS {
-        let mut world = World::plain(seed, |setup| {
-            exactly_once(setup);
-            (setup.shape.replicas, setup.shape.has_balancer) = (2, true);
-            setup.batch_rows = Some(1000);
-        });
-        world.deliver(0);
-        world.stage.pass(WRITEBACK * 5);
-        world.take_in(3);
-        world.strike(Mishap::Release);
-        let release = world.requests.pop_front().unwrap();
-        world.clickhouse().is_box_cut_off = false;
-        world.take_in(4);
-        world.step_until(|world| world.ledger_shows(|ledger| !ledger.plans().is_empty()));
-        world.clickhouse().is_box_cut_off = true;
-        world.requests.push_back(release);
-        world.deliver(0);
-        world.clickhouse().lose_rows(|id| id == 5);
-        world.clickhouse().restart(seed as usize % 2);
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
-fn a_spool_whose_first_frames_are_torn_takes_their_sequences_again() {
-    for seed in SEEDS {
-        let mut world = World::plain(seed, roomy);
-        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
-        world.take_in(6);
-        world.nats().sync();
-        world.daemon = None;
-        world
-            .happened
-            .extend([Mishap::SegmentDamage, Mishap::NatsPowerCut]);
-        let segment = world.segments_in(Path::new(DIR)).remove(0);
-        world.harm_segment(&segment, Some(vec![7; 80]));
-        world.nats().go_back_to(3);
-        world.nats().sync();
-        world.publish(5);
-        world.drain().unwrap();
-        assert_eq!(world.witness.heard().losses, [], "seed {seed}");
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
-fn rows_that_were_drained_from_a_copy_are_not_sent_again_when_the_link_returns_before_the_release()
-{
-    for seed in SEEDS {
-        let mut world = World::plain(seed, exactly_once);
-        world.deliver(3);
-        world.spool(30);
-        world.strike(Mishap::Release);
-        world.requests.clear();
-        world.tick(Duration::from_secs(6), 0, 2);
-        world.clickhouse().is_box_cut_off = false;
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
-fn the_checkpoint_knows_where_a_spool_began_that_has_lost_its_only_frame_and_its_consumer() {
-    for (seed, retention) in SEEDS.zip([Retention::Limits, Retention::Interest].into_iter().cycle())
-    {
-        let mut world = World::plain(seed, |setup| {
-            roomy(setup);
-            setup.stream.retention = retention;
-            setup.stream.limit = Some(Limit::Messages(20));
-        });
-        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
-        world.kill_and_delete_segments();
-        world.publish(50);
-        world.happened.insert(Mishap::ConsumerMeddling);
-        world.nats().delete_our_consumer();
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
 fn letters_that_a_start_has_found_stay_out_of_their_batch_though_they_become_unreadable() {
     for seed in SEEDS {
         let mut world = World::plain(seed, |setup| {
@@ -400,49 +225,6 @@ fn letters_that_a_start_has_found_stay_out_of_their_batch_though_they_become_unr
         world.clickhouse().shape.is_strict = false;
         world.spoil_file(&world.segments_in(&Path::new(DIR).join("dead"))[0]);
         world.drain().unwrap();
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
-fn a_blank_spool_takes_all_of_a_stream_that_has_gone_back_behind_its_start() {
-    let retentions = [Retention::Limits, Retention::WorkQueue];
-    for (seed, retention) in SEEDS.zip(retentions.into_iter().cycle()) {
-        let mut world = World::plain(seed, |setup| {
-            roomy(setup);
-            setup.stream.retention = retention;
-        });
-        world.publish(10);
-        world.happened.extend([Mishap::Purge, Mishap::NatsRestore]);
-        world.nats().purge_until(10);
-        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
-        world.kill_and_delete_segments();
-        world.nats().restore_to(0);
-        world.stage.pass(WRITEBACK);
-        // Nobody has acknowledged what a work queue holds, however far it has come since.
-        world.publish(if retention == Retention::Limits {
-            3
-        } else {
-            20
-        });
-        assert_eq!(world.verdict(), Ok(()), "seed {seed}");
-    }
-}
-
-#[test]
-fn released_rows_that_a_blank_spool_is_given_again_are_not_doubled_unreported() {
-    for seed in SEEDS {
-        let mut world = World::plain(seed, |setup| setup.mix.bad = 0);
-        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
-        world.stage.pass(WRITEBACK * 5);
-        world.publish(4);
-        world.nats().sync();
-        world.take_in(0);
-        world.strike(Mishap::Release);
-        world.kill_and_delete_segments();
-        world.deliver(8);
-        // A crash of NATS can undo the acknowledgements.
-        (0..4).for_each(|_| world.strike(Mishap::NatsKill));
         assert_eq!(world.verdict(), Ok(()), "seed {seed}");
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! `SPOOL_TELL=1 scripts/test NAME -- --nocapture` tells one.
 
+mod blank;
+mod copies;
 mod disk_calls;
 mod evidence;
 mod found;

@@ -55,18 +55,23 @@ fn spool_more(plant: &mut Plant, rows: u64) {
     plant.wait_until_acknowledged();
 }
 
-#[test]
-fn rows_travel_by_copy_and_arrive_once() {
-    let mut plant = plant();
-    plant.add_identity_columns();
-    let office = Office::of(&plant);
+/// Starts the box with no link, and gives it rows that fill several segments.
+fn spool_segments(plant: &mut Plant, rows: u64) {
     plant
         .daemon
         .set("clickhouse.enabled", false)
         .set("spool.max_size", "16MiB")
         .start();
     plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
-    spool_more(&mut plant, 3_000);
+    spool_more(plant, rows);
+}
+
+#[test]
+fn rows_travel_by_copy_and_arrive_once() {
+    let mut plant = plant();
+    plant.add_identity_columns();
+    let office = Office::of(&plant);
+    spool_segments(&mut plant, 3_000);
     assert_eq!(
         (
             plant.clickhouse.count().rows,
@@ -153,13 +158,7 @@ fn a_damaged_copy_releases_only_what_arrived() {
     let mut plant = plant();
     plant.add_identity_columns();
     let office = Office::of(&plant);
-    plant
-        .daemon
-        .set("clickhouse.enabled", false)
-        .set("spool.max_size", "16MiB")
-        .start();
-    plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
-    spool_more(&mut plant, 2_500);
+    spool_segments(&mut plant, 2_500);
     plant.daemon.stop();
     let second_segment = plant.daemon.segments("default")[1]
         .file_name()
@@ -189,13 +188,7 @@ fn a_damaged_copy_releases_only_what_arrived() {
 fn the_box_looks_for_what_a_damaged_copy_has_sent_after_the_damage() {
     let mut plant = plant();
     let office = Office::of(&plant);
-    plant
-        .daemon
-        .set("clickhouse.enabled", false)
-        .set("spool.max_size", "16MiB")
-        .start();
-    plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
-    spool_more(&mut plant, 2_500);
+    spool_segments(&mut plant, 2_500);
     plant.daemon.stop();
     let second_segment = &plant.daemon.segments("default")[1];
     let copy = office.copy(&plant, "bad stick").join("default");
@@ -226,13 +219,7 @@ fn the_box_looks_for_what_a_damaged_copy_has_sent_after_the_damage() {
 fn a_copy_that_may_lack_its_beginning_is_refused() {
     let mut plant = plant();
     let office = Office::of(&plant);
-    plant
-        .daemon
-        .set("clickhouse.enabled", false)
-        .set("spool.max_size", "16MiB")
-        .start();
-    plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
-    spool_more(&mut plant, 1_500);
+    spool_segments(&mut plant, 1_500);
     let copy = office.copy(&plant, "pulled stick").join("default");
     std::fs::remove_file(copy.join(plant.daemon.segments("default")[0].file_name().unwrap()))
         .unwrap();
@@ -273,13 +260,7 @@ fn a_copy_keeps_every_row_that_is_refused() {
 fn rows_that_are_damaged_on_the_box_are_released_as_a_named_loss() {
     let mut plant = plant();
     let office = Office::of(&plant);
-    plant
-        .daemon
-        .set("clickhouse.enabled", false)
-        .set("spool.max_size", "16MiB")
-        .start();
-    plant.telemetry = plant.telemetry.clone().with_noise(2 << 10);
-    spool_more(&mut plant, 2_500);
+    spool_segments(&mut plant, 2_500);
     plant.daemon.stop();
     std::fs::remove_file(&plant.daemon.segments("default")[1]).unwrap();
     office.copy(&plant, "stick");
