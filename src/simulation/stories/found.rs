@@ -9,7 +9,6 @@ use super::{SEEDS, exactly_once, roomy};
 use crate::flusher::{Book, Ledger};
 use crate::jetstream::Retention;
 use crate::read_retry::SEGMENT_PATIENCE;
-use crate::simulation::clickhouse::WRITEBACK;
 use crate::simulation::daemon::RETAIN;
 use crate::simulation::faults::Mishap;
 use crate::simulation::nats::{CONSUMER, connector};
