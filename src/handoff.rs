@@ -8,6 +8,9 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use spool_wal::{Log, Offset};
 
+/// The most rows that intake puts in a frame.
+pub const MAX_FRAME_ROWS: usize = 15_000;
+
 const ARRIVALS_KEPT: usize = 1024;
 
 pub struct Handoff {

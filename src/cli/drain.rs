@@ -268,11 +268,11 @@ pub fn release(args: &ReleaseArgs) -> anyhow::Result<Outcome> {
     if let Some(through) = args.through {
         check_same_rows(Offset(through), args.sequence, pipeline)?;
     }
-    let after = |last: Option<u64>| Offset(last.map_or(0, |last| last + 1));
+    let offset_after = |last: Option<u64>| Offset(last.map_or(0, |last| last + 1));
     Errand::new("release", &config, pipeline, Reach::Nothing).ask(&Request::Release {
-        until: after(args.through),
+        until: offset_after(args.through),
         sequence: args.sequence.map(Sequence),
-        sent_until: after(args.sent_through),
+        sent_until: offset_after(args.sent_through),
     })?;
     let after = pipeline::read_facts(&pipeline.dir)?;
     let rows = after.delivered_rows.saturating_sub(before.delivered_rows);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use spool_wal::{Offset, Sequence};
+use spool_wal::{Identity, Offset, Sequence};
 
 use super::context::Context;
 use super::extent::Extent;
@@ -311,10 +311,21 @@ fn holds(
     until: Offset,
     sequence: Option<Sequence>,
 ) -> Result<bool, Trouble> {
-    let last = Extent::in_log(until.0.saturating_sub(1)..until.0, &Default::default());
-    let batch = store.load(context, &last, None)?;
+    let found = message_in(context, store, until.0.saturating_sub(1)..until.0)?;
+    Ok(found
+        .zip(sequence)
+        .is_none_or(|(found, sequence)| found.sequence == sequence))
+}
+
+/// The message at `offsets`, which are one at most. `None` if the log lacks it.
+fn message_in(
+    context: &mut Context,
+    store: &Store,
+    offsets: Range<u64>,
+) -> Result<Option<Identity>, Trouble> {
+    let batch = store.load(context, &Extent::in_log(offsets, &Default::default()), None)?;
     let found = batch.tally(&batch.loaded)?;
-    Ok(found.rows == 0 || sequence.is_none_or(|sequence| sequence == found.low.sequence))
+    Ok((found.rows > 0).then_some(found.low))
 }
 
 /// The copy has worked on the same plans, and may have given up their tokens.
@@ -357,15 +368,13 @@ fn shorten(
     plan: &mut Plan,
     until: Offset,
 ) -> Result<(), Trouble> {
-    let next = Extent::in_log(until.0..until.0 + 1, &Default::default());
-    let next = store.load(context, &next, None)?;
-    let first_left = next.tally(&next.loaded)?;
+    let first_left = message_in(context, store, until.0..until.0 + 1)?;
     let ledger = &mut store.ledger;
     let planned = ledger.planned(Book::Log, &plan.extent.keys);
     for mut run in Vec::from_iter(planned.filter(|run| run.keys.start < until.0).cloned()) {
         ledger.change(Book::Log, run.keys.clone(), Change::WaitAgain);
-        if let Some(stretch) = run.stretch.as_mut().filter(|_| first_left.rows > 0) {
-            stretch.left = Edge::inside(first_left.low);
+        if let Some((stretch, first_left)) = run.stretch.as_mut().zip(first_left) {
+            stretch.left = Edge::inside(first_left);
         }
         if until.0 < run.keys.end {
             ledger.change(Book::Log, until.0..run.keys.end, Change::Plan(run.stretch));

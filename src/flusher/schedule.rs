@@ -22,11 +22,8 @@ use super::trouble::Trouble;
 use super::{close, holes, room};
 use crate::clickhouse::{Statement, Tally};
 use crate::config::CatchUp;
+use crate::handoff::MAX_FRAME_ROWS;
 use crate::source::Provenance;
-
-/// The most rows that intake puts in a frame. So many after the doubted rows are looked for too:
-/// doubt ends where the log did, but a copy of the log can have had one more frame, not yet synced.
-const FRAME_ROWS: u64 = 15_000;
 
 /// The next rows of the log.
 pub struct Backlog {
@@ -196,8 +193,10 @@ impl Backlog {
         let goes_back = plan.sequences.start <= highest;
         let doubted_until = store.ledger.map(Book::Log).doubted_until();
         let is_doubted = batch.range.start < doubted_until;
-        let follows_doubt =
-            doubted_until > 0 && batch.range.start < doubted_until.saturating_add(FRAME_ROWS);
+        // Doubt ends where the log did, but a copy of the log can have had one more frame, not yet
+        // synced.
+        let follows_doubt = doubted_until > 0
+            && batch.range.start < doubted_until.saturating_add(MAX_FRAME_ROWS as u64);
         let may_be_repeats = goes_back
             && (store.may_hold_repeats() || store.ledger.may_have_restored(&plan.sequences));
         if is_doubted || may_be_repeats {

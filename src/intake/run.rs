@@ -11,6 +11,7 @@ use super::burst::{self, Burst};
 use super::position::{Position, Replay};
 use super::rewind::Rewound;
 use crate::config::filter::subject_matches;
+use crate::handoff::MAX_FRAME_ROWS;
 use crate::jetstream::{
     AckPolicy, Amount, ConsumerConfig, Delivery, Error, JetStream, Pull, Result,
 };
@@ -98,7 +99,7 @@ impl Run {
             // The server's window must hold the group that is being synced, the next one, and a
             // pull.
             large_group: Amount {
-                messages: (3 * PULL_MESSAGES).min(window.div_ceil(3)),
+                messages: MAX_FRAME_ROWS.min(window.div_ceil(3)),
                 bytes: 2 * settings.group_bytes,
             },
             was_sync_slow: false,

@@ -11,6 +11,13 @@ use crate::simulation::setup::{Limit, Share};
 use crate::simulation::stage::DIR;
 use crate::simulation::world::World;
 
+impl World {
+    /// Runs a new spool until the checkpoint knows where it began.
+    fn name_first_frame(&mut self) {
+        (0..4).for_each(|_| self.tick(Duration::from_millis(100), 2, 2));
+    }
+}
+
 #[test]
 fn a_blank_spool_with_an_old_consumer_counts_a_purge_before_its_first_message() {
     for seed in SEEDS {
@@ -44,7 +51,7 @@ fn a_blank_spool_counts_what_a_filtered_mirror_has_removed_in_front_of_its_old_c
 fn a_spool_whose_first_frames_are_torn_takes_their_sequences_again() {
     for seed in SEEDS {
         let mut world = World::plain(seed, roomy);
-        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
+        world.name_first_frame();
         world.take_in(6);
         world.nats().sync();
         world.daemon = None;
@@ -71,7 +78,7 @@ fn the_checkpoint_knows_where_a_spool_began_that_has_lost_its_only_frame_and_its
             setup.stream.retention = retention;
             setup.stream.limit = Some(Limit::Messages(20));
         });
-        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
+        world.name_first_frame();
         world.kill_and_delete_segments();
         world.publish(50);
         world.happened.insert(Mishap::ConsumerMeddling);
@@ -91,7 +98,7 @@ fn a_blank_spool_takes_all_of_a_stream_that_has_gone_back_behind_its_start() {
         world.publish(10);
         world.happened.extend([Mishap::Purge, Mishap::NatsRestore]);
         world.nats().purge_until(10);
-        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
+        world.name_first_frame();
         world.kill_and_delete_segments();
         world.nats().restore_to(0);
         world.stage.pass(WRITEBACK);
@@ -109,7 +116,7 @@ fn a_blank_spool_takes_all_of_a_stream_that_has_gone_back_behind_its_start() {
 fn released_rows_that_a_blank_spool_is_given_again_are_not_doubled_unreported() {
     for seed in SEEDS {
         let mut world = World::plain(seed, |setup| setup.mix.bad = 0);
-        (0..4).for_each(|_| world.tick(Duration::from_millis(100), 2, 2));
+        world.name_first_frame();
         world.stage.pass(WRITEBACK * 5);
         world.publish(4);
         world.nats().sync();

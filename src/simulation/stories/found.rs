@@ -189,17 +189,23 @@ fn an_evicted_letter_that_the_stream_has_lost_is_not_made_up_for_by_its_successo
     }
 }
 
+/// The table has been replaced, and the view's target still has the rows.
+fn asked_to_repair_under_a_view(seed: u64) -> World {
+    let mut world = World::plain(seed, |setup| {
+        exactly_once(setup);
+        setup.shape.has_view = true;
+    });
+    world.deliver(5);
+    world.strike(Mishap::TableReplaced);
+    world.drain().unwrap();
+    world.strike(Mishap::VerifyRepair);
+    world
+}
+
 #[test]
 fn a_repair_that_may_double_a_views_rows_says_so_before_it_sends_them() {
     for seed in SEEDS {
-        let mut world = World::plain(seed, |setup| {
-            exactly_once(setup);
-            setup.shape.has_view = true;
-        });
-        world.deliver(5);
-        world.strike(Mishap::TableReplaced);
-        world.drain().unwrap();
-        world.strike(Mishap::VerifyRepair);
+        let mut world = asked_to_repair_under_a_view(seed);
         world.clickhouse().stalls_next_insert = true;
         world.step_until(|world| !world.clickhouse().is_quiet());
         world.strike(Mishap::CheckpointLost);
@@ -231,14 +237,7 @@ fn letters_that_a_start_has_found_stay_out_of_their_batch_though_they_become_unr
 #[test]
 fn a_repair_is_not_planned_for_rows_that_cannot_be_read() {
     for seed in SEEDS {
-        let mut world = World::plain(seed, |setup| {
-            exactly_once(setup);
-            setup.shape.has_view = true;
-        });
-        world.deliver(5);
-        world.strike(Mishap::TableReplaced);
-        world.drain().unwrap();
-        world.strike(Mishap::VerifyRepair);
+        let mut world = asked_to_repair_under_a_view(seed);
         let repair = world.requests.pop_front().unwrap();
         world.spoil_file(&world.segments_in(Path::new(DIR))[0]);
         world.drain().unwrap();
